@@ -1,0 +1,1 @@
+"""KL from Python."""

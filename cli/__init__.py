@@ -1,0 +1,1 @@
+"""The `klc` command and the language server."""

@@ -1,0 +1,1 @@
+"""From lane IR to LLVM IR, object code and PTX."""

@@ -1,0 +1,1 @@
+"""Rewrites of tensor IR that hold for every target."""

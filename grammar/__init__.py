@@ -1,0 +1,1 @@
+"""The grammar of KL, for the parser and for editors."""

@@ -1,0 +1,51 @@
+"""Arithmetic over named numbers, kept as plain data.
+
+Extents, `requires` conditions and the guards of compiled code are all formulas, so a call can
+be checked, from Python or from C, without the parser or the compiler.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from klc.lang.elements import Number
+
+Formula: TypeAlias = "Number | str | tuple[str, Formula, Formula]"
+"""A number, a name, or `(operator, left, right)`. `not c` is `("==", c, False)`."""
+
+OPERATORS: dict[str, Callable[[Any, Any], Number]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": lambda a, b: a // b if b else 0,
+    "%": lambda a, b: a % b if b else 0,
+    "min": min,
+    "max": max,
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "and": lambda a, b: bool(a and b),
+    "or": lambda a, b: bool(a or b),
+    "&": operator.and_,
+}
+
+
+def evaluate(formula: Formula, values: Mapping[str, Number]) -> Number:
+    """The exact value, with no wrapping."""
+    if isinstance(formula, str):
+        return values[formula]
+    if isinstance(formula, bool | int | float):
+        return formula
+    name, left, right = formula
+    return OPERATORS[name](evaluate(left, values), evaluate(right, values))
+
+
+def names_in(formula: Formula) -> set[str]:
+    if isinstance(formula, str):
+        return {formula}
+    if isinstance(formula, bool | int | float):
+        return set()
+    return names_in(formula[1]) | names_in(formula[2])

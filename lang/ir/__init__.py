@@ -1,0 +1,1 @@
+"""Tensor IR: a kernel with every type known and every call inlined."""

@@ -1,0 +1,1 @@
+"""Calling kernels: arguments, dispatch, caches and devices."""
