@@ -1,0 +1,36 @@
+"""What every test shares: a private cache, and the devices of this machine."""
+
+import ctypes
+import functools
+import os
+
+import pytest
+
+
+@functools.cache
+def has_gpu():
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="also run tests that need gigabytes")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
+        pytest.skip("needs several gigabytes; pass --huge")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["KLC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=["cpu", "sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
