@@ -1,0 +1,70 @@
+"""Checks and times one side of one row."""
+
+from __future__ import annotations
+
+import math
+import time
+from functools import partial
+
+import torch
+
+from benchmarks.probes.sides import as_tensor, calls
+from benchmarks.probes.timing import Call, median_seconds, wait_for
+from benchmarks.probes.workload import Workload, workload
+from benchmarks.results import KL, Measurement
+from benchmarks.rows import Row
+
+
+def copy_bandwidth(row: Row, device: str, budget: float) -> float:
+    """GB/s of the faster of PyTorch's two ways to copy."""
+    source = torch.rand(row.shape, device=device)
+    copy = torch.empty_like(source)
+    ways = partial(copy.copy_, source), partial(torch.mul, source, 1, out=copy)
+    return 2 * source.nbytes / min(median_seconds(way, device, budget) for way in ways) / 1e9
+
+
+def bytes_moved(row: Row, device: str) -> int:
+    return workload(row, device).bytes_moved()
+
+
+def fill_cache(row: Row, side: str, device: str) -> None:
+    """Makes `side` compile, and so leave its code on disk for the process that times it."""
+    for call in calls(side, workload(row, device)):
+        call()
+
+
+def checked_time(row: Row, side: str, device: str, budget: float) -> Measurement:
+    work = workload(row, device)
+    tried = [_checked_time(call, side, work, budget) for call in calls(side, work)]
+    return min(tried, key=lambda way: (not way.failure, way.cost))
+
+
+def unchecked_time(row: Row, device: str, budget: float) -> Measurement:
+    """KL's time on data too large to hold a float64 reference beside."""
+    (call,) = calls(KL, workload(row, device))
+    return Measurement(median_seconds(call, device, budget))
+
+
+def with_threads(row: Row, threads: int, usual: int, budget: float) -> Measurement:
+    import klc
+
+    klc.set_num_threads(threads)
+    try:
+        return checked_time(row, KL, "cpu", budget)
+    finally:
+        klc.set_num_threads(usual)
+
+
+def _checked_time(call: Call, side: str, work: Workload, budget: float) -> Measurement:
+    start = time.perf_counter()
+    result = as_tensor(call())
+    wait_for(work.device)
+    first_call = time.perf_counter() - start
+
+    error, tolerance = work.error(result), work.tolerance(is_peer=side != KL)
+    # The next side may be handed this memory, and must not find the answer in it.
+    result.zero_()
+    del result
+    failure = "" if error <= tolerance else f"wrong: the error is {error:.2g}, over {tolerance:.2g}"
+    seconds = median_seconds(call, work.device, budget)
+    return Measurement(seconds, error if math.isfinite(error) else None, first_call, failure)

@@ -1,0 +1,73 @@
+"""The median time of a call, taken the same way for every side."""
+
+from __future__ import annotations
+
+import statistics
+import time
+import timeit
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+
+Call = Callable[[], object]
+
+LEAST_SAMPLES = 5
+MOST_QUEUED = 50
+"""With several launches in each call, more might overflow the GPU's queue."""
+GPU_HERTZ = 2e9
+SPIN_SECONDS = 0.04
+"""Long enough for the spinning workers of the side before to fall asleep."""
+
+
+def median_seconds(call: Call, device: str, budget: float) -> float:
+    return _on_gpu(call, budget) if device == "cuda" else _on_cpu(call, budget)
+
+
+def seconds_per_small_call(call: Call, device: str, budget: float) -> float:
+    """Wall time, host overhead included, of a call too short to time alone."""
+    batch = 200
+
+    def run_batch() -> None:
+        for _ in range(batch):
+            call()
+        wait_for(device)
+
+    return _on_cpu(run_batch, budget) / batch
+
+
+def wait_for(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def _on_cpu(call: Call, budget: float) -> float:
+    time.sleep(SPIN_SECONDS)
+    timer = timeit.Timer(call)
+    # Warming up also grows the heap, so that no sample pays for page faults.
+    estimate = min(timer.repeat(2, 1))
+    # A side that takes longer than the budget for one call is in no close race.
+    count = 3 if estimate > budget else max(LEAST_SAMPLES, int(budget / estimate))
+    return statistics.median(timer.repeat(count, 1))
+
+
+def _on_gpu(call: Call, budget: float) -> float:
+    call()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    to_enqueue = time.perf_counter() - start
+    torch.cuda.synchronize()
+    estimate = time.perf_counter() - start
+    count = min(MOST_QUEUED, max(LEAST_SAMPLES, int(budget / estimate)))
+
+    # The GPU is held up while the host fills its queue, so events see no host overhead.
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    torch.cuda._sleep(int(GPU_HERTZ * min(budget, 2 * count * to_enqueue)))
+    call()
+    events[0].record()
+    for event in events[1:]:
+        call()
+        event.record()
+    torch.cuda.synchronize()
+    return float(statistics.median(a.elapsed_time(b) for a, b in pairwise(events))) / 1e3

@@ -1,0 +1,100 @@
+"""Which kernels of `programs/suite.kl` are measured, at which shapes and types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+SUITE_SOURCE = Path(__file__).parent.parent / "programs" / "suite.kl"
+
+CPU_SHARE = 8
+"""The CPU gets this many times less data than the GPU."""
+
+OUTSIDE_COPY_MEAN = ("histogram", "mandelbrot")
+"""Kernels that memory does not bound."""
+
+
+@dataclass(frozen=True)
+class Row:
+    kernel: str
+    shape: tuple[int, ...]
+    elem: str = "T"
+    """`T` stands for the device's usual float, until `fitted` chooses it."""
+    layout: Literal["", "transposed", "broadcast"] = ""
+    """Whether the first tensor is stored column by column, or the second is one row for all."""
+    scaled_axis: int = 0
+
+    @property
+    def name(self) -> str:
+        extents = "x".join(map(str, self.shape))
+        return f"{self.kernel} {extents} {self.elem} {self.layout}".strip()
+
+    def scaled(self, factor: float) -> Row:
+        shape = list(self.shape)
+        shape[self.scaled_axis] = max(4, round(shape[self.scaled_axis] * factor))
+        return replace(self, shape=tuple(shape))
+
+    def fitted(self, device: str, shrink: int) -> Row:
+        """This row, which is written for the GPU, as `device` runs it."""
+        usual, share = ("bf16", 1) if device == "cuda" else ("f32", CPU_SHARE)
+        elem = usual if self.elem == "T" else self.elem
+        return replace(self, elem=elem).scaled(1 / (share * shrink))
+
+
+COPY = Row("copy", (2**29,), "f32")
+
+SUITE = (
+    Row("saxpy", (2**27,), "f32"),
+    Row("bias_gelu", (16384, 8192)),
+    Row("swiglu", (16384, 8192)),
+    Row("black_scholes", (2**26,), "f32"),
+    Row("stencil", (8192, 8192), "f32"),
+    Row("transposed", (8192, 8192), "f32"),
+    Row("softmax", (2**21, 64)),
+    Row("softmax", (32768, 4096)),
+    Row("softmax", (32768, 4099)),
+    Row("softmax", (4096, 32768)),
+    Row("softmax", (1024, 131072)),
+    Row("rmsnorm", (32768, 4096)),
+    Row("layernorm", (32768, 4096)),
+    Row("cross_entropy", (4096, 50257)),
+    Row("total", (2**27,), "f32"),
+    Row("column_sum", (32768, 4096), "f32"),
+    Row("running_sum", (2**27,), "f32"),
+    Row("histogram", (2**28,), "u8"),
+    Row("mandelbrot", (4096, 4096), "f32"),
+)
+
+NEIGHBOURS = (
+    *(
+        Row(kernel, (2**27 // length, length), elem)
+        for kernel, elem in (
+            ("softmax", "T"),
+            ("layernorm", "T"),
+            ("bias_gelu", "T"),
+            ("column_sum", "f32"),
+        )
+        for length in (3, 100, 1000, 10000)
+    ),
+    *(
+        Row(kernel, (count, 2**27 // count), elem, scaled_axis=1)
+        for kernel, elem in (("softmax", "T"), ("rmsnorm", "T"), ("column_sum", "f32"))
+        for count in (8, 1)
+    ),
+    *(
+        Row(kernel, (16384, 4096), elem)
+        for kernel in ("swiglu", "softmax", "layernorm", "transposed")
+        for elem in ("f16", "f64")
+    ),
+    Row("transposed", (2**26 // 3, 3), "f32"),
+    Row("transposed", (8191, 8193), "f32"),
+    Row("saxpy", (16384, 8192), "f32", "broadcast"),
+    Row("swiglu", (16384, 8192), "T", "broadcast"),
+    Row("saxpy", (16384, 8192), "f32", "transposed"),
+    Row("softmax", (32768, 4096), "T", "transposed"),
+    Row("total", (32768, 4096), "f32", "transposed"),
+    Row("column_sum", (32768, 4096), "f32", "transposed"),
+)
+
+GROWING = tuple(row for row in SUITE if row.kernel in ("saxpy", "rmsnorm", "total", "running_sum"))

@@ -1,0 +1,140 @@
+"""The sections of a run. Each yields its lines as they are measured, with their targets."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.peers import COMPILING, takes_on
+from benchmarks.results import KL, Line, Measurement
+from benchmarks.rows import GROWING, NEIGHBOURS, SUITE, Row
+from benchmarks.session import Session
+from benchmarks.startup import startup
+from benchmarks.worker import ProbeError, Worker
+
+OF_BEST_PEER = 0.95
+OF_LINEAR_SCALING = 0.8
+OF_LINEAR_GROWTH = 10 / 12
+FUNCTION_LENGTH = 65536
+"""Fits the second-level cache, and hides the cost of a call."""
+
+
+def throughput(rows: tuple[Row, ...], session: Session) -> Iterator[Line]:
+    chosen, device = session.chosen(rows), session.device
+    _compile_peers_side_by_side(chosen, session)
+    for row in chosen:
+        try:
+            moved = session.worker.call("throughput:bytes_moved", row, device)
+        except ProbeError as error:
+            yield Line(row.name, {KL: Measurement(failure=f"no reference: {error}")}, OF_BEST_PEER)
+            continue
+        sides = {
+            side: session.measure("throughput:checked_time", row, side, device, session.seconds)
+            for side in (KL, *(peer for peer in session.peers if takes_on(peer, row)))
+        }
+        yield Line(row.name, sides, OF_BEST_PEER, moved=0 if row.kernel == "mandelbrot" else moved)
+
+
+def _compile_peers_side_by_side(rows: list[Row], session: Session) -> None:
+    """Fills the peers' disk caches from several processes, before anything is timed."""
+    peers = [peer for peer in session.peers if peer in COMPILING]
+    jobs = [(row, peer) for row in rows for peer in peers if takes_on(peer, row)]
+    count = min(session.threads * 3 // 4, len(jobs) // 2)
+    pending = iter(jobs)
+
+    def drain() -> None:
+        worker = Worker(session.timeout)
+        for row, peer in pending:
+            # A peer that fails will fail again when it is timed, and is reported then.
+            with contextlib.suppress(ProbeError):
+                worker.call("throughput:fill_cache", row, peer, session.device)
+        worker.stop()
+
+    if count > 1:
+        with ThreadPoolExecutor(count) as pool:
+            for _ in range(count):
+                pool.submit(drain)
+
+
+def calls(session: Session) -> Iterator[Line]:
+    length, peer = (2048, "eager") if session.device == "cuda" else (16, "numpy")
+    sides = {
+        side: session.measure("small_calls:add", side, length, session.device, session.seconds)
+        for side in (KL, peer)
+    }
+    yield Line(f"add, {length} elements, out= given", sides, 1)
+
+
+def functions(session: Session) -> Iterator[Line]:
+    for name in filter(session.wants, ("exp", "log", "tanh", "erf", "sin")):
+        arguments = name, FUNCTION_LENGTH, session.threads, session.seconds
+        sides = {
+            side: session.measure("small_calls:function", side, *arguments)
+            for side in ((KL, "eager") if name == "erf" else (KL, "eager", "numpy"))
+        }
+        yield Line(f"{name}, {FUNCTION_LENGTH} f32, one thread", sides, 1)
+
+
+def threads(session: Session) -> Iterator[Line]:
+    row = SUITE[-1].fitted("cpu", session.shrink)
+
+    def timed(count: int) -> Measurement:
+        arguments = row, count, session.threads, session.seconds
+        return session.measure("throughput:with_threads", *arguments)
+
+    alone = timed(1)
+    for count in range(2, session.threads + 1):
+        if count.bit_count() == 1 or count == session.threads:
+            sides = {KL: timed(count), "linear": _times(alone, 1 / count)}
+            yield Line(f"{row.name}, {count} threads", sides, OF_LINEAR_SCALING)
+
+
+def growth(session: Session) -> Iterator[Line]:
+    def line(name: str, small: Measurement, large: Measurement) -> Line:
+        return Line(name, {KL: large, "linear": _times(small, 10)}, OF_LINEAR_GROWTH)
+
+    for row in session.chosen(GROWING):
+        costs = (
+            session.measure("throughput:unchecked_time", size, session.device, session.seconds)
+            for size in (row, row.scaled(10))
+        )
+        yield line(f"{row.name}, 10 times the data", *costs)
+    steps = max(2, 100 // session.shrink)
+    for form in filter(session.wants, ("statements", "functions")):
+        costs = (
+            session.measure("compile_time:first_result", form, count, session.device)
+            for count in (steps, 10 * steps)
+        )
+        yield line(f"compiling {10 * steps} {form}, from {steps}", *costs)
+
+
+def memory(session: Session) -> Iterator[Line]:
+    # Scratch that earlier sections left with the process would not be seen.
+    session.worker.stop()
+    for row in session.chosen(SUITE):
+        if row.kernel != "mandelbrot":
+            sides = {
+                KL: session.measure("memory:temporary_bytes", row, session.device),
+                "largest input": session.measure("memory:largest_input", row, session.device),
+            }
+            yield Line(row.name, sides, target=2, unit="bytes")
+
+
+def _times(measurement: Measurement, factor: float) -> Measurement:
+    return replace(measurement, cost=measurement.cost and measurement.cost * factor)
+
+
+SECTIONS: dict[str, Callable[[Session], Iterator[Line]]] = {
+    "suite": partial(throughput, SUITE),
+    "calls": calls,
+    "startup": startup,
+    "threads": threads,
+    "functions": functions,
+    "growth": growth,
+    "memory": memory,
+    "neighbours": partial(throughput, NEIGHBOURS),
+}
+CPU_ONLY = ("startup", "threads", "functions")
