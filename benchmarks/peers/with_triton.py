@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -62,7 +61,7 @@ def _top_and_mass(x, start, N: tl.constexpr, BLOCK: tl.constexpr):
     span = (skip + N + 7) // 8 * 8
     top = tl.full((), -float("inf"), tl.float32)
     mass = tl.zeros((), tl.float32)
-    for block in range(0, (N + 7 + BLOCK - 1) // BLOCK):
+    for block in range((N + 7 + BLOCK - 1) // BLOCK):
         j = block * BLOCK + tl.arange(0, BLOCK)
         v = tl.load(x + aligned + j, mask=j < span, other=0.0).to(tl.float32)
         v = tl.where((j >= skip) & (j < skip + N), v, -float("inf"))
@@ -78,7 +77,7 @@ def _long_softmax(y, x, N: tl.constexpr, BLOCK: tl.constexpr):
     top, mass = _top_and_mass(x, start, N, BLOCK)
     scale = 1 / mass
     # Backwards, so that what was read last, and is still in the cache, comes first.
-    for block in range(0, (N + BLOCK - 1) // BLOCK):
+    for block in range((N + BLOCK - 1) // BLOCK):
         j = ((N - 1) // BLOCK - block) * BLOCK + tl.arange(0, BLOCK)
         v = tl.load(x + start + j, mask=j < N, eviction_policy="evict_first").to(tl.float32)
         tl.store(y + start + j, tl.exp(v - top) * scale, mask=j < N)

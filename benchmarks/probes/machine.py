@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import re
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -19,5 +20,6 @@ def describe(device: str, threads: int) -> dict[str, str]:
         facts["GPU"] = torch.cuda.get_device_name()
     facts["Python"] = platform.python_version()
     for package in PACKAGES:
-        facts |= {package: found.version for found in metadata.distributions(name=package)}
+        with suppress(metadata.PackageNotFoundError):
+            facts[package] = metadata.version(package)
     return facts

@@ -20,7 +20,9 @@ def copy_bandwidth(row: Row, device: str, budget: float) -> float:
     source = torch.rand(row.shape, device=device)
     copy = torch.empty_like(source)
     ways = partial(copy.copy_, source), partial(torch.mul, source, 1, out=copy)
-    return 2 * source.nbytes / min(median_seconds(way, device, budget) for way in ways) / 1e9
+    # A slow copy would flatter every share of it, so the best of two rounds counts.
+    seconds = min(median_seconds(way, device, budget) for way in 2 * ways)
+    return 2 * source.nbytes / seconds / 1e9
 
 
 def bytes_moved(row: Row, device: str) -> int:
