@@ -1,0 +1,261 @@
+"""What is known of integers at one point of a program, and the prover that uses it.
+
+Every answer is sound: False means "not proved". Polynomials are exact while the program's
+arithmetic wraps, so a comparison is believed only of operands that cannot wrap.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from klc.lang.elements import Elem, int_range
+from klc.lang.ir.intervals import Interval, interval_of, interval_product
+from klc.lang.ir.ops import Opcode
+from klc.lang.ir.poly import Atom, Poly, Quotient
+from klc.lang.ir.values import Value
+
+_LEAST, _GREATEST = int_range(Elem.I64)
+_FUEL = 200
+"""Steps for one proof. It keeps compile time linear in the size of the program."""
+_CANDIDATES = 8
+"""How many of an atom's newest constraints a proof tries."""
+
+
+class Facts:
+    """Constraints `poly >= 0`, each filed under its newest atom, and known divisors."""
+
+    def __init__(self) -> None:
+        self._constraints: dict[Atom, list[Poly]] = {}
+        self._divisors: dict[Atom, list[int]] = {}
+        self._undo: list[list[Poly] | list[int]] = []
+        self._fuel = 0
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forgets on exit what was assumed inside."""
+        mark = len(self._undo)
+        try:
+            yield
+        finally:
+            while len(self._undo) > mark:
+                self._undo.pop().pop()
+
+    # Learning
+
+    def assume_nonnegative(self, poly: Poly) -> None:
+        if poly.constant is None:
+            known = self._constraints.setdefault(_newest(poly), [])
+            known.append(poly)
+            self._undo.append(known)
+
+    def assume_multiple(self, atom: Atom, divisor: int) -> None:
+        known = self._divisors.setdefault(atom, [])
+        known.append(divisor)
+        self._undo.append(known)
+
+    def assume_index(self, index: Poly, extent: Poly) -> None:
+        """The run-time values satisfy `0 <= index < extent`."""
+        if self.interval(index)[0] >= _LEAST:
+            self.assume_nonnegative(index)
+        if self.interval(extent)[0] >= _LEAST:
+            self.assume_nonnegative(extent - 1)
+            if self.interval(index)[1] <= _GREATEST:
+                self.assume_nonnegative(extent - 1 - index)
+
+    def assume(self, condition: Value, truth: bool = True) -> None:
+        """The `bool` value `condition` equals `truth`."""
+        op = condition.definition
+        if op is None or condition.lanes > 1:
+            return
+        if op.opcode is Opcode.NOT:
+            self.assume(op.args[0], not truth)
+        elif op.opcode is (Opcode.AND if truth else Opcode.OR):
+            for part in op.args:
+                self.assume(part, truth)
+        elif len(op.args) == 2 and op.args[0].elem is Elem.I64:
+            left, right = map(Poly.of, op.args)
+            match op.opcode, truth:
+                case Opcode.IN_RANGE, True:
+                    self.assume_index(left, right)
+                case (Opcode.LT | Opcode.LE), True:
+                    self._assume_order(left, right, strict=op.opcode is Opcode.LT)
+                case (Opcode.LT | Opcode.LE), False:
+                    self._assume_order(right, left, strict=op.opcode is Opcode.LE)
+                case (Opcode.EQ, True) | (Opcode.NE, False):
+                    self._assume_equal(left, right)
+                case (Opcode.EQ, False) | (Opcode.NE, True):
+                    for low, high in (left, right), (right, left):
+                        if self.at_most(low, high):
+                            self._assume_order(low, high, strict=True)
+
+    def _assume_order(self, low: Poly, high: Poly, strict: bool) -> None:
+        if self.interval(low)[1] <= _GREATEST and self.interval(high)[0] >= _LEAST:
+            self.assume_nonnegative(high - low - int(strict))
+
+    def _assume_equal(self, left: Poly, right: Poly) -> None:
+        self._assume_order(left, right, strict=False)
+        self._assume_order(right, left, strict=False)
+        for atom in (left - right).atoms():
+            if isinstance(atom, Quotient) and (divisor := atom.denominator.constant):
+                dividend, remainder = atom.numerator.atom, atom.numerator % divisor
+                if dividend is not None and remainder in (left - right, right - left):
+                    self.assume_multiple(dividend, abs(divisor))
+
+    # Asking
+
+    def nonnegative(self, poly: Poly) -> bool:
+        self._fuel = _FUEL
+        return self._prove(poly)
+
+    def at_most(self, low: Poly | int, high: Poly | int) -> bool:
+        return self.nonnegative(Poly.of(high) - low)
+
+    def equal(self, left: Poly, right: Poly) -> bool:
+        return left == right or (self.at_most(left, right) and self.at_most(right, left))
+
+    def in_range(self, index: Poly, extent: Poly) -> bool:
+        return self.nonnegative(index) and self.at_most(index + 1, extent)
+
+    def cannot_wrap(self, poly: Poly) -> bool:
+        low, high = self.interval(poly)
+        return low >= _LEAST and high <= _GREATEST
+
+    def interval(self, poly: Poly) -> Interval:
+        """Constant bounds, from each atom's own. Quick, and blind to relations between atoms."""
+        return self._interval(poly, {})
+
+    def divisor(self, poly: Poly) -> int:
+        """A number that is known to divide it; 0 only for the polynomial 0."""
+        return math.gcd(
+            *(
+                factor * math.prod(map(self._atom_divisor, monomial))
+                for monomial, factor in poly.terms.items()
+            )
+        )
+
+    def simplify(self, poly: Poly) -> Poly:
+        """Without the quotients that ranges decide, such as `(i * N + j) // N` for `j < N`."""
+
+        def simplified(atom: Atom) -> Poly:
+            if isinstance(atom, Value):
+                return Poly.of(atom)
+            numerator, denominator = map(self.simplify, (atom.numerator, atom.denominator))
+            whole, rest = numerator.divide(denominator)
+            return whole if self.in_range(rest, denominator) else numerator // denominator
+
+        has_quotient = any(isinstance(atom, Quotient) for atom in poly.atoms())
+        return poly.map_atoms(simplified) if has_quotient else poly
+
+    def upper_bounds(self, atom: Atom) -> Iterator[Poly]:
+        """Polynomials over older atoms that `atom` does not exceed."""
+        for constraint in self._constraints_on(atom):
+            scale, rest = constraint.split(atom)
+            if scale.constant is not None and scale.constant < 0:
+                yield rest // -scale.constant
+
+    def _interval(self, poly: Poly, seen: dict[Atom, Interval]) -> Interval:
+        low = high = 0
+        for monomial, factor in poly.terms.items():
+            term = (factor, factor)
+            for atom in monomial:
+                if atom not in seen:
+                    seen[atom] = self._atom_interval(atom, seen)
+                term = interval_product(term, seen[atom])
+            low, high = low + term[0], high + term[1]
+        return low, high
+
+    def _atom_interval(self, atom: Atom, seen: dict[Atom, Interval]) -> Interval:
+        if isinstance(atom, Value):
+            low, high = interval_of(atom)
+        else:
+            low, high = self._quotient_interval(atom, seen)
+        if len(seen) > _FUEL:
+            return low, high
+        seen[atom] = low, high
+        for constraint in self._constraints.get(atom, [])[-_CANDIDATES:]:
+            scale, rest = constraint.split(atom)
+            if step := scale.constant:
+                room = self._interval(rest, seen)[1] // abs(step)
+                low, high = (max(low, -room), high) if step > 0 else (low, min(high, room))
+        return low, high
+
+    def _quotient_interval(self, atom: Quotient, seen: dict[Atom, Interval]) -> Interval:
+        low, high = self._interval(atom.numerator, seen)
+        least, most = self._interval(atom.denominator, seen)
+        if low < _LEAST or high > _GREATEST:
+            low, high = _LEAST, _GREATEST
+        if least < 0 or most > _GREATEST:
+            return _LEAST, _GREATEST
+        corners = [n // d if d else 0 for n in (low, high) for d in (least, max(least, 1), most)]
+        return min(corners), max(corners)
+
+    def _atom_divisor(self, atom: Atom) -> int:
+        divisor = math.lcm(*self._divisors.get(atom, ()))
+        if choices := _choices(atom, Opcode.MIN) or _choices(atom, Opcode.MAX):
+            powers_of_two = [self.divisor(choice) for choice in choices]
+            common = math.gcd(*powers_of_two)
+            return math.lcm(divisor, (common & -common) or 1)
+        return divisor
+
+    def _constraints_on(self, atom: Atom) -> Iterator[Poly]:
+        """Polynomials that are at least 0, with `atom` as their newest."""
+        yield from reversed(self._constraints.get(atom, [])[-_CANDIDATES:])
+        this = Poly.of(atom)
+        if isinstance(atom, Quotient):
+            operands = atom.numerator, atom.denominator
+            if all(map(self.cannot_wrap, operands)) and self._prove(atom.denominator - 1):
+                remainder = atom.numerator - atom.denominator * this
+                yield remainder
+                yield atom.denominator - 1 - remainder
+            low, high = self._quotient_interval(atom, {})
+        else:
+            yield from (c - this for c in _choices(atom, Opcode.MIN) if self.cannot_wrap(c))
+            yield from (this - c for c in _choices(atom, Opcode.MAX) if self.cannot_wrap(c))
+            for modulus in _choices(atom, Opcode.MOD)[1:]:
+                if self.cannot_wrap(modulus) and self._prove(modulus - 1):
+                    yield this
+                    yield modulus - 1 - this
+            low, high = interval_of(atom)
+        if low > _LEAST:
+            yield this - low
+        if high < _GREATEST:
+            yield high - this
+
+    def _prove(self, goal: Poly) -> bool:
+        """Eliminates the newest atom against each constraint that bounds it on the right side."""
+        if goal.constant is not None:
+            return goal.constant >= 0
+        self._fuel -= 1
+        if self._fuel < 0:
+            return False
+        atom = _newest(goal)
+        slope, _ = goal.split(atom)
+        for sign in 1, -1:
+            if not self._prove(slope * sign):
+                continue
+            for constraint in self._constraints_on(atom):
+                scale = constraint.split(atom)[0] * sign
+                # Among integers, `scale * goal > -scale` already gives `goal >= 0`.
+                if self._prove(scale - 1) and self._prove(
+                    scale * (goal + 1) - 1 - slope * sign * constraint
+                ):
+                    return True
+            break
+        choices = _choices(atom, Opcode.MIN) or _choices(atom, Opcode.MAX)
+        return bool(choices) and all(
+            self.cannot_wrap(choice) and self._prove(goal + slope * (choice - Poly.of(atom)))
+            for choice in choices
+        )
+
+
+def _newest(poly: Poly) -> Atom:
+    return max(poly.atoms(), key=lambda atom: atom.age)
+
+
+def _choices(atom: Atom, opcode: Opcode) -> list[Poly]:
+    """The operands of the operation that defines `atom`, if it is an `opcode`."""
+    if isinstance(atom, Value) and atom.definition and atom.definition.opcode is opcode:
+        return [Poly.of(arg) for arg in atom.definition.args]
+    return []

@@ -1,0 +1,56 @@
+"""The built-in operators of reductions and scans, with their algebra."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Literal
+
+from klc.lang.elements import Elem, Number, int_range
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Opcode, Operator
+from klc.lang.ir.values import Value, constant
+
+
+def _identity(opcode: Opcode, elem: Elem) -> Number:
+    if opcode in (Opcode.MIN, Opcode.MAX):
+        least, greatest = (-math.inf, math.inf) if elem.is_float else int_range(elem)
+        return greatest if opcode is Opcode.MIN else least
+    return {Opcode.ADD: 0, Opcode.MUL: 1, Opcode.AND: -1, Opcode.OR: 0, Opcode.XOR: 0}[opcode]
+
+
+@cache
+def builtin(opcode: Opcode, elem: Elem) -> Operator:
+    """`ADD`, `MUL`, `MIN`, `MAX`, `AND`, `OR` or `XOR` on a wide type."""
+    builder = Builder()
+    left, right = Value(elem), Value(elem)
+    result = builder.compute(opcode, left, right)
+    identity = constant(elem, _identity(opcode, elem))
+    return Operator(
+        opcode.value, (left,), (right,), tuple(builder.ops), (result,), (identity,), True
+    )
+
+
+@cache
+def extremum(name: Literal["argmin", "argmax"], elem: Elem) -> Operator:
+    """On pairs of a wide value and a `u64` position: the first NaN, or else the first best.
+
+    The identity's position is the greatest `u64`, which loses every tie and casts to -1.
+    """
+    builder = Builder()
+    compute = builder.compute
+    a, i, b, j = Value(elem), Value(Elem.U64), Value(elem), Value(Elem.U64)
+    a_is_nan, b_is_nan = compute(Opcode.NE, a, a), compute(Opcode.NE, b, b)
+    is_better = compute(Opcode.LT, a, b) if name == "argmax" else compute(Opcode.LT, b, a)
+    is_first = compute(Opcode.LT, j, i)
+    wins_among_numbers = compute(
+        Opcode.OR, is_better, builder.all_of(compute(Opcode.EQ, a, b), is_first)
+    )
+    wins_as_nan = builder.all_of(
+        b_is_nan, compute(Opcode.OR, compute(Opcode.NOT, a_is_nan), is_first)
+    )
+    wins = compute(Opcode.OR, wins_among_numbers, wins_as_nan)
+    results = builder.select(wins, b, a), builder.select(wins, j, i)
+    worst = _identity(Opcode.MAX if name == "argmax" else Opcode.MIN, elem)
+    identity = constant(elem, worst), constant(Elem.U64, -1)
+    return Operator(name, (a, i), (b, j), tuple(builder.ops), results, identity, True)

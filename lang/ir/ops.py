@@ -1,0 +1,395 @@
+"""The operations of tensor IR.
+
+A block is a sequence of operations. A value is defined once, and is visible in the rest of its
+block and in the blocks nested there; data leaves a block only through cells and buffers. There
+are no jumps: `break`, `continue` and `return` have become conditions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+
+from klc.lang.elements import Elem
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import Buffer, Cell, Dimension, Lazy, Value
+from klc.lang.source import Span
+
+
+class Opcode(Enum):
+    """Total, pure scalar operations, with the meaning that the language gives them.
+
+    Operands share one type, which is 32 or 64 bits wide, or `bool` for the bitwise operations,
+    `EQ` and `NE`. Narrower types meet only `SELECT`, `CAST` and `BITCAST`.
+    """
+
+    ADD = "add"
+    SUB = "sub"
+    MUL = "mul"
+    NEG = "neg"
+    ABS = "abs"
+    MIN = "min"
+    MAX = "max"
+    # Floats only.
+    DIV = "div"
+    FMA = "fma"
+    SQRT = "sqrt"
+    FLOOR = "floor"
+    CEIL = "ceil"
+    TRUNC = "trunc"
+    ROUND = "round"
+    COPYSIGN = "copysign"
+    # Integers only.
+    FLOORDIV = "floordiv"
+    MOD = "mod"
+    SHL = "shl"
+    SHR = "shr"
+    POPCOUNT = "popcount"
+    CLZ = "clz"
+    CTZ = "ctz"
+    # Integers and `bool`.
+    AND = "and"
+    OR = "or"
+    XOR = "xor"
+    NOT = "not"
+    # These give `bool`.
+    EQ = "eq"
+    NE = "ne"
+    LT = "lt"
+    LE = "le"
+    IN_RANGE = "in_range"
+    """`0 <= a < b` on `i64`. The scheduler expects it to hold, and makes that case fast."""
+    SELECT = "select"
+    CAST = "cast"
+    BITCAST = "bitcast"
+    # A GPU's approximate `f32` instructions.
+    APPROX_EXP2 = "approx_exp2"
+    APPROX_LOG2 = "approx_log2"
+    APPROX_SIN = "approx_sin"
+    APPROX_COS = "approx_cos"
+    APPROX_TANH = "approx_tanh"
+    APPROX_RCP = "approx_rcp"
+    APPROX_RSQRT = "approx_rsqrt"
+
+    __hash__ = object.__hash__
+
+
+COMPARISONS = frozenset({Opcode.EQ, Opcode.NE, Opcode.LT, Opcode.LE, Opcode.IN_RANGE})
+
+
+class Op:
+    """The base of all operations, lane IR's included. One that defines a value has `result`."""
+
+
+Block = tuple[Op, ...]
+Index = tuple[Poly, ...]
+
+
+# Scalars
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Op):
+    """In lane IR, a scalar operand beside a vector stands for every lane."""
+
+    result: Value
+    opcode: Opcode
+    args: tuple[Value, ...]
+    fast: bool = False
+    """Under `@fast`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Declare(Op):
+    cell: Cell
+    initial: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Get(Op):
+    result: Value
+    cell: Cell
+    span: Span | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Set(Op):
+    cell: Cell
+    value: Value
+    span: Span | None = None
+
+
+# Tensors
+
+CacheHint = Literal["streaming", "keep", "global"]
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """`index` must lie inside `shape`, the shape of the tensor or view that users call `name`."""
+
+    name: str
+    index: Index
+    shape: Index
+
+
+@dataclass(frozen=True)
+class Access:
+    span: Span
+    bounds: tuple[Bounds, ...] = ()
+    """Checked in order if the access is needed. With none, it is known to be in range."""
+    unordered: bool = False
+    cache: CacheHint | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate(Op):
+    """Storage that lasts to the end of the block. Each element is written before it is read."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Clear(Op):
+    """Zeros throughout, as a result starts. Dropped where nothing can see them."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Op):
+    result: Value
+    buffer: Buffer
+    index: Index
+    access: Access
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Op):
+    buffer: Buffer
+    index: Index
+    value: Value
+    access: Access
+
+
+AtomicKind = Literal["add", "and", "or", "xor", "min", "max", "swap", "cas", "load", "store"]
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Op):
+    """Relaxed. `result` is the old value, but for `store`. `cas` takes (expected, desired)."""
+
+    result: Value
+    kind: AtomicKind
+    buffer: Buffer
+    index: Index
+    args: tuple[Value, ...]
+    access: Access
+
+
+@dataclass(frozen=True, eq=False)
+class Generate(Op):
+    """Defines `tensor[indices]` as `value`, as if every element were computed here and now."""
+
+    tensor: Lazy
+    indices: tuple[Value, ...]
+    body: Block
+    value: Value
+    span: Span
+    label: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Element(Op):
+    result: Value
+    tensor: Lazy
+    index: Index
+    access: Access
+
+
+# Control
+
+
+@dataclass(frozen=True, eq=False)
+class If(Op):
+    condition: Value
+    then: Block
+    otherwise: Block = ()
+    span: Span | None = None
+    """Of the condition, here and in the loops."""
+
+
+@dataclass(frozen=True, eq=False)
+class For(Op):
+    """Runs `body` for each `i64` index from 0 below `count`, in order."""
+
+    index: Value
+    count: Value
+    body: Block
+    running: Cell | None = None
+    """A `bool` that is read before each iteration: false ends the loop."""
+    span: Span | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class While(Op):
+    """Runs `head`, then `body` and again if `condition` holds. `body` sees `head`'s values."""
+
+    head: Block
+    condition: Value
+    body: Block
+    span: Span | None = None
+
+
+Construct = Literal["elementwise", "parallel", "sweep"]
+
+
+@dataclass(frozen=True, eq=False)
+class Forall(Op):
+    """Runs `body` for each index inside `extents`, in any order, with at least one axis.
+
+    Who runs it is the scheduler's choice, so one operation serves all three scopes.
+    """
+
+    indices: tuple[Value, ...]
+    extents: Index
+    body: Block
+    span: Span
+    construct: Construct | None = None
+    """What the user wrote. None for a tensor statement, which cannot race with itself."""
+    simd: int | None = None
+    label: str = ""
+    """From `@trace`."""
+
+
+# Combining across iterations
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """An associative function of two tuples. `body` is pure and sees only `left` and `right`."""
+
+    name: str
+    """For a built-in one its opcode's value, or `argmin` or `argmax`; else `fn NAME`."""
+    left: tuple[Value, ...]
+    right: tuple[Value, ...]
+    body: Block
+    results: tuple[Value, ...]
+    identity: tuple[Value, ...]
+    commutative: bool
+
+    @property
+    def elems(self) -> tuple[Elem, ...]:
+        return tuple(value.elem for value in self.identity)
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulate(Op):
+    """`cells = operator(cells, values)`, regrouped at will across the enclosing `Forall`s.
+
+    One that does not commute stands directly in the body of a `Forall` with one axis, and
+    keeps that axis's order.
+    """
+
+    operator: Operator
+    cells: tuple[Cell, ...]
+    values: tuple[Value, ...]
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class AccumulateAt(Op):
+    """`buffer[index] = operator(buffer[index], value)`: a reduction into a whole tensor.
+
+    `index` is exactly the indices of the nearest `Forall`, and the reduction runs across the
+    ones around that. It works in the operator's type, and rounds to the buffer's once.
+    """
+
+    operator: Operator
+    buffer: Buffer
+    index: Index
+    value: Value
+    access: Access
+
+
+@dataclass(frozen=True, eq=False)
+class Prefix(Op):
+    """A scan: `results` combine `values` over the iterations so far.
+
+    It stands directly in the body of a `Forall` with one axis, at most once, and nothing
+    before it there has an effect.
+    """
+
+    results: tuple[Value, ...]
+    operator: Operator
+    values: tuple[Value, ...]
+    exclusive: bool
+    span: Span
+    seed: tuple[Value, ...] = ()
+    """What precedes the first iteration, if not the identity. Defined outside the loop."""
+
+
+PlaneKind = Literal[
+    "lane", "elect", "ballot", "all", "any",
+    "broadcast", "shuffle", "shuffle_xor", "shuffle_up", "shuffle_down",
+    "sum", "prod", "min", "max",
+    "inclusive_sum", "exclusive_sum", "inclusive_prod", "exclusive_prod",
+]  # fmt: skip
+
+PLANE = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Plane(Op):
+    """`plane_KIND(args)` in the nearest `elementwise`. Lanes are `i64`, and values are wide.
+
+    It synchronises its plane, so it counts as an effect and never crosses control flow.
+    """
+
+    result: Value
+    kind: PlaneKind
+    args: tuple[Value, ...]
+    span: Span
+
+
+# Effects
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Op):
+    """If `condition` is false, the call fails and this worker goes no further."""
+
+    condition: Value
+    message: str
+    """A `str.format` template with a `{}` for each of `values`, which are `i64`."""
+    values: tuple[Value, ...]
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Assume(Op):
+    """`condition` holds: the caller checked it."""
+
+    condition: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Print(Op):
+    """Writes the parts with nothing between or after them. Values are wide, or `bool`."""
+
+    parts: tuple[str | Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str
+    dimensions: tuple[Dimension, ...]
+    parameters: tuple[Buffer | Value, ...]
+    """Named as in the signature. A scalar has its declared type, which may be narrow."""
+    results: tuple[Buffer, ...]
+    body: Block
+    span: Span
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Results that were merged into the parameter whose memory they share."""

@@ -1,0 +1,115 @@
+"""What any operation holds, read off its fields, so that new operations need no case here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from klc.lang.ir.ops import (
+    Access,
+    Accumulate,
+    Block,
+    Bounds,
+    For,
+    Forall,
+    Generate,
+    If,
+    Op,
+    Prefix,
+    Set,
+    While,
+)
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import Buffer, Cell, Lazy, Value
+
+OpT = TypeVar("OpT", bound=Op)
+
+
+class Record:
+    """Marks a dataclass, other than an operation, whose fields may hold operands."""
+
+
+def blocks(op: Op) -> tuple[Block, ...]:
+    match op:
+        case If():
+            return op.then, op.otherwise
+        case While():
+            return op.head, op.body
+        case For() | Forall() | Generate():
+            return (op.body,)
+    return ()
+
+
+def walk(block: Block) -> Iterator[Op]:
+    """Every operation, each before those nested in it."""
+    pending = list(reversed(block))
+    while pending:
+        op = pending.pop()
+        yield op
+        for inner in reversed(blocks(op)):
+            pending.extend(reversed(inner))
+
+
+def find(block: Block, kind: type[OpT]) -> list[OpT]:
+    return [op for op in walk(block) if isinstance(op, kind)]
+
+
+def contains(block: Block, *kinds: type[Op]) -> bool:
+    return any(isinstance(op, kinds) for op in walk(block))
+
+
+def definitions(op: Op) -> tuple[Value, ...]:
+    """The values that `op` itself defines: its results, or the indices of its body."""
+    match op:
+        case For():
+            return (op.index,)
+        case Forall() | Generate():
+            return op.indices
+        case Prefix():
+            return op.results
+    result = getattr(op, "result", None)
+    return () if result is None else (result,)
+
+
+def operands(op: Op) -> list[Value]:
+    """The values that `op` itself reads, those in its subscripts and shapes included."""
+    found: list[Value] = []
+    for item in vars(op).values():
+        _collect(item, found)
+    own = definitions(op)
+    return [value for value in found if value.constant is None and value not in own]
+
+
+def _collect(item: object, found: list[Value]) -> None:
+    if isinstance(item, Value):
+        found.append(item)
+    elif isinstance(item, tuple):
+        for each in item:
+            _collect(each, found)
+    elif isinstance(item, Poly):
+        found.extend(item.values())
+    elif isinstance(item, Buffer | Lazy):
+        _collect(item.shape, found)
+    elif isinstance(item, Access | Bounds | Record):
+        _collect(tuple(vars(item).values()), found)
+
+
+def defined_in(block: Block) -> set[Value]:
+    return {value for op in walk(block) for value in definitions(op)}
+
+
+def free_values(block: Block) -> list[Value]:
+    """The values that `block` reads but does not define, in order of first use."""
+    inside = defined_in(block)
+    used = dict.fromkeys(value for op in walk(block) for value in operands(op))
+    return [value for value in used if value not in inside]
+
+
+def assigned_cells(block: Block) -> set[Cell]:
+    cells: set[Cell] = set()
+    for op in walk(block):
+        if isinstance(op, Set):
+            cells.add(op.cell)
+        elif isinstance(op, Accumulate):
+            cells.update(op.cells)
+    return cells
