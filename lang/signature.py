@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from klc.lang.elements import Elem, Number
 from klc.lang.formula import Formula
 
+EXTENT_LIMIT = 1 << 48
+"""Every dimension is below this, so that sums of subscripts cannot overflow."""
+
 Generics = Mapping[str, Elem | Number]
 """A choice for each generic of a kernel."""
 

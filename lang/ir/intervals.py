@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from klc.lang.elements import Elem, int_range
 from klc.lang.ir.ops import Opcode
-from klc.lang.ir.values import EXTENT_LIMIT, Dimension, Value
+from klc.lang.ir.values import Dimension, Value
+from klc.lang.signature import EXTENT_LIMIT
 
 Interval = tuple[int, int]
 """The least and the greatest value."""

@@ -50,8 +50,6 @@ class Dimension(Value):
         super().__init__(Elem.I64, name)
 
 
-EXTENT_LIMIT = 1 << 48
-
 _constants: WeakValueDictionary[tuple[Elem, str], Value] = WeakValueDictionary()
 
 
