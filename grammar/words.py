@@ -1,0 +1,17 @@
+"""The words that mean something in KL, for the lexer and for editors."""
+
+RESERVED = frozenset({
+    "and", "assert", "break", "const", "continue", "elementwise", "else", "false", "fn", "for",
+    "from", "if", "import", "in", "kernel", "let", "mut", "not", "or", "parallel", "return",
+    "sweep", "true", "var", "while",
+})  # fmt: skip
+
+CLAUSE_WORDS = frozenset({"at", "requires", "simd", "step"})
+"""Keywords where they follow a value, and names anywhere else."""
+
+TYPE_WORDS = frozenset({
+    "any", "atomic", "bf16", "bool", "f16", "f32", "f64", "f8e4m3", "f8e5m2", "float", "i16",
+    "i32", "i64", "i8", "int", "number", "u16", "u32", "u64", "u8", "wide",
+})  # fmt: skip
+
+CONSTANT_WORDS = frozenset({"None", "PLANE", "false", "inf", "nan", "pi", "true"})
