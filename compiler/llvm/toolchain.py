@@ -1,0 +1,97 @@
+"""LLVM IR text in; an object, assembly or PTX out. The compiler's only door to LLVM.
+
+Each function links the modules that it is given, which name no triple or data layout. Objects
+are position-independent ELF.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+from llvmlite import binding as llvm
+
+from klc.compiler.targets import TARGETS, Target
+from klc.lang.errors import InternalError
+
+_TRIPLES = {
+    "x86_64": "x86_64-unknown-linux-gnu",
+    "aarch64": "aarch64-unknown-linux-gnu",
+    "nvptx": "nvptx64-nvidia-cuda",
+}
+
+_FEATURES = {
+    "x86-64-v3": "+fast-gather",
+    "x86-64-v4": "-prefer-256-bit",
+    "aarch64": "+neon",
+}
+
+lock = threading.RLock()
+"""Held for every use of LLVM, and across `fork`, so that no child inherits it mid-call."""
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def object_code(target: Target, *modules: str, optimise: bool = True) -> bytes:
+    with _prepared(target, modules, optimise) as module:
+        return bytes(_machine(target).emit_object(module))
+
+
+def assembly(target: Target, *modules: str) -> str:
+    """For a GPU, this is PTX."""
+    with _prepared(target, modules, optimise=True) as module:
+        return str(_machine(target).emit_assembly(module))
+
+
+def optimised(target: Target, *modules: str) -> str:
+    """The LLVM IR that instruction selection sees."""
+    with _prepared(target, modules, optimise=True) as module:
+        return str(module)
+
+
+@cache
+def _machine(target: Target) -> llvm.TargetMachine:
+    if TARGETS.get(target.arch) != target:
+        raise InternalError(f"LLVM was asked for the unknown architecture {target.arch!r}")
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(_TRIPLES[target.family]).create_target_machine(
+        cpu="generic" if target.family == "aarch64" else target.arch,
+        features=_FEATURES.get(target.arch, ""),
+        reloc="pic",
+        codemodel="small",
+    )
+
+
+@contextmanager
+def _prepared(target: Target, texts: tuple[str, ...], optimise: bool) -> Iterator[llvm.ModuleRef]:
+    # A context of its own, since a shared one keeps every constant that it has ever seen.
+    with lock, ExitStack() as owned:
+        machine = _machine(target)
+        context = owned.enter_context(llvm.create_context())
+        layout = owned.enter_context(machine.target_data)
+        header = f'target triple = "{machine.triple}"\ntarget datalayout = "{layout}"\n'
+        try:
+            module = owned.enter_context(llvm.parse_assembly(header + texts[0], context))
+            for text in texts[1:]:
+                module.link_in(llvm.parse_assembly(header + text, context))
+            module.verify()
+        except RuntimeError as error:
+            raise InternalError(f"LLVM refused the generated code: {error}") from None
+        if optimise:
+            _optimise(module, target)
+        yield module
+
+
+def _optimise(module: llvm.ModuleRef, target: Target) -> None:
+    """The scheduler has chosen every vector, and on a CPU every unrolling too."""
+    with llvm.create_pipeline_tuning_options(speed_level=2) as tuning:
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
+        tuning.loop_unrolling = target.is_gpu
+        with (
+            llvm.create_pass_builder(_machine(target), tuning) as builder,
+            builder.getModulePassManager() as passes,
+        ):
+            passes.run(module, builder)
