@@ -38,8 +38,8 @@ class Request:
     """The CPU that runs the entry. The same as `arch` on the CPU."""
     batch_ranks: Mapping[str, int] = field(default_factory=dict)
     """How many axes each batch has, once neighbours that step evenly are merged. At least 1."""
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    """For each result that is the very same view as a parameter, that parameter."""
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each result that is the very same view as some parameters, those parameters."""
     example: Mapping[str, Number] = field(default_factory=dict)
     """Slots of the call to tune for. Nothing is assumed of a slot that is left out."""
 

@@ -391,5 +391,5 @@ class Kernel:
     results: tuple[Buffer, ...]
     body: Block
     span: Span
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    """Results that were merged into the parameter whose memory they share."""
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Results that were merged into the parameters whose memory they share."""
