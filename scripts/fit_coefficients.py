@@ -60,10 +60,15 @@ def scaled_erfc(q: mp.mpf) -> mp.mpf:
     return (1 + 2 * x) * mp.exp(x * x) * mp.erfc(x) - 1
 
 
-def gelu_weight(x: mp.mpf) -> mp.mpf:
-    """Absolute error matters near zero. The floor keeps some relative accuracy in the tail."""
-    return x * mp.log(2) * max(mp.ncdf(-x) * max(1, x), 2e-4 / max(1, x / 4) ** 6)
-
+# Weighted for the absolute error of gelu, with a floor that keeps three digits in its tail.
+NORMAL_TAIL = Fit(
+    "normal_tail_exponent",
+    "log2(erfc(t / sqrt(2))) / t",
+    lambda t: mp.log(2 * mp.ncdf(-t), 2) / t,
+    lambda t: t * mp.log(2) * max(mp.ncdf(-t) * max(1, t), 1e-4),
+    (0, 6),
+    {"f32": 7},
+)
 
 FITS = (
     Fit(
@@ -98,7 +103,15 @@ FITS = (
         (0, 0.02944),
         {"f32": 2, "f64": 6},
     ),
-    odd_tail(mp.sin, "sin", 1.58, {"f32": 3, "f64": 7}),
+    odd_tail(mp.sin, "sin", 0.79, {"f32": 2, "f64": 5}),
+    Fit(
+        "cos_tail",
+        "(cos(x) - 1) / x^2 at t = x^2",
+        of_square(lambda x: (mp.cos(x) - 1) / x**2),
+        of_square(lambda x: x**2 / mp.cos(x)),
+        (0, 0.79**2),
+        {"f32": 3, "f64": 6},
+    ),
     odd_tail(mp.tan, "tan", 0.79, {"f32": 5, "f64": 13}),
     odd_tail(mp.asin, "asin", 0.5, {"f32": 4, "f64": 11}),
     odd_tail(mp.atan, "atan", 1, {"f32": 7, "f64": 19}),
@@ -142,14 +155,7 @@ FITS = (
         (-0.5, 0.5),
         {"f32": 4},
     ),
-    Fit(
-        "normal_tail_exponent",
-        "log2(erfc(t / sqrt(2))) / t",
-        lambda t: mp.log(2 * mp.ncdf(-t), 2) / t,
-        gelu_weight,
-        (0, 13),
-        {"f32": 7},
-    ),
+    NORMAL_TAIL,
 )
 
 
@@ -266,6 +272,15 @@ def inverse_pi_source() -> str:
     )
 
 
+def normal_tail_end_source() -> str:
+    coefficients, _ = minimax(NORMAL_TAIL, "f32")
+    end = mp.findroot(lambda t: t * mp.polyval(coefficients[::-1], t) + 126, 10)
+    return (
+        "# Past its interval t * normal_tail_exponent(t) keeps falling, and here it reaches -126.\n"
+        f"const NORMAL_TAIL_END = {float(end):.3f}"
+    )
+
+
 @mp.workprec(256)
 def module_source() -> str:
     sums = {
@@ -284,14 +299,15 @@ def module_source() -> str:
             for name, (text, v) in sums.items()
         ),
         constant_source(
-            "pi_triple",
-            "pi as a sum of positive terms.",
-            lambda kind: split(+mp.pi, kind, 3, rounding="d"),
+            "half_pi_triple",
+            "pi / 2 as a sum of positive terms.",
+            lambda kind: split(mp.pi / 2, kind, 3, rounding="d"),
         ),
         constant_source("ln2_factors", "log(2) as a 16-bit integer times a float.", ln2_factors),
         inverse_pi_source(),
         f"const ERFC_PIVOT = {ERFC_PIVOT}",
         *map(polynomial_source, FITS),
+        normal_tail_end_source(),
     ]
     return "\n\n".join(declarations)
 

@@ -1,0 +1,365 @@
+"""Measures the worst error of each library function against a wider reference.
+
+    python scripts/accuracy.py                              # a quick seeded sample
+    python scripts/accuracy.py --samples 1000000 exp pow    # a dense one
+    python scripts/accuracy.py --device cuda --exhaustive   # every f32, against PyTorch's f64
+
+Prints a Markdown table, and exits with status 1 if a function is outside its bound. A sample holds
+the hard cases as well as random values; its reference is f64 for f32, and long double for f64.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import mpmath
+import numpy as np
+
+import klc
+
+# A NumPy array or a PyTorch tensor; and the module, `xp` below, that it belongs to.
+Array = Any
+Namespace = Any
+
+DTYPES = {"f32": np.float32, "f64": np.float64}
+WIDER = {"f32": np.float64, "f64": np.longdouble}
+QUICK_SAMPLES = 4000
+NEGLIGIBLE = 1e-27
+
+
+@dataclass(frozen=True)
+class Bound:
+    """At most `ulps` units in the last place, for a last argument no larger than `reach`.
+
+    A result under `floor` is measured in the units of `floor`, which makes the bound absolute.
+    """
+
+    ulps: float
+    floor: float = 0
+    reach: float = math.inf
+
+    def __str__(self) -> str:
+        floor = f", floor {self.floor:g}" if self.floor else ""
+        reach = f", to ±{self.reach:g}" if self.reach < math.inf else ""
+        return f"{self.ulps:g}{floor}{reach}"
+
+
+@dataclass(frozen=True)
+class Function:
+    """`formula` is the reference, if neither NumPy nor PyTorch has one under the same name."""
+
+    name: str
+    exact: Bound = Bound(4)
+    fast: Bound = Bound(8, NEGLIGIBLE)
+    formula: Callable[..., Array] | None = None
+    arity: int = 1
+
+    def reference(self, xp: Namespace, *arguments: Array) -> Array:
+        if self.formula:
+            return self.formula(xp, *arguments)
+        return getattr(xp, self.name)(*arguments)
+
+
+@dataclass(frozen=True, order=True)
+class Worst:
+    ulps: float
+    arguments: tuple[float, ...]
+
+
+def error_function(name: str, xp: Namespace, x: Array) -> Array:
+    """erf or erfc, which NumPy lacks."""
+    if xp is not np:
+        return getattr(xp, name)(x)
+    y = np.vectorize(getattr(math, name))(x.astype(np.float64)).astype(x.dtype)
+    if x.dtype != np.float64:
+        with mpmath.workprec(80):
+            for i in np.flatnonzero((x != 0) & (abs(x) < 30)):
+                numerator, denominator = x[i].as_integer_ratio()
+                y[i] = str(getattr(mpmath, name)(mpmath.mpf(numerator) / denominator))
+    return y
+
+
+erf = functools.partial(error_function, "erf")
+erfc = functools.partial(error_function, "erfc")
+
+
+def cbrt(xp: Namespace, x: Array) -> Array:
+    return np.cbrt(x) if xp is np else xp.copysign(abs(x) ** (1 / 3), x)
+
+
+def sigmoid(xp: Namespace, x: Array) -> Array:
+    return 1 / (1 + xp.exp(-x))
+
+
+def gated(xp: Namespace, x: Array, gate: Array) -> Array:
+    return xp.where(gate == 0, 0, x * gate)
+
+
+def silu(xp: Namespace, x: Array) -> Array:
+    return gated(xp, x, sigmoid(xp, x))
+
+
+def gelu(xp: Namespace, x: Array) -> Array:
+    return gated(xp, x, erfc(xp, -x / xp.sqrt(xp.full_like(x, 2))) / 2)
+
+
+def gelu_tanh(xp: Namespace, x: Array) -> Array:
+    slope = xp.sqrt(2 / xp.atan(xp.ones_like(x)))
+    return gated(xp, x, sigmoid(xp, slope * (x + x * x * x * 44715 / 10**6)))
+
+
+def softplus(xp: Namespace, x: Array) -> Array:
+    return xp.logaddexp(x, xp.zeros_like(x))
+
+
+FUNCTIONS = (
+    Function("sqrt", Bound(0.5)),
+    Function("rsqrt", formula=lambda xp, x: 1 / xp.sqrt(x)),
+    Function("cbrt", formula=cbrt),
+    Function("hypot", arity=2),
+    Function("exp", Bound(2), Bound(128, NEGLIGIBLE)),
+    Function("exp2", Bound(2)),
+    Function("expm1", Bound(2)),
+    Function("log", Bound(2), Bound(8, 1)),
+    Function("log2", Bound(2), Bound(8, 1)),
+    Function("log10", Bound(2), Bound(8, 1)),
+    Function("log1p", Bound(2)),
+    Function("pow", fast=Bound(512, NEGLIGIBLE, 8), arity=2),
+    Function("sin", fast=Bound(8, 1, 6.3)),
+    Function("cos", fast=Bound(8, 1, 6.3)),
+    Function("tan", fast=Bound(32, 1, 1)),
+    Function("asin"),
+    Function("acos"),
+    Function("atan"),
+    Function("atan2", arity=2),
+    Function("sinh"),
+    Function("cosh"),
+    Function("tanh", fast=Bound(8192, NEGLIGIBLE)),
+    Function("asinh"),
+    Function("acosh"),
+    Function("atanh"),
+    Function("erf", formula=erf),
+    Function("erfc", formula=erfc),
+    Function("sigmoid", Bound(5, NEGLIGIBLE), Bound(8, 1), sigmoid),
+    Function("silu", Bound(5, NEGLIGIBLE), Bound(8, 1), silu),
+    Function("gelu", Bound(2, 1), Bound(8, 1), gelu),
+    Function("gelu_tanh", Bound(3, 1), Bound(8, 1), gelu_tanh),
+    Function("softplus", Bound(4), Bound(8, 1), softplus),
+)
+
+
+@functools.cache
+def kernel(function: Function, fast: bool) -> Callable[..., Array]:
+    names = "xy"[: function.arity]
+    return klc.compile(
+        "from nn import gelu, gelu_tanh, sigmoid, silu, softplus\n"
+        + ("@fast\n" if fast else "")
+        + f"kernel apply[T: f32 | f64]({', '.join(f'{n}: T[N]' for n in names)}) -> (z: T[N]) {{\n"
+        + f"    z = {function.name}({', '.join(names)})\n}}\n"
+    ).apply
+
+
+def special_values(kind: str) -> Array:
+    """The values that C has rules for, and their neighbours."""
+    info = np.finfo(DTYPES[kind])
+    sizes = [0, info.smallest_subnormal, info.tiny, 0.5, 1 - info.epsneg, 1, 1 + info.eps, 1.5, 2]
+    sizes += [3, 1 / info.eps + 1, 2 / info.eps, info.max, np.inf, np.nan]
+    return np.array([sign * size for size in sizes for sign in (1, -1)], DTYPES[kind])
+
+
+def near_quarter_turns(kind: str) -> Iterator[float]:
+    """For each exponent, a float that is as near a multiple of pi / 2 as any, or nearly."""
+    info = np.finfo(DTYPES[kind])
+    with mpmath.workprec(1400):
+        scaled_inverse = int(mpmath.ldexp(2 / mpmath.pi, 1300))
+    for exponent in range(-info.nmant, info.maxexp - info.nmant):
+        # The denominators of the continued fraction of 2^exponent / (pi / 2), modulo 1.
+        a = 1 << (1300 - exponent)
+        b, previous, mantissa = scaled_inverse % a, 0, 1
+        while (following := a // b * mantissa + previous) < 2 << info.nmant:
+            a, b, previous, mantissa = b, a % b, mantissa, following
+        yield math.ldexp(mantissa, exponent)
+
+
+@functools.cache
+def hard_cases(kind: str) -> Array:
+    """Values around which an algorithm changes course, overflows or cancels."""
+    info = np.finfo(DTYPES[kind])
+    powers = [*range(-info.nmant - 2, 102), *range(info.maxexp - 3, info.maxexp)]
+    centres = [2.0**k for k in powers] + [2.0**k * math.sqrt(2) for k in range(-2, 3)]
+    centres += [k * math.log(2) / 2 for k in range(1, 8)] + [6, 20, 28, 40, 86, 707, 708]
+    for k in (info.maxexp, info.maxexp + 1, info.minexp, info.minexp - info.nmant - 1):
+        centres += [abs(k), abs(k) * math.log(2), math.sqrt(abs(k) * math.log(2))]
+    values = np.array(centres, DTYPES[kind])
+    turns = np.array(list(near_quarter_turns(kind)), DTYPES[kind])
+    around = np.concatenate([values, np.nextafter(values, 0), np.nextafter(values, np.inf), turns])
+    return np.concatenate([special_values(kind), around, -around])
+
+
+def random_values(kind: str, count: int, rng: np.random.Generator) -> Array:
+    """A shuffled mix: any bits, everyday sizes, the neighbourhood of 1, and wider spans."""
+    dtype, share = DTYPES[kind], count // 8
+    size = np.dtype(dtype).itemsize
+    signs = rng.choice([-1, 1], share)
+    spans = (1, 2, 6, 30, 1.1 * np.finfo(dtype).maxexp)
+    parts = [
+        np.frombuffer(rng.bytes(share * size), dtype),
+        signs * 2 ** rng.uniform(-30, 45, share),
+        signs * (1 + rng.uniform(-1, 1, share) * 2 ** rng.uniform(-30, 0, share)),
+        *(rng.uniform(-span, span, share) for span in spans),
+    ]
+    return rng.permutation(np.concatenate(parts, dtype=dtype))
+
+
+@np.errstate(all="ignore")
+def sample(function: Function, kind: str, count: int, seed: int = 0) -> list[Array]:
+    """One array for each argument."""
+    rng = np.random.default_rng(seed)
+    x, y = random_values(kind, count, rng), random_values(kind, count, rng)
+    if function.arity == 1:
+        return [np.concatenate([hard_cases(kind), x])]
+    grid = np.meshgrid(special_values(kind), special_values(kind))
+    # Unrelated values seldom have a ratio near 1, or a power near overflow that is still finite.
+    spread = rng.uniform(-1.2, 1.2, len(x)).astype(x.dtype)
+    steep = spread * np.finfo(x.dtype).maxexp / np.log2(abs(x))
+    return [
+        np.concatenate([grid[0].ravel(), x, x, x, abs(x)]),
+        np.concatenate([grid[1].ravel(), y, np.round(y), x * spread, steep]),
+    ]
+
+
+def ulp_errors(xp: Namespace, got: Array, reference: Array, kind: str, floor: float) -> Array:
+    """Infinite where only one side is NaN, or, with no floor, where a zero has the wrong sign."""
+    info = np.finfo(DTYPES[kind])
+    # Halving makes room for infinity, which counts as the number just past the largest.
+    top = 2.0 ** (info.maxexp - 1)
+    size = xp.clip(abs(reference), max(floor, float(info.tiny)), float(info.max))
+    half_ulp = size / xp.frexp(size)[0] * 2.0 ** (-info.nmant - 2)
+    errors = abs(xp.clip(got / 2, -top, top) - xp.clip(reference / 2, -top, top)) / half_ulp
+    wrong = xp.isnan(errors)
+    if not floor:
+        wrong |= (got == 0) & (xp.signbit(got) != xp.signbit(reference))
+    return xp.where(xp.isnan(got) & xp.isnan(reference), 0, xp.where(wrong, math.inf, errors))
+
+
+def promised(xp: Namespace, arguments: list[Array], bound: Bound) -> Array:
+    """Where a @fast bound applies: no argument is so extreme that a step could be flushed."""
+    sizes = [abs(argument) for argument in arguments]
+    extreme = (
+        (size > 0) & (size < 2.0**-120) | (size > 2.0**120) & xp.isfinite(size) for size in sizes
+    )
+    return ~functools.reduce(xp.logical_or, extreme, sizes[-1] > bound.reach)
+
+
+@np.errstate(all="ignore")
+def worst(
+    xp: Namespace,
+    function: Function,
+    kind: str,
+    fast: bool,
+    arguments: list[Array],
+    got: Array,
+    reference: Array,
+) -> Worst:
+    bound = function.fast if fast else function.exact
+    errors = ulp_errors(xp, xp.asarray(got, dtype=reference.dtype), reference, kind, bound.floor)
+    if fast:
+        errors = xp.where(promised(xp, arguments, bound), errors, 0)
+    at = errors.argmax()
+    return Worst(float(errors[at]), tuple(float(argument[at]) for argument in arguments))
+
+
+@functools.lru_cache(maxsize=1)
+@np.errstate(all="ignore")
+def sample_with_reference(function: Function, kind: str, count: int) -> tuple[list[Array], Array]:
+    arguments = sample(function, kind, count)
+    return arguments, function.reference(np, *(a.astype(WIDER[kind]) for a in arguments))
+
+
+def measure_sample(
+    function: Function, kind: str, fast: bool, device: str, count: int = QUICK_SAMPLES
+) -> Worst:
+    arguments, reference = sample_with_reference(function, kind, count)
+    got = kernel(function, fast)(*arguments, device=device)
+    return worst(np, function, kind, fast, arguments, got, reference)
+
+
+def measure_every_f32(function: Function, device: str, stride: int) -> list[Worst]:
+    """Without and with @fast, over every `stride`-th bit pattern. The data stays on the device."""
+    import torch
+
+    span = stride << (26 if device.startswith("cuda") else 16)
+    found = [Worst(0, ())] * 2
+    for start in range(-(2**31), 2**31, span):
+        bits = torch.arange(start, min(start + span, 2**31), stride, device=device)
+        x = bits.to(torch.int32).view(torch.float32)
+        reference = function.reference(torch, x.double())
+        for fast in (False, True):
+            got = kernel(function, fast)(x)
+            found[fast] = max(found[fast], worst(torch, function, "f32", fast, [x], got, reference))
+    return found
+
+
+def measure(function: Function, options: argparse.Namespace) -> dict[tuple[str, bool], Worst]:
+    """The worst case by type, without and with @fast."""
+    found = {
+        (kind, fast): measure_sample(function, kind, fast, options.device, options.samples)
+        for kind, fast in itertools.product(DTYPES, (False, True))
+    }
+    if options.exhaustive and function.arity == 1:
+        for fast, case in enumerate(measure_every_f32(function, options.device, options.stride)):
+            found["f32", bool(fast)] = max(found["f32", bool(fast)], case)
+    return found
+
+
+def parse_options(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="FUNCTION", help="default: all of them")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or sim")
+    parser.add_argument("--samples", type=int, default=QUICK_SAMPLES, help="random values to try")
+    parser.add_argument("--exhaustive", action="store_true", help="also every f32 (needs PyTorch)")
+    parser.add_argument("--stride", type=int, default=1, help="thin --exhaustive by this factor")
+    options = parser.parse_args(argv)
+    if unknown := set(options.names) - {function.name for function in FUNCTIONS}:
+        parser.error(f"no such function: {', '.join(sorted(unknown))}")
+    if options.exhaustive and options.device == "sim":
+        parser.error("--exhaustive needs cpu or cuda")
+    if options.stride < 1 or options.samples < 8:
+        parser.error("--stride must be at least 1, and --samples at least 8")
+    return options
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = parse_options(argv)
+    print("| Function | Bound | `f32` | `f64` | `@fast` bound | `f32` | `f64` |")
+    print("|---|---|---|---|---|---|---|")
+    failures = []
+    for function in FUNCTIONS:
+        if options.names and function.name not in options.names:
+            continue
+        found = measure(function, options)
+        cells = [f"`{function.name}`"]
+        for fast, bound in ((False, function.exact), (True, function.fast)):
+            cells += [str(bound), *(f"{found[kind, fast].ulps:.2f}" for kind in DTYPES)]
+            failures += [
+                f"{'@fast ' * fast}{kind} {function.name} is outside its bound: {found[kind, fast]}"
+                for kind in DTYPES
+                if found[kind, fast].ulps > bound.ulps
+            ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    for failure in failures:
+        print(failure, file=sys.stderr)
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
