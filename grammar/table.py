@@ -66,7 +66,8 @@ def build_table(grammar: str) -> Table:
     spellings = {terminal.name: terminal.pattern.value for terminal in parser.terminals}
     symbols = {rule.origin.name for rule in parser.rules}
     table = Table(zlib.crc32(grammar.encode()), [], [], [])
-    states, rules = [analysis.start_state], []
+    states: list[Any] = [analysis.start_state]
+    rules: list[Any] = []
     for state in states:
         table.actions.append({})
         table.gotos.append({})

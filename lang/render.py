@@ -21,6 +21,7 @@ MAX_CALLS = 4
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow"}
 _FRAME_STYLE = "bold blue"
+_ELLIPSIS = "..."
 
 
 class _Mark(NamedTuple):
@@ -100,9 +101,9 @@ class _Page:
             number = source.position(line_start)[0]
             if shown == number - 2:
                 between = _line_at(source, line_start - 1)[1]
-                self._source_line(number - 1, between, [])
+                self._row(str(number - 1), _window(between, 0))
             elif shown not in (None, number - 1):
-                self.lines.append(Text("...", _FRAME_STYLE))
+                self.lines.append(Text(_ELLIPSIS, _FRAME_STYLE))
             self._source_line(number, _line_at(source, line_start)[1], marks[line_start])
             shown = number
         self._row("")
@@ -110,26 +111,28 @@ class _Page:
     def _source_line(self, number: int, line: str, marks: list[_Mark]) -> None:
         """Shows `line` with a row for each mark; a long line, once for each part that has marks."""
         shown = None
-        for mark in sorted(marks) or [None]:
-            start = mark.start if mark else 0
-            if shown is None or start >= shown + MAX_LINE_LENGTH:
-                fits = len(line) <= MAX_LINE_LENGTH or start < MAX_LINE_LENGTH // 2
-                shown = 0 if fits else start - MAX_LINE_LENGTH // 4
-                stop = shown + MAX_LINE_LENGTH
-                lead = "..." if shown else ""
-                tail = "..." if stop < len(line) else ""
-                self._row(str(number), Text(lead + printable(line[shown:stop]) + tail))
-            if mark:
-                indent = " " * cell_len(lead + printable(line[shown:start]))
-                width = max(cell_len(printable(line[start : min(mark.end, stop)])), 1)
-                underline = ("^" if mark.primary else "-") * width
-                style = self._style if mark.primary else _FRAME_STYLE
-                self._row("", Text(f"{indent}{underline} {printable(mark.text)}", style))
+        for mark in sorted(marks):
+            if shown is None or mark.start >= shown + MAX_LINE_LENGTH:
+                fits = len(line) <= MAX_LINE_LENGTH or mark.start < MAX_LINE_LENGTH // 2
+                shown = 0 if fits else mark.start - MAX_LINE_LENGTH // 4
+                self._row(str(number), _window(line, shown))
+            before = _ELLIPSIS * bool(shown) + printable(line[shown : mark.start])
+            marked = printable(line[mark.start : min(mark.end, shown + MAX_LINE_LENGTH)])
+            underline = ("^" if mark.primary else "-") * max(cell_len(marked), 1)
+            style = self._style if mark.primary else _FRAME_STYLE
+            row = f"{' ' * cell_len(before)}{underline} {printable(mark.text)}"
+            self._row("", Text(row, style))
 
     def _row(self, number: str, content: Text | str = "") -> None:
         row = Text.assemble((f"{number:>{self._gutter}} | ", _FRAME_STYLE), content)
         row.rstrip()
         self.lines.append(row)
+
+
+def _window(line: str, start: int) -> str:
+    """As much of `line` as is shown, from `start` on."""
+    stop = start + MAX_LINE_LENGTH
+    return _ELLIPSIS * bool(start) + printable(line[start:stop]) + _ELLIPSIS * (stop < len(line))
 
 
 def _line_at(source: Source, offset: int) -> tuple[int, str]:

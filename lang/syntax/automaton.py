@@ -44,7 +44,7 @@ class Automaton:
                 return True
             rule = self._rules[~action]
             if not (rule.transparent and rule.size == 1):
-                self._reduce(rule)
+                self._reduce(rule, token)
             del states[len(states) - rule.size :]
             states.append(self._gotos[states[-1]][rule.symbol])
             if kind == END_OF_FILE and rule.symbol == "start":
@@ -71,10 +71,10 @@ class Automaton:
         self._states.pop()
         return self._entries.pop()[1]
 
-    def _reduce(self, rule: Rule) -> None:
+    def _reduce(self, rule: Rule, lookahead: Token) -> None:
         first = len(self._entries) - rule.size
         entries = self._entries[first:]
-        start = entries[0][1] if entries else self._end
+        start = entries[0][1] if entries else lookahead.start
         parts: list[Any] = []
         depth = 0
         for position in rule.kept:

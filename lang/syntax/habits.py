@@ -50,6 +50,11 @@ HABITS = (
         "leave out trailing subscripts; for any number of leading axes, write `f32[*B, N]`",
     ),
     Habit(r"(?P<at>== §= |!= §= |< §> )", "KL has no such comparison", "write `==` or `!=`"),
+    Habit(
+        r"(?P<at>// )(?:\w+ )?§\w",
+        "a comment starts with `#`",
+        "write `#` in place of `//`, which divides and rounds down",
+    ),
     # Declarations
     Habit(
         r"^(?:top: )?(?P<at>§?(?P<word>def|func|function) )§?(?P<name>\w+) ",
@@ -176,7 +181,11 @@ HABITS = (
         "a comprehension has one `for`",
         "write `[... for (i, j) in (M, N)]`",
     ),
-    Habit(r"\( [^\[]*§for ", "a comprehension goes in square brackets", "write `[... for i in N]`"),
+    Habit(
+        r"\( (?:[^\[]|\[[^\[\]]*\])*§for ",
+        "a comprehension goes in square brackets",
+        "write `[... for i in N]`",
+    ),
     # Statements
     Habit(
         r"^(?:if|while) .*§= ",

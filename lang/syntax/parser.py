@@ -68,6 +68,7 @@ class _Parser:
         is_bound = (
             following.kind in ASSIGNMENTS
             or (following.kind in (":", ",", ")") and previous.kind in ("(", ",", "let", "var"))
+            or following.kind == "in"
             or previous.kind in ("fn", "kernel")
         )
         if not is_bound and word not in self.misused_words:
@@ -128,10 +129,9 @@ def _one_for_each_mistake(
         offset = diagnostic.span.start
         places = {("line", diagnostic.line)}
         places |= {("foreign", span.start) for span in foreign if span.start <= offset <= span.end}
-        statement = bisect_left(ends, offset)
         # A comment between two statements is part of neither.
         if not module.span.source.text.startswith(("//", "/*", '"""'), offset):
-            places.add(("statement", statement))
+            places.add(("statement", bisect_left(ends, offset)))
         if not places & seen:
             kept.append(diagnostic)
         seen |= places
