@@ -1,0 +1,5 @@
+"""`python -m klc.cli` is `klc`."""
+
+from klc.cli.main import main
+
+main()

@@ -1,0 +1,210 @@
+"""`klc compile`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from klc.cli.errors import DataError, UsageError
+from klc.cli.options import Defines, File, Includes, assignments, generics_from, kernel_named
+from klc.cli.terminal import progress, tell
+from klc.compiler.targets import TARGETS
+from klc.lang.elements import Elem, Number
+from klc.lang.errors import CompileError
+from klc.lang.signature import Signature
+
+if TYPE_CHECKING:
+    from klc.runtime.unit import Unit
+
+
+class Emit(StrEnum):
+    KLM = "klm"
+    AST = "ast"
+    IR = "ir"
+    LLVM = "llvm"
+    ASM = "asm"
+    PTX = "ptx"
+    OBJECT = "object"
+    SHARED = "shared"
+
+
+class Hardware(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+SUFFIXES = {Emit.KLM: ".klm", Emit.OBJECT: ".o", Emit.SHARED: ".so"}
+LISTINGS: dict[Emit, Literal["ir", "llvm", "asm", "ptx"]] = {
+    Emit.IR: "ir",
+    Emit.LLVM: "llvm",
+    Emit.ASM: "asm",
+    Emit.PTX: "ptx",
+}
+ARCHS = ("native", *TARGETS)
+
+
+def compile(
+    file: File,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="OUT", help="The file to write.")
+    ] = None,
+    emit: Annotated[
+        Emit,
+        typer.Option(
+            metavar="KIND",
+            help="klm; or ast, ir, llvm, asm, ptx as text; or object, shared with a C header.",
+        ),
+    ] = Emit.KLM,
+    targets: Annotated[
+        list[Hardware] | None, typer.Option("--target", help="cpu by default. May repeat.")
+    ] = None,
+    archs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--arch",
+            metavar="ARCH",
+            help=f"{', '.join(ARCHS)}. May repeat.",
+            autocompletion=lambda: list(ARCHS),
+        ),
+    ] = None,
+    kernels: Annotated[
+        list[str] | None,
+        typer.Option("-k", "--kernel", metavar="KERNEL", help="Only this kernel. May repeat."),
+    ] = None,
+    defines: Defines = None,
+    includes: Includes = None,
+) -> None:
+    """Write a .klm module or a C library, or show the generated code. Needs no GPU.
+
+    Examples:
+        klc compile softmax.kl --target cpu --target cuda
+        klc compile ops.kl -k softmax -D T=bf16 --emit ptx --arch sm_90
+        klc compile ops.kl --emit shared -o libops.so
+    """
+    from klc.runtime.unit import open_unit
+
+    if emit in SUFFIXES:
+        output = output or file.with_suffix(SUFFIXES[emit])
+    if output and output.resolve() == file.resolve():
+        raise UsageError(f"the output would overwrite {file}; choose another with -o")
+    if emit is Emit.AST:
+        _deliver(_syntax_tree(file), output)
+        return
+
+    default = Hardware.CUDA if emit is Emit.PTX else Hardware.CPU
+    chosen_archs = choose_archs(targets or (), archs or (), default)
+    unit = open_unit(file, includes or ())
+    names = dict.fromkeys(kernels or unit.signatures)
+    signatures = [kernel_named(name, unit.signatures, file) for name in names]
+    if not signatures:
+        raise DataError(f"{file} has no kernel")
+    generics = generics_from(assignments(defines or (), "NAME=VALUE"), signatures)
+
+    if output is None or emit in LISTINGS:
+        _deliver(_listing(unit, signatures, generics, _only(chosen_archs, emit), emit), output)
+    elif emit is Emit.KLM:
+        from klc.runtime.ahead import build_module
+
+        if output.suffix != ".klm":
+            raise UsageError(f"a module's name must end in .klm, but got {output}")
+        with progress() as begin:
+            build_module(unit, output, chosen_archs, list(names), generics, begin)
+        tell(f"wrote {output} for {', '.join(chosen_archs)}")
+    else:
+        header = _export(unit, signatures, generics, _only(chosen_archs, emit), emit, output)
+        tell(f"wrote {output} and {header}")
+
+
+def choose_archs(targets: Sequence[str], archs: Sequence[str], default: str) -> list[str]:
+    """Each named architecture, and the usual one of each target that has none named."""
+    from klc.runtime.devices import arch_for
+
+    def target_of(arch: str) -> str:
+        return "cuda" if TARGETS[arch].is_gpu else "cpu"
+
+    for arch in set(archs) - set(ARCHS):
+        raise UsageError(f"there is no architecture `{arch}`; choose from {', '.join(ARCHS)}")
+    named = [arch for arch in archs if arch != "native"]
+    covered = {target_of(arch) for arch in named}
+    wanted = [str(target) for target in targets]
+    for arch in named:
+        if wanted and target_of(arch) not in wanted:
+            raise UsageError(f"--arch {arch} needs --target {target_of(arch)}")
+    if not wanted and ("native" in archs or not named):
+        wanted = [str(default)]
+    usual = [arch_for(t, None) for t in wanted if t not in covered or "native" in archs]
+    return list(dict.fromkeys(usual + named))
+
+
+def _only(archs: Sequence[str], emit: Emit) -> str:
+    if len(archs) > 1:
+        raise UsageError(f"--emit {emit} is for one target at a time, but got {', '.join(archs)}")
+    if emit is Emit.PTX and not TARGETS[archs[0]].is_gpu:
+        raise UsageError("--emit ptx is for --target cuda; for the CPU use --emit asm")
+    return archs[0]
+
+
+def _syntax_tree(file: Path) -> str:
+    from klc.lang.imports import read_source
+    from klc.lang.syntax.dump import dump
+    from klc.lang.syntax.parser import parse
+
+    module, diagnostics = parse(read_source(file))
+    if any(diagnostic.severity == "error" for diagnostic in diagnostics):
+        raise CompileError(diagnostics)
+    return dump(module)
+
+
+def _listing(
+    unit: Unit,
+    signatures: Sequence[Signature],
+    generics: Mapping[str, Elem | Number],
+    arch: str,
+    emit: Emit,
+) -> str:
+    """Each kernel's code for a large, packed and aligned call, with its first choice of types."""
+    from klc.compiler import pipeline
+    from klc.runtime.ahead import generic_choices, typical_request
+
+    requests = (
+        typical_request(signature, generic_choices(signature, generics)[0], arch)
+        for signature in signatures
+    )
+    return "\n".join(pipeline.emit(unit.program, request, LISTINGS[emit]) for request in requests)
+
+
+def _export(
+    unit: Unit,
+    signatures: Sequence[Signature],
+    generics: Mapping[str, Elem | Number],
+    arch: str,
+    emit: Emit,
+    output: Path,
+) -> Path:
+    from klc.compiler.export import export
+    from klc.runtime.host import host_arch
+
+    kernels = {
+        signature.name: {g.name: generics[g.name] for g in signature.generics if g.name in generics}
+        for signature in signatures
+    }
+    host = host_arch() if TARGETS[arch].is_gpu else arch
+    with progress() as begin:
+        begin(str(output))
+        return export(unit.program, kernels, arch, host, output, shared=emit is Emit.SHARED)
+
+
+def _deliver(text: str, output: Path | None) -> None:
+    from klc.runtime.files import replacing
+
+    text = text.rstrip("\n") + "\n"
+    if output is None:
+        sys.stdout.write(text)
+        return
+    with replacing(output) as file:
+        file.write(text.encode())

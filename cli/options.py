@@ -1,0 +1,112 @@
+"""The arguments and options that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from klc.cli.errors import UsageError
+from klc.lang.elements import ELEMS, Elem, Number
+from klc.lang.signature import Signature, TypeGeneric
+
+
+class Device(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+    SIM = "sim"
+
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A .kl or .klm file.")]
+Paths = Annotated[
+    list[Path], typer.Argument(metavar="PATH...", help=".kl files, or folders to search for them.")
+]
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[KERNEL] name=VALUE...",
+        help="The kernel, if the file has several, and its arguments. A VALUE is a number, true,"
+        " false, a list, randn(4,8), rand(..), zeros(..), ones(..), arange(8),"
+        " randint(low,high,..), or a file: .npy, .npz:key, .safetensors:key, .csv, .png.",
+    ),
+]
+Target = Annotated[Device, typer.Option("--target", help="Where to run. sim simulates a GPU.")]
+Defines = Annotated[
+    list[str] | None,
+    typer.Option("-D", "--define", metavar="NAME=VALUE", help="Choose a generic: T=bf16, R=2."),
+]
+Includes = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "-I",
+        "--include",
+        metavar="DIR",
+        exists=True,
+        file_okay=False,
+        help="Also look here for imports.",
+    ),
+]
+Seed = Annotated[int, typer.Option(min=0, help="Seed of the random generators.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. By default, all.")]
+
+
+def source_files(paths: Iterable[Path]) -> Iterator[Path]:
+    """Each file as it is, and for each folder the `.kl` files under it that are not hidden."""
+    for path in paths:
+        if not path.is_dir():
+            yield path
+            continue
+        found = [
+            file
+            for file in sorted(path.rglob("*.kl"))
+            if not any(part.startswith(".") for part in file.relative_to(path).parts)
+        ]
+        if not found:
+            raise UsageError(f"there is no .kl file in {path}")
+        yield from found
+
+
+def assignments(words: Iterable[str], form: str) -> dict[str, str]:
+    """Splits each `name=text`. `form` shows a user who got it wrong what to write."""
+    pairs: dict[str, str] = {}
+    for word in words:
+        name, _, text = word.partition("=")
+        if not name.isidentifier() or not text:
+            raise UsageError(f"expected {form}, but got `{word}`")
+        if name in pairs:
+            raise UsageError(f"`{name}` is given twice")
+        pairs[name] = text
+    return pairs
+
+
+def kernel_named(name: str, signatures: Mapping[str, Signature], file: Path) -> Signature:
+    if name not in signatures:
+        raise UsageError(f"{file} has no kernel `{name}`; it has {listed(signatures)}")
+    return signatures[name]
+
+
+def generics_from(
+    defines: Mapping[str, str], signatures: Sequence[Signature]
+) -> dict[str, Elem | Number]:
+    """Reads the texts of `-D`, each of which must name a generic of one of the kernels."""
+    from klc.cli.literals import parse_number
+
+    known = {generic.name: generic for signature in signatures for generic in signature.generics}
+    chosen: dict[str, Elem | Number] = {}
+    for name, text in defines.items():
+        if name not in known:
+            raise UsageError(f"there is no generic `{name}`; the generics are: {listed(known)}")
+        is_type = isinstance(known[name], TypeGeneric)
+        value = ELEMS.get(text) if is_type else parse_number(text)
+        if value is None:
+            wanted = "an element type, such as f32, bf16 or i64" if is_type else "a number"
+            raise UsageError(f"`{name}` must be {wanted}, but got `{text}`")
+        chosen[name] = value
+    return chosen
+
+
+def listed(names: Iterable[object]) -> str:
+    return ", ".join(f"`{name}`" for name in names) or "none"

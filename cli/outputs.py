@@ -1,0 +1,100 @@
+"""What `klc run` does with a kernel's results: a table, JSON, or files."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from rich.text import Text
+
+from klc.cli import array_files, pictures, tables
+from klc.cli.errors import UsageError
+from klc.cli.options import assignments, listed
+from klc.cli.terminal import show_table
+from klc.cli.values import ELEM_OF_DTYPE, Array
+from klc.lang.signature import Signature
+from klc.runtime.files import replacing
+
+WRITERS = {
+    ".npy": array_files.write_npy,
+    ".safetensors": array_files.write_safetensors,
+    ".csv": tables.write,
+    ".png": pictures.write,
+}
+MOST_SHOWN = 100
+"""A larger array shows only its corners."""
+
+
+def output_names(signature: Signature) -> list[str]:
+    mutable = [parameter for parameter in signature.parameters if parameter.mutable]
+    return [parameter.name for parameter in (*signature.results, *mutable)]
+
+
+def destinations(words: Sequence[str], signature: Signature) -> dict[str, Path]:
+    """Reads each `--out name=FILE`. The name may be left out where there is only one."""
+    names = output_names(signature)
+    if len(names) == 1:
+        words = [word if "=" in word else f"{names[0]}={word}" for word in words]
+    paths = {}
+    for name, text in assignments(words, "--out name=FILE").items():
+        path = Path(text).expanduser()
+        if name not in names:
+            raise UsageError(f"{signature.name} has no output `{name}`; it has {listed(names)}")
+        if path.suffix.lower() not in WRITERS:
+            raise UsageError(f"--out writes {', '.join(WRITERS)}, but got `{text}`")
+        paths[name] = path
+    return paths
+
+
+def write_together(files: Iterable[tuple[Path, Callable[[IO[bytes]], object]]]) -> None:
+    """Renames no file into place until every one is written."""
+    with ExitStack() as drafts:
+        for path, write in files:
+            file = drafts.enter_context(replacing(path))
+            write(file)
+            file.flush()
+
+
+def array_writer(path: Path, name: str, array: Array) -> Callable[[IO[bytes]], None]:
+    return lambda file: WRITERS[path.suffix.lower()](file, name, array)
+
+
+def print_json(outputs: Mapping[str, Array]) -> None:
+    print(json.dumps({name: array.tolist() for name, array in outputs.items()}))
+
+
+def show_outputs(outputs: Mapping[str, Array], written: Mapping[str, Path]) -> None:
+    if outputs:
+        show_table(
+            (
+                name,
+                Text(type_of(array), "cyan"),
+                f"written to {written[name]}" if name in written else _corners(array),
+            )
+            for name, array in outputs.items()
+        )
+
+
+def type_of(array: Array) -> str:
+    return f"{ELEM_OF_DTYPE[array.dtype]}{list(array.shape) or ''}"
+
+
+def _corners(array: Array) -> str:
+    def spelled(number: Any) -> str:
+        value = number.item()
+        return f"{value:.6g}" if isinstance(value, float) else str(value).lower()
+
+    def formatted(formatter: Callable[[Any], str]) -> str:
+        return np.array2string(
+            array, max_line_width=72, threshold=MOST_SHOWN, formatter={"all": formatter}
+        )
+
+    if array.ndim < 2:
+        return formatted(spelled)
+    # NumPy pads its own numbers, but leaves ours as they are.
+    width = max(map(len, formatted(spelled).replace("[", " ").replace("]", " ").split()), default=0)
+    return formatted(lambda number: spelled(number).rjust(width))

@@ -1,0 +1,87 @@
+"""Reads and writes `.png`: `[H, W]` for grey, or `[H, W, C]` with 2, 3 or 4 channels."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
+
+from klc.cli.errors import DataError
+from klc.lang.signature import Parameter
+
+CHANNELS = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
+
+
+def read(path: Path, parameter: Parameter) -> NDArray[Any]:
+    """The pixels, with the channels that `parameter` asks for wherever that loses nothing."""
+    pixels = _pixels(path)
+    held = pixels.shape[2]
+    match [term.formula for term in parameter.shape or ()], parameter.batch:
+        case [_, _], None:
+            return _with_channels(pixels, 1, path)[:, :, 0]
+        case [_, _, int(wanted)], _ if wanted in CHANNELS:
+            return _with_channels(pixels, wanted, path)
+        case [_, _, _], _:
+            return pixels
+        case _:
+            return pixels[:, :, 0] if held == 1 else pixels
+
+
+def write(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
+    """`u16` grey has 16 bits. Other integers must be 0 to 255; floats and `bool` 0 to 1."""
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[:, :, 0]
+    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNELS)):
+        raise DataError(
+            f"a .png is [H, W] or [H, W, C] with C up to 4, and not empty, but `{name}` is"
+            f" {list(array.shape)}"
+        )
+    if array.dtype != np.uint16 or array.ndim == 3:
+        white = 255 if array.dtype.kind in "iu" else 1
+        values = array.astype(np.float64)
+        levels = np.rint(values * (255 / white))
+        if not (levels.min() >= 0 and levels.max() <= 255):
+            raise DataError(
+                f"a .png takes {array.dtype.name} from 0 to {white}, but `{name}` runs from"
+                f" {values.min():g} to {values.max():g}; scale it in the kernel, or use .npy"
+            )
+        array = levels.astype(np.uint8)
+    Image.fromarray(np.ascontiguousarray(array)).save(file, "PNG")
+
+
+def _pixels(path: Path) -> NDArray[Any]:
+    """`[H, W, C]`, as the file has them. A palette is looked up."""
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        try:
+            image = Image.open(file, formats=["PNG"])
+            if getattr(image, "is_animated", False):
+                raise DataError(f"{path} is an animation; save one frame of it")
+            if image.mode.startswith("I"):
+                return np.array(image, np.uint16)[:, :, None]
+            # Pillow would drop the low byte of each sample without a word.
+            if any(";16" in str(tile[3]) for tile in image.tile):
+                raise DataError(f"{path} has 16-bit colour; save it with 8 bits, or as .npy")
+            colour = "L" if image.mode in ("1", "L", "LA") else "RGB"
+            mode = colour + "A" if image.has_transparency_data else colour
+            return np.atleast_3d(np.array(image.convert(mode)))
+        except UnidentifiedImageError:
+            raise DataError(f"{path} is not a PNG picture") from None
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            raise DataError(f"{path} cannot be read: {error}") from None
+
+
+def _with_channels(pixels: NDArray[Any], wanted: int, path: Path) -> NDArray[Any]:
+    held = pixels.shape[2]
+    opaque = np.full_like(pixels[:, :, :1], np.iinfo(pixels.dtype).max)
+    colour, alpha = (pixels, opaque) if held % 2 else (pixels[:, :, :-1], pixels[:, :, -1:])
+    mismatch = f"{path} is {CHANNELS[held]}, but the kernel takes {CHANNELS[wanted]}"
+    if wanted < 3 and (colour != colour[:, :, :1]).any():
+        raise DataError(f"{mismatch}; convert the picture to grey")
+    if wanted % 2 and (alpha != opaque).any():
+        raise DataError(f"{mismatch}; flatten its transparent parts onto a background")
+    colour = colour[:, :, :1] if wanted < 3 else np.broadcast_to(colour, (*colour.shape[:2], 3))
+    return np.concatenate([colour] if wanted % 2 else [colour, alpha], axis=2)
