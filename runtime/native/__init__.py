@@ -1,0 +1,1 @@
+"""Loads native code into this process, and calls it."""

@@ -1,0 +1,94 @@
+"""Loads the native services when first needed, and ties them to this process's life."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import threading
+from functools import cache
+
+from klc.compiler import support
+from klc.compiler.support.layout import MAX_THREADS, Interrupt, Pool
+from klc.runtime.cache import cached
+from klc.runtime.host import host_arch
+from klc.runtime.native.loader import Image
+
+_offered: dict[support.Unit, bytes] = {}
+_images: dict[support.Unit, Image] = {}
+
+
+def offer(unit: support.Unit, fingerprint: str, object_code: bytes) -> None:
+    """Saves compiling a unit, if this code for our family of CPUs is up to date."""
+    if fingerprint == support.fingerprint():
+        _offered[unit] = object_code
+
+
+def symbol(unit: support.Unit, name: str) -> int:
+    if unit not in _images:
+        arch = host_arch()
+        code = _offered.get(unit) or cached(
+            f"support {unit} {arch}", lambda: support.compile_unit(unit, arch)
+        )
+        # Threads may race to here. All use the first image, and no lock can outlive a fork.
+        _images.setdefault(unit, Image(code))
+    return _images[unit].symbols[f"kl.{name}"]
+
+
+# Threads
+
+_threads = min(len(os.sched_getaffinity(0)), MAX_THREADS)
+
+
+def threads() -> int:
+    return _threads
+
+
+def set_threads(count: int) -> None:
+    """Calls that are running keep the count that they started with."""
+    global _threads
+    _threads = count
+    if "cpu" in _images:
+        start_pool()
+
+
+def start_pool() -> None:
+    """Makes the CPU's services ready. The threads themselves start when there is work for them."""
+    Pool.from_address(symbol("cpu", "pool")).threads = _threads
+
+
+def _after_fork() -> None:
+    if "cpu" in _images:
+        ctypes.CFUNCTYPE(None)(symbol("cpu", "forget_helpers"))()
+        interrupt().main_thread = threading.get_ident()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+# Ctrl-C
+
+_get_handler = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_handler = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int, ctypes.c_int64)(
+    ("PyOS_setsig", ctypes.pythonapi)
+)
+
+
+@cache
+def interrupt() -> Interrupt:
+    state = Interrupt.from_address(symbol("cpu", "interrupt"))
+    state.main_thread = threading.main_thread().ident
+    return state
+
+
+def watch_for_interrupts() -> None:
+    """Puts our handler of SIGINT before Python's, unless the program has one of its own.
+
+    Python's only sets a flag, which running kernels never see. A program's own handler may
+    mean the work to go on, so it is left alone, and `signal.signal` removes ours.
+    """
+    state, current = interrupt(), _get_handler(signal.SIGINT)
+    is_pythons = current > signal.SIG_IGN and state.previous in (0, current)
+    if is_pythons and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        state.previous = current
+        _set_handler(signal.SIGINT, symbol("cpu", "on_interrupt"))

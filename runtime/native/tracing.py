@@ -1,0 +1,80 @@
+"""Times each launch, for `klc run --trace`."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from klc.compiler.variant import LaunchInfo
+
+
+class Span(NamedTuple):
+    label: str
+    device: str
+    start_us: float
+    """Since the trace began."""
+    duration_us: float
+
+
+class Clock(Protocol):
+    """A device's. A mark may be read only once the trace is over."""
+
+    device: str
+
+    def mark(self) -> Any: ...
+
+    def microseconds(self, start: Any, end: Any) -> float: ...
+
+
+class _Launch(NamedTuple):
+    label: str
+    clock: Clock
+    host_seconds: float
+    start: object
+    end: object
+
+
+_Observer = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_traces: dict[int, list[_Launch]] = {}
+
+active = ctypes.c_int64()
+"""How many traces are open. The fast entry reads it, and stands aside."""
+
+
+@contextmanager
+def trace() -> Iterator[list[Span]]:
+    """Yields a list that is filled, on exit, with the launches of every thread."""
+    spans: list[Span] = []
+    launches, began = _traces.setdefault(id(spans), []), time.perf_counter()
+    active.value = len(_traces)
+    try:
+        yield spans
+    finally:
+        del _traces[id(spans)]
+        active.value = len(_traces)
+
+    firsts: dict[str, _Launch] = {}
+    for label, clock, _, start, end in launches:
+        first = firsts.setdefault(clock.device, launches[len(spans)])
+        offset = 1e6 * (first.host_seconds - began) + clock.microseconds(first.start, start)
+        spans.append(Span(label, clock.device, offset, clock.microseconds(start, end)))
+
+
+def observer(launches: Sequence[LaunchInfo], clock: Clock) -> Callable[[int, int], None] | None:
+    """A native function to call on both sides of each launch, if anyone is tracing."""
+    if not _traces:
+        return None
+    started: list[tuple[float, object]] = []
+
+    def observe(index: int, finished: int) -> None:
+        if not finished:
+            started.append((time.perf_counter(), clock.mark()))
+            return
+        launch = _Launch(launches[index].label, clock, *started.pop(), clock.mark())
+        for recorded in list(_traces.values()):
+            recorded.append(launch)
+
+    return _Observer(observe)
