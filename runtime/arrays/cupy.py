@@ -1,0 +1,45 @@
+"""CuPy arrays. This is imported only once the user has passed one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import cupy
+
+from klc.lang.elements import Elem
+from klc.runtime.arrays.numpy import elem_of
+from klc.runtime.arrays.view import Framework, Place, Shape, View
+
+
+class CuPy(Framework):
+    def gpu_of(self, array: Any) -> int | None:
+        return int(array.device.id)
+
+    def current_stream(self, gpu: int) -> int | None:
+        with cupy.cuda.Device(gpu):
+            return int(cupy.cuda.get_current_stream().ptr)
+
+    def view(self, array: Any, place: Place) -> View:
+        return View(array.data.ptr, elem_of(array.dtype), array.shape, array.strides, True, array)
+
+    def allocator(self, elem: Elem, shape: Shape, place: Place) -> Callable[[], Any]:
+        assert place.gpu is not None
+        if place.stream == self.current_stream(place.gpu):
+            return partial(_empty, elem, shape, place.gpu)
+        return partial(_empty_on_stream, elem, shape, place)
+
+
+CUPY = CuPy()
+
+
+def _empty(elem: Elem, shape: Shape, gpu: int | None) -> Any:
+    with cupy.cuda.Device(gpu):
+        return cupy.empty(shape, elem.dtype)
+
+
+def _empty_on_stream(elem: Elem, shape: Shape, place: Place) -> Any:
+    """CuPy reuses memory in the order of the stream that it was taken on."""
+    with cupy.cuda.Device(place.gpu), cupy.cuda.ExternalStream(place.stream, place.gpu):
+        return _empty(elem, shape, place.gpu)

@@ -1,0 +1,174 @@
+"""Arrays that speak DLPack: reading anyone's, and offering our own."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from klc.lang.elements import Elem
+from klc.runtime import cuda
+from klc.runtime.arrays.numpy import NUMPY
+from klc.runtime.arrays.view import (
+    DTYPE_NAMES,
+    Framework,
+    Place,
+    Shape,
+    View,
+    packed_strides,
+)
+from klc.runtime.errors import Misfit, spelled
+
+_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
+_READ_ONLY, _IS_COPY = 1, 2
+_LEGACY_STREAM = 1
+"""DLPack's name for stream 0."""
+
+_TYPE_CODES = {
+    **{elem: 2 if elem.is_float else 0 if elem.is_signed else 1 for elem in DTYPE_NAMES},
+    Elem.BF16: 4,
+    Elem.BOOL: 6,
+    Elem.F8E4M3: 10,
+    Elem.F8E5M2: 12,
+}
+_ELEMS = {(code, 8 * elem.size, 1): elem for elem, code in _TYPE_CODES.items()}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class DLPack(Framework):
+    """Any producer. Its results are NumPy arrays on the host, and `Exported` on a GPU."""
+
+    def gpu_of(self, array: Any) -> int | None:
+        try:
+            kind, number = array.__dlpack_device__()
+        except (AttributeError, BufferError, RuntimeError) as error:
+            raise Misfit(f"does not tell its device through DLPack: {error}") from None
+        if kind not in (_CPU, _CUDA_HOST, _CUDA, _CUDA_MANAGED):
+            raise Misfit(f"is on neither the CPU nor an NVIDIA GPU (DLPack device {int(kind)})")
+        return int(number) if kind in (_CUDA, _CUDA_MANAGED) else None
+
+    def view(self, array: Any, place: Place) -> View:
+        # The capsule is only borrowed: left unconsumed, it frees the tensor when it is dropped.
+        capsule = _capsule_of(array, place)
+        tensor, flags = _opened(capsule)
+        elem = _ELEMS.get((tensor.code, tensor.bits, tensor.lanes))
+        if elem is None:
+            raise Misfit(
+                f"has elements that KL lacks (DLPack type {tensor.code}, {tensor.bits} bits)"
+            )
+        shape = tuple(tensor.shape[: tensor.ndim])
+        strides = packed_strides(shape, elem.size)
+        if tensor.strides:
+            strides = tuple(step * elem.size for step in tensor.strides[: tensor.ndim])
+        writable = not flags & (_READ_ONLY | _IS_COPY)
+        return View(tensor.data + tensor.byte_offset, elem, shape, strides, writable, capsule)
+
+    def allocator(self, elem: Elem, shape: Shape, place: Place) -> Callable[[], Any]:
+        if place.gpu is None:
+            return NUMPY.allocator(elem, shape, place)
+        return partial(Exported.empty, elem, shape, place.gpu)
+
+    def result_view(self, array: Any, place: Place) -> View:
+        return array.view if isinstance(array, Exported) else NUMPY.view(array, place)
+
+
+DLPACK = DLPack()
+
+
+class Exported:
+    """Finished memory of ours, which any framework's `from_dlpack` takes without a copy."""
+
+    def __init__(self, view: View, gpu: int | None) -> None:
+        self.view = view
+        self.shape = view.shape
+        self.dtype = view.elem.dtype
+        self._device = (_CPU, 0) if gpu is None else (_CUDA, gpu)
+
+    @classmethod
+    def empty(cls, elem: Elem, shape: Shape, gpu: int) -> Exported:
+        layout = View.packed(0, elem, shape)
+        memory = cuda.gpu(gpu).allocate(layout.size)
+        return cls(layout._replace(address=memory.address, owner=memory), gpu)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if copy or (dl_device is not None and tuple(dl_device) != self._device):
+            raise BufferError("this array can only be shared where it is, not copied")
+        # NumPy's capsule has a deleter that is safe on any thread, so only its labels change.
+        capsule = self.view.as_bits().__dlpack__(max_version=max_version)
+        tensor, _ = _opened(capsule)
+        tensor.device_type, tensor.device_id = self._device
+        tensor.code = _TYPE_CODES[self.view.elem]
+        return capsule
+
+    def __repr__(self) -> str:
+        kind, number = self._device
+        place = "cpu" if kind == _CPU else f"cuda:{number}"
+        return f"<DLPack array {self.view.elem}{spelled(self.shape)} on {place}>"
+
+
+def _capsule_of(array: Any, place: Place) -> object:
+    """On a GPU, the producer makes our stream wait until the array is ready."""
+    options = {} if place.gpu is None else {"stream": place.stream or _LEGACY_STREAM}
+    try:
+        try:
+            return array.__dlpack__(max_version=(1, 1), **options)
+        except TypeError:
+            return array.__dlpack__(**options)
+    except (BufferError, RuntimeError) as error:
+        raise Misfit(f"cannot be shared through DLPack: {error}") from None
+
+
+def _opened(capsule: object) -> tuple[_Tensor, int]:
+    """The tensor inside a capsule, and its flags."""
+    name = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
+    if name == b"dltensor":
+        return _Tensor.from_address(_capsule_pointer(capsule, name)), 0
+    if name == b"dltensor_versioned":
+        managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+        if managed.major == 1:
+            return managed.tensor, managed.flags
+    raise Misfit("gave something other than an unused capsule of DLPack 1 or earlier")

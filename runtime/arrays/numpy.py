@@ -1,0 +1,127 @@
+"""NumPy arrays, objects with the buffer protocol, and Python's numbers and lists."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from klc.compiler.variant import ADDRESS_MODULUS
+from klc.lang.elements import FLOAT_FORMATS, Elem, Number, int_range, plain
+from klc.runtime.arrays.view import Framework, Place, Shape, View, elem_named
+from klc.runtime.errors import Misfit
+
+
+class NumPy(Framework):
+    def view(self, array: Any, place: Place) -> View:
+        if not isinstance(array, np.ndarray):
+            array = _from_buffer(array)
+        elif hasattr(array, "mask"):
+            raise Misfit("is a masked array, whose mask would be ignored; pass `.filled(...)`")
+        address, read_only = array.__array_interface__["data"]
+        elem = elem_of(array.dtype)
+        return View(address, elem, array.shape, array.strides, not read_only, array)
+
+    def allocator(self, elem: Elem, shape: Shape, place: Place) -> Callable[[], Any]:
+        return partial(aligned_empty, shape, elem.dtype, math.prod(shape) * elem.size)
+
+
+NUMPY = NumPy()
+
+
+@cache
+def elem_of(dtype: np.dtype[Any]) -> Elem:
+    if not dtype.isnative:
+        raise Misfit(
+            f"is not in this machine's byte order; convert it with `.astype({dtype.name!r})`"
+        )
+    return elem_named(dtype.name)
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype[Any], size: int) -> NDArray[Any]:
+    """An array of `size` bytes on a cache line. NumPy advises huge pages for a large one."""
+    memory = np.empty(size + ADDRESS_MODULUS, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ADDRESS_MODULUS)
+
+
+def number_from(value: object) -> Number | None:
+    """A Python or NumPy scalar as a plain number, or None for anything else."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return int(value)
+    return float(value) if isinstance(value, float) else None
+
+
+def fitted(number: Number, elem: Elem) -> Number:
+    """`number` as an `elem`. Floats may round; nothing else may change."""
+    if elem is Elem.BOOL and number not in (0, 1):
+        raise Misfit(f"must be true or false, but got {number!r}")
+    if elem.is_int:
+        if isinstance(number, float):
+            raise Misfit(f"must be an integer ({elem}), but got the float {number!r}")
+        low, high = int_range(elem)
+        if not low <= number <= high:
+            shown = number if number.bit_length() < 256 else "a far larger number"
+            raise Misfit(f"must fit {elem}, from {low} to {high}, but got {shown}")
+    return elem.constant(number)
+
+
+def literal_numbers(literal: object) -> tuple[Shape, list[Number]]:
+    """The shape of a number or of nested lists, and its numbers in row-major order."""
+    try:
+        nested = np.array(literal, dtype=object)
+    except ValueError:
+        raise Misfit("must be nested lists of equal lengths") from None
+    numbers = []
+    for item in nested.ravel():
+        if (number := number_from(item)) is None:
+            if isinstance(item, list | tuple | np.ndarray):
+                raise Misfit("must be nested lists of equal lengths")
+            raise Misfit(f"must hold numbers, but holds a {type(item).__name__}")
+        numbers.append(number)
+    return nested.shape, numbers
+
+
+def array_of(shape: Shape, numbers: list[Number], elem: Elem) -> NDArray[Any]:
+    array = aligned_empty(shape, elem.dtype, len(numbers) * elem.size)
+    array.reshape(-1)[:] = np.array([fitted(number, elem) for number in numbers], elem.dtype)
+    return array
+
+
+def array_from(value: object, elem: Elem) -> NDArray[Any]:
+    """Numbers, nested lists or an array, converted to `elem` by the rules of KL's casts."""
+    elem = plain(elem)
+    given = np.asarray(value)
+    if given.dtype.kind == "f" and elem.is_float:
+        return _rounded(given.astype(np.float64), elem)
+    if given.dtype.kind in "iub" and (elem.size >= 4 or not elem.is_float):
+        return given.astype(elem.dtype)
+    numbers = [elem.constant(number) for number in np.array(value, dtype=object).ravel()]
+    return np.array(numbers, elem.dtype).reshape(given.shape)
+
+
+def _rounded(values: NDArray[np.float64], elem: Elem) -> NDArray[Any]:
+    """Rounds once, where `ml_dtypes` would round through `f32` and fail to saturate."""
+    form = FLOAT_FORMATS[str(elem)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        last_place = np.maximum(np.frexp(values)[1] - 1, form.min_exponent) - form.precision + 1
+        values = np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)
+        if form.saturates:
+            values = np.clip(values, -form.largest, form.largest)
+        return np.asarray(values).astype(elem.dtype)
+
+
+def _from_buffer(exporter: Any) -> NDArray[Any]:
+    try:
+        return np.asarray(memoryview(exporter))
+    except TypeError:
+        raise Misfit(f"must be an array, but got a {type(exporter).__name__}") from None
+    except (ValueError, BufferError, NotImplementedError) as error:
+        raise Misfit(f"has a buffer that cannot be read: {error}") from None

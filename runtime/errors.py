@@ -1,0 +1,56 @@
+"""The errors of calls and modules, and how they are worded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from klc.compiler.variant import Site
+from klc.lang.diagnostics import Diagnostic, Label
+from klc.lang.errors import ArgumentError, Error, KernelError
+from klc.lang.signature import Signature
+from klc.lang.source import Source, Span
+
+
+class ModuleError(Error):
+    """A `.klm` file is damaged, too large, or of a newer format."""
+
+
+class Misfit(Exception):
+    """An argument is at fault. `argument_error` adds the kernel that it was meant for."""
+
+
+def argument_error(signature: Signature, reason: object) -> ArgumentError:
+    return ArgumentError(
+        f"{signature.name}: {reason}\n  {signature.text}\n  at {signature.file}:{signature.line}"
+    )
+
+
+def spelled(shape: Iterable[object]) -> str:
+    """A shape as KL writes it."""
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def listed(names: Iterable[object]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+class CheckFailedError(KernelError):
+    """A `KernelError` that knows its place in the source."""
+
+    def __init__(self, site: Site, values: Sequence[int]) -> None:
+        super().__init__(site, tuple(values))
+        self._site = site
+        self._message = site.message.format(*values)
+
+    @property
+    def diagnostic(self) -> Diagnostic:
+        site = self._site
+        start = site.line - 1 + site.column - 1
+        source = Source(site.file, "\n" * (site.line - 1) + site.source_line)
+        label = Label(Span(source, start, min(start + site.width, len(source.text))))
+        return Diagnostic("check-failed", self._message, (label,))
+
+    def __str__(self) -> str:
+        from klc.lang.render import plain_text
+
+        return plain_text([self.diagnostic])

@@ -1,0 +1,115 @@
+"""Chooses the generics of a call from what was passed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from klc.lang.elements import ELEMS, Elem, Number, plain, wide
+from klc.lang.signature import ConstGeneric, GenericElem, Generics, Signature, TypeGeneric
+from klc.runtime.arrays.numpy import number_from
+from klc.runtime.arrays.view import ELEMS_BY_DTYPE_NAME
+from klc.runtime.errors import Misfit
+
+_FOR_FLOATS = (Elem.F32, Elem.F64, Elem.F16, Elem.BF16)
+_FOR_INTEGERS = (Elem.I64, Elem.I32, Elem.U64, Elem.U32, *_FOR_FLOATS)
+
+
+def concrete(elem: Elem | GenericElem, generics: Generics) -> Elem:
+    """The type that the caller sees, which is never atomic."""
+    if isinstance(elem, Elem):
+        return plain(elem)
+    chosen = generics[elem.name]
+    assert isinstance(chosen, Elem)
+    return wide(chosen) if elem.wide else chosen
+
+
+def given_generics(signature: Signature, given: Mapping[str, object]) -> dict[str, Elem | Number]:
+    """Those of the kernel's generics that `given` names, checked."""
+    chosen: dict[str, Elem | Number] = {}
+    for generic in signature.generics:
+        value = given.get(generic.name)
+        if value is None:
+            continue
+        if isinstance(generic, ConstGeneric):
+            found: Elem | Number | None = number_from(value)
+            expected = "a number"
+        else:
+            found = elem if (elem := _elem_from(value)) in generic.allowed else None
+            expected = _either(generic.allowed)
+        if found is None:
+            raise Misfit(f"`{generic.name}` must be {expected}, but got {value!r}")
+        chosen[generic.name] = found
+    return chosen
+
+
+def choose_types(
+    signature: Signature,
+    given: Generics,
+    arrays: Mapping[str, Elem],
+    literals: Mapping[str, Sequence[Number]],
+    hints: Mapping[str, Elem],
+) -> dict[str, Elem]:
+    """A type for each type generic. Refuses an array whose elements then do not fit.
+
+    Arrays decide. Failing those, the `hints` of NumPy scalars do, and then the kind of literal.
+    """
+    tensors = signature.parameters + signature.results
+    for tensor in tensors:
+        if isinstance(tensor.elem, Elem) and tensor.name in arrays:
+            _narrowed([plain(tensor.elem)], tensor.name, arrays[tensor.name], False, "")
+
+    types = {}
+    for generic in signature.generics:
+        if not isinstance(generic, TypeGeneric):
+            continue
+        uses = {
+            tensor.name: tensor.elem.wide
+            for tensor in tensors
+            if isinstance(tensor.elem, GenericElem) and tensor.elem.name == generic.name
+        }
+        named = given.get(generic.name)
+        choices = [named] if isinstance(named, Elem) else list(generic.allowed)
+        reason = f", as {generic.name} = {named} was passed" if named else ""
+        for name in uses:
+            if name in arrays:
+                choices = _narrowed(choices, name, arrays[name], uses[name], reason)
+                reason = reason or f", to match `{name}`"
+        seen = [(arrays.get(name) or hints.get(name)) for name in uses]
+        numbers = [number for name in uses for number in literals.get(name, ())]
+        preferred = (*filter(None, seen), *_suited_to(numbers), *choices)
+        types[generic.name] = next(elem for elem in preferred if elem in choices)
+    return types
+
+
+def _narrowed(choices: list[Elem], name: str, got: Elem, is_wide: bool, reason: str) -> list[Elem]:
+    """Those of `choices` under which the array `name` is right to hold `got`."""
+    stored = {elem: wide(elem) if is_wide else elem for elem in choices}
+    if got not in stored.values():
+        raise Misfit(
+            f"`{name}` must hold {_either(list(dict.fromkeys(stored.values())))}{reason}, "
+            f"but holds {got}; arrays are never converted"
+        )
+    return [elem for elem in choices if stored[elem] is got]
+
+
+def _suited_to(numbers: Sequence[Number]) -> tuple[Elem, ...]:
+    if not numbers or any(isinstance(number, float) for number in numbers):
+        return (*_FOR_FLOATS, *_FOR_INTEGERS)
+    if all(isinstance(number, bool) for number in numbers):
+        return (Elem.BOOL, *_FOR_INTEGERS)
+    return _FOR_INTEGERS
+
+
+def _elem_from(value: object) -> Elem | None:
+    """An `Elem`, its spelling, or a framework's dtype."""
+    if isinstance(value, type) and issubclass(value, np.generic):
+        value = value.__name__
+    text = str(value)
+    return ELEMS.get(text) or ELEMS_BY_DTYPE_NAME.get(text.removeprefix("torch."))
+
+
+def _either(elems: Sequence[Elem]) -> str:
+    *others, last = map(str, elems)
+    return f"{', '.join(others)} or {last}" if others else last

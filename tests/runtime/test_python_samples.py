@@ -1,0 +1,27 @@
+"""The samples that use KL from other libraries."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SAMPLES = Path(__file__).parents[2] / "samples"
+
+
+def test_dask_maps_a_kernel_over_worker_processes():
+    pytest.importorskip("distributed")
+    command = [sys.executable, SAMPLES / "dask_map.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    assert done.stdout == "8000 rows, with lengths from 1.0000 to 1.0000\n", done.stderr
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_transformer_block_agrees_with_pytorch_within_bf16_rounding(device):
+    torch = pytest.importorskip("torch")
+    results = runpy.run_path(SAMPLES / "transformer_block.py")["outputs"](device)
+    # Two steps of bf16, at the size of the output or of the residual that was added into it.
+    torch.testing.assert_close(results["KL"], results["PyTorch"], rtol=2**-6, atol=2**-6)
+    if device == "cuda":
+        assert torch.equal(results["KL in a CUDA graph"], results["KL"])
