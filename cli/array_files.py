@@ -42,7 +42,7 @@ def _read_safetensors(path: Path, key: str | None) -> NDArray[Any]:
         key = _chosen(path, key, tensors.keys())
         if elem := EIGHT_BIT_FLOATS.get(tensors.get_slice(key).get_dtype()):
             # The library gives these to NumPy only as bytes.
-            raw = dict(safetensors.deserialize(file.read()))[key]
+            raw = dict(safetensors.deserialize(file.read()))[key]  # type: ignore[no-untyped-call]
             return np.frombuffer(raw["data"], elem.dtype).reshape(raw["shape"])
         return np.asarray(tensors.get_tensor(key))
 
@@ -69,7 +69,7 @@ def _npy_array(file: IO[bytes]) -> NDArray[Any]:
 
 
 def _chosen(path: Path, key: str | None, keys: Sequence[str]) -> str:
-    if key in keys:
+    if key is not None and key in keys:
         return key
     if key is None and len(keys) == 1:
         return keys[0]

@@ -13,6 +13,7 @@ import typer
 from klc.cli.errors import DataError, UsageError
 from klc.cli.options import Defines, File, Includes, assignments, generics_from, kernel_named
 from klc.cli.terminal import progress, tell
+from klc.cli.writing import write_together
 from klc.compiler.targets import TARGETS
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import CompileError
@@ -120,24 +121,24 @@ def compile(
         tell(f"wrote {output} and {header}")
 
 
-def choose_archs(targets: Sequence[str], archs: Sequence[str], default: str) -> list[str]:
+def choose_archs(targets: Sequence[Hardware], archs: Sequence[str], default: Hardware) -> list[str]:
     """Each named architecture, and the usual one of each target that has none named."""
     from klc.runtime.devices import arch_for
 
-    def target_of(arch: str) -> str:
-        return "cuda" if TARGETS[arch].is_gpu else "cpu"
+    def target_of(arch: str) -> Hardware:
+        return Hardware.CUDA if TARGETS[arch].is_gpu else Hardware.CPU
 
     for arch in set(archs) - set(ARCHS):
         raise UsageError(f"there is no architecture `{arch}`; choose from {', '.join(ARCHS)}")
     named = [arch for arch in archs if arch != "native"]
     covered = {target_of(arch) for arch in named}
-    wanted = [str(target) for target in targets]
+    wanted = list(targets)
     for arch in named:
         if wanted and target_of(arch) not in wanted:
             raise UsageError(f"--arch {arch} needs --target {target_of(arch)}")
     if not wanted and ("native" in archs or not named):
-        wanted = [str(default)]
-    usual = [arch_for(t, None) for t in wanted if t not in covered or "native" in archs]
+        wanted = [default]
+    usual = [arch_for(t.value) for t in wanted if t not in covered or "native" in archs]
     return list(dict.fromkeys(usual + named))
 
 
@@ -189,6 +190,11 @@ def _export(
     from klc.compiler.export import export
     from klc.runtime.host import host_arch
 
+    header = output.with_suffix(".h")
+    if header == output:
+        raise UsageError(
+            f"{output} is the header's name; give -o a name like kernels{SUFFIXES[emit]}"
+        )
     kernels = {
         signature.name: {g.name: generics[g.name] for g in signature.generics if g.name in generics}
         for signature in signatures
@@ -196,15 +202,14 @@ def _export(
     host = host_arch() if TARGETS[arch].is_gpu else arch
     with progress() as begin:
         begin(str(output))
-        return export(unit.program, kernels, arch, host, output, shared=emit is Emit.SHARED)
+        made = export(unit.program, kernels, arch, host, output, shared=emit is Emit.SHARED)
+    write_together({output: made.code, header: made.header.encode()})
+    return header
 
 
 def _deliver(text: str, output: Path | None) -> None:
-    from klc.runtime.files import replacing
-
     text = text.rstrip("\n") + "\n"
     if output is None:
         sys.stdout.write(text)
-        return
-    with replacing(output) as file:
-        file.write(text.encode())
+    else:
+        write_together({output: text.encode()})

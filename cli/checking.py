@@ -12,6 +12,7 @@ import typer
 from klc.cli.errors import DataError, UsageError
 from klc.cli.options import Includes, Paths, source_files
 from klc.cli.terminal import FAULT, counted, show, show_markdown, tell, tell_diagnostics, tell_error
+from klc.cli.writing import write_together
 from klc.lang.diagnostics import Diagnostic
 from klc.lang.errors import CompileError
 
@@ -121,14 +122,12 @@ def _format(file: Path, *, write: bool) -> bool:
     """Whether the file differs from its formatted text. Its kind of line ending does not count."""
     from klc.lang.imports import read_source
     from klc.lang.syntax.formatter import format_source
-    from klc.runtime.files import replacing
 
     source = read_source(file)
     text = format_source(source)
     if write and text != source.text:
         mode = file.stat().st_mode
-        with replacing(file) as draft:
-            draft.write(text.encode())
+        write_together({file: text.encode()})
         file.chmod(mode)
     return text != source.text
 

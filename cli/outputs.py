@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from rich.text import Text
@@ -16,8 +15,8 @@ from klc.cli.errors import UsageError
 from klc.cli.options import assignments, listed
 from klc.cli.terminal import show_table
 from klc.cli.values import ELEM_OF_DTYPE, Array
+from klc.cli.writing import Content
 from klc.lang.signature import Signature
-from klc.runtime.files import replacing
 
 WRITERS = {
     ".npy": array_files.write_npy,
@@ -50,16 +49,7 @@ def destinations(words: Sequence[str], signature: Signature) -> dict[str, Path]:
     return paths
 
 
-def write_together(files: Iterable[tuple[Path, Callable[[IO[bytes]], object]]]) -> None:
-    """Renames no file into place until every one is written."""
-    with ExitStack() as drafts:
-        for path, write in files:
-            file = drafts.enter_context(replacing(path))
-            write(file)
-            file.flush()
-
-
-def array_writer(path: Path, name: str, array: Array) -> Callable[[IO[bytes]], None]:
+def array_writer(path: Path, name: str, array: Array) -> Content:
     return lambda file: WRITERS[path.suffix.lower()](file, name, array)
 
 

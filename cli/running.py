@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +13,7 @@ import typer
 import klc
 from klc.cli.errors import UsageError
 from klc.cli.options import Defines, Device, File, Includes, Seed, Target, Threads, Words
+from klc.cli.writing import write_together
 
 if TYPE_CHECKING:
     from klc.runtime.native.tracing import Span
@@ -62,17 +63,18 @@ def run(
     if threads:
         klc.set_num_threads(threads)
 
-    with tracing.trace() if trace else nullcontext([]) as spans:
+    with ExitStack() as stack:
+        spans = stack.enter_context(tracing.trace()) if trace else []
         returned = Kernel(call.unit, signature.name)(**arguments, device=target.value)
 
     results = [returned] if len(signature.results) == 1 else returned or ()
     named = arguments | {r.name: a for r, a in zip(signature.results, results, strict=True)}
     arrays = {name: np.asarray(named[name]) for name in outputs.output_names(signature)}
 
-    files = [(path, outputs.array_writer(path, name, arrays[name])) for name, path in paths.items()]
+    files = {path: outputs.array_writer(path, name, arrays[name]) for name, path in paths.items()}
     if trace:
-        files.append((trace, lambda stream: stream.write(_chrome_trace(spans).encode())))
-    outputs.write_together(files)
+        files[trace] = _chrome_trace(spans).encode()
+    write_together(files)
     if as_json:
         outputs.print_json(arrays)
     else:

@@ -101,8 +101,10 @@ def inspect(
     from klc.runtime.devices import arch_for
 
     if target is Device.SIM:
-        target, arch = Device.CUDA, arch or arch_for("sim", None)
-    (chosen,) = choose_archs([target] if target else [], [arch] if arch else [], Device.CPU)
+        target, arch = Device.CUDA, arch or arch_for("sim")
+    (chosen,) = choose_archs(
+        [Hardware(target)] if target else [], [arch] if arch else [], Hardware.CPU
+    )
     call = Call.parse(file, words, defines, includes)
     signature, program = call.signature, call.unit.program
     if call.texts:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,8 +32,8 @@ class Value:
     elem: Elem
     """The type that suits it best, when the parameter leaves the choice open."""
     array: Callable[[Elem], Array]
-    """Gives it as an array of that type. A value of fixed type stays as it is."""
-    is_fixed: bool = False
+    """Gives it as an array of that type. A typed array stays as it is."""
+    origin: Literal["numbers", "picture", "array"] = "numbers"
 
 
 def parse_value(text: str, parameter: Parameter, seed: int) -> Value:
@@ -53,12 +53,12 @@ def _from_file(path: Path, kind: str, key: str | None, parameter: Parameter) -> 
         return _untyped(_shaped_for(parameter, _array_of(tables.read(path))))
     if kind == "png":
         pixels = pictures.read(path, parameter)
-        return Value(ELEM_OF_DTYPE[pixels.dtype], partial(_pixels_as, pixels))
+        return Value(ELEM_OF_DTYPE[pixels.dtype], partial(_pixels_as, pixels), origin="picture")
 
     array = array_files.READERS[kind](path, key)
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     if array.dtype in ELEM_OF_DTYPE:
-        return Value(ELEM_OF_DTYPE[array.dtype], lambda elem: array, is_fixed=True)
+        return Value(ELEM_OF_DTYPE[array.dtype], lambda elem: array, origin="array")
     if array.dtype in (np.dtype("V1"), np.dtype("V2")):
         return Value(Elem.F32, partial(_raw_as, array))
     raise DataError(f"{path} holds {array.dtype.name}, which is not one of KL's element types")
