@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -25,7 +26,7 @@ def draw(results: Results, lines: list[Line], path: Path) -> None:
     figure = Figure(figsize=(9, 1.4 + 0.45 * len(lines)), layout="constrained")
     axes = figure.subplots()
     thickness = 0.8 / max(len(line.sides) for line in lines)
-    handles = {}
+    handles: dict[str, Any] = {}
     for place, line in enumerate(lines):
         for index, side in enumerate(line.costs):
             label, colour = STYLES[side]
@@ -34,17 +35,17 @@ def draw(results: Results, lines: list[Line], path: Path) -> None:
             handles[label] = bars
             if side == KL and line.ratio:
                 axes.bar_label(bars, [f"{line.ratio:.2f}x"], padding=3, fontsize=8, color=colour)
-    legend = [*handles.values()], [*handles]
     if results.copy:
-        legend[0].append(axes.axvline(results.copy, color="0.3", linestyle="--", linewidth=1))
-        legend[1].append("copy")
+        handles["copy"] = axes.axvline(results.copy, color="0.3", linestyle="--", linewidth=1)
     axes.set_yticks(range(len(lines)), [line.name for line in lines])
     axes.set_ylim(len(lines) - 0.4, -0.6)
     axes.margins(x=0.08)
     axes.set_xlabel("GB/s, and KL over the best peer")
     axes.set_title(results.machine.get("GPU") or results.machine.get("CPU", ""))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*legend, loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(
+        handles.values(), handles.keys(), loc="outside lower center", ncols=6, frameon=False
+    )
     # Text stays text, and the same results give the same file.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "kl"}):
         figure.savefig(path, metadata={"Date": None})

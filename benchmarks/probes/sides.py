@@ -30,6 +30,10 @@ def calls(side: str, work: Workload) -> list[Call]:
         value.numpy() if torch.is_tensor(value) and work.device == "cpu" else value
         for value in work.arguments
     ]
+    if side == KL and not work.tensors and work.device == "cuda":
+        # With no array to go by, only `out=` keeps the result on the GPU.
+        run = partial(getattr(suite(), kernel), *arrays)
+        return [lambda: run(out=torch.empty(work.row.shape, dtype=torch.int32, device="cuda"))]
     if side == KL:
         return [partial(getattr(suite(), kernel), *arrays)]
     if side == "eager":
