@@ -133,7 +133,7 @@ def test_a_full_disk_leaves_nothing_behind(project, own_cache, python):
 
 def test_sixteen_processes_share_one_empty_cache(project, own_cache, python, no_compiler):
     printed = python("""
-        import os, numpy, klc.compiler.pipeline, klc.lang.program, klc.runtime.module, llvmlite.binding
+        import os, llvmlite.binding, klc.compiler.pipeline, klc.lang.program, klc.runtime.module
         for _ in range(16):
             if os.fork() == 0:
                 os._exit(int(klc.load(os.path.abspath("main.kl")).scaled([21])[0]))

@@ -45,7 +45,7 @@ def test_a_child_runs_and_compiles_though_forked_during_a_compile(python, own_ca
         klc.set_num_threads(2)
         double, x = klc.compile({DOUBLE!r}).double, numpy.ones(1 << 20, "f4")
         double(x)
-        busy = threading.Thread(target=lambda: [double(x[:n:s]) for n in (9, None) for s in (2, -1)])
+        busy = threading.Thread(target=lambda: [double(x[::step]) for step in (2, -1)])
         busy.start()
         if os.fork() == 0:
             signal.alarm(60)
