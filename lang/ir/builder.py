@@ -120,6 +120,8 @@ class Builder:
         elem = elem or (Elem.BOOL if opcode in COMPARISONS else args[-1].elem)
         if (folded := folding.fold(opcode, args, elem, self.facts)) is not None:
             return folded
+        if opcode is Opcode.SELECT and (logic := folding.as_logic(*args)):
+            return self.compute(*logic)
         poly = folding.polynomial(opcode, args, self.facts) if elem is Elem.I64 else None
         if poly is not None and (plain := _as_value(poly)) is not None:
             return plain

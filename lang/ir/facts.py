@@ -6,21 +6,23 @@ arithmetic wraps, so a comparison is believed only of operands that cannot wrap.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from klc.lang.elements import Elem, int_range
 from klc.lang.ir.intervals import Interval, interval_of, interval_product
 from klc.lang.ir.ops import Opcode
-from klc.lang.ir.poly import Atom, Poly, Quotient
-from klc.lang.ir.values import Value
+from klc.lang.ir.poly import Atom, Monomial, Poly, Quotient
+from klc.lang.ir.values import Dimension, Value
 
 _LEAST, _GREATEST = int_range(Elem.I64)
 _FUEL = 200
 """Steps for one proof. It keeps compile time linear in the size of the program."""
 _CANDIDATES = 8
 """How many of an atom's newest constraints a proof tries."""
+_RELATED_ATOMS = 24
 
 
 class Facts:
@@ -49,6 +51,8 @@ class Facts:
             known = self._constraints.setdefault(_newest(poly), [])
             known.append(poly)
             self._undo.append(known)
+            for factor in _positive_factors(poly):
+                self.assume_nonnegative(Poly.of(factor) - 1)
 
     def assume_multiple(self, atom: Atom, divisor: int) -> None:
         known = self._divisors.setdefault(atom, [])
@@ -79,9 +83,9 @@ class Facts:
             match op.opcode, truth:
                 case Opcode.IN_RANGE, True:
                     self.assume_index(left, right)
-                case (Opcode.LT | Opcode.LE), True:
+                case ((Opcode.LT | Opcode.LE), True):
                     self._assume_order(left, right, strict=op.opcode is Opcode.LT)
-                case (Opcode.LT | Opcode.LE), False:
+                case ((Opcode.LT | Opcode.LE), False):
                     self._assume_order(right, left, strict=op.opcode is Opcode.LE)
                 case (Opcode.EQ, True) | (Opcode.NE, False):
                     self._assume_equal(left, right)
@@ -154,6 +158,17 @@ class Facts:
             scale, rest = constraint.split(atom)
             if scale.constant is not None and scale.constant < 0:
                 yield rest // -scale.constant
+
+    def about(self, polys: Iterable[Poly]) -> tuple[Poly, ...]:
+        """Polynomials that are at least 0 here, and bear on the atoms of `polys`."""
+        atoms = list(dict.fromkeys(atom for poly in polys for atom in poly.atoms()))
+        found: dict[Poly, None] = {}
+        for atom in itertools.islice(atoms, _RELATED_ATOMS):
+            self._fuel = _FUEL
+            for constraint in self._constraints_on(atom):
+                found[constraint] = None
+                atoms += [each for each in dict.fromkeys(constraint.atoms()) if each not in atoms]
+        return tuple(found)
 
     def _interval(self, poly: Poly, seen: dict[Atom, Interval]) -> Interval:
         low = high = 0
@@ -252,6 +267,15 @@ class Facts:
 
 def _newest(poly: Poly) -> Atom:
     return max(poly.atoms(), key=lambda atom: atom.age)
+
+
+def _positive_factors(constraint: Poly) -> Monomial:
+    """The dimensions that cannot be 0, if `constraint` says that their product is positive."""
+    if len(constraint.terms) == 2 and constraint.terms.get((), 0) < 0:
+        atoms = max(constraint.terms, key=len)
+        if len(atoms) > 1 and all(isinstance(atom, Dimension) for atom in atoms):
+            return atoms
+    return ()
 
 
 def _choices(atom: Atom, opcode: Opcode) -> list[Poly]:

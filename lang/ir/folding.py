@@ -40,6 +40,13 @@ def fold(opcode: Opcode, args: tuple[Value, ...], elem: Elem, facts: Facts) -> V
     return _neutral(opcode, first, args[1])
 
 
+def as_logic(condition: Value, then: Value, otherwise: Value) -> tuple[Opcode, Value, Value] | None:
+    """A choice between truths as `AND` or `OR`, which the prover can read."""
+    if otherwise in (FALSE, condition):
+        return Opcode.AND, condition, then
+    return (Opcode.OR, condition, otherwise) if then in (TRUE, condition) else None
+
+
 def _undone(opcode: Opcode, operand: Value, elem: Elem) -> Value | None:
     """The original, where `opcode` reverses the operation that made `operand`."""
     inner = operand.definition
@@ -124,7 +131,9 @@ def polynomial(opcode: Opcode, args: tuple[Value, ...], facts: Facts) -> Poly | 
             b.constant > 0 and (_is_exact(a, facts) or not a.divide(b)[0].terms)
         ):
             poly = a // b
-        case Opcode.MOD, [a, b] if (b.constant or 0) > 0 and _is_exact(a, facts):
+        case Opcode.MOD, [a, b] if (
+            facts.at_most(1, b) and _is_exact(a, facts) and _is_exact(b, facts)
+        ):
             poly = a % b
         case _:
             return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from klc.lang.ir.ops import (
@@ -10,6 +10,7 @@ from klc.lang.ir.ops import (
     Accumulate,
     Block,
     Bounds,
+    Compute,
     For,
     Forall,
     Generate,
@@ -24,20 +25,28 @@ from klc.lang.ir.values import Buffer, Cell, Lazy, Value
 
 OpT = TypeVar("OpT", bound=Op)
 
+_BLOCK_FIELDS: dict[type[Op], tuple[str, ...]] = {
+    If: ("then", "otherwise"),
+    While: ("head", "body"),
+    For: ("body",),
+    Forall: ("body",),
+    Generate: ("body",),
+}
+
 
 class Record:
     """Marks a dataclass, other than an operation, whose fields may hold operands."""
 
 
 def blocks(op: Op) -> tuple[Block, ...]:
-    match op:
-        case If():
-            return op.then, op.otherwise
-        case While():
-            return op.head, op.body
-        case For() | Forall() | Generate():
-            return (op.body,)
-    return ()
+    names = _BLOCK_FIELDS.get(type(op))
+    return tuple(getattr(op, name) for name in names) if names else ()
+
+
+def with_blocks(op: Op, inner: Sequence[Block]) -> Op:
+    """`op` around other blocks, which are in the order that `blocks` gives."""
+    names = _BLOCK_FIELDS[type(op)]
+    return type(op)(**(vars(op) | dict(zip(names, inner, strict=True))))
 
 
 def walk(block: Block) -> Iterator[Op]:
@@ -61,6 +70,8 @@ def contains(block: Block, *kinds: type[Op]) -> bool:
 def definitions(op: Op) -> tuple[Value, ...]:
     """The values that `op` itself defines: its results, or the indices of its body."""
     match op:
+        case Compute():
+            return (op.result,)
         case For():
             return (op.index,)
         case Forall() | Generate():
@@ -73,9 +84,13 @@ def definitions(op: Op) -> tuple[Value, ...]:
 
 def operands(op: Op) -> list[Value]:
     """The values that `op` itself reads, those in its subscripts and shapes included."""
+    if isinstance(op, Compute):
+        return [arg for arg in op.args if arg.constant is None]
     found: list[Value] = []
-    for item in vars(op).values():
-        _collect(item, found)
+    nested = _BLOCK_FIELDS.get(type(op), ())
+    for name, item in vars(op).items():
+        if name not in nested:
+            _collect(item, found)
     own = definitions(op)
     return [value for value in found if value.constant is None and value not in own]
 

@@ -1,0 +1,37 @@
+"""A rough count of the instructions that a block runs. It guides choices, never meaning."""
+
+from __future__ import annotations
+
+import math
+
+from klc.lang.analysis.places import Loop, axes
+from klc.lang.ir.ops import Assume, Block, Compute, Declare, Get, Op, Opcode, Set, While
+from klc.lang.ir.traverse import blocks
+
+_UNKNOWN_TRIPS = 64
+_WEIGHTS = {Opcode.DIV: 8, Opcode.SQRT: 8, Opcode.FLOORDIV: 12, Opcode.MOD: 12, Opcode.BITCAST: 0}
+
+
+def cost(block: Block) -> int:
+    """Both sides of a branch count, as they do in vector code, and a loop's body for each trip."""
+    return sum(map(_cost, block))
+
+
+def trips(loop: Loop) -> int | None:
+    """How often the body runs, if that is a constant."""
+    extents = [extent.constant for extent in axes(loop).values()]
+    if isinstance(loop, While) or None in extents:
+        return None
+    return math.prod(max(extent or 0, 0) for extent in extents)
+
+
+def _cost(op: Op) -> int:
+    if isinstance(op, Compute):
+        return _WEIGHTS.get(op.opcode, 1)
+    if isinstance(op, Declare | Get | Set | Assume):
+        return 0
+    inside = sum(map(cost, blocks(op)))
+    if not isinstance(op, Loop):
+        return inside + 1
+    count = trips(op)
+    return (inside + 1) * (_UNKNOWN_TRIPS if count is None else count)

@@ -1,0 +1,154 @@
+"""The ownership rule: what the iterations of a parallel loop may write."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from klc.lang.analysis.dependence import Dependence
+from klc.lang.analysis.effects import effects
+from klc.lang.analysis.touches import Touch, survey
+from klc.lang.diagnostics import Diagnostic, Label
+from klc.lang.ir.ops import Accumulate, AccumulateAt, Atomic, Block, Clear, Forall, Get, Load, Set
+from klc.lang.ir.traverse import find, walk
+from klc.lang.ir.values import Buffer, Cell
+from klc.lang.source import Span
+
+_REDUCTION_HINT = (
+    "a reduction only updates `{0}`, with one operator, as in `{0} += ...`; read it after the loop"
+)
+
+
+def data_races(block: Block) -> list[Diagnostic]:
+    """One error for each cell or buffer that two iterations of a user's loop could fight over."""
+    loops = [loop for loop in find(block, Forall) if loop.construct]
+    if not loops:
+        return []
+    dependence = Dependence(survey(block))
+    found: dict[Span, Diagnostic] = {}
+    for loop in loops:
+        written = effects((loop,)).writes
+        races = list(_cell_races(loop, {cell for cell in written if isinstance(cell, Cell)}))
+        for buffer in written:
+            if isinstance(buffer, Buffer):
+                races += _buffer_race(loop, buffer, dependence)
+        for race in races:
+            found.setdefault(race.span, race)
+    return sorted(found.values(), key=lambda race: race.span.start)
+
+
+def _race(message: str, hint: str, first: Label, second: Label) -> Diagnostic:
+    return Diagnostic("data-race", message, (first, second), hint)
+
+
+def _cell_races(loop: Forall, cells: set[Cell]) -> Iterator[Diagnostic]:
+    uses: dict[Cell, list[Get | Set | Accumulate]] = defaultdict(list)
+    for op in walk(loop.body) if cells else ():
+        if isinstance(op, Get | Set | Accumulate):
+            for cell in cells.intersection(op.cells if isinstance(op, Accumulate) else [op.cell]):
+                uses[cell].append(op)
+    for cell, ops in uses.items():
+        hint = _REDUCTION_HINT.format(cell.name)
+        if assignment := next((op for op in ops if isinstance(op, Set)), None):
+            yield _race(
+                f"every iteration of this `{loop.construct}` can assign `{cell.name}`",
+                f"declare it inside the loop, or reduce into it: {hint}",
+                Label(assignment.span or loop.span, "one iteration assigns it here"),
+                Label(loop.span, "while the others run in any order"),
+            )
+            continue
+        update = next(op for op in ops if isinstance(op, Accumulate))
+        for op in ops:
+            if not isinstance(op, Accumulate) or op.operator.name != update.operator.name:
+                clash = "reads it" if isinstance(op, Get) else "updates it with another operator"
+                yield _broken_reduction(cell.name, update.span, op.span or loop.span, clash)
+                break
+
+
+def _broken_reduction(name: str, update: Span, other: Span, clash: str) -> Diagnostic:
+    return _race(
+        f"`{name}` is being reduced across iterations, and has no value until the loop ends",
+        _REDUCTION_HINT.format(name),
+        Label(other, f"one iteration {clash} here"),
+        Label(update, "while another updates it here"),
+    )
+
+
+def _buffer_race(loop: Forall, buffer: Buffer, dependence: Dependence) -> list[Diagnostic]:
+    positions = dependence.survey.positions
+    touches = [
+        touch
+        for touch in dependence.inside(loop, dependence.survey.touches[buffer])
+        # A tensor that was defined before the loop keeps the value that it had then.
+        if not touch.through or positions[touch.through[0]].start > positions[loop].start
+    ]
+    if dependence.is_partitioned(loop, touches):
+        return []
+    distinct = list({_identity(touch): touch for touch in reversed(touches)}.values())[::-1]
+    for write, other in _pairs(distinct):
+        if not _are_compatible(write, other) and dependence.collide(write, other, loop):
+            return [_collision(loop, write, other)]
+    return []
+
+
+def _identity(touch: Touch) -> object:
+    """Equal for accesses that collide with the same others."""
+    op = touch.op
+    operator = op.operator.name if isinstance(op, AccumulateAt) else None
+    return type(op), touch.writes, operator, _is_unordered(touch), touch.index, touch.known
+
+
+def _pairs(touches: Sequence[Touch]) -> Iterator[tuple[Touch, Touch]]:
+    for number, touch in enumerate(touches):
+        for earlier in touches[: number + 1]:
+            if touch.writes:
+                yield touch, earlier
+            elif earlier.writes:
+                yield earlier, touch
+
+
+def _is_unordered(touch: Touch) -> bool:
+    return not isinstance(touch.op, Clear) and touch.op.access.unordered
+
+
+def _are_compatible(write: Touch, other: Touch) -> bool:
+    """Whether the language lets the two reach one element."""
+    match write.op, other.op:
+        case Atomic(), Atomic():
+            return True
+        case AccumulateAt(operator=first), AccumulateAt(operator=second):
+            return first.name == second.name
+        case (AccumulateAt(), _) | (_, AccumulateAt()):
+            return False
+        case _, Load():
+            return _is_unordered(write) or _is_unordered(other)
+    return _is_unordered(write) and _is_unordered(other)
+
+
+def _collision(loop: Forall, write: Touch, other: Touch) -> Diagnostic:
+    name = write.op.buffer.name
+    here, there = (
+        loop.span if isinstance(t.op, Clear) else t.op.access.span for t in (write, other)
+    )
+    for update, clashing, spans in (write, other, (here, there)), (other, write, (there, here)):
+        if isinstance(update.op, AccumulateAt):
+            is_update = isinstance(clashing.op, AccumulateAt)
+            verb = "writes it" if clashing.writes else "reads it"
+            clash = "updates it with another operator" if is_update else verb
+            return _broken_reduction(name, *spans, clash)
+    if isinstance(write.op, Atomic) or isinstance(other.op, Atomic):
+        hint = "make both accesses atomic, with `atomic_load` or `atomic_store`"
+    elif other.writes or other.index == write.index:
+        hint = (
+            f"give each iteration its own elements, make the elements of `{name}` atomic, "
+            f"or write through `unordered({name})` if any one writer may win"
+        )
+    else:
+        hint = f"read from a copy made before the loop: `let before = {name}`"
+    verb = "write" if other.writes else "read"
+    return _race(
+        f"two iterations of this `{loop.construct}` could reach the same element of `{name}`",
+        hint,
+        Label(here, "one iteration writes it here"),
+        Label(there, f"while another could {verb} it here"),
+    )

@@ -1,0 +1,40 @@
+"""What the position of an operation tells the prover, for walks that do not rebuild the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from klc.lang.ir.facts import Facts
+from klc.lang.ir.ops import Assume, Block, Check, For, Forall, Generate, If, Op, While
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.traverse import blocks
+from klc.lang.ir.values import Value
+
+Loop = For | While | Forall | Generate
+
+
+def axes(op: Op) -> dict[Value, Poly]:
+    """The extent of each index that `op` runs over."""
+    match op:
+        case For():
+            return {op.index: Poly.of(op.count)}
+        case Forall():
+            return dict(zip(op.indices, op.extents, strict=True))
+        case Generate():
+            return dict(zip(op.indices, op.tensor.shape, strict=True))
+    return {}
+
+
+def enter(facts: Facts, op: Op) -> Iterator[Block]:
+    """Gives each block of `op` while `facts` hold for it. Afterwards they hold for what follows."""
+    if isinstance(op, Check | Assume):
+        facts.assume(op.condition)
+    for number, block in enumerate(blocks(op)):
+        with facts.scope():
+            if isinstance(op, If):
+                facts.assume(op.condition, truth=number == 0)
+            elif isinstance(op, While) and number == 1:
+                facts.assume(op.condition)
+            for index, extent in axes(op).items():
+                facts.assume_index(Poly.of(index), extent)
+            yield block

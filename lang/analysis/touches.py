@@ -1,0 +1,155 @@
+"""Every access to memory in a block, with what is known where it happens.
+
+A lazy tensor reads nothing where it is defined. Its reads count wherever an element is taken.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from klc.lang.analysis.effects import effects
+from klc.lang.analysis.places import Loop, axes, enter
+from klc.lang.elements import Elem
+from klc.lang.ir.facts import Facts
+from klc.lang.ir.ops import (
+    AccumulateAt,
+    Allocate,
+    Atomic,
+    Block,
+    Bounds,
+    Clear,
+    Element,
+    Generate,
+    Index,
+    Load,
+    Op,
+    Store,
+)
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import Buffer, Lazy, Value
+
+_MAX_READS = 64
+"""Past this many, a lazy tensor is taken to read the whole of each buffer."""
+
+
+@dataclass(frozen=True, eq=False)
+class Touch:
+    op: Load | Store | Atomic | AccumulateAt | Clear
+    index: Index
+    known: tuple[Poly, ...]
+    """Each is at least 0 when the access happens."""
+    position: int
+    loops: tuple[Loop, ...]
+    """Those around it, outermost first."""
+    through: tuple[Generate, ...] = ()
+    """The lazy tensors that carry a read here, starting with the one that holds it."""
+
+    @property
+    def writes(self) -> bool:
+        op = self.op
+        return not (isinstance(op, Load) or (isinstance(op, Atomic) and op.kind == "load"))
+
+
+@dataclass
+class Survey:
+    touches: dict[Buffer, list[Touch]] = field(default_factory=lambda: defaultdict(list))
+    """In order of position."""
+    positions: dict[Op, range] = field(default_factory=dict)
+    """Each operation's place in the text, and the places of those nested in it."""
+
+
+def survey(
+    block: Block,
+    is_watched: Callable[[Buffer], bool] = lambda buffer: not buffer.is_read_only,
+    is_eager: Callable[[Generate], bool] = lambda op: not effects(op.body).is_pure,
+) -> Survey:
+    """The accesses to watched buffers. An eager tensor is computed where it is defined."""
+    surveyor = _Surveyor(is_watched, is_eager)
+    surveyor.block(block, ())
+    return surveyor.survey
+
+
+class _Surveyor:
+    def __init__(
+        self, is_watched: Callable[[Buffer], bool], is_eager: Callable[[Generate], bool]
+    ) -> None:
+        self.survey = Survey()
+        self._is_watched, self._is_eager = is_watched, is_eager
+        self._facts = Facts()
+        self._position = 0
+        self._lazy: Generate | None = None
+        self._homes: dict[Buffer, Generate | None] = {}
+        self._reads: dict[Lazy, dict[object, Touch]] = {}
+        self._definitions: dict[Lazy, Generate] = {}
+
+    def block(self, block: Block, loops: tuple[Loop, ...]) -> None:
+        for op in block:
+            start = self._position = self._position + 1
+            match op:
+                case Allocate():
+                    self._homes[op.buffer] = self._lazy
+                case Load() | Store() | Atomic() | AccumulateAt() if self._is_watched(op.buffer):
+                    known = self._known(op.index, op.access.bounds, loops)
+                    self._record(Touch(op, op.index, known, start, loops))
+                case Clear() if self._is_watched(op.buffer):
+                    self._record(Touch(op, _anywhere(op.buffer), (), start, loops))
+                case Element() if self._reads.get(op.tensor):
+                    self._take(op, loops)
+                case Generate() if not self._is_eager(op):
+                    self._define(op, loops)
+                case _:
+                    for inner in enter(self._facts, op):
+                        self.block(inner, (*loops, op) if isinstance(op, Loop) else loops)
+            self.survey.positions[op] = range(start, self._position + 1)
+
+    def _known(
+        self, index: Index, bounds: Iterable[Bounds], loops: tuple[Loop, ...]
+    ) -> tuple[Poly, ...]:
+        with self._facts.scope():
+            for each in bounds:
+                for subscript, extent in zip(each.index, each.shape, strict=True):
+                    self._facts.assume_index(subscript, extent)
+            indices = [Poly.of(index) for loop in loops for index in axes(loop)]
+            return self._facts.about([*index, *indices])
+
+    def _define(self, op: Generate, loops: tuple[Loop, ...]) -> None:
+        outer, self._lazy = self._lazy, op
+        self._definitions[op.tensor], self._reads[op.tensor] = op, {}
+        for body in enter(self._facts, op):
+            self.block(body, loops)
+        self._lazy = outer
+
+    def _take(self, op: Element, loops: tuple[Loop, ...]) -> None:
+        here = self._known(op.index, op.access.bounds, loops)
+        bindings = dict(zip(self._definitions[op.tensor].indices, op.index, strict=True))
+        for read in self._reads[op.tensor].values():
+            index = tuple(subscript.at(bindings) for subscript in read.index)
+            known = tuple(dict.fromkeys([*(poly.at(bindings) for poly in read.known), *here]))
+            self._record(Touch(read.op, index, known, self._position, loops, read.through))
+
+    def _record(self, touch: Touch) -> None:
+        buffer, lazy = touch.op.buffer, self._lazy
+        if lazy is None or self._homes.get(buffer) is lazy:
+            self.survey.touches[buffer].append(touch)
+            return
+        reads = self._reads[lazy.tensor]
+        touch = replace(touch, through=(*touch.through, lazy))
+        key: object = buffer, touch.index
+        if key not in reads and len(reads) >= _MAX_READS:
+            key, touch = buffer, replace(touch, index=_anywhere(buffer), known=())
+        if (other := reads.get(key)) is not None:
+            # One stands for both: the older, which more writes can spoil, with what both know.
+            known = tuple(poly for poly in touch.known if poly in other.known)
+            touch = replace(min(other, touch, key=_age), known=known)
+        reads[key] = touch
+
+
+def _age(read: Touch) -> int:
+    assert isinstance(read.op, Load)
+    return read.op.result.age
+
+
+def _anywhere(buffer: Buffer) -> Index:
+    return tuple(Poly.of(Value(Elem.I64)) for _ in buffer.shape)

@@ -1,0 +1,173 @@
+"""IR as text, for people. Names depend only on the order in which things appear.
+
+Operations without a form of their own, such as those of lane IR, print as their fields.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from klc.lang.ir import ops
+from klc.lang.ir.ops import Access, Block, Index, Kernel, Op, Operator
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.traverse import blocks, definitions
+from klc.lang.ir.values import Buffer, Cell, Lazy, Value
+from klc.lang.source import Span
+
+_INDENT = "    "
+_MAX_LISTED = 64
+
+
+def show(kernel: Kernel) -> str:
+    printer = Printer()
+    header = f"kernel {_quoted(kernel.name)}({printer.declared(kernel.parameters)})"
+    if kernel.results:
+        header += f" -> ({printer.declared(kernel.results)})"
+    return "\n".join([f"{header} {{", *printer.lines(kernel.body, _INDENT), "}"])
+
+
+def show_block(block: Block) -> str:
+    return "\n".join(Printer().lines(block))
+
+
+def _quoted(text: str) -> str:
+    return text if text.isidentifier() else json.dumps(text, ensure_ascii=False)
+
+
+class Printer:
+    """Prints any number of blocks, in which each thing keeps one name."""
+
+    def __init__(self) -> None:
+        self._names: dict[object, str] = {}
+        self._taken: Counter[str] = Counter()
+
+    def lines(self, block: Block, indent: str = "") -> Iterator[str]:
+        for op in block:
+            results = definitions(op) if not blocks(op) else ()
+            line = indent + (f"{self.declared(results)} = " if results else "") + self._heading(op)
+            # Lane IR's `Run` holds its code in a launch.
+            inner = blocks(op) or ([op.launch.body] if hasattr(op, "launch") else [])
+            yield f"{line} {{" if inner else line
+            for number, each in enumerate(inner):
+                if number and isinstance(op, ops.While):
+                    yield f"{indent}}} while {self.text(op.condition)} {{"
+                elif number and each:
+                    yield f"{indent}}} else {{"
+                yield from self.lines(each, indent + _INDENT)
+            if isinstance(op, ops.Generate):
+                yield f"{indent}{_INDENT}yield {self.text(op.value)}"
+            if inner:
+                yield indent + "}"
+
+    def declared(self, things: Iterable[Value | Cell | Buffer | Lazy]) -> str:
+        """Each name with its type."""
+
+        def typed(thing: Value | Cell | Buffer | Lazy) -> str:
+            if isinstance(thing, Buffer | Lazy):
+                return f"{self.text(thing)}: {thing.elem}[{self._listed(thing.shape)}]"
+            return f"{self.text(thing)}: {thing.elem}" + (f"x{thing.lanes}" * (thing.lanes > 1))
+
+        return ", ".join(map(typed, things))
+
+    def text(self, item: object) -> str:
+        """Any field of an operation."""
+        match item:
+            case Value(constant=number) if number is not None:
+                return str(number).lower()
+            case Value():
+                return self._name(item, "%", item.name)
+            case Cell():
+                return self._name(item, "$", item.name)
+            case Buffer() | Lazy():
+                return self._name(item, "@", item.name)
+            case Poly():
+                return item.spelled(self.text)
+            case Operator():
+                return _quoted(item.name)
+            case str():
+                return json.dumps(item, ensure_ascii=False)
+            case tuple():
+                return f"({self._listed(item[:_MAX_LISTED])}{', ...' * (len(item) > _MAX_LISTED)})"
+        return self._record(item) if dataclasses.is_dataclass(item) else str(item).lower()
+
+    def _name(self, thing: object, sigil: str, hint: str) -> str:
+        if thing not in self._names:
+            stem = sigil + (_quoted(hint) if hint else "")
+            count = self._taken[stem]
+            self._taken[stem] += 1
+            self._names[thing] = stem + (f"'{count}" * (count > 0) if hint else str(count))
+        return self._names[thing]
+
+    def _listed(self, items: Iterable[object]) -> str:
+        return ", ".join(map(self.text, items))
+
+    def _record(self, item: object) -> str:
+        """A dataclass by its fields, less those that are defaults, results, spans or code."""
+        assert dataclasses.is_dataclass(item)
+        parts = [
+            f"{field.name}={self.text(value)}"
+            for field in dataclasses.fields(item)
+            if (value := getattr(item, field.name)) != field.default
+            and field.name not in ("result", "results", "body")
+            and not isinstance(value, Span)
+        ]
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(item).__name__).lower()
+        return f"{name}({', '.join(parts)})"
+
+    def _element(self, tensor: Buffer | Lazy, index: Index, access: Access) -> str:
+        text = f"{self.text(tensor)}[{self._listed(index)}]"
+        for each in access.bounds:
+            text += f" checking [{self._listed(each.index)}] in [{self._listed(each.shape)}]"
+        return text + " unordered" * access.unordered + (f" {access.cache}" if access.cache else "")
+
+    def _heading(self, op: Op) -> str:
+        text, listed = self.text, self._listed
+        match op:
+            case ops.Compute():
+                return f"{op.opcode.value} {listed(op.args)}" + " fast" * op.fast
+            case ops.Declare():
+                return f"var {self.declared([op.cell])} = {text(op.initial)}"
+            case ops.Get():
+                return text(op.cell)
+            case ops.Set():
+                return f"{text(op.cell)} = {text(op.value)}"
+            case ops.Allocate():
+                return f"allocate {self.declared([op.buffer])}"
+            case ops.Clear():
+                return f"clear {text(op.buffer)}"
+            case ops.Load(buffer=tensor) | ops.Element(tensor=tensor):
+                return self._element(tensor, op.index, op.access)
+            case ops.Store():
+                return f"{self._element(op.buffer, op.index, op.access)} = {text(op.value)}"
+            case ops.Atomic():
+                place = self._element(op.buffer, op.index, op.access)
+                return f"atomic_{op.kind} {place}, {listed(op.args)}".rstrip(", ")
+            case ops.Accumulate():
+                return f"accumulate {listed(op.cells)} by {text(op.operator)} {listed(op.values)}"
+            case ops.AccumulateAt():
+                place = self._element(op.buffer, op.index, op.access)
+                return f"accumulate {place} by {text(op.operator)} {text(op.value)}"
+            case ops.Plane():
+                return f"plane_{op.kind} {listed(op.args)}".rstrip()
+            case ops.Check():
+                return f"check {listed([op.condition, op.message, *op.values])}"
+            case ops.Assume():
+                return f"assume {text(op.condition)}"
+            case ops.If():
+                return f"if {text(op.condition)}"
+            case ops.While():
+                return "loop"
+            case ops.For():
+                running = f" while {text(op.running)}" if op.running else ""
+                return f"for {text(op.index)} in {text(op.count)}{running}"
+            case ops.Forall():
+                header = f"{op.construct or 'forall'} {text(op.indices)} in {text(op.extents)}"
+                simd = f" simd {op.simd}" if op.simd else ""
+                return header + simd + (f" trace {text(op.label)}" if op.label else "")
+            case ops.Generate():
+                return f"generate {self.declared([op.tensor])} at {text(op.indices)}"
+        return self._record(op)
