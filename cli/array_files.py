@@ -85,6 +85,7 @@ def _reading(path: Path) -> Iterator[None]:
     except (
         ValueError,
         EOFError,
+        OSError,
         OverflowError,
         RuntimeError,
         SyntaxError,

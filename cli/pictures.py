@@ -57,6 +57,8 @@ def _pixels(path: Path) -> NDArray[Any]:
     """`[H, W, C]`, as the file has them. A palette is looked up."""
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
+            # Only `verify` looks at the pixels' checksums, and it spends the image.
+            Image.open(file, formats=["PNG"]).verify()
             image = Image.open(file, formats=["PNG"])
             if getattr(image, "is_animated", False):
                 raise DataError(f"{path} is an animation; save one frame of it")

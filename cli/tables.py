@@ -60,9 +60,11 @@ def _rows(lines: list[str], delimiter: str) -> list[Row]:
     """The rows that are not blank, without the empty columns at either side."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    rows = [row for row in rows if any(row.cells)]
+    # A quoted nothing is how a file of one column marks a missing value.
+    rows = [row for row in rows if any(row.cells) or lines[row.line - 1] == '""']
     used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
-    return [Row(line, cells[min(used) : max(used) + 1]) for line, cells in rows]
+    kept = slice(min(used, default=0), max(used, default=0) + 1)
+    return [Row(line, cells[kept]) for line, cells in rows]
 
 
 def _without_header(rows: list[Row]) -> list[Row]:
@@ -120,5 +122,8 @@ def _parsed(cell: str) -> Number | None:
 def _number(row: Row, cell: str) -> Number:
     if (number := _parsed(cell)) is None:
         fault = f"`{cell}` is not a number" if cell else "a cell is empty"
-        raise DataError(f"line {row.line}: {fault}; write plain numbers such as -1234.5, or nan")
+        raise DataError(
+            f"line {row.line}: {fault}; under one header line at most, write only plain numbers"
+            " such as -1234.5, or nan"
+        )
     return number
