@@ -6,14 +6,16 @@ names the bracket left open, or what the grammar would have taken.
 
 from __future__ import annotations
 
+import difflib
 import re
 import unicodedata
 from collections.abc import Callable
 
+from klc.grammar.words import RESERVED
 from klc.lang.diagnostics import Label
 from klc.lang.syntax.faults import Faults
 from klc.lang.syntax.habits import HABITS, HERE
-from klc.lang.syntax.lexer import CLOSERS, END, END_OF_FILE, OPENERS, Token
+from klc.lang.syntax.lexer import CLOSERS, END, END_OF_FILE, OPENERS, VALUE_ENDS, Token
 
 _CONTEXT = 60
 """How many tokens a habit may look at, on each side of the error."""
@@ -27,7 +29,11 @@ def report_unexpected(
     span = faults.span(token.start, token.end)
     if _report_habit(statement, position, accepts("kernel"), faults):
         return
-    if token.kind == "STRAY" and len(token.text) == 1 and token.text not in ";{}":
+    head = statement[0]
+    if position <= 1 and token.kind in VALUE_ENDS and (meant := _keyword_like(head)):
+        place = faults.span(head.start, head.end)
+        faults.report(place, f"`{head.text}` is not a keyword", f"did you mean `{meant}`?")
+    elif token.kind == "STRAY" and len(token.text) == 1 and token.text not in ";{}":
         faults.report(span, f"{_character(token.text)} has no meaning in KL", "remove it")
     elif opener := _unclosed(statement, position):
         closer = OPENERS[opener.kind]
@@ -62,6 +68,12 @@ def _report_habit(statement: list[Token], position: int, top_level: bool, faults
             faults.report(span, habit.message.format(**words), habit.hint.format(**words))
             return True
     return False
+
+
+def _keyword_like(token: Token) -> str | None:
+    """The reserved word that a name may be a slip for."""
+    close = difflib.get_close_matches(token.text[:20].lower(), RESERVED, n=1, cutoff=0.75)
+    return close[0] if close and token.kind == "NAME" else None
 
 
 def _tidy(spaced: str) -> str:

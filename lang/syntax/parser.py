@@ -109,13 +109,25 @@ class _Parser:
         return resume
 
 
+def _statement_ends(tokens: list[Token]) -> list[int]:
+    """Where each statement or header ends. An attribute is part of what follows it."""
+    ends = []
+    head = None
+    for token in tokens:
+        head = head or token.kind
+        if token.kind in (END, "{"):
+            ends += [token.start] * (head != "@")
+            head = None
+    return ends
+
+
 def _one_for_each_mistake(
     diagnostics: list[Diagnostic], tokens: list[Token], module: ast.Module
 ) -> list[Diagnostic]:
     """The first diagnostic of each line, statement, and declaration in another language."""
     if not diagnostics:
         return []
-    ends = [token.start for token in tokens if token.kind in (END, "{")]
+    ends = _statement_ends(tokens)
     foreign = [
         declaration.span
         for declaration in module.declarations
