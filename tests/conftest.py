@@ -6,6 +6,8 @@ import os
 
 import pytest
 
+os.environ["KLC_VERIFY"] = "1"
+
 
 @functools.cache
 def has_gpu():
