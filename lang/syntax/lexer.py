@@ -55,6 +55,11 @@ class Token(NamedTuple):
     indent: int
     """Of the line that it is on."""
 
+    @property
+    def type(self) -> str:
+        """`kind`, under the name that lark asks for."""
+        return self.kind
+
 
 def tokenize(faults: Faults, start: int, end: int) -> list[Token]:
     """The tokens of that part of the source, comments included."""

@@ -28,7 +28,9 @@ kernel k(step: i64, at: i64)
 
 
 def test_the_word_lists_are_the_grammars():
-    tokens = {kind for row in load_table().actions for kind in row}
+    rules, table = load_table()
+    tokens = {kind for row in table.states.values() for kind in row}
+    tokens -= {rule.origin.name for rule in rules}
     assert {kind for kind in tokens if kind.islower()} == KEYWORDS
     assert {name for name in ELEMS if name.isidentifier()} <= TYPE_WORDS
 
