@@ -1,1 +1,117 @@
-"""Kernels as C functions."""
+"""Kernels as C functions, in an object or a shared library that needs only libc and the driver."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from klc.compiler import pipeline
+from klc.compiler.export.function import (
+    GENERAL_BATCH_RANK,
+    Compiled,
+    ExportError,
+    Function,
+    control_name,
+    functions,
+    identifier,
+)
+from klc.compiler.export.glue import glue
+from klc.compiler.export.header import header
+from klc.compiler.llvm import toolchain
+from klc.compiler.targets import TARGETS, Target
+from klc.compiler.variant import Request
+from klc.lang.program import Program
+from klc.lang.signature import Generics
+
+
+class Export(NamedTuple):
+    code: bytes
+    header: str
+
+
+def export(
+    program: Program,
+    kernels: Mapping[str, Generics],
+    arch: str,
+    host_arch: str,
+    output: Path,
+    *,
+    shared: bool,
+) -> Export:
+    """What belongs in `output` and in its header. The functions take their names from it."""
+    target, host = TARGETS[arch], TARGETS[host_arch]
+    linker = _linker(host) if shared else None
+    stem = output.name.partition(".")[0]
+    prefix = identifier(stem.removeprefix("lib") or stem if shared else stem)
+    chosen = [
+        function
+        for name, generics in kernels.items()
+        for function in functions(prefix, program.signatures[name], generics)
+    ]
+    names = Counter([control_name(prefix, target.is_gpu), *(function.name for function in chosen)])
+    if clashes := [name for name, count in names.items() if count > 1]:
+        raise ExportError(f"two C functions would be called `{clashes[0]}`; rename a kernel")
+
+    modules: list[str] = []
+    variants = [(each, _variants(program, each, target, host, modules)) for each in chosen]
+    text = glue(prefix, variants, host.family, target.is_gpu)
+    code = toolchain.object_code(host, text, *modules)
+    return Export(_link(linker, code) if linker else code, header(prefix, chosen, target))
+
+
+def _variants(
+    program: Program, function: Function, target: Target, host: Target, modules: list[str]
+) -> list[Compiled]:
+    """The contiguous variant, then the general one. Adds their IR to `modules`."""
+    variants = []
+    for kind, rank, example in (
+        ("contiguous", 1, function.contiguous_example()),
+        ("general", GENERAL_BATCH_RANK, {}),
+    ):
+        request = Request(
+            function.signature.name,
+            function.generics,
+            "cuda" if target.is_gpu else "cpu",
+            target.arch,
+            host.arch,
+            batch_ranks=dict.fromkeys(function.batches, rank),
+            example=example,
+        )
+        symbol = f"{function.name}.{kind}"
+        variant, module = pipeline.lower_variant(program, request, entry=symbol)
+        variants.append(Compiled(symbol, variant, rank))
+        modules.append(module)
+    return variants
+
+
+def _linker(host: Target) -> list[str]:
+    name = "cc" if host.family == platform.machine() else f"{host.family}-linux-gnu-gcc"
+    command = shlex.split(os.environ.get("CC") or name)
+    if not shutil.which(command[0]):
+        raise ExportError(
+            f"a shared library is linked by `{command[0]}`, which is not installed; "
+            "install a C compiler, name one in CC, or use --emit object"
+        )
+    return command
+
+
+def _link(linker: list[str], object_code: bytes) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(folder, "kernels.o"), Path(folder, "kernels.so")
+        source.write_bytes(object_code)
+        # The pool's threads run the library's code for ever, so it must never be unloaded.
+        options = ["-shared", "-Wl,-z,nodelete", "-pthread", "-ldl"]
+        done = subprocess.run(
+            [*linker, source, "-o", library, *options], capture_output=True, text=True
+        )
+        if done.returncode:
+            raise ExportError(f"`{linker[0]}` could not link the library:\n{done.stderr.strip()}")
+        return library.read_bytes()

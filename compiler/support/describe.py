@@ -106,12 +106,12 @@ def describe(address: Word, thing: Word) -> Operand:
 
     with rows(INTERPRETER().kinds, KindOfType) as row, when(row.type == cpython.type_of(thing)):
         extend_key(description, row.type)
-        give(describe_kind(address, thing, row.kind))
+        give(describe_kind(address, thing, row.kind, row.reader))
     return False
 
 
 @routine
-def describe_kind(address: Word, thing: Word, kind: Word) -> Operand:
+def describe_kind(address: Word, thing: Word, kind: Word, reader: Word) -> Operand:
     description = View(Description, address)
     with when(kind == Kind.NUMPY):
         array = View(NumpyArray, thing)
@@ -119,6 +119,8 @@ def describe_kind(address: Word, thing: Word, kind: Word) -> Operand:
         _add_array(description, array)
     with when(kind == Kind.TORCH):
         give(describe_tensor(address, thing))
+    with when(kind == Kind.FOREIGN):
+        give(describe_foreign(address, cpython.call(reader, thing)))
     with when(kind == Kind.FLOAT):
         _set_value(description, cpython.float_bits(thing))
     with when(kind == Kind.INTEGER):
@@ -152,6 +154,21 @@ def describe_tensor(address: Word, thing: Word) -> Operand:
     extend_key(description, tensor.code, tensor.bits << 16 | tensor.lanes)
     _add_array(description, tensor)
     return True
+
+
+@routine
+def describe_foreign(address: Word, facts: Word) -> Operand:
+    """Consumes `facts`, which is what a reader gave."""
+    give_if(facts == 0, False)
+    description, count = View(Description, address), cpython.length(facts)
+    fits, data = count <= LONGEST_LEAF - 2, cpython.int_value(cpython.tuple_item(facts, 0))
+    with when(fits):
+        _set_value(description, data)
+        extend_key(description, data & (ADDRESS_MODULUS - 1), count)
+        with each(count, start=1) as index:
+            extend_key(description, cpython.int_value(cpython.tuple_item(facts, index)))
+    cpython.decref(facts)
+    return fits & (cpython.error_occurred() == 0)
 
 
 @routine

@@ -20,4 +20,4 @@ def narrow(bits: Word, precision: Word, min_exponent: Word, size: Word) -> Opera
     rounded = (significand + just_under_half + (significand >> dropped & 1)) >> dropped
     # The hidden bit, and any carry, add to the exponent's field.
     magnitude = (greatest(above_smallest, 0) << (precision - 1)) + rounded
-    return magnitude | (bits < 0) << (8 * size - 1)
+    return magnitude | (bits < 0) << (size * 8 - 1)

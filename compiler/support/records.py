@@ -26,10 +26,12 @@ class Kind(IntEnum):
     TUPLE = 5
     CONSTANT = 6
     """Known by its identity."""
+    FOREIGN = 7
+    """An array whose `reader`, a Python function, gives a tuple: its address, then its key."""
 
 
 class KindOfType(ctypes.Structure):
-    _fields_ = words("type", "kind")
+    _fields_ = words("type", "kind", "reader")
 
 
 class Interpreter(ctypes.Structure):

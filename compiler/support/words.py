@@ -394,12 +394,15 @@ class External(Symbol):
 
     arity: int
     variadic: bool = False
+    hidden: bool = False
+    """For one that is linked into the same object, which should not export it."""
 
     def _parameters(self) -> str:
         return ", ".join(["i64"] * self.arity + ["..."] * self.variadic)
 
     def define(self, module: Module, linkage: str) -> str:
-        return f'declare i64 @"{self.name}"({self._parameters()}) nobuiltin'
+        visibility = "hidden" if self.hidden else "default"
+        return f'declare {visibility} i64 @"{self.name}"({self._parameters()}) nobuiltin'
 
     def __call__(self, *arguments: Operand) -> Word:
         assert self.variadic or len(arguments) == self.arity, self.name

@@ -14,7 +14,7 @@ import numpy as np
 
 from klc.compiler.support.records import Interpreter, Kind
 from klc.lang.elements import Elem
-from klc.runtime.native import services, tracing
+from klc.runtime.native import readers, services, tracing
 
 IS_SUPPORTED = sys.implementation.name == "cpython" and object.__basicsize__ == 16
 """The entry reads objects in place and leans on the GIL. Builds without one have larger objects."""
@@ -28,6 +28,11 @@ KINDS: dict[type, Kind] = {
     tuple: Kind.TUPLE,
     **dict.fromkeys((bool, NoneType, str, Elem), Kind.CONSTANT),
 }
+
+READERS: dict[type, Callable[[Any], tuple[int, ...]]] = dict.fromkeys(
+    (array, bytearray, bytes, memoryview), readers.read_buffer
+)
+KINDS.update(dict.fromkeys(READERS, Kind.FOREIGN))
 
 _lent: list[object] = []
 """What native code points to. Nothing leaves this list."""
@@ -66,7 +71,8 @@ def _lend(thing: object) -> int:
 
 
 def _publish_kinds(state: Interpreter) -> None:
-    state.kinds = _lend(table((id(known), kind) for known, kind in list(KINDS.items())))
+    rows = [(id(known), kind, id(READERS.get(known))) for known, kind in list(KINDS.items())]
+    state.kinds = _lend(table(rows))
 
 
 @cache
@@ -81,14 +87,14 @@ def _state() -> Interpreter:
 
 
 @cache
-def _meet_torch(torch: ModuleType) -> bool:
+def _meet_torch(torch: ModuleType) -> None:
     """Teaches the entry about tensors, if this PyTorch has version 1 of DLPack's C interface."""
     capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ != "PyCapsule":
-        return False
+        return
     exchange_api = _open_capsule(capsule, b"dlpack_exchange_api")
     if ctypes.c_uint32.from_address(exchange_api).value != 1:
-        return False
+        return
     state = _state()
     state.exchange_api = exchange_api
     state.requires_grad = _lend(sys.intern("requires_grad"))
@@ -97,17 +103,27 @@ def _meet_torch(torch: ModuleType) -> bool:
     state.increment_version = _lend(torch.autograd.graph.increment_version)
     KINDS.update(dict.fromkeys((torch.Tensor, torch.nn.Parameter), Kind.TORCH))
     _publish_kinds(state)
-    return True
+
+
+@cache
+def _meet_cupy(cupy: ModuleType) -> None:
+    READERS[cupy.ndarray], KINDS[cupy.ndarray] = readers.read_cupy, Kind.FOREIGN
+    _publish_kinds(_state())
+
+
+_FRAMEWORKS = {"torch": _meet_torch, "cupy": _meet_cupy}
 
 
 def can_read(things: Iterable[object]) -> bool:
     """Whether the entry knows the types of all these leaves."""
+    if not IS_SUPPORTED:
+        return False
     for thing in things:
-        if type(thing) not in KINDS and type(thing).__module__.partition(".")[0] == "torch":
-            _meet_torch(sys.modules["torch"])
+        if (package := type(thing).__module__.partition(".")[0]) in _FRAMEWORKS:
+            _FRAMEWORKS[package](sys.modules[package])
         if type(thing) not in KINDS:
             return False
-    return IS_SUPPORTED
+    return True
 
 
 @cache

@@ -9,7 +9,7 @@ import ctypes
 import struct
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from klc.lang.elements import FLOAT_FORMATS, Elem, Number, int_range
 from klc.lang.formula import names_in
 from klc.runtime.native.executable import Executable, Failure
 from klc.runtime.native.interpreter import KINDS, can_read, native_function, table
+from klc.runtime.native.readers import cupy_stream
 
 MAX_RECORDS = 64
 
@@ -58,7 +59,7 @@ class Replay:
     fail: Callable[[Failure], object]
     """Raises the error for a failed check."""
     stream: int | None = None
-    """On a GPU, None stands for PyTorch's current stream."""
+    """On a GPU, None stands for the framework's current stream."""
 
 
 class _Rule(NamedTuple):
@@ -101,6 +102,11 @@ class Memo:
         leaves = _Leaves(args, kwargs, call)
         if not leaves.read():
             return
+        if call.executable.gpu and call.stream is None and (cupy := leaves.of_kind(Kind.FOREIGN)):
+            # Two frameworks may move to different streams, which Python must then order.
+            if leaves.of_kind(Kind.TORCH):
+                return
+            call = replace(call, stream=cupy_stream(leaves.objects[cupy[0]]))
         self._records.insert(0, _record(leaves, call))
         del self._records[MAX_RECORDS:]
         if self.entry is self._general:

@@ -37,11 +37,11 @@ def symbol(unit: support.Unit, name: str) -> int:
 
 # Threads
 
-_threads = min(len(os.sched_getaffinity(0)), MAX_THREADS)
+_threads: int | None = None
 
 
 def threads() -> int:
-    return _threads
+    return _threads or min(len(os.sched_getaffinity(0)), MAX_THREADS)
 
 
 def set_threads(count: int) -> None:
@@ -54,7 +54,7 @@ def set_threads(count: int) -> None:
 
 def start_pool() -> None:
     """Makes the CPU's services ready. The threads themselves start when there is work for them."""
-    Pool.from_address(symbol("cpu", "pool")).threads = _threads
+    Pool.from_address(symbol("cpu", "pool")).threads = threads()
 
 
 def _after_fork() -> None:

@@ -1,5 +1,11 @@
 """Entries written directly against the ABI, to test the services without the compiler."""
 
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 
 from klc.compiler.abi import ENTRY
@@ -30,3 +36,25 @@ def set_threads():
     before = services.threads()
     yield services.set_threads
     services.set_threads(before)
+
+
+@pytest.fixture(scope="session")
+def cc():
+    return shutil.which("cc") or pytest.skip("needs a C compiler")
+
+
+@pytest.fixture(scope="session")
+def mock_driver(cc, tmp_path_factory):
+    """An environment in which a new process finds the mock in place of the CUDA driver."""
+    folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).with_name("mock_driver.c")
+    options = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run([cc, *options, source, "-o", folder / "libcuda.so.1"], check=True)
+    return os.environ | {"LD_LIBRARY_PATH": str(folder)}
+
+
+@pytest.fixture(scope="session")
+def aarch64():
+    cc, emulator = shutil.which("aarch64-linux-gnu-gcc"), shutil.which("qemu-aarch64")
+    if not (cc and emulator):
+        pytest.skip("needs Debian's gcc-aarch64-linux-gnu and qemu-user")
+    return SimpleNamespace(cc=cc, emulator=emulator)

@@ -1,0 +1,96 @@
+"""One C function: a kernel, a choice of its generics, and the variants that serve it."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from klc.compiler.variant import Variant
+from klc.lang.elements import Elem, Number, plain, wide
+from klc.lang.errors import Error
+from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature
+
+GENERAL_BATCH_RANK = 4
+"""How many axes of a batch, once those that step evenly are merged, the general variant takes."""
+
+
+class ExportError(Error):
+    """The kernels cannot be written as C functions, or cannot be linked."""
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    signature: Signature
+    generics: Generics
+
+    @property
+    def arguments(self) -> tuple[Parameter, ...]:
+        return self.signature.parameters + self.signature.results
+
+    @property
+    def tensors(self) -> list[Parameter]:
+        return [argument for argument in self.arguments if argument.shape is not None]
+
+    @property
+    def batches(self) -> list[str]:
+        return list(dict.fromkeys(tensor.batch for tensor in self.tensors if tensor.batch))
+
+    def is_written(self, tensor: Parameter) -> bool:
+        return tensor.mutable or tensor in self.signature.results
+
+    def elem(self, argument: Parameter) -> Elem:
+        """The type that the caller sees."""
+        if isinstance(argument.elem, Elem):
+            return plain(argument.elem)
+        chosen = self.generics[argument.elem.name]
+        assert isinstance(chosen, Elem)
+        return wide(chosen) if argument.elem.wide else chosen
+
+    def contiguous_example(self) -> dict[str, Number]:
+        """Neighbours on each tensor's last axis touch. Nothing else is known."""
+        ranks = {tensor: len(tensor.shape or ()) + bool(tensor.batch) for tensor in self.tensors}
+        return {f"{t.name}.{rank - 1}": self.elem(t).size for t, rank in ranks.items() if rank}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A variant, whose entry has been renamed to `symbol`."""
+
+    symbol: str
+    variant: Variant
+    batch_rank: int
+
+
+def identifier(text: str) -> str:
+    """`text` with only the characters that C allows in a name."""
+    cleaned = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
+    return cleaned if cleaned[:1].isalpha() else f"kl_{cleaned}"
+
+
+def control_name(prefix: str, on_gpu: bool) -> str:
+    """The one function that is not a kernel."""
+    return f"{prefix}_synchronize" if on_gpu else f"{prefix}_set_num_threads"
+
+
+def functions(prefix: str, signature: Signature, given: Generics) -> Iterator[Function]:
+    """One function for each choice of the types that `given` leaves open."""
+    fixed: dict[str, Elem | Number] = dict(given)
+    open_types: dict[str, tuple[Elem, ...]] = {}
+    for generic in signature.generics:
+        if generic.name in given:
+            continue
+        if not isinstance(generic, ConstGeneric):
+            open_types[generic.name] = generic.allowed
+        elif generic.default is not None:
+            fixed[generic.name] = generic.default
+        else:
+            raise ExportError(
+                f"`{signature.name}` needs a value for `{generic.name}`: "
+                f"pass -D {generic.name}=VALUE"
+            )
+    for types in itertools.product(*open_types.values()):
+        name = identifier("_".join([prefix, signature.name, *map(str, types)]))
+        yield Function(name, signature, fixed | dict(zip(open_types, types, strict=True)))
