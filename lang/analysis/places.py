@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from klc.lang.ir.facts import Facts
-from klc.lang.ir.ops import Assume, Block, Check, For, Forall, Generate, If, Op, While
+from klc.lang.ir.ops import Assume, Block, Check, For, Forall, Generate, If, Index, Op, While
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks
 from klc.lang.ir.values import Value
@@ -38,3 +38,13 @@ def enter(facts: Facts, op: Op) -> Iterator[Block]:
             for index, extent in axes(op).items():
                 facts.assume_index(Poly.of(index), extent)
             yield block
+
+
+def is_bijection(index: Index, domain: Mapping[Value, Poly], shape: Index) -> bool:
+    """Whether `index` meets each element once: its axes are those of `domain`, perhaps reversed."""
+    unused = {value: extent for value, extent in domain.items() if extent != 1}
+    for subscript, extent in zip(index, shape, strict=True):
+        axis = subscript.atom or (extent - 1 - subscript).atom
+        if extent != 1 and not (isinstance(axis, Value) and unused.pop(axis, None) == extent):
+            return False
+    return not unused

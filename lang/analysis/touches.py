@@ -83,6 +83,7 @@ class _Surveyor:
         self._homes: dict[Buffer, Generate | None] = {}
         self._reads: dict[Lazy, dict[object, Touch]] = {}
         self._definitions: dict[Lazy, Generate] = {}
+        self._loops: dict[Generate, tuple[Loop, ...]] = {}
 
     def block(self, block: Block, loops: tuple[Loop, ...]) -> None:
         for op in block:
@@ -117,6 +118,7 @@ class _Surveyor:
     def _define(self, op: Generate, loops: tuple[Loop, ...]) -> None:
         outer, self._lazy = self._lazy, op
         self._definitions[op.tensor], self._reads[op.tensor] = op, {}
+        self._loops[op] = loops
         for body in enter(self._facts, op):
             self.block(body, loops)
         self._lazy = outer
@@ -136,9 +138,11 @@ class _Surveyor:
             return
         reads = self._reads[lazy.tensor]
         touch = replace(touch, through=(*touch.through, lazy))
-        key: object = buffer, touch.index
+        # Reads made in different loops differ: to a loop, one from before it is a snapshot.
+        source = buffer, self._loops[touch.through[0]]
+        key: object = source, touch.index
         if key not in reads and len(reads) >= _MAX_READS:
-            key, touch = buffer, replace(touch, index=_anywhere(buffer), known=())
+            key, touch = source, replace(touch, index=_anywhere(buffer), known=())
         if (other := reads.get(key)) is not None:
             # One stands for both: the older, which more writes can spoil, with what both know.
             known = tuple(poly for poly in touch.known if poly in other.known)

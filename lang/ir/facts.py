@@ -13,15 +13,15 @@ from contextlib import contextmanager
 
 from klc.lang.elements import Elem, int_range
 from klc.lang.ir.intervals import Interval, interval_of, interval_product
-from klc.lang.ir.ops import Opcode
+from klc.lang.ir.ops import Bounds, Opcode
 from klc.lang.ir.poly import Atom, Monomial, Poly, Quotient
 from klc.lang.ir.values import Dimension, Value
 
 _LEAST, _GREATEST = int_range(Elem.I64)
 _FUEL = 200
 """Steps for one proof. It keeps compile time linear in the size of the program."""
-_CANDIDATES = 8
-"""How many of an atom's newest constraints a proof tries."""
+_CANDIDATES = 5
+"""How many of an atom's oldest constraints a proof tries, and how many of its newest."""
 _RELATED_ATOMS = 24
 
 
@@ -49,6 +49,8 @@ class Facts:
     def assume_nonnegative(self, poly: Poly) -> None:
         if poly.constant is None:
             known = self._constraints.setdefault(_newest(poly), [])
+            if poly in known[:_CANDIDATES] or poly in known[-_CANDIDATES:]:
+                return
             known.append(poly)
             self._undo.append(known)
             for factor in _positive_factors(poly):
@@ -122,6 +124,9 @@ class Facts:
     def in_range(self, index: Poly, extent: Poly) -> bool:
         return self.nonnegative(index) and self.at_most(index + 1, extent)
 
+    def in_bounds(self, bounds: Bounds) -> bool:
+        return all(map(self.in_range, bounds.index, bounds.shape))
+
     def cannot_wrap(self, poly: Poly) -> bool:
         low, high = self.interval(poly)
         return low >= _LEAST and high <= _GREATEST
@@ -189,7 +194,7 @@ class Facts:
         if len(seen) > _FUEL:
             return low, high
         seen[atom] = low, high
-        for constraint in self._constraints.get(atom, [])[-_CANDIDATES:]:
+        for constraint in self._candidates(atom):
             scale, rest = constraint.split(atom)
             if step := scale.constant:
                 room = self._interval(rest, seen)[1] // abs(step)
@@ -214,9 +219,16 @@ class Facts:
             return math.lcm(divisor, (common & -common) or 1)
         return divisor
 
+    def _candidates(self, atom: Atom) -> list[Poly]:
+        """The first constraints, which are a loop's own, and the newest."""
+        known = self._constraints.get(atom, [])
+        return (
+            known if len(known) <= 2 * _CANDIDATES else known[:_CANDIDATES] + known[-_CANDIDATES:]
+        )
+
     def _constraints_on(self, atom: Atom) -> Iterator[Poly]:
         """Polynomials that are at least 0, with `atom` as their newest."""
-        yield from reversed(self._constraints.get(atom, [])[-_CANDIDATES:])
+        yield from reversed(self._candidates(atom))
         this = Poly.of(atom)
         if isinstance(atom, Quotient):
             operands = atom.numerator, atom.denominator
@@ -246,6 +258,8 @@ class Facts:
         if self._fuel < 0:
             return False
         atom = _newest(goal)
+        if goal in self._candidates(atom):
+            return True
         slope, _ = goal.split(atom)
         for sign in 1, -1:
             if not self._prove(slope * sign):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 from klc.lang.ir.builder import Builder
@@ -37,6 +38,7 @@ from klc.lang.ir.traverse import Record, assigned_cells, definitions
 from klc.lang.ir.values import Buffer, Cell, Lazy, Value
 
 T = TypeVar("T")
+_NAMED = Value | Cell | Buffer | Lazy
 
 
 class Rewriter:
@@ -65,14 +67,17 @@ class Rewriter:
     def mapped(self, item: T) -> T:
         """Any field of an operation, in terms of the copy."""
         result: Any = item
-        if isinstance(item, Value | Cell | Buffer | Lazy):
+        if isinstance(item, _NAMED):
             result = self.replacements.get(item, item)
         elif isinstance(item, tuple):
             result = tuple(map(self.mapped, item))
         elif isinstance(item, Poly):
             poly = item.substitute(lambda value: Poly.of(self.replacements.get(value, value)))
             result = self.builder.facts.simplify(poly)
-        elif isinstance(item, Access | Bounds | Record):
+        elif isinstance(item, Access):
+            unproved = filterfalse(self.builder.facts.in_bounds, self.mapped(item.bounds))
+            result = replace(item, bounds=tuple(unproved)) if item.bounds else item
+        elif isinstance(item, Bounds | Record):
             result = type(item)(**{name: self.mapped(each) for name, each in vars(item).items()})
         mapped: T = result
         return mapped

@@ -1,0 +1,85 @@
+"""Removes lazy tensors: each is computed where its elements are taken, or else stored first.
+
+`storage` makes that choice. An element is computed once in each block, however often it is taken.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from klc.compiler.passes.bounds import write_checks
+from klc.compiler.passes.storage import choose_storage
+from klc.lang.ir.ops import Access, Allocate, Declare, Element, Generate, Get, Kernel, Op, Store
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.traverse import contains, find
+from klc.lang.ir.values import Buffer, Lazy, Role, Value
+
+
+def fuse(kernel: Kernel) -> Kernel:
+    if not contains(kernel.body, Generate):
+        return kernel
+    body, stored = choose_storage(kernel.body)
+    return _Fuser(stored).kernel(replace(kernel, body=body))
+
+
+class _Fuser(Rewriter):
+    def __init__(self, stored: set[Lazy]) -> None:
+        super().__init__()
+        self._stored = stored
+        self._definitions: dict[Lazy, Generate] = {}
+        self._snapshots: dict[Get, Generate] = {}
+        """Reads of outer cells, each with the tensor at whose definition it is made."""
+
+    def inline(self, block: Iterable[Op]) -> None:
+        # An explicit stack, since a chain of `let`s can be thousands long.
+        stack = [iter(block)]
+        while stack:
+            match op := next(stack[-1], None):
+                case None:
+                    stack.pop()
+                case Element():
+                    stack.append(self._take(op))
+                case Generate():
+                    (self._store if op.tensor in self._stored else self._defer)(op)
+                case _ if op not in self._snapshots:
+                    self.copy(op)
+
+    def _store(self, op: Generate) -> None:
+        builder, shape = self.builder, self.mapped(op.tensor.shape)
+        buffer = Buffer(op.tensor.name, op.tensor.elem, shape, Role.LOCAL, op.span)
+        builder.emit(Allocate(buffer))
+        names = [index.name for index in op.indices]
+        clobbers = self.clobbers(op.body)
+        with builder.forall(shape, op.span, names, label=op.label, clobbers=clobbers) as indices:
+            self.bind(op.indices, indices)
+            value = self.evaluate(op.body, op.value)
+            builder.emit(Store(buffer, tuple(map(Poly.of, indices)), value, Access(op.span)))
+        self.replacements[op.tensor] = buffer
+
+    def _defer(self, op: Generate) -> None:
+        self._definitions[op.tensor] = op
+        self.replacements[op.tensor] = replace(op.tensor, shape=self.mapped(op.tensor.shape))
+        own = {declare.cell for declare in find(op.body, Declare)}
+        for get in find(op.body, Get):
+            if get.cell not in own and self._snapshots.setdefault(get, op) is op:
+                self.copy(get)
+
+    def _take(self, op: Element) -> Iterator[Op]:
+        """Gives the operations that compute the element, and then binds its value."""
+        builder = self.builder
+        source, index, access = self.mapped((op.tensor, op.index, op.access))
+        write_checks(builder, access)
+        computed: list[Value] = builder.remember(("element", source, index), list)
+        if not computed and isinstance(source, Buffer):
+            computed.append(builder.load(source, index, replace(access, bounds=())))
+        elif not computed:
+            definition = self._definitions[op.tensor]
+            for subscript, extent in zip(index, source.shape, strict=True):
+                if not builder.facts.in_range(subscript, extent):
+                    builder.facts.assume_index(subscript, extent)
+            self.bind(definition.indices, index)
+            yield from definition.body
+            computed.append(self.mapped(definition.value))
+        self.replacements[op.result] = computed[0]

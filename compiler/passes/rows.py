@@ -1,0 +1,69 @@
+"""Nests a reduction along rows with the statement that broadcasts it back over them.
+
+`y = x - mean(x, axis = 1)[:, None]` becomes what `parallel` would have given: one loop over the
+rows, which reduces each and then uses it while it is still close at hand.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from klc.compiler.passes.producers import Forwarder, absorb_producers, may_interleave
+from klc.lang.ir.ops import (
+    AccumulateAt,
+    Allocate,
+    Block,
+    Forall,
+    Kernel,
+    Plane,
+    Prefix,
+)
+from klc.lang.ir.traverse import blocks, contains, with_blocks
+
+
+def nest_rows(kernel: Kernel) -> Kernel:
+    return replace(kernel, body=_nested(kernel.body)) if contains(kernel.body, Allocate) else kernel
+
+
+def _nested(block: Block) -> Block:
+    """For a block in device scope."""
+    ops = tuple(
+        with_blocks(op, list(map(_nested, blocks(op))))
+        if blocks(op) and not isinstance(op, Forall)
+        else op
+        for op in block
+    )
+    return absorb_producers(ops, _merged)
+
+
+def _merged(producer: Forall, consumer: Forall) -> Forall | None:
+    rank = len(producer.extents)
+    rows, columns = consumer.extents[:rank], consumer.extents[rank:]
+    if (
+        producer.extents != rows
+        or not contains(producer.body, Forall)
+        or not all(map(_is_flexible, (producer, consumer)))
+    ):
+        return None
+    writer = Forwarder(producer, consumer)
+    names = [index.name for index in consumer.indices]
+    label = consumer.label or producer.label
+    construct = consumer.construct if consumer.construct == "parallel" else None
+    with writer.builder.forall(rows, consumer.span, names[:rank], construct, label=label) as row:
+        writer.bind(producer.indices, row)
+        writer.inline(producer.body)
+        with writer.builder.forall(columns, consumer.span, names[rank:]) as column:
+            writer.bind(consumer.indices, row + column)
+            writer.inline(consumer.body)
+    [both] = writer.builder.ops
+    assert isinstance(both, Forall)
+    return both if writer.has_forwarded and may_interleave(producer, consumer, [both]) else None
+
+
+def _is_flexible(loop: Forall) -> bool:
+    """Whether nothing in it depends on how its axes are grouped."""
+    return not (
+        loop.simd
+        or contains(loop.body, Plane, AccumulateAt)
+        or any(isinstance(op, Prefix) for op in loop.body)
+    )

@@ -1,0 +1,38 @@
+"""The passes, in order. After them a kernel has no `Generate`, `Element`, `Clear` or `Bounds`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from klc.compiler.passes.bounds import check_bounds
+from klc.compiler.passes.copies import elide_copies
+from klc.compiler.passes.dead_code import remove_dead_code
+from klc.compiler.passes.fuse import fuse
+from klc.compiler.passes.rows import nest_rows
+from klc.compiler.passes.scans import fuse_scans
+from klc.compiler.passes.selects import convert_branches
+from klc.compiler.passes.unroll import unroll_loops
+from klc.compiler.passes.zero_fill import fill_with_zeros
+from klc.lang.ir.ops import Kernel
+
+
+def _remove_dead_code(kernel: Kernel) -> Kernel:
+    return replace(kernel, body=remove_dead_code(kernel.body))
+
+
+PASSES: list[tuple[str, Callable[[Kernel], Kernel]]] = [
+    # Before fusion, which copies code, and must not mistake a polynomial's loop for a reduction.
+    ("unroll", unroll_loops),
+    ("find needed elements", _remove_dead_code),
+    ("fuse", fuse),
+    # Before bounds, since the prover can read `a & b` but not a branch that sets a flag.
+    ("selects", convert_branches),
+    ("find needed loads", _remove_dead_code),
+    ("bounds", check_bounds),
+    ("zero fill", fill_with_zeros),
+    ("scans", fuse_scans),
+    ("rows", nest_rows),
+    ("copies", elide_copies),
+    ("dead code", _remove_dead_code),
+]

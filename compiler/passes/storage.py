@@ -1,0 +1,178 @@
+"""Chooses the lazy tensors to store. All others are inlined.
+
+One is stored if its body has effects, if what it reads is overwritten before it is used, or if
+inlining would repeat a loop or multiply the code without end.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from klc.compiler.passes.cost import cost, trips
+from klc.compiler.passes.demand import Demand, Demands
+from klc.lang.analysis.dependence import Dependence
+from klc.lang.analysis.effects import effects
+from klc.lang.analysis.places import Loop, enter
+from klc.lang.analysis.touches import Survey, Touch, survey
+from klc.lang.elements import Elem
+from klc.lang.ir.facts import Facts
+from klc.lang.ir.ops import Access, Block, Check, Element, Forall, Generate, Load, Op
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.traverse import blocks, find, walk, with_blocks
+from klc.lang.ir.values import Buffer, Lazy, Value
+
+_MAX_COPIES = 128
+_MAX_DEPTH = 32
+_FEW_ELEMENTS = 8
+_CHEAP_LOOP = 256
+
+
+def choose_storage(block: Block) -> tuple[Block, set[Lazy]]:
+    """The tensors to store, and `block` with any that had to be added."""
+    stored = {op.tensor for op in find(block, Generate) if not effects(op.body).is_pure}
+    while True:
+        chooser = _Chooser(block, stored)
+        chooser.store_costly()
+        count = len(stored)
+        if snapshots := chooser.store_overwritten():
+            block = _with_snapshots(block, snapshots, stored)
+        if len(stored) == count:
+            return block, stored
+
+
+class _Chooser:
+    def __init__(self, block: Block, stored: set[Lazy]) -> None:
+        self._block, self._stored = block, stored
+        self._demands = Demands(block)
+
+    def store_costly(self) -> None:
+        for op in reversed(self._demands.definitions):
+            copies = self._demands.resolve(op, self._stored)
+            if self._explodes(op, copies) or self._repeats_a_loop(op, copies):
+                self._stored.add(op.tensor)
+
+    def _explodes(self, op: Generate, copies: list[Demand]) -> bool:
+        uses = len(self._demands.uses[op.tensor])
+        is_multiplied = uses > 1 and len(copies) > max(_MAX_COPIES, 4 * uses)
+        return is_multiplied or any(len(copy.path) > _MAX_DEPTH for copy in copies)
+
+    def _repeats_a_loop(self, op: Generate, copies: list[Demand]) -> bool:
+        if not _holds_a_long_loop(op.body):
+            return False
+        if len(copies) <= _FEW_ELEMENTS and not any(copy.loops for copy in copies):
+            return False
+        is_repeated = len(copies) > 1 or any(copy.repeats for copy in copies)
+        return is_repeated and self._has_room(op) and self._checks_only_needed(op)
+
+    def _has_room(self, op: Generate) -> bool:
+        """A single lane has room only for a constant shape."""
+        in_a_lane = any(
+            isinstance(outer, Generate)
+            or (isinstance(outer, Forall) and outer.construct != "parallel")
+            for outer, _, _ in self._demands.definitions[op]
+        )
+        return not in_a_lane or trips(op) is not None
+
+    def _checks_only_needed(self, op: Generate) -> bool:
+        """Whether computing every element can fail only where computing the needed ones would."""
+        copies = self._demands.copies[op.tensor]
+        return any(copy.is_total(op.tensor.shape) for copy in copies) or op not in self._fallible
+
+    @cached_property
+    def _fallible(self) -> set[Generate]:
+        facts, tensors, found = Facts(), set(), set()
+
+        def can_fail(op: Op) -> bool:
+            if isinstance(op, Load | Element):
+                is_proved = all(facts.in_bounds(bounds) for bounds in op.access.bounds)
+                return not is_proved or (isinstance(op, Element) and op.tensor in tensors)
+            inside = [can_fail(each) for block in enter(facts, op) for each in block]
+            if isinstance(op, Generate) and any(inside):
+                tensors.add(op.tensor)
+                found.add(op)
+                return False
+            return isinstance(op, Check) or any(inside)
+
+        for op in self._block:
+            can_fail(op)
+        return found
+
+    def store_overwritten(self) -> dict[Generate, set[Buffer]]:
+        """Also gives the buffers to copy ahead of tensors that are themselves unfit to store."""
+        snapshots: dict[Generate, set[Buffer]] = {}
+        watched = {
+            load.buffer
+            for op in self._demands.definitions
+            for load in find(op.body, Load)
+            if not load.buffer.is_read_only
+        }
+        if not watched:
+            return snapshots
+        found = survey(self._block, watched.__contains__, lambda op: op.tensor in self._stored)
+        dependence = Dependence(found)
+        for buffer, touches in found.touches.items():
+            writes = [touch for touch in touches if touch.writes]
+            for read in touches:
+                if not read.through or any(op.tensor in self._stored for op in read.through):
+                    continue
+                since = found.positions[read.through[0]].start
+                if write := dependence.spoiler(read, writes, since):
+                    cures = _cures(read, write, found)
+                    if fit := [op for op in cures if self._checks_only_needed(op)]:
+                        self._stored.add(min(fit, key=_rank).tensor)
+                    else:
+                        snapshots.setdefault(cures[-1], set()).add(buffer)
+        return snapshots
+
+
+def _holds_a_long_loop(block: Block) -> bool:
+    return any(
+        trips(op) is None or cost((op,)) > _CHEAP_LOOP for op in walk(block) if isinstance(op, Loop)
+    )
+
+
+def _cures(read: Touch, write: Touch, found: Survey) -> list[Generate]:
+    """The tensors that would, if stored, make `read` before `write`. Outermost first."""
+    start = {op: found.positions[op].start for op in (*read.through, *write.loops)}
+    first = read.through[0]
+    limit = min([write.position, *(start[op] for op in write.loops if start[op] > start[first])])
+    cures = []
+    for op in reversed(read.through):
+        # One that is defined inside a later one is computed only when that one is.
+        if start[op] < limit:
+            cures.append(op)
+            limit = start[op]
+    return cures
+
+
+def _rank(op: Generate) -> int:
+    return sum(extent != 1 for extent in op.tensor.shape)
+
+
+def _with_snapshots(block: Block, wanted: dict[Generate, set[Buffer]], stored: set[Lazy]) -> Block:
+    """Makes each tensor of `wanted` read its buffers from whole copies, which join `stored`."""
+
+    def rewrite(block: Block, copies: dict[Buffer, Lazy]) -> Block:
+        ops: list[Op] = []
+        for op in block:
+            inside = copies
+            if isinstance(op, Generate) and op in wanted:
+                added = {b: _whole(b) for b in sorted(wanted[op], key=lambda b: b.name)}
+                ops += added.values()
+                inside = copies | {buffer: copy.tensor for buffer, copy in added.items()}
+                stored.update(inside.values())
+            if isinstance(op, Load) and op.buffer in copies:
+                op = Element(op.result, copies[op.buffer], op.index, op.access)
+            elif blocks(op):
+                op = with_blocks(op, [rewrite(inner, inside) for inner in blocks(op)])
+            ops.append(op)
+        return tuple(ops)
+
+    return rewrite(block, {})
+
+
+def _whole(buffer: Buffer) -> Generate:
+    indices = tuple(Value(Elem.I64, "i") for _ in buffer.shape)
+    load = Load(Value(buffer.elem), buffer, tuple(map(Poly.of, indices)), Access(buffer.span))
+    tensor = Lazy(buffer.name, buffer.elem, buffer.shape)
+    return Generate(tensor, indices, (load,), load.result, buffer.span)

@@ -1,0 +1,140 @@
+"""Checks that tensor IR keeps the rules in `ops`, so that a faulty pass is caught at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from klc.lang.elements import Elem
+from klc.lang.ir import ops
+from klc.lang.ir.ops import COMPARISONS, Block, Kernel, Op, Opcode
+from klc.lang.ir.printer import show_block
+from klc.lang.ir.traverse import blocks, definitions, operands
+from klc.lang.ir.values import Buffer, Cell, Lazy, Role, Value
+
+_Thing = Value | Cell | Buffer | Lazy
+
+
+class InvalidIRError(Exception):
+    """The message gives the broken rule and the operation."""
+
+
+def verify(kernel: Kernel) -> None:
+    verifier = _Verifier()
+    verifier.visible |= dict.fromkeys([*kernel.dimensions, *kernel.parameters, *kernel.results])
+    verifier.block(kernel.body, None)
+
+
+def _require(condition: object, rule: str, op: Op) -> None:
+    if not condition:
+        raise InvalidIRError(f"{rule}: {show_block((op,)).splitlines()[0]}")
+
+
+class _Verifier:
+    def __init__(self) -> None:
+        self.visible: dict[_Thing, None] = {}
+        self._defined: set[_Thing] = set()
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        count = len(self.visible)
+        yield
+        while len(self.visible) > count:
+            self.visible.popitem()
+
+    def _define(self, things: Iterable[_Thing], op: Op) -> None:
+        for thing in things:
+            _require(thing not in self._defined, "defined twice", op)
+            self._defined.add(thing)
+            self.visible[thing] = None
+
+    def _use(self, things: Iterable[_Thing], op: Op) -> None:
+        for thing in things:
+            is_constant = (isinstance(thing, Value) and thing.constant is not None) or (
+                isinstance(thing, Buffer) and thing.role is Role.TABLE
+            )
+            _require(is_constant or thing in self.visible, f"{thing.name!r} is not visible", op)
+
+    def block(self, block: Block, parent: Op | None) -> None:
+        for op in block:
+            _check_types(op)
+            _check_place(op, parent)
+            match op:
+                case ops.While():
+                    with self._scope():
+                        self.block(op.head, op)
+                        self._use([op.condition], op)
+                        self.block(op.body, op)
+                case ops.Generate():
+                    self._use((v for extent in op.tensor.shape for v in extent.values()), op)
+                    with self._scope():
+                        self._define(op.indices, op)
+                        self.block(op.body, op)
+                        self._use([op.value], op)
+                    self._define([op.tensor], op)
+                case ops.Declare(cell=own) | ops.Allocate(buffer=own):
+                    self._use(operands(op), op)
+                    self._define([own], op)
+                case _:
+                    self._use([*operands(op), *_state(op)], op)
+                    for inner in blocks(op):
+                        with self._scope():
+                            self._define(definitions(op), op)
+                            self.block(inner, op)
+                    self._define(() if blocks(op) else definitions(op), op)
+
+
+def _state(op: Op) -> Iterator[Cell | Buffer | Lazy]:
+    yield from (item for item in vars(op).values() if isinstance(item, Cell | Buffer | Lazy))
+    if isinstance(op, ops.Accumulate):
+        yield from op.cells
+
+
+def _check_types(op: Op) -> None:
+    def agree(*elems: object) -> None:
+        _require(len(set(elems)) == 1, "types differ", op)
+
+    match op:
+        case ops.Compute(opcode=Opcode.CAST):
+            pass
+        case ops.Compute(opcode=Opcode.BITCAST):
+            agree(op.args[0].elem.size, op.result.elem.size)
+        case ops.Compute(opcode=Opcode.SELECT):
+            agree(op.args[0].elem, Elem.BOOL)
+            agree(op.args[1].elem, op.args[2].elem, op.result.elem)
+        case ops.Compute():
+            elem = op.args[0].elem
+            agree(*(arg.elem for arg in op.args))
+            agree(op.result.elem, Elem.BOOL if op.opcode in COMPARISONS else elem)
+            _require(elem.size >= 4 or elem is Elem.BOOL, "arithmetic on a narrow type", op)
+        case ops.Declare(initial=value) | ops.Set(value=value) | ops.Get(result=value):
+            agree(op.cell.elem, value.elem)
+        case (
+            ops.Load(buffer=tensor, result=value)
+            | ops.Store(buffer=tensor, value=value)
+            | ops.Element(tensor=tensor, result=value)
+        ):
+            agree(tensor.elem, value.elem)
+            _require(len(op.index) == len(tensor.shape), "wrong number of subscripts", op)
+        case ops.Generate():
+            agree(op.tensor.elem, op.value.elem)
+            _require(len(op.indices) == len(op.tensor.shape), "wrong number of indices", op)
+        case ops.If() | ops.While() | ops.Check() | ops.Assume():
+            agree(op.condition.elem, Elem.BOOL)
+        case ops.For():
+            agree(op.index.elem, op.count.elem, Elem.I64)
+        case ops.Forall():
+            _require(len(op.indices) == len(op.extents) > 0, "wrong number of indices", op)
+        case ops.Accumulate(cells=targets) | ops.Prefix(results=targets):
+            groups = targets, op.values
+            agree(op.operator.elems, *(tuple(each.elem for each in group) for group in groups))
+    if isinstance(op, ops.Store | ops.AccumulateAt | ops.Clear):
+        _require(not op.buffer.is_read_only, "a write to a read-only buffer", op)
+
+
+def _check_place(op: Op, parent: Op | None) -> None:
+    if isinstance(op, ops.Prefix) or (
+        isinstance(op, ops.Accumulate) and not op.operator.commutative
+    ):
+        has_one_axis = isinstance(parent, ops.Forall) and len(parent.indices) == 1
+        _require(has_one_axis, "an ordered operation outside a loop with one axis", op)
