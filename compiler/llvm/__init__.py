@@ -1,1 +1,1 @@
-"""From lane IR to LLVM IR, object code and PTX."""
+"""Lane IR to machine code: `emit` writes LLVM IR, and `artefacts` compiles it."""

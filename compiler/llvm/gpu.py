@@ -1,0 +1,126 @@
+"""The function that each thread of a GPU launch runs. Its parameters are the captures."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from klc.compiler import lane
+from klc.compiler.llvm import gpu_memory, printing, representation, vectors
+from klc.compiler.llvm.transfer import Transfer
+from klc.compiler.llvm.worker import Worker
+from klc.compiler.llvm.writer import I32, I64, VOID, Module, Reg, listed, literal, quoted
+from klc.lang.ir import ops
+from klc.lang.ir.values import Value
+
+_MAX_BLOCKS = (1 << 31) - 1
+_MAX_PRINTED = 32
+"""`vprintf` takes no more arguments than this."""
+
+
+def write_kernel(module: Module, launch: lane.Launch) -> None:
+    attributes = ["convergent", f'"nvvm.reqntid"="{launch.threads}"']
+    if launch.resident > 1:
+        attributes.append(f'"nvvm.minctasm"="{launch.resident}"')
+    if launch.cluster > 1:
+        attributes.append(f'"nvvm.cluster_dim"="{launch.cluster},1,1"')
+    thread = _Thread(module, launch)
+    signature = f"@{quoted(launch.symbol.encode())}({listed(thread.parameters)})"
+    thread.write_function(f"ptx_kernel void {signature} {' '.join(attributes)}", launch.body)
+
+
+class _Thread(Worker):
+    pointer = "ptr addrspace(1)"
+
+    def __init__(self, module: Module, launch: lane.Launch) -> None:
+        super().__init__(module)
+        self.parameters = [Reg(I64, f"%capture{k}") for k in range(len(launch.captures))]
+        for value, word in zip(launch.captures, self.parameters, strict=True):
+            self.values[value] = representation.from_word(self.code, word, value.elem)
+        self.values[launch.number] = self._position("ctaid", _MAX_BLOCKS)
+        self.values[launch.worker] = self._position("tid", launch.threads)
+
+    def _position(self, register: str, limit: int) -> Reg:
+        """The range lets LLVM do index arithmetic in 32 bits."""
+        callee = f"@llvm.nvvm.read.ptx.sreg.{register}.x"
+        self.code.module.add(f"declare i32 {callee}()")
+        return self.code.resize(
+            self.code.let(I32, f"call range(i32 0, {limit}) i32 {callee}()"), 64
+        )
+
+    def failure_record(self) -> Reg:
+        return self.code.convert("inttoptr", self.parameters[0], self.pointer)
+
+    def leave(self, has_failed: bool) -> None:
+        # A thread that only returned might first wait for its warp, which may be at a barrier.
+        if has_failed:
+            self.code.intrinsic("nvvm.exit", VOID)
+        self.code.do("ret void")
+
+    def load(self, transfer: Transfer) -> Reg:
+        return gpu_memory.read(self.code, transfer)
+
+    def store(self, transfer: Transfer, value: Reg) -> None:
+        gpu_memory.write(self.code, transfer, value)
+
+    def statement(self, op: ops.Op) -> None:
+        code = self.code
+        match op:
+            case lane.Shuffle():
+                self.values[op.result] = self._shuffle(op)
+            case lane.Ballot():
+                members, condition = self.operand(op.members), self.operand(op.condition)
+                votes = code.intrinsic("nvvm.vote.ballot.sync", I32, members, condition)
+                # Another part of the warp may be voting at the same time.
+                self.values[op.result] = code.op("and", votes, members)
+            case lane.Barrier():
+                self._barrier(op)
+            case lane.Send():
+                self._send(op)
+            case ops.Print():
+                self._print(op.parts)
+            case _:
+                super().statement(op)
+
+    def _shuffle(self, op: lane.Shuffle) -> Reg:
+        code, elem = self.code, op.value.elem
+        members, source, last = self.operand(op.members), self.operand(op.lane), literal(I32, 31)
+        bits = representation.to_word(code, self.operand(op.value), max(32, 8 * elem.size))
+        words = [
+            code.intrinsic("nvvm.shfl.sync.idx.i32", I32, members, word, source, last)
+            for word in vectors.unpack(code, code.bitcast(bits, I32.by(bits.type.size // 4)))
+        ]
+        return representation.from_word(
+            code, code.bitcast(vectors.pack(code, words), bits.type), elem
+        )
+
+    def _barrier(self, op: lane.Barrier) -> None:
+        code = self.code
+        match op.scope:
+            case "warp":
+                members = literal(I32, -1) if op.members is None else self.operand(op.members)
+                code.intrinsic("nvvm.bar.warp.sync", VOID, members)
+            case "block":
+                code.intrinsic("nvvm.barrier.cta.sync.aligned.all", VOID, literal(I32, 0))
+            case "cluster":
+                code.intrinsic("nvvm.barrier.cluster.arrive", VOID)
+                code.intrinsic("nvvm.barrier.cluster.wait", VOID)
+
+    def _send(self, op: lane.Send) -> None:
+        code, bits = self.code, 8 * op.value.elem.size
+        local = code.convert("ptrtoint", self.address(op.place), "i32")
+        mapping = "mapa.shared::cluster.u32 $0, $1, $2;"
+        remote = code.asm(I32, mapping, "=r,r,r", local, self.operand(op.peer))
+        word = representation.to_word(code, self.operand(op.value), max(32, bits))
+        text, constraints = f"st.shared::cluster.u{bits} [$0], $1;", "r,l" if bits == 64 else "r,r"
+        code.asm(VOID, text, constraints, remote, word, pure=False)
+
+    def _print(self, parts: Sequence[str | Value]) -> None:
+        code = self.code
+        values = [(k, part) for k, part in enumerate(parts) if isinstance(part, Value)]
+        end = values[_MAX_PRINTED][0] if len(values) > _MAX_PRINTED else len(parts)
+        args = [printing.argument(code, self.operand(v), v.elem) for _, v in values[:_MAX_PRINTED]]
+        template = printing.string(code, printing.template(parts[:end]))
+        code.module.add("declare i32 @vprintf(ptr, ptr)")
+        code.call(I32, "@vprintf", template, self.words(args))
+        if parts[end:]:
+            self._print(parts[end:])
