@@ -207,6 +207,15 @@ def _leading_zeros(a: Array) -> Array:
     return _popcount(~a)
 
 
+def _flushing(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """An approximate instruction takes and gives zeros in place of subnormals."""
+
+    def flushed(a: Array) -> Array:
+        return np.where(np.abs(a) < np.finfo(a.dtype).tiny, a * 0, a)
+
+    return lambda a: flushed(function(flushed(a)))
+
+
 _MEANINGS: dict[Opcode, Callable[..., Array]] = {
     Opcode.ADD: np.add,
     Opcode.SUB: np.subtract,
@@ -241,11 +250,11 @@ _MEANINGS: dict[Opcode, Callable[..., Array]] = {
     Opcode.LE: np.less_equal,
     Opcode.IN_RANGE: lambda a, b: (a >= 0) & (a < b),
     Opcode.SELECT: np.where,
-    Opcode.APPROX_EXP2: np.exp2,
-    Opcode.APPROX_LOG2: np.log2,
-    Opcode.APPROX_SIN: np.sin,
-    Opcode.APPROX_COS: np.cos,
+    Opcode.APPROX_EXP2: _flushing(np.exp2),
+    Opcode.APPROX_LOG2: _flushing(np.log2),
+    Opcode.APPROX_SIN: _flushing(np.sin),
+    Opcode.APPROX_COS: _flushing(np.cos),
     Opcode.APPROX_TANH: np.tanh,
-    Opcode.APPROX_RCP: np.reciprocal,
-    Opcode.APPROX_RSQRT: lambda a: 1 / np.sqrt(a),
+    Opcode.APPROX_RCP: _flushing(np.reciprocal),
+    Opcode.APPROX_RSQRT: _flushing(lambda a: 1 / np.sqrt(a)),
 }
