@@ -44,8 +44,12 @@ def wait_for(device: str) -> None:
 def _on_cpu(call: Call, budget: float) -> float:
     time.sleep(SPIN_SECONDS)
     timer = timeit.Timer(call)
-    # Warming up also grows the heap, so that no sample pays for page faults.
-    estimate = min(timer.repeat(2, 1))
+    # Warming up grows the heap, and lets the system spread the woken threads over the cores.
+    warm_up = [timer.timeit(1)]
+    deadline = time.perf_counter() + budget / 2
+    while time.perf_counter() < deadline:
+        warm_up.append(timer.timeit(1))
+    estimate = min(warm_up)
     # A side that takes longer than the budget for one call is in no close race.
     count = 3 if estimate > budget else max(LEAST_SAMPLES, int(budget / estimate))
     return statistics.median(timer.repeat(count, 1))
