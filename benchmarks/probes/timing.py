@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 import timeit
@@ -15,6 +16,9 @@ Call = Callable[[], object]
 LEAST_SAMPLES = 5
 MOST_QUEUED = 50
 """With several launches in each call, more might overflow the GPU's queue."""
+DISTURBED = 1.5
+"""A median this far above the fastest call is taken again. One busy core can stall OpenMP."""
+MOST_ROUNDS = 3
 GPU_HERTZ = 2e9
 SPIN_SECONDS = 0.04
 """Long enough for the spinning workers of the side before to fall asleep."""
@@ -52,7 +56,12 @@ def _on_cpu(call: Call, budget: float) -> float:
     estimate = min(warm_up)
     # A side that takes longer than the budget for one call is in no close race.
     count = 3 if estimate > budget else max(LEAST_SAMPLES, int(budget / estimate))
-    return statistics.median(timer.repeat(count, 1))
+    medians: list[float] = []
+    while len(medians) < MOST_ROUNDS and min(medians, default=math.inf) > DISTURBED * estimate:
+        samples = timer.repeat(count, 1)
+        estimate = min(estimate, *samples)
+        medians.append(statistics.median(samples))
+    return min(medians)
 
 
 def _on_gpu(call: Call, budget: float) -> float:
