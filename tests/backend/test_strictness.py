@@ -1,0 +1,139 @@
+"""The simulator refuses each thing that a GPU leaves undefined, and accepts its near miss."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from backend.rig import Rig, i64
+
+from klc.compiler import lane
+from klc.lang.elements import Elem
+from klc.lang.errors import InternalError
+from klc.lang.ir.ops import Opcode
+from klc.lang.ir.values import TRUE, Value, constant
+from klc.runtime.sim import simulate
+
+WARP = constant(Elem.U32, -1)
+
+
+@pytest.fixture
+def rig():
+    return Rig("sim", threads=64)
+
+
+def refuses(rig, reason, blocks=1):
+    with pytest.raises(InternalError, match=reason):
+        rig.run(blocks)
+
+
+@pytest.mark.parametrize("space", ["shared", "global"])
+@pytest.mark.parametrize("order", ["write read", "read write", "write write", "update read"])
+@pytest.mark.parametrize(
+    ("barrier", "distance", "is_safe"),
+    [
+        (None, 0, True),
+        (None, 1, False),
+        ("warp", 1, True),
+        ("warp", 32, False),
+        ("block", 32, True),
+    ],
+)
+def test_accesses_by_two_threads_need_a_barrier(rig, space, order, barrier, distance, is_safe):
+    memory = lane.Shared("tile", 512) if space == "shared" else rig.area(np.zeros(64, np.int64))
+
+    def access(kind, index):
+        if kind == "read":
+            rig.read(memory, Elem.I64, index)
+        elif kind == "write":
+            rig.write(memory, index, index)
+        else:
+            rig.make(lane.Update, Elem.I64, "add", rig.place(memory, Elem.I64, index), (index,))
+
+    first, second = order.split()
+    access(first, rig.worker)
+    if barrier:
+        rig.emit(lane.Barrier(barrier, WARP))
+    access(second, rig.compute(Opcode.XOR, rig.worker, i64(distance)))
+    if is_safe:
+        assert rig.run() is None
+    else:
+        refuses(rig, f"the {first} by thread .* from the {second} by")
+
+
+@pytest.mark.parametrize("writer", [0, 30, 63])
+def test_a_write_races_with_any_other_reader(rig, writer):
+    shared = lane.Shared("total", 8)
+    rig.read(shared, Elem.I64, 0)
+    rig.branch(
+        rig.compute(Opcode.EQ, rig.worker, i64(writer)), lambda: rig.write(shared, 0, i64(1))
+    )
+    refuses(rig, "races")
+
+
+def test_one_write_can_race_with_itself(rig):
+    rig.write(lane.Shared("total", 8), 0, rig.worker)
+    refuses(rig, "races")
+
+
+def test_no_barrier_orders_two_blocks(rig):
+    rig.emit(lane.Barrier("block"))
+    rig.write(rig.area(np.zeros(64, np.int64)), rig.worker, rig.number)
+    refuses(rig, "block 1 .* block 0", blocks=2)
+
+
+@pytest.mark.parametrize(
+    "space", [lane.Shared("s", 504), lane.Private("p", 504), lane.Table("t", Elem.I64, (0,) * 63)]
+)
+def test_bounds(rig, space):
+    rig.read(space, Elem.I64, rig.worker)
+    refuses(rig, "spans bytes 0 to 512, outside 0 to 504")
+
+
+def test_alignment(rig):
+    place = lane.Place(rig.area(np.zeros(8, np.int32)).memory, i64(8), i64(4), 16)
+    rig.make(lane.Read, Elem.I32, place, lanes=4)
+    refuses(rig, "not aligned to 16")
+
+
+def test_read_only_memory(rig):
+    rig.write(rig.area(np.zeros(64, np.int64), read_only=True), rig.worker, rig.worker)
+    refuses(rig, "read-only")
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lane.Barrier("block"),
+        lane.Barrier("warp", WARP),
+        lane.Ballot(Value(Elem.U32), TRUE, WARP),
+        lane.Shuffle(Value(Elem.BOOL), TRUE, constant(Elem.I32, 0), WARP),
+    ],
+)
+def test_every_member_must_arrive(rig, op):
+    rig.branch(rig.compute(Opcode.LT, rig.worker, i64(40)), lambda: rig.emit(op))
+    refuses(rig, "does not reach")
+
+
+def test_a_send_needs_its_peer_to_have_begun():
+    rig = Rig("sim", cluster=2)
+    place = rig.place(lane.Shared("inbox", 16), Elem.I64, rig.number)
+    rig.emit(lane.Send(place, rig.number, constant(Elem.I32, 0)))
+    refuses(rig, "may not have begun", blocks=2)
+
+
+@pytest.mark.parametrize("space", [lane.Shared("s", 4), lane.Private("p", 4)])
+def test_unset_memory_is_poison(rig, space):
+    seen = rig.area(np.zeros(64, np.float32))
+    rig.write(seen, rig.worker, rig.read(space, Elem.F32, 0))
+    rig.run()
+    assert np.isnan(seen.array).all()
+
+
+@pytest.mark.parametrize(("size", "is_released"), [(504, False), (512, True)])
+def test_scratch_has_bounds_and_an_end(rig, size, is_released):
+    rig.write(rig.area(np.empty(0)), rig.worker, rig.worker)
+    plan = rig.plan()
+    (arena,) = plan.inputs
+    host = (lane.Reserve(arena, i64(size)), *[lane.Release()] * is_released, *plan.body)
+    with pytest.raises(InternalError, match="outside"):
+        simulate(replace(plan, inputs=(), body=host), {})
