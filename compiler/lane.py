@@ -75,6 +75,8 @@ class Place(Record):
     stride: Value
     align: int
     """Divides the address of the lowest of adjacent lanes; otherwise, that of each lane."""
+    unordered: bool = False
+    """Other workers may touch it at the same time."""
 
 
 @dataclass(frozen=True, eq=False)

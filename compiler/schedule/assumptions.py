@@ -1,0 +1,151 @@
+"""The scheduler's only window on the call that it is tuning for.
+
+Each answer is recorded as a guard, so code is specialised on exactly what was asked: a range of
+sizes, a stride pattern, an alignment. Of a slot with no example, nothing is ever claimed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import reduce
+
+from klc.lang.elements import Elem, Number
+from klc.lang.formula import Formula, evaluate
+from klc.lang.ir.facts import Facts
+from klc.lang.ir.ops import Opcode
+from klc.lang.ir.poly import Atom, Poly, Quotient
+from klc.lang.ir.values import Value
+
+
+class Assumptions:
+    def __init__(self, example: Mapping[str, Number]) -> None:
+        self.inputs: dict[Value, None] = {}
+        """The value of each slot, which bears the slot's name."""
+        self.needs: dict[Formula, None] = {}
+        self.prefers: dict[Formula, None] = {}
+        self.facts = Facts()
+        """What holds throughout the kernel."""
+        self._example = example
+        self._nonnegative: list[Poly] = []
+        self._multiples: dict[Value, int] = {}
+
+    def slot(self, value: Value) -> Value:
+        self.inputs[value] = None
+        return value
+
+    # Questions whose answers only steer a choice
+
+    def is_known(self, poly: Poly) -> bool:
+        """Whether the slots alone decide it."""
+        return self._formula(poly) is not None
+
+    def at_most(self, poly: Poly, limit: int) -> bool:
+        return self._compare(poly, limit) is True
+
+    def exceeds(self, poly: Poly, limit: int) -> bool:
+        return self._compare(poly, limit) is False
+
+    def magnitude(self, poly: Poly, classes: Iterable[int]) -> int | None:
+        """The first of the ascending `classes` that holds it."""
+        return next((limit for limit in classes if self.at_most(poly, limit)), None)
+
+    # Questions whose answers the code may rely on
+
+    def bound(self, poly: Poly, classes: Iterable[int]) -> int | None:
+        """Like `magnitude`, but the class becomes a fact, at both its ends."""
+        below = None
+        for limit in classes:
+            if self.at_most(poly, limit):
+                self._rely(limit - poly)
+                if below is not None and self.exceeds(poly, below):
+                    self._rely(poly - below - 1)
+                return limit
+            below = limit
+        return None
+
+    def equal(self, left: Poly, right: Poly) -> bool:
+        a, b = self._formula(left), self._formula(right)
+        if a is None or b is None:
+            return False
+        holds = bool(evaluate(("==", a, b), self._example))
+        (self.needs if holds else self.prefers)["==" if holds else "!=", a, b] = None
+        return holds
+
+    def learn_divisor(self, value: Value, greatest: int) -> None:
+        """Makes a fact of the largest power of two, up to `greatest`, that divides a slot."""
+        if value not in self.inputs or value.name not in self._example:
+            return
+        divisor = math.gcd(int(self._example[value.name]), greatest)
+        if divisor < greatest:
+            self.prefers["!=", ("%", value.name, 2 * divisor), 0] = None
+        if divisor > self._multiples.get(value, 1):
+            self.needs["==", ("%", value.name, divisor), 0] = None
+            self.promise_divisor(value, divisor)
+
+    def promise_divisor(self, value: Value, divisor: int) -> None:
+        """Makes a fact of what every caller guarantees."""
+        self._multiples[value] = divisor
+        self.facts.assume_multiple(value, divisor)
+
+    def teach(self, facts: Facts) -> None:
+        """Adds all that has been relied on so far to the facts of some builder."""
+        for poly in self._nonnegative:
+            facts.assume_nonnegative(poly)
+        for value, divisor in self._multiples.items():
+            facts.assume_multiple(value, divisor)
+
+    def _compare(self, poly: Poly, limit: int) -> bool | None:
+        """Whether `poly <= limit`, or None if that is not known."""
+        least, greatest = self.facts.interval(poly)
+        if greatest <= limit or least > limit:
+            return greatest <= limit
+        formula = self._formula(poly)
+        if formula is None:
+            return None
+        holds = evaluate(formula, self._example) <= limit
+        self.prefers[("<=", formula, limit) if holds else ("<", limit, formula)] = None
+        return holds
+
+    def _rely(self, nonnegative: Poly) -> None:
+        formula = self._formula(nonnegative)
+        if formula is not None and not self.facts.nonnegative(nonnegative):
+            self.needs["<=", 0, formula] = None
+            self._nonnegative.append(nonnegative)
+            self.facts.assume_nonnegative(nonnegative)
+
+    def _formula(self, poly: Poly) -> Formula | None:
+        """`poly` in terms of slots that have examples, if it depends on nothing else."""
+        terms: list[Formula] = []
+        for monomial, scale in poly.terms.items():
+            factors: list[Formula] = [] if scale == 1 and monomial else [scale]
+            for atom in monomial:
+                if (factor := self._atom_formula(atom)) is None:
+                    return None
+                factors.append(factor)
+            terms.append(reduce(lambda a, b: ("*", a, b), factors))
+        return reduce(lambda a, b: ("+", a, b), terms) if terms else 0
+
+    def _atom_formula(self, atom: Atom) -> Formula | None:
+        if isinstance(atom, Quotient):
+            name, operands = "//", [atom.numerator, atom.denominator]
+        elif atom in self.inputs:
+            is_known = atom.name in self._example and atom.elem.is_int and atom.elem is not Elem.U64
+            return atom.name if is_known else None
+        elif atom.definition and atom.definition.opcode is Opcode.CAST:
+            source = atom.definition.args[0]
+            return self._atom_formula(source) if source in self.inputs else None
+        elif atom.definition and atom.definition.opcode in (Opcode.MIN, Opcode.MAX):
+            name, operands = atom.definition.opcode.value, [*map(Poly.of, atom.definition.args)]
+        else:
+            return None
+        left, right = map(self._formula, operands)
+        return None if left is None or right is None else (name, left, right)
+
+
+def powers_of_two(least: int, greatest: int) -> list[int]:
+    return [1 << bit for bit in range(least.bit_length() - 1, greatest.bit_length())]
+
+
+def round_up_to_power_of_two(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()

@@ -1,0 +1,70 @@
+"""Layouts for a CPU: one thread a group, and explicit vectors along each lane loop."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.layout import Layout, Peel, Spread
+from klc.compiler.schedule.loops import is_ordered, reductions, touches, uses_planes
+from klc.compiler.schedule.reuse import keep_rows
+from klc.compiler.schedule.widths import CACHE_LINE, adjacent_accesses, lane_width
+from klc.lang.ir.ops import Forall, Load, Store
+from klc.lang.ir.poly import ZERO, Poly, product
+from klc.lang.ir.traverse import defined_in, find
+from klc.lang.ir.values import Buffer, Dimension
+
+_KEPT_ROW = 1 << 18
+"""A longer row would leave the cache, and is computed again instead."""
+_STREAMED_BYTES = 24 << 20
+"""A larger output will have left the caches before anyone reads it, so it bypasses them."""
+_WORTH_PEELING = 1024
+
+
+def cpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
+    def fits(length: Poly) -> bool:
+        assumptions = context.assumptions
+        is_shape = all(isinstance(value, Dimension) for value in length.values())
+        return assumptions.at_most(length, _KEPT_ROW) or (
+            is_shape and not assumptions.is_known(length)
+        )
+
+    grid = replace(grid, body=keep_rows(grid.body, fits, keep_loads=False))
+    read = {access.buffer for access in touches(grid.body) if not isinstance(access, Store)}
+    return grid, Layout({loop: _spread(loop, read, context) for loop in find(grid.body, Forall)})
+
+
+def _spread(loop: Forall, read: set[Buffer], context: Context) -> Spread:
+    geometry, assumptions = context.geometry, context.assumptions
+    width, index, local = lane_width(loop, context), loop.indices[-1], defined_in(loop.body)
+    stores = [
+        access
+        for access in adjacent_accesses(loop, context)
+        if access in loop.body
+        and not isinstance(access, Load)
+        and access.buffer in geometry.addresses
+        and access.buffer not in read
+        and geometry.step(access, index) == access.buffer.elem.size
+        and local.isdisjoint(geometry.offset(access).values())
+        and (
+            access.access.cache == "streaming"
+            or assumptions.exceeds(
+                product(access.buffer.shape) * access.buffer.elem.size, _STREAMED_BYTES
+            )
+        )
+    ]
+    if not stores:
+        return Spread(width)
+    first, size = stores[0], stores[0].buffer.elem.size
+    for store in stores:
+        geometry.learn_alignment(store, CACHE_LINE)
+    start = Poly.of(geometry.addresses[first.buffer]) + geometry.offset(first).at({index: ZERO})
+    streamed = frozenset(store.buffer for store in stores)
+    if assumptions.facts.divisor(start) % CACHE_LINE == 0:
+        return Spread(width, streamed=streamed)
+    # Peeling by the address would let the address decide the order of a reduction.
+    may_peel = not (reductions(loop) or is_ordered(loop) or uses_planes(loop))
+    is_long = not assumptions.at_most(loop.extents[-1] * size, _WORTH_PEELING)
+    if may_peel and is_long and assumptions.facts.divisor(start) % size == 0:
+        return Spread(width, peel=Peel(start, size), streamed=streamed)
+    return Spread(width)

@@ -1,0 +1,87 @@
+"""Spreads each device-scope `Forall` over the device, by rewriting tensor IR.
+
+Afterwards there are two kinds of `Forall`. A *grid* (`construct == "parallel"`) stands in device
+scope, gives each iteration to a group, and reduces into nothing outside it. A *lane loop* (any
+other) holds no `Forall`, and spreads its last axis over the lanes of one group: the grid's, or
+in device scope a single group of its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from klc.compiler.passes.dead_code import remove_dead_code
+from klc.compiler.schedule.assumptions import round_up_to_power_of_two
+from klc.compiler.schedule.chained_scan import chained_scan
+from klc.compiler.schedule.chunks import chunk, chunk_size
+from klc.compiler.schedule.columns import split_columns
+from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.loops import is_ordered, ordered_step, reductions, replace_loops
+from klc.compiler.schedule.mapping import flatten_nest, group_body, lane_loop, wants_groups
+from klc.compiler.schedule.partials import run_grid
+from klc.compiler.schedule.private_atomics import small_atomics, with_private_copies
+from klc.compiler.schedule.serialise import in_order
+from klc.compiler.schedule.staging import stage_crosswise_loads
+from klc.compiler.schedule.tensor_reductions import privatise_tensors
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Block, Forall, If, Prefix, While
+from klc.lang.ir.poly import product
+from klc.lang.ir.traverse import contains, find, walk
+
+_FEW_GROUPS = 8
+_LONG_ROW = {False: 1 << 18, True: 1 << 21}
+"""A few rows this long are better taken in turn by all of a CPU (False) or a GPU (True)."""
+
+
+def distribute(block: Block, context: Context) -> Block:
+    return remove_dead_code(_spread(privatise_tensors(block, context), context))
+
+
+def _spread(block: Block, context: Context, may_split: int = 3) -> Block:
+    return replace_loops(block, lambda loop: _launches(flatten_nest(loop), context, may_split))
+
+
+def _launches(loop: Forall, context: Context, may_split: int) -> Block:
+    builder = Builder()
+    if wants_groups(loop, context):
+        if is_ordered(loop) or _has_few_long_rows(loop, context):
+            return _spread(in_order(loop, context), context)
+        grid = replace(loop, body=group_body(loop, context), construct="parallel")
+        folds = run_grid(builder, grid)
+        return (*builder.ops, *_spread(tuple(folds), context))
+    if may_split and (stages := split_columns(loop, context)) is not None:
+        return _spread(privatise_tensors(stages, context), context, may_split - 1)
+    loop = lane_loop(loop, context)
+    size, total = chunk_size(loop, context), product(loop.extents)
+    saves_launch = total.constant is not None or bool(reductions(loop)) or is_ordered(loop)
+    if saves_launch and context.assumptions.at_most(total, size):
+        return (loop,)
+    if isinstance(ordered_step(loop), Prefix):
+        clear, grid = chained_scan(builder, loop, size, context)
+        return (*builder.ops, *_spread((clear,), context), grid)
+    folds = run_grid(builder, _grid(builder, loop, size, context))
+    return (*builder.ops, *(lane_loop(fold, context) for fold in folds))
+
+
+def _grid(builder: Builder, loop: Forall, size: int, context: Context) -> Forall:
+    if (staged := stage_crosswise_loads(loop, context)) is not None:
+        return staged
+    updates, worthwhile = small_atomics(loop, context)
+    if not updates or context.assumptions.at_most(product(loop.extents), worthwhile):
+        return chunk(builder, loop, size, context)
+    size = round_up_to_power_of_two(max(16 * size, worthwhile))
+    return with_private_copies(chunk(builder, loop, size, context), updates, context)
+
+
+def _has_few_long_rows(loop: Forall, context: Context) -> bool:
+    """Loops under a condition are left to groups: in device scope the host might have to wait."""
+    assumptions, long = context.assumptions, _LONG_ROW[context.target.is_gpu]
+    inner = find(loop.body, Forall)
+    return (
+        assumptions.at_most(product(loop.extents), _FEW_GROUPS)
+        and any(assumptions.exceeds(product(each.extents), long) for each in inner)
+        and all(assumptions.is_known(extent) for each in inner for extent in each.extents)
+        and not any(
+            isinstance(op, If | While) and contains((op,), Forall) for op in walk(loop.body)
+        )
+    )

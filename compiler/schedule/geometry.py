@@ -1,0 +1,77 @@
+"""Where the elements of each buffer lie, as polynomials in bytes."""
+
+from __future__ import annotations
+
+from klc.compiler.schedule.assumptions import Assumptions
+from klc.compiler.schedule.loops import Touch
+from klc.compiler.targets import Target
+from klc.lang.elements import Elem
+from klc.lang.ir.ops import Index, Kernel
+from klc.lang.ir.poly import ZERO, Poly
+from klc.lang.ir.values import Buffer, Value
+
+SCRATCH_ALIGNMENT = 64
+
+
+def packed_strides(shape: Index, element_size: int) -> Index:
+    strides = [Poly.of(element_size)]
+    for extent in reversed(shape[1:]):
+        strides.append(strides[-1] * extent)
+    return tuple(reversed(strides)) if shape else ()
+
+
+def dot(index: Index, strides: Index) -> Poly:
+    return sum((a * b for a, b in zip(index, strides, strict=True)), ZERO)
+
+
+class Geometry:
+    """A stride that the example shows to be packed, one element or zero is known as such."""
+
+    def __init__(self, kernel: Kernel, target: Target, assumptions: Assumptions) -> None:
+        self.addresses: dict[Buffer, Value] = {}
+        """Of the caller's tensors."""
+        self._assumptions = assumptions
+        self._on_gpu = target.is_gpu
+        self._strides: dict[Buffer, Index] = {}
+        for buffer in (*kernel.parameters, *kernel.results):
+            if isinstance(buffer, Buffer):
+                self.addresses[buffer] = self._slot(buffer, "data")
+                packed = packed_strides(buffer.shape, buffer.elem.size)
+                self._strides[buffer] = tuple(
+                    self._stride(buffer, axis, stride) for axis, stride in enumerate(packed)
+                )
+
+    def strides(self, buffer: Buffer) -> Index:
+        return self._strides.get(buffer) or packed_strides(buffer.shape, buffer.elem.size)
+
+    def offset(self, access: Touch) -> Poly:
+        return dot(access.index, self.strides(access.buffer))
+
+    def step(self, access: Touch, index: Value) -> Poly | None:
+        """The bytes between the accesses of neighbouring iterations, if that never changes."""
+        return self.offset(access).slope(index)
+
+    def is_adjacent(self, access: Touch, index: Value) -> bool:
+        size = access.buffer.elem.size
+        return self.step(access, index) in (Poly.of(size), Poly.of(-size))
+
+    def learn_alignment(self, access: Touch, greatest: int) -> None:
+        """Specialises on how well the address, strides and extents behind `access` are aligned."""
+        if access.buffer in self.addresses:
+            self._assumptions.learn_divisor(self.addresses[access.buffer], greatest)
+        for monomial, scale in self.offset(access).terms.items():
+            for atom in monomial:
+                if isinstance(atom, Value):
+                    missing = greatest // min(scale & -scale, greatest)
+                    self._assumptions.learn_divisor(atom, missing)
+
+    def _slot(self, buffer: Buffer, part: str) -> Value:
+        value = self._assumptions.slot(Value(Elem.I64, f"{buffer.name}.{part}"))
+        if self._on_gpu:
+            self._assumptions.promise_divisor(value, buffer.elem.size)
+        return value
+
+    def _stride(self, buffer: Buffer, axis: int, packed: Poly) -> Poly:
+        stride = Poly.of(self._slot(buffer, str(axis)))
+        patterns = dict.fromkeys([packed, Poly.of(buffer.elem.size), ZERO])
+        return next((known for known in patterns if self._assumptions.equal(stride, known)), stride)

@@ -1,0 +1,241 @@
+"""Layouts for a GPU: part of a warp, a block or a cluster for each group, by the size of its rows.
+
+Nothing here depends on an address if the launch combines values, since that would let addresses
+change the bits of a result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from klc.compiler.passes.cost import cost
+from klc.compiler.schedule.assumptions import powers_of_two, round_up_to_power_of_two
+from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.layout import Layout, Peel, Spread
+from klc.compiler.schedule.loops import Touch, is_ordered, reductions, touches, uses_planes
+from klc.compiler.schedule.reuse import keep_rows
+from klc.compiler.schedule.team import WARP
+from klc.compiler.schedule.widths import BLOCK_THREADS, adjacent_accesses, lane_width
+from klc.lang.ir.ops import Allocate, Atomic, Check, Forall, Load, Print
+from klc.lang.ir.poly import ZERO, Poly, product
+from klc.lang.ir.traverse import contains, defined_in, find
+from klc.lang.ir.values import Buffer
+
+_LARGEST_BLOCK = 1024
+_LARGEST_CLUSTER = 8
+_SHARED_BLOCK = 128
+"""The size of a block whose groups are no larger than a warp."""
+_REGISTER_BYTES = 160
+"""How much of its rows one thread holds."""
+_MOST_STEPS = 10
+_FEW_GROUPS = 64
+"""So few groups cannot fill the device unless each is as large as it can be."""
+_CHEAP = 64
+
+
+def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
+    most = _most_threads(grid, context) if not contains(grid.body, Allocate) else _LARGEST_BLOCK
+    longest = most * _REGISTER_BYTES // 4 * 4 // 5
+    kept = keep_rows(grid.body, lambda n: context.assumptions.at_most(n, longest), keep_loads=True)
+    grid = replace(grid, body=kept)
+    families = _families(grid, context)
+    combines = any(reductions(loop) or is_ordered(loop) for loop in find(kept, Forall))
+    for family in families:
+        family.align(grid, by_address=not combines)
+    is_few = context.assumptions.at_most(product(grid.extents), _FEW_GROUPS)
+    threads = max((family.threads_wanted(most, is_few) for family in families), default=1)
+    spreads: dict[Forall, Spread] = {}
+    registers: dict[Buffer, Spread] = {}
+    for family in families:
+        spread = family.spread(threads)
+        spreads.update(dict.fromkeys(family.loops, spread))
+        if spread.steps is not None:
+            registers.update(dict.fromkeys(family.tiles, spread))
+    cluster = (
+        min(max(threads // BLOCK_THREADS, 1), _LARGEST_CLUSTER) if most > _LARGEST_BLOCK else 1
+    )
+    is_alone = threads > WARP or product(grid.extents) == 1
+    groups = 1 if is_alone else _SHARED_BLOCK // threads
+    return grid, Layout(spreads, threads, cluster, groups, registers)
+
+
+def _most_threads(grid: Forall, context: Context) -> int:
+    """A cluster only combines and meets, and no block of one may stop before the others."""
+    loops = find(grid.body, Forall)
+    inside = {op for loop in loops for op in touches(loop.body)}
+    is_simple = (
+        context.target.has_clusters
+        and not any(is_ordered(loop) or contains(loop.body, Check) for loop in loops)
+        and not any(
+            isinstance(op, Atomic) or op.access.unordered
+            for op in touches(grid.body)
+            if op not in inside
+        )
+    )
+    return _LARGEST_BLOCK // 2 * _LARGEST_CLUSTER if is_simple else _LARGEST_BLOCK
+
+
+def _families(grid: Forall, context: Context) -> list[_Family]:
+    by_extent: dict[object, list[Forall]] = defaultdict(list)
+    for loop in find(grid.body, Forall):
+        is_row = len(loop.extents) == 1 and not uses_planes(loop)
+        by_extent[(loop.extents, loop.simd) if is_row else loop].append(loop)
+    uses: dict[Buffer, list[Touch]] = defaultdict(list)
+    for access in touches(grid.body):
+        uses[access.buffer].append(access)
+    tiles = [op.buffer for op in find(grid.body, Allocate)]
+    families = []
+    for loops in by_extent.values():
+        own = {
+            access
+            for loop in loops
+            for access in touches(loop.body)
+            if access.index == (Poly.of(loop.indices[0]),)
+            and access.buffer.shape == loop.extents
+            and not isinstance(access, Atomic)
+        }
+        private = {op.buffer for loop in loops for op in find(loop.body, Allocate)}
+        held = [tile for tile in tiles if tile not in private and own.issuperset(uses[tile])]
+        width = max(lane_width(loop, context) for loop in loops)
+        families.append(_Family(context, loops, held, width))
+    return families
+
+
+@dataclass
+class _Family:
+    """Loops over one extent. They share a spread, so that tiles can pass in registers."""
+
+    context: Context
+    loops: list[Forall]
+    tiles: list[Buffer]
+    width: int
+    interleaved: bool = False
+    peel: Peel | None = None
+
+    def align(self, grid: Forall, by_address: bool) -> None:
+        """Chooses between narrower vectors, peeling and interleaving, if rows are not aligned."""
+        geometry, assumptions = self.context.geometry, self.context.assumptions
+        widest = self.context.target.vector_bytes
+        starts: list[tuple[Touch, Poly]] = []
+        for loop in self.loops:
+            for access in adjacent_accesses(loop, self.context):
+                geometry.learn_alignment(access, widest)
+                if access.buffer not in self.tiles:
+                    starts.append((access, geometry.offset(access).at({loop.indices[-1]: ZERO})))
+        for value in self._length.values():
+            assumptions.learn_divisor(value, self.width)
+
+        def aligned_lanes(access: Touch, start: Poly) -> int:
+            size = access.buffer.elem.size
+            if by_address and access.buffer in geometry.addresses:
+                start += Poly.of(geometry.addresses[access.buffer])
+            if all(geometry.step(access, loop.indices[-1]) != size for loop in self.loops):
+                start += size
+            divisor = math.gcd(assumptions.facts.divisor(start), widest)
+            return self.width if divisor >= min(widest, self.width * size) else divisor // size
+
+        in_memory = [pair for pair in starts if pair[0].buffer not in _tiles_of(grid)]
+        if not in_memory or self.loops[0].simd is not None:
+            return
+        access, start = min(in_memory, key=lambda pair: aligned_lanes(*pair))
+        lanes, size = aligned_lanes(access, start), access.buffer.elem.size
+        if lanes == self.width or any(map(is_ordered, self.loops)):
+            return
+        if lanes * size >= widest // 2 and lanes > 1:
+            self.width = lanes
+        elif self._may_peel(grid, start, size):
+            self.peel = Peel(start, size)
+        else:
+            self.interleaved = True
+
+    def threads_wanted(self, most: int, is_few: bool) -> int:
+        assumptions, loop = self.context.assumptions, self.loops[0]
+        combines = any(reductions(each) or is_ordered(each) for each in self.loops)
+        each = self._elements_held() if self.tiles or combines else self.width
+        if not self.tiles and not is_few:
+            most = BLOCK_THREADS
+        if is_few:
+            each = self.width * (4 if combines or self.tiles else 1)
+        choices = powers_of_two(1, most)
+        total = product(self._rows_bound()) * (self._length + self._slack)
+        size = assumptions.magnitude(total, [threads * each for threads in choices])
+        if size is not None:
+            threads = size // each
+        elif assumptions.exceeds(total, most * each):
+            threads = most
+        else:
+            follows_data = not all(value in assumptions.inputs for value in total.values())
+            is_unbounded = assumptions.facts.interval(total)[1] > 1 << 30
+            threads = WARP if follows_data and is_unbounded and not is_few else BLOCK_THREADS
+        # Fewer than four threads would use only part of each line that they ask for.
+        few = assumptions.magnitude(total, [self.width, 2 * self.width]) if threads < 4 else None
+        return max(threads, few // self.width if few else 4, WARP if uses_planes(loop) else 1)
+
+    def spread(self, threads: int) -> Spread:
+        assumptions, loop, length = self.context.assumptions, self.loops[0], self._length
+        columns = threads
+        if len(loop.extents) > 1:
+            least = WARP if uses_planes(loop) else 1
+            classes = [count * self.width for count in powers_of_two(least, threads)]
+            columns = (assumptions.magnitude(length, classes) or classes[-1]) // self.width
+        span = columns * self.width
+        is_cheap = all(cost(each.body) <= _CHEAP for each in self.loops)
+        most_steps = 1
+        if self.tiles:
+            most_steps = max(_MOST_STEPS, self._elements_held() // self.width)
+        elif is_cheap and not any(contains(each.body, Print, Atomic) for each in self.loops):
+            most_steps = 4
+        bound = assumptions.bound(length + self._slack, range(span, span * most_steps + 1, span))
+        loads = any(contains(each.body, Load) for each in self.loops)
+        unroll = 4 if is_cheap and loads and not any(map(is_ordered, self.loops)) else 1
+        steps = None if bound is None else bound // span
+        return Spread(self.width, columns, steps, unroll, self.interleaved, self.peel)
+
+    @property
+    def _length(self) -> Poly:
+        return self.loops[0].extents[-1]
+
+    @property
+    def _slack(self) -> int:
+        return self.width - 1 if self.peel else 0
+
+    def _rows_bound(self) -> list[Poly]:
+        """The outer extents, with a constant in place of any that a chunk has cut."""
+        interval = self.context.assumptions.facts.interval
+        return [
+            Poly.of(round_up_to_power_of_two(high))
+            if (high := interval(rows)[1]) < 1 << 20
+            else rows
+            for rows in self.loops[0].extents[:-1]
+        ]
+
+    def _elements_held(self) -> int:
+        """How many iterations a thread can take, given the tiles that are live at once."""
+        users = {
+            tile: [
+                at
+                for at, loop in enumerate(self.loops)
+                if any(access.buffer is tile for access in touches(loop.body))
+            ]
+            for tile in self.tiles
+        }
+        live = [
+            sum(tile.elem.size for tile, at in users.items() if at and at[0] < gap <= at[-1])
+            for gap in range(len(self.loops))
+        ]
+        return max(_REGISTER_BYTES // max(4, *live) // self.width, 1) * self.width
+
+    def _may_peel(self, grid: Forall, start: Poly, size: int) -> bool:
+        """Peeling costs a vector for each row, and needs a start that every loop can compute."""
+        return (
+            len(self.loops[0].extents) == 1
+            and self.width * size == self.context.target.vector_bytes
+            and defined_in(grid.body).isdisjoint(start.values())
+            and self.context.assumptions.exceeds(self._length, 64 * self.width)
+        )
+
+
+def _tiles_of(grid: Forall) -> set[Buffer]:
+    return {op.buffer for op in find(grid.body, Allocate)}

@@ -1,0 +1,58 @@
+"""A layout: how the iterations of a grid and of its lane loops fall on threads and lanes.
+
+The last axis of a lane loop is cut into steps. In each, `columns` threads take `width` iterations
+apiece; a group's other threads take other rows. A CPU's group is a single thread.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from klc.compiler.schedule.loops import Touch
+from klc.lang.ir.ops import Forall
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import Buffer
+
+
+@dataclass(frozen=True)
+class Peel:
+    """Vectors start early, with the lanes before the row masked off, so that they are aligned."""
+
+    start: Poly
+    """The address or offset, in bytes, that the first iteration touches."""
+    size: int
+    """Of an element there."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    width: int
+    columns: int = 1
+    steps: int | None = None
+    """Enough steps for any row, if they are to be unrolled."""
+    unroll: int = 1
+    """Otherwise, how many steps each round of the loop takes."""
+    interleaved: bool = False
+    """A thread's iterations lie `columns` apart, so that narrow accesses still coalesce."""
+    peel: Peel | None = None
+    streamed: frozenset[Buffer] = frozenset()
+    """Buffers whose stores bypass the caches."""
+    prefetched: tuple[Touch, ...] = ()
+    """Loads of the next group, as this loop would subscript them, to start early."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    spreads: dict[Forall, Spread]
+    threads: int = 1
+    """In a group."""
+    cluster: int = 1
+    """Blocks in a group."""
+    groups: int = 1
+    """In a block."""
+    registers: dict[Buffer, Spread] = field(default_factory=dict)
+    """Tiles of which each thread holds just the elements that it visits."""
+
+    @property
+    def block_threads(self) -> int:
+        return self.threads // self.cluster * self.groups

@@ -1,0 +1,76 @@
+"""Questions about a `Forall` that several steps of scheduling ask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from klc.lang.ir.ops import (
+    Accumulate,
+    AccumulateAt,
+    Atomic,
+    Block,
+    Declare,
+    Forall,
+    Load,
+    Op,
+    Operator,
+    Plane,
+    Prefix,
+    Store,
+)
+from klc.lang.ir.traverse import blocks, contains, find, walk, with_blocks
+from klc.lang.ir.values import Cell
+
+Touch = Load | Store | Atomic | AccumulateAt
+
+
+def touches(block: Block) -> list[Touch]:
+    return [op for op in walk(block) if isinstance(op, Touch)]
+
+
+def reductions(loop: Forall) -> dict[tuple[Cell, ...], Operator]:
+    """The cells outside `loop` that it accumulates into, with their operators."""
+    own = {op.cell for op in find(loop.body, Declare)}
+    return {op.cells: op.operator for op in find(loop.body, Accumulate) if op.cells[0] not in own}
+
+
+def ordered_step(loop: Forall) -> Prefix | Accumulate | None:
+    """The scan, or the reduction that does not commute, for which `loop` keeps its order."""
+    for op in loop.body:
+        if isinstance(op, Prefix) or (isinstance(op, Accumulate) and not op.operator.commutative):
+            return op
+    return None
+
+
+def is_ordered(loop: Forall) -> bool:
+    return ordered_step(loop) is not None
+
+
+def uses_planes(loop: Forall) -> bool:
+    """Whether the last axis of `loop` is the one that plane operations work across."""
+    return loop.construct == "elementwise" and contains(loop.body, Plane)
+
+
+def is_pinned(loop: Forall) -> bool:
+    """Whether the source insists that iterations along the last axis are neighbouring lanes."""
+    return uses_planes(loop) or (loop.simd is not None and loop.construct != "parallel")
+
+
+def outermost_loops(block: Block) -> Iterator[Forall]:
+    for op in block:
+        if isinstance(op, Forall):
+            yield op
+        else:
+            for inner in blocks(op):
+                yield from outermost_loops(inner)
+
+
+def replace_loops(block: Block, change: Callable[[Forall], Block]) -> Block:
+    """`block` with each outermost `Forall` replaced."""
+    ops: list[Op] = []
+    for op in block:
+        if isinstance(op, Forall):
+            ops += change(op)
+        else:
+            ops.append(with_blocks(op, [replace_loops(inner, change) for inner in blocks(op)]))
+    return tuple(ops)

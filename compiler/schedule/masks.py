@@ -1,0 +1,144 @@
+"""Control flow for vectors: where lanes may disagree, a branch or a loop becomes a mask.
+
+A mask is never empty, because each masked region is skipped when no lane is in it. So whatever is
+the same for all lanes stays scalar, and runs unmasked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Set as AbstractSet
+from contextlib import contextmanager
+from functools import partial
+
+from klc.compiler.lane import Fail
+from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.scalars import ScalarLowering
+from klc.compiler.schedule.vectors import any_lane, lane_bits, pick, take
+from klc.lang.analysis.uniformity import varying
+from klc.lang.elements import Elem
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Check, Declare, For, If, Op, Opcode, Operator, Print, Set, While
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import TRUE, Cell, Value, constant
+
+
+class MaskedLowering(ScalarLowering):
+    def __init__(self, builder: Builder, context: Context, polls: bool, width: int) -> None:
+        super().__init__(builder, context, polls)
+        self.width = width
+        self.mask = TRUE
+        self.varying: AbstractSet[Value | Cell] = frozenset()
+        """What may differ between lanes, in the block being lowered."""
+        self._declared_under: dict[Cell, Value] = {}
+
+    def visit(self, op: Op) -> None:
+        builder = self.builder
+        match op:
+            case Declare():
+                lanes = self.width if op.cell in self.varying else 1
+                cell = builder.declare(self.mapped(op.initial), op.cell.name, lanes)
+                self.replacements[op.cell] = cell
+                self._declared_under[cell] = self.mask
+            case Set():
+                self.assign(self.mapped(op.cell), self.mapped(op.value))
+            case If() if (condition := self.mapped(op.condition)).lanes > 1:
+                otherwise = builder.compute(Opcode.NOT, condition)
+                self._where(condition, lambda: self.inline(op.then))
+                self._where(otherwise, lambda: self.inline(op.otherwise))
+            case Print():
+                self.each_lane(lambda lane: builder.emit(Print(self._parts(op, lane))))
+            case _:
+                super().visit(op)
+
+    def assign(self, cell: Cell, value: Value) -> None:
+        if cell.lanes > 1 and self._declared_under.get(cell, TRUE) is not self.mask:
+            value = self.builder.select(self.mask, value, self.builder.get(cell))
+        self.builder.set(cell, value)
+
+    def check(self, op: Check) -> None:
+        builder, condition = self.builder, self.mapped(op.condition)
+        if condition.lanes == 1 and all(value.lanes == 1 for value in self.mapped(op.values)):
+            super().check(op)
+            return
+
+        def report_first() -> None:
+            bits = lane_bits(builder, self.mask, self.width)
+            lane = builder.cast(builder.compute(Opcode.CTZ, bits), Elem.I32)
+            values = tuple(pick(builder, value, lane) for value in self.mapped(op.values))
+            builder.emit(Fail(self.context.site(op), values))
+
+        self._where(builder.compute(Opcode.NOT, condition), report_first)
+
+    def combine(
+        self, operator: Operator, left: Sequence[Value], right: Sequence[Value]
+    ) -> tuple[Value, ...]:
+        width = max(value.lanes for value in (*left, *right))
+        inner = MaskedLowering(self.builder, self.context, self.polls, width)
+        parameters = operator.left + operator.right
+        if width > 1:
+            inner.varying = varying(operator.body, parameters)
+        inner.bind(parameters, [*left, *right])
+        return inner.evaluate(operator.body, operator.results)
+
+    def loop(self, op: For | While) -> None:
+        builder = self.builder
+        if isinstance(op, While) and op.condition in self.varying:
+            self._until_all_leave(
+                lambda: self.evaluate(op.head, op.condition), lambda: self.inline(op.body)
+            )
+        elif isinstance(op, For) and not self.varying.isdisjoint([op.count, op.running]):
+            counter = builder.declare(constant(Elem.I64, 0), op.index.name)
+
+            def goes_on() -> Value:
+                index = self.replacements[op.index] = builder.get(counter)
+                builder.set(counter, builder.index(Poly.of(index) + 1))
+                running = builder.get(self.mapped(op.running)) if op.running else TRUE
+                return builder.all_of(
+                    builder.compute(Opcode.LT, index, self.mapped(op.count)), running
+                )
+
+            self._until_all_leave(goes_on, lambda: self.inline(op.body))
+        else:
+            self.copy(op)
+
+    def each_lane(self, write: Callable[[int], object]) -> None:
+        """Scalar code for each lane that is on, in order."""
+        for lane in range(self.width):
+            self.builder.branch(take(self.builder, self.mask, [lane]), partial(write, lane))
+
+    def _parts(self, op: Print, lane: int) -> tuple[str | Value, ...]:
+        return tuple(
+            part if isinstance(part, str) else take(self.builder, part, [lane])
+            for part in self.mapped(op.parts)
+        )
+
+    def _where(self, condition: Value, write: Callable[[], None]) -> None:
+        mask = self.builder.all_of(self.mask, condition)
+
+        def masked() -> None:
+            with self._masked(mask):
+                write()
+
+        self.builder.branch(any_lane(self.builder, mask), masked)
+
+    def _until_all_leave(self, head: Callable[[], Value], body: Callable[[], None]) -> None:
+        builder = self.builder
+        inside = builder.declare(self.mask, "inside", self.width)
+
+        def any_stays() -> Value:
+            with self._masked(builder.get(inside)):
+                builder.set(inside, builder.all_of(self.mask, head()))
+            return any_lane(builder, builder.get(inside))
+
+        def masked_body() -> None:
+            with self._masked(builder.get(inside)):
+                body()
+
+        builder.repeat(any_stays, masked_body)
+
+    @contextmanager
+    def _masked(self, mask: Value) -> Iterator[None]:
+        outer, self.mask = self.mask, mask if mask.lanes > 1 else TRUE
+        yield
+        self.mask = outer

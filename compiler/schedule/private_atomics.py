@@ -1,0 +1,76 @@
+"""Gives each group its own copy of a small atomic tensor, when no one reads the old values."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from klc.compiler.schedule.assumptions import powers_of_two
+from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.loops import touches
+from klc.compiler.schedule.partials import allocate
+from klc.lang.elements import Elem
+from klc.lang.ir.operators import builtin
+from klc.lang.ir.ops import Access, Allocate, Atomic, Forall, If, Opcode, Store
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.traverse import find, operands, walk
+from klc.lang.ir.values import Buffer, Value
+
+_COPY_BYTES = 32 * 1024
+_UPDATES_PER_ELEMENT = 64
+"""A copy must be cleared and folded back, so it pays only if it is updated this often."""
+_MERGEABLE = ("add", "and", "or", "xor", "min", "max")
+
+
+def small_atomics(loop: Forall, context: Context) -> tuple[list[Atomic], int]:
+    """An update of each tensor that is worth copying, and the chunk size at which it pays."""
+    used = {value for op in walk(loop.body) for value in operands(op)}
+    own = {op.buffer for op in find(loop.body, Allocate)}
+    accesses = touches(loop.body)
+    chosen, elements, room = [], 0, _COPY_BYTES
+    for buffer, first in {op.buffer: op for op in find(loop.body, Atomic)}.items():
+        is_blind = all(
+            isinstance(op, Atomic) and op.kind == first.kind and op.result not in used
+            for op in accesses
+            if op.buffer is buffer
+        )
+        if buffer in own or not is_blind or first.kind not in _MERGEABLE:
+            continue
+        size = _bounded_size(buffer, context)
+        if size is not None and size * buffer.elem.size <= room:
+            chosen.append(first)
+            elements, room = elements + size, room - size * buffer.elem.size
+    return chosen, elements * _UPDATES_PER_ELEMENT
+
+
+def with_private_copies(grid: Forall, updates: list[Atomic], context: Context) -> Forall:
+    copier = Rewriter()
+    builder = copier.builder
+    copies = []
+    for op in updates:
+        buffer, access = op.buffer, Access(op.access.span)
+        [identity] = builtin(Opcode(op.kind), buffer.elem).identity
+        copy = allocate(builder, buffer.name, buffer.elem, buffer.shape, access.span)
+        with builder.forall(buffer.shape, access.span, construct="elementwise") as indices:
+            builder.emit(Store(copy, tuple(map(Poly.of, indices)), identity, access))
+        copier.replacements[buffer] = copy
+        copies.append((op, copy, identity))
+        context.note(access.span, f"each group updates its own copy of `{buffer.name}`")
+    copier.inline(grid.body)
+    for op, copy, identity in copies:
+        with builder.forall(copy.shape, op.access.span, construct="elementwise", simd=1) as indices:
+            index = tuple(map(Poly.of, indices))
+            value = builder.load(copy, index, op.access)
+            merge = replace(op, result=Value(value.elem), index=index, args=(value,))
+            builder.emit(If(builder.compute(Opcode.NE, value, identity), (merge,)))
+    return replace(grid, body=tuple(builder.ops))
+
+
+def _bounded_size(buffer: Buffer, context: Context) -> int | None:
+    size = 1
+    for extent in buffer.shape:
+        classes = powers_of_two(16, _COPY_BYTES // Elem.I32.size)
+        if (bound := extent.constant or context.assumptions.bound(extent, classes)) is None:
+            return None
+        size *= bound
+    return size

@@ -1,0 +1,64 @@
+"""Where each buffer lives while a launch runs, and the `Place` of one of its elements."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from klc.compiler.lane import Global, Memory, Place
+from klc.compiler.schedule.geometry import dot
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Index
+from klc.lang.ir.poly import ZERO, Poly
+from klc.lang.ir.values import Value
+
+_LOCAL_ALIGNMENT = 16
+_GREATEST_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """An address, or an offset, that is a multiple of `alignment` by construction."""
+
+    position: Poly
+    alignment: int
+
+
+@dataclass(frozen=True)
+class Storage:
+    memory: Memory
+    strides: Index
+    origin: Poly = ZERO
+    """The bytes from the start of `memory` to the first element."""
+    is_private: bool = False
+    """No other thread can see it."""
+
+    def offset(self, index: Index) -> Poly:
+        return self.origin + dot(index, self.strides)
+
+
+def locate(
+    builder: Builder,
+    memory: Memory,
+    offset: Poly,
+    size: int,
+    lane: Value | None = None,
+    anchor: Anchor | None = None,
+) -> Place:
+    """The place of elements of `size` bytes. `lane` is the vector 0, 1, ... if there is one."""
+    stride, divisor = ZERO, builder.facts.divisor
+    if lane is not None and lane.lanes > 1:
+        slope, first = offset.split(lane)
+        if slope.lanes == first.lanes == 1:
+            offset, stride = first, slope
+    lowest = offset + stride * (lane.lanes - 1) if lane and stride == -size else offset
+    if isinstance(memory, Global):
+        address = Poly.of(memory.address) + lowest
+        align = math.gcd(divisor(address), _GREATEST_ALIGNMENT)
+        if anchor is not None:
+            align = max(align, math.gcd(divisor(address - anchor.position), anchor.alignment))
+    else:
+        align = math.gcd(divisor(lowest), _LOCAL_ALIGNMENT)
+    if stride not in (Poly.of(size), Poly.of(-size)):
+        align = math.gcd(align, divisor(stride))
+    return Place(memory, builder.index(offset), builder.index(stride), align)

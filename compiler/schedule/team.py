@@ -1,0 +1,157 @@
+"""The threads of one group, and how they meet: shuffles in a warp, shared memory beyond one.
+
+On a CPU a team is one thread, and all of this writes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from klc.compiler.lane import Barrier, Place, Read, Send, Shared, Shuffle, Write
+from klc.lang.elements import Elem
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Opcode, Operator
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.rewriter import apply
+from klc.lang.ir.values import Value, constant
+
+WARP = 32
+Values = tuple[Value, ...]
+
+
+class Team:
+    def __init__(self, builder: Builder, size: int, cluster: int, rank: Poly, thread: Poly) -> None:
+        """`rank` numbers the `size` threads of the group, and `thread` those of the block."""
+        self.size, self.rank = size, rank
+        self._builder, self._cluster = builder, cluster
+        self._repeats = False
+        self._lane = builder.cast(builder.relate(Opcode.AND, thread, WARP - 1), Elem.I32)
+        within_warp = min(size, WARP)
+        self._first_lane = self._lane_op(Opcode.AND, WARP - within_warp)
+        self._members = builder.compute(
+            Opcode.SHL,
+            constant(Elem.U32, (1 << within_warp) - 1),
+            builder.cast(self._first_lane, Elem.U32),
+        )
+        self._warp = Poly.of(builder.relate(Opcode.SHR, rank, WARP.bit_length() - 1))
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Marks a loop, in which an exchange must wait until its last round has been read."""
+        outer, self._repeats = self._repeats, True
+        yield
+        self._repeats = outer
+
+    def meet(self) -> None:
+        if self._cluster > 1:
+            self._builder.emit(Barrier("cluster"))
+        elif self.size > WARP:
+            self._builder.emit(Barrier("block"))
+        elif self.size > 1:
+            self._builder.emit(Barrier("warp", self._members))
+
+    def once(self, write: Callable[[], object]) -> None:
+        """Code for the first thread alone."""
+        self._builder.branch(self._builder.relate(Opcode.EQ, self.rank, 0), write)
+
+    def broadcast(self, value: Value) -> Value:
+        """What the first thread holds."""
+        if self.size <= WARP:
+            return self._shuffle((value,), self._first_lane)[0] if self.size > 1 else value
+        read = self._exchange(self._shuffle((value,), self._first_lane))
+        return read(Poly.of(0))[0]
+
+    def combine(self, operator: Operator, values: Values) -> Values:
+        """A commutative operator over all threads. Each gets the same bits."""
+        values = self._butterfly(operator, values, min(self.size, WARP))
+        if self.size <= WARP:
+            return values
+        read, warps = self._exchange(values), self.size // WARP
+        own = self._lane_below(min(warps, WARP))
+        values = read(own)
+        for further in range(WARP, warps, WARP):
+            values = apply(self._builder, operator, values, read(own + further))
+        return self._butterfly(operator, values, min(warps, WARP))
+
+    def scan(self, operator: Operator, values: Values) -> tuple[Values, Values]:
+        """The combined values of the threads before this one, and of all."""
+        before, total = self._scan_lanes(operator, values, min(self.size, WARP))
+        if self.size <= WARP:
+            return before, total
+        read, warps = self._exchange(total), self.size // WARP
+        earlier, total = self._scan_lanes(operator, read(self._lane_below(warps)), warps)
+        own_warp = self._builder.cast(self._builder.index(self._warp), Elem.I32)
+        return apply(self._builder, operator, self._shuffle(earlier, own_warp), before), total
+
+    def _butterfly(self, operator: Operator, values: Values, lanes: int) -> Values:
+        for bit in reversed(range(lanes.bit_length() - 1)):
+            others = self._shuffle(values, self._lane_op(Opcode.XOR, 1 << bit))
+            values = apply(self._builder, operator, values, others)
+        # A user's operator may commute only roughly, and threads that disagreed could deadlock.
+        is_users = operator.name.startswith("fn ")
+        return self._shuffle(values, self._first_lane) if is_users and lanes > 1 else values
+
+    def _scan_lanes(self, operator: Operator, values: Values, lanes: int) -> tuple[Values, Values]:
+        """A scan within each run of `lanes` threads of a warp."""
+        if lanes == 1:
+            return operator.identity, values
+        builder, position = self._builder, self._lane_op(Opcode.AND, lanes - 1)
+
+        def from_below(distance: int) -> tuple[Value, Values]:
+            exists = builder.compute(Opcode.LE, constant(Elem.I32, distance), position)
+            source = builder.select(exists, self._lane_op(Opcode.SUB, distance), self._lane)
+            return exists, self._shuffle(values, source)
+
+        def choose(condition: Value, then: Values, otherwise: Values) -> Values:
+            return tuple(
+                builder.select(condition, *pair) for pair in zip(then, otherwise, strict=True)
+            )
+
+        for bit in range(lanes.bit_length() - 1):
+            exists, earlier = from_below(1 << bit)
+            values = choose(exists, apply(builder, operator, earlier, values), values)
+        total = self._shuffle(values, self._lane_op(Opcode.OR, lanes - 1))
+        return choose(*from_below(1), operator.identity), total
+
+    def _exchange(self, values: Sequence[Value]) -> Callable[[Poly], Values]:
+        """Publishes what each warp holds. Gives the way to read a warp's values."""
+        builder = self._builder
+        boards = [Shared("exchange", self.size // WARP * value.elem.size) for value in values]
+
+        def places(warp: Poly) -> Iterator[tuple[Place, Value]]:
+            for board, value in zip(boards, values, strict=True):
+                size = value.elem.size
+                yield Place(board, builder.index(warp * size), builder.index(0), size), value
+
+        def publish() -> None:
+            for place, value in places(self._warp):
+                is_remote = self._cluster > 1
+                builder.emit(
+                    Send(place, value, self._lane) if is_remote else Write(place, value, 1)
+                )
+
+        def read(warp: Poly) -> Values:
+            reads = [Read(Value(value.elem), place) for place, value in places(warp)]
+            builder.ops.extend(reads)
+            return tuple(op.result for op in reads)
+
+        if self._cluster > 1:
+            # No block may be written to before it has started.
+            builder.remember("cluster has started", self.meet)
+        if self._repeats:
+            self.meet()
+        builder.branch(self._lane_op(Opcode.LT, self._cluster), publish)
+        self.meet()
+        return read
+
+    def _shuffle(self, values: Sequence[Value], lane: Value) -> Values:
+        shuffles = [Shuffle(Value(value.elem), value, lane, self._members) for value in values]
+        self._builder.ops.extend(shuffles)
+        return tuple(op.result for op in shuffles)
+
+    def _lane_op(self, opcode: Opcode, number: int) -> Value:
+        return self._builder.compute(opcode, self._lane, constant(Elem.I32, number))
+
+    def _lane_below(self, count: int) -> Poly:
+        return Poly.of(self._builder.cast(self._lane_op(Opcode.AND, count - 1), Elem.I64))

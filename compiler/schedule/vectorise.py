@@ -1,0 +1,169 @@
+"""The vectoriser: lowers scalar tensor IR for `width` lanes at once.
+
+A lane's index is a polynomial in the vector of lane numbers, so the index algebra sorts every
+access: an address free of that vector is one scalar access, one linear in it is a wide or a
+strided access, and the rest gather. With a width of 1 it lowers group scope and GPU threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from klc.compiler.lane import Global, Place, Private, Read, Table, Update, Write
+from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.geometry import packed_strides
+from klc.compiler.schedule.loops import Touch
+from klc.compiler.schedule.mapping import lane_tile_shape
+from klc.compiler.schedule.masks import MaskedLowering
+from klc.compiler.schedule.storage import Anchor, Storage, locate
+from klc.compiler.schedule.vectors import lane_numbers, pack, take
+from klc.lang.elements import Elem
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Allocate, Atomic, Compute, Load, Op, Opcode, Plane, Store
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import TRUE, Buffer, Role, Value, constant
+
+
+@dataclass
+class Workplace:
+    """What all the code of one launch shares."""
+
+    builder: Builder
+    context: Context
+    storage: dict[Buffer, Storage]
+    polls: bool
+    replacements: dict[object, object]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a lane loop knows of one vector's worth of iterations."""
+
+    granted: frozenset[Op] = frozenset()
+    """Comparisons that hold in every lane."""
+    registers: dict[Buffer, Storage] = field(default_factory=dict)
+    """This step's part of each tile that is spread over registers."""
+    anchor: Anchor | None = None
+    streamed: frozenset[Buffer] = frozenset()
+    """Buffers whose stores should bypass the caches."""
+    plane: Callable[[Plane], Value] | None = None
+    is_typical: bool = True
+
+
+class Vectoriser(MaskedLowering):
+    def __init__(
+        self, place: Workplace, width: int = 1, mask: Value = TRUE, step: Step | None = None
+    ) -> None:
+        super().__init__(place.builder, place.context, place.polls, width)
+        self.replacements = place.replacements
+        self.mask = self._step_mask = mask
+        self._storage = place.storage
+        self._step = step or Step()
+        self._lane = lane_numbers(self.builder, Elem.I64, width)
+
+    def visit(self, op: Op) -> None:
+        match op:
+            case Compute() if op in self._step.granted:
+                self.replacements[op.result] = TRUE
+            case Allocate():
+                self._storage[op.buffer] = self._lane_tile(op.buffer)
+            case Load():
+                self.replacements[op.result] = self._load(op)
+            case Store():
+                self._store(op)
+            case Atomic():
+                self.replacements[op.result] = self._atomic(op)
+            case Plane() if self._step.plane is not None:
+                self.replacements[op.result] = self._step.plane(op)
+            case _:
+                super().visit(op)
+
+    def _lane_tile(self, tile: Buffer) -> Storage:
+        """The lanes' copies are interleaved, so a subscript that they share is one wide access."""
+        shape, size = lane_tile_shape(tile, self.context), tile.elem.size
+        assert shape is not None, "the mapping gives large tiles to groups"
+        self.context.note(tile.span, f"tile `{tile.name}` is private to each lane")
+        memory = Private(tile.name, max(math.prod(shape), 1) * size * self.width)
+        strides = packed_strides(tuple(map(Poly.of, shape)), size * self.width)
+        return Storage(memory, strides, Poly.of(self._lane) * size, is_private=True)
+
+    def _storage_of(self, buffer: Buffer) -> Storage:
+        if buffer.role is Role.TABLE and buffer not in self._storage:
+            table = Table(buffer.name, buffer.elem, buffer.contents)
+            self._storage[buffer] = Storage(table, packed_strides(buffer.shape, buffer.elem.size))
+        return self._step.registers.get(buffer) or self._storage[buffer]
+
+    def _locate(self, op: Touch) -> tuple[Place, int]:
+        """Its place, and how many different elements that is."""
+        storage, size = self._storage_of(op.buffer), op.buffer.elem.size
+        offset = storage.offset(self.mapped(op.index))
+        place = locate(self.builder, storage.memory, offset, size, self._lane, self._step.anchor)
+        if self.width > 1 and self._step.is_typical and isinstance(place.memory, Global):
+            self.context.note(op.access.span, _describe(op, place, offset.lanes))
+        return replace(place, unordered=op.access.unordered), offset.lanes
+
+    def _load(self, op: Load) -> Value:
+        place, lanes = self._locate(op)
+        is_masked = lanes > 1 and self.mask is not TRUE and op.buffer not in self._step.registers
+        mask = self.mask if is_masked else None
+
+        def read() -> Value:
+            result = Value(op.buffer.elem, op.buffer.name, lanes)
+            self.builder.emit(Read(result, place, mask, op.access.cache))
+            return result
+
+        if isinstance(place.memory, Global) and place.memory.read_only:
+            return self.builder.remember((place, mask, lanes), read)
+        return read()
+
+    def _store(self, op: Store) -> None:
+        place, lanes = self._locate(op)
+        value, mask = self.mapped(op.value), self.mask
+        lanes = max(lanes, value.lanes)
+        if op.buffer in self._step.registers:
+            # Absent lanes have slots of their own, and registers cannot be written in part.
+            if mask is not self._step_mask:
+                old = Value(value.elem, lanes=lanes)
+                self.builder.emit(Read(old, place))
+                value = self.builder.select(mask, value, old)
+            mask = TRUE
+        cache = op.access.cache or ("streaming" if op.buffer in self._step.streamed else None)
+        self.builder.emit(
+            Write(place, value, lanes, None if mask is TRUE or lanes == 1 else mask, cache)
+        )
+
+    def _atomic(self, op: Atomic) -> Value:
+        builder, storage, elem = self.builder, self._storage_of(op.buffer), op.buffer.elem
+        offsets = builder.index(storage.offset(self.mapped(op.index)))
+        olds = [builder.declare(constant(elem, 0)) for _ in range(self.width)]
+
+        def update(lane: int) -> None:
+            offset = take(builder, offsets, [lane])
+            place = Place(storage.memory, offset, builder.index(0), elem.size)
+            args = tuple(take(builder, arg, [lane]) for arg in self.mapped(op.args))
+            old = Value(elem)
+            if storage.is_private:
+                builder.emit(Read(old, place))
+                builder.emit(Write(place, builder.compute(Opcode(op.kind), old, *args), 1))
+            else:
+                builder.emit(Update(old, op.kind, place, args))
+            if op.kind != "store":
+                builder.set(olds[lane], old)
+
+        self.each_lane(update)
+        return pack(builder, [builder.get(old) for old in olds])
+
+
+def _describe(op: Touch, place: Place, lanes: int) -> str:
+    is_load, size = isinstance(op, Load), op.buffer.elem.size
+    verb = "load" if is_load else "store"
+    if lanes == 1:
+        return f"one {verb} of `{op.buffer.name}` for all lanes"
+    if place.offset.lanes > 1:
+        return f"{'gather from' if is_load else 'scatter to'} `{op.buffer.name}`"
+    if place.stride.constant not in (size, -size):
+        return f"strided {verb} of `{op.buffer.name}`"
+    alignment = f", aligned to {place.align}" if place.align > size else ""
+    return f"vector {verb} of `{op.buffer.name}`, {lanes * size} bytes{alignment}"

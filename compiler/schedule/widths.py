@@ -1,0 +1,75 @@
+"""How many neighbouring iterations of a lane loop one vector or one GPU thread takes."""
+
+from __future__ import annotations
+
+from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.loops import Touch, is_ordered, reductions, touches, uses_planes
+from klc.lang.ir.ops import PLANE, Allocate, Atomic, Compute, For, Forall, Print, While
+from klc.lang.ir.poly import product
+from klc.lang.ir.traverse import contains, find
+
+BLOCK_THREADS = 256
+"""The usual size of a GPU block."""
+CACHE_LINE = 64
+_PRIVATE_BYTES = 128 * 1024
+
+
+def adjacent_accesses(loop: Forall, context: Context) -> list[Touch]:
+    """Those of a lane loop that one vector instruction can make."""
+    own = {op.buffer for op in find(loop.body, Allocate)}
+    return [
+        access
+        for access in touches(loop.body)
+        if access.buffer not in own
+        and not isinstance(access, Atomic)
+        and context.geometry.is_adjacent(access, loop.indices[-1])
+    ]
+
+
+def lane_width(loop: Forall, context: Context) -> int:
+    if uses_planes(loop):
+        return 1 if context.target.is_gpu else PLANE
+    if loop.simd is not None:
+        return loop.simd
+    width = _thread_width(loop, context) if context.target.is_gpu else _vector_width(loop, context)
+    private = sum(
+        context.assumptions.facts.interval(product(op.buffer.shape))[1] * op.buffer.elem.size
+        for op in find(loop.body, Allocate)
+    )
+    while width > 1 and (
+        width * private > _PRIVATE_BYTES
+        or context.assumptions.facts.interval(loop.extents[-1])[1] <= width // 2
+    ):
+        width //= 2
+    return width
+
+
+def _thread_width(loop: Forall, context: Context) -> int:
+    """Enough for 16 bytes of the narrowest tensor, where threads would not do better alone."""
+    accesses = adjacent_accesses(loop, context)
+    if not accesses or contains(loop.body, While, Allocate, Print):
+        return 1
+    serial = [access for inner in find(loop.body, For) for access in touches(inner.body)]
+    if contains(loop.body, For) and not any(access in serial for access in accesses):
+        return 1
+    sizes = [access.buffer.elem.size for access in accesses]
+    widest = context.target.vector_bytes
+    return min(widest // min(sizes), 4 * widest // max(sizes))
+
+
+def _vector_width(loop: Forall, context: Context) -> int:
+    """One register's worth, or several where independent chains hide each other's latency."""
+    if contains(loop.body, Print) or (contains(loop.body, Atomic) and len(loop.body) < 16):
+        return 1
+    computed = [op.result.elem for op in find(loop.body, Compute) if op.result.elem.is_float]
+    stored = [access.buffer.elem for access in adjacent_accesses(loop, context)]
+    size = max([4, *(elem.size for elem in computed + stored)])
+    register = context.target.vector_bytes // size
+    if is_ordered(loop):
+        return max(register, CACHE_LINE // size)
+    chains = 4 if reductions(loop) or contains(loop.body, For) else 2
+    if context.assumptions.at_most(loop.extents[-1], register):
+        return register
+    if contains(loop.body, While) or context.assumptions.at_most(loop.extents[-1], 16 * register):
+        chains = 2
+    return register * chains
