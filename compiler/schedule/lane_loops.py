@@ -240,13 +240,12 @@ class LaneLoop:
             tile: Storage(self._place.storage[tile].memory, (ZERO,), slot * tile.elem.size)
             for tile in self._tiles
         }
-        planes = self._planes(first) if uses_planes(self._loop) else None
         known = Step(
             granted=frozenset(self._expected if is_interior else ()),
             registers=registers,
             anchor=anchor,
             streamed=spread.streamed if mask is TRUE else frozenset(),
-            plane=planes and (lambda op: planes.lower(op.kind, self._scalar.mapped(op.args))),
+            planes=self._planes(first) if uses_planes(self._loop) else None,
             is_typical=is_interior,
         )
         vectoriser = Vectoriser(self._place, spread.width, mask, known)

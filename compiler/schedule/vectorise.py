@@ -8,7 +8,6 @@ strided access, and the rest gather. With a width of 1 it lowers group scope and
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from klc.compiler.lane import Global, Place, Private, Read, Table, Update, Write
@@ -17,6 +16,7 @@ from klc.compiler.schedule.geometry import packed_strides
 from klc.compiler.schedule.loops import Touch
 from klc.compiler.schedule.mapping import lane_tile_shape
 from klc.compiler.schedule.masks import MaskedLowering
+from klc.compiler.schedule.planes import Planes
 from klc.compiler.schedule.storage import Anchor, Storage, locate
 from klc.compiler.schedule.vectors import lane_numbers, pack, take
 from klc.lang.elements import Elem
@@ -48,7 +48,7 @@ class Step:
     anchor: Anchor | None = None
     streamed: frozenset[Buffer] = frozenset()
     """Buffers whose stores should bypass the caches."""
-    plane: Callable[[Plane], Value] | None = None
+    planes: Planes | None = None
     is_typical: bool = True
 
 
@@ -75,8 +75,8 @@ class Vectoriser(MaskedLowering):
                 self._store(op)
             case Atomic():
                 self.replacements[op.result] = self._atomic(op)
-            case Plane() if self._step.plane is not None:
-                self.replacements[op.result] = self._step.plane(op)
+            case Plane() if self._step.planes is not None:
+                self.replacements[op.result] = self._step.planes.lower(op.kind, self.mapped(op.args))
             case _:
                 super().visit(op)
 
