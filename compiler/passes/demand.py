@@ -44,7 +44,7 @@ class Demand:
     @property
     def repeats(self) -> bool:
         """Whether it is likely to compute one element many times, as a broadcast does."""
-        moving = set()
+        moving: set[Value] = set()
         for subscript in self.index:
             slopes = {i: subscript.split(i)[0] for i in self.axes if i in subscript.atoms()}
             if len(set(slopes.values())) == len(slopes):

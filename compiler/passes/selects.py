@@ -65,7 +65,7 @@ class _Converter(Rewriter):
         self._speculate(op.then, then)
         self._speculate(op.otherwise, otherwise)
         condition = self.builder.decided(self.mapped(op.condition))
-        for cell in then.maps[0] | otherwise.maps[0]:
+        for cell in {**then.maps[0], **otherwise.maps[0]}:
             sides = self._held(cell, then), self._held(cell, otherwise)
             contents[cell] = self.builder.select(condition, *sides)
 

@@ -13,7 +13,7 @@ from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import axes, enter
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import AccumulateAt, Atomic, Block, Clear, For, Forall, If, Load, Op, Store
-from klc.lang.ir.poly import ONE, ZERO, Poly
+from klc.lang.ir.poly import ONE, ZERO, Poly, flatten, product
 from klc.lang.ir.traverse import blocks, defined_in
 from klc.lang.ir.values import Buffer, Value
 
@@ -44,49 +44,50 @@ class _Run:
 _Box = tuple[_Run, ...]
 
 
-class _ReadTooEarlyError(Exception):
-    pass
-
-
 def is_overwritten(buffer: Buffer, block: Block, facts: Facts) -> bool:
     """`facts` hold where `block` starts."""
-    with facts.scope():
-        # Otherwise there is no element to miss.
-        for extent in buffer.shape:
-            facts.assume_nonnegative(extent - 1)
-        coverage = _Coverage(buffer, facts)
-        try:
-            return coverage.whole in coverage.written_by(block, [])
-        except _ReadTooEarlyError:
-            return False
+    views = [False, True] if len(buffer.shape) > 1 else [False]
+    return any(_Coverage(buffer, facts, is_flat).is_complete(block) for is_flat in views)
 
 
 class _Coverage:
-    def __init__(self, buffer: Buffer, facts: Facts) -> None:
-        self._buffer, self._facts = buffer, facts
-        self.whole = tuple(_Run(ZERO, extent) for extent in buffer.shape)
+    def __init__(self, buffer: Buffer, facts: Facts, is_flat: bool) -> None:
+        """Seen flat, as one long row, `y[k // N, k % N]` is simply element `k`."""
+        self._buffer, self._facts, self._is_flat = buffer, facts, is_flat
+        shape = (product(buffer.shape),) if is_flat else buffer.shape
+        self._whole = tuple(_Run(ZERO, extent) for extent in shape)
+        self._reads_too_early = False
 
-    def written_by(self, block: Block, before: list[_Box]) -> list[_Box]:
+    def is_complete(self, block: Block) -> bool:
+        with self._facts.scope():
+            # Otherwise there is no element to miss.
+            for extent in self._buffer.shape:
+                self._facts.assume_nonnegative(extent - 1)
+            return self._whole in self._written_by_block(block, []) and not self._reads_too_early
+
+    def _written_by_block(self, block: Block, before: list[_Box]) -> list[_Box]:
         boxes: list[_Box] = []
         for op in block:
+            if self._reads_too_early:
+                break
             if added := self._written_by(op, before + boxes):
                 boxes = self._joined(boxes, added)
-                if any(self._holds(box, self.whole) for box in boxes):
-                    return [self.whole]
+                if any(self._holds(box, self._whole) for box in boxes):
+                    return [self._whole]
         return boxes
 
     def _written_by(self, op: Op, before: list[_Box]) -> list[_Box]:
         if isinstance(op, Clear) and op.buffer is self._buffer:
-            return [self.whole]
+            return [self._whole]
         if isinstance(op, Load | Store | Atomic | AccumulateAt) and op.buffer is self._buffer:
-            element = tuple(_Run(subscript, ONE) for subscript in op.index)
+            index = (flatten(op.index, op.buffer.shape),) if self._is_flat else op.index
+            element = tuple(_Run(subscript, ONE) for subscript in index)
             if isinstance(op, Store):
                 return [element]
-            if not any(self._holds(box, element) for box in before):
-                raise _ReadTooEarlyError
+            self._reads_too_early |= not any(self._holds(box, element) for box in before)
         if blocks(op) and self._buffer not in (use := effects((op,))).reads | use.writes:
             return []
-        inner = [self.written_by(block, before) for block in enter(self._facts, op)]
+        inner = [self._written_by_block(block, before) for block in enter(self._facts, op)]
         if isinstance(op, If):
             # Each side was judged under its own condition, so only equal boxes may be compared.
             return [box for box in inner[0] if box in inner[1]]

@@ -46,7 +46,7 @@ def varying(block: Block, seeds: Iterable[Value], cells: Iterable[Cell] = ()) ->
     allocates. A loop's index does not: lanes that have finished sit out the other iterations.
     """
     flow = _Flow(block)
-    sources = [*flow.racy, *flow.allocated, *(op.result for op, _ in flow.planes)]
+    sources: list[_Node] = [*flow.racy, *flow.allocated, *(op.result for op, _ in flow.planes)]
     return {
         node for node in flow.reach([*seeds, *cells, *sources]) if isinstance(node, Value | Cell)
     }

@@ -123,12 +123,14 @@ class Builder:
         if opcode is Opcode.SELECT and (logic := folding.as_logic(*args)):
             return self.compute(*logic)
         poly = folding.polynomial(opcode, args, self.facts) if elem is Elem.I64 else None
-        if poly is not None and (plain := _as_value(poly)) is not None:
-            return plain
+        lanes = max(arg.lanes for arg in args)
+        # Where the vectors cancel, as in `(base + lane) - lane`, the result is a scalar.
+        if poly is not None and (_as_value(poly) or (lanes > 1 and poly.lanes == 1)):
+            return self.index(poly)
         fast = self.fast and elem.is_float
 
         def make() -> Value:
-            result = Value(elem, lanes=max(arg.lanes for arg in args))
+            result = Value(elem, lanes=lanes)
             result.definition = Compute(result, opcode, args, fast)
             result.poly = poly
             self.ops.append(result.definition)

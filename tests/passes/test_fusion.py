@@ -1,0 +1,156 @@
+"""Which tensors are stored, and which loops are left. `lowered` also checks the values."""
+
+import pytest
+from passes.lowering import elaborated, lowered, nest, optimised, outcome, temporaries
+
+from klc.lang.ir.ops import Check, Compute, Load, Opcode, Prefix, Store
+from klc.lang.ir.traverse import find, walk
+
+
+def in_place(body):
+    return f"kernel f(mut x: i64[M, N], v: i64[N]) requires M >= 2, N >= 2 {{\n{body}\n}}"
+
+
+def mapping(body, result="M, N"):
+    return f"kernel f(x: i64[M, N], v: i64[N]) -> (y: i64[{result}]) {{\n{body}\n}}"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = x * 2",
+        "x = x * x + v",
+        "x[1, :] += x[0, :]",
+        "x[:, :N // 2] = x[:, N - N // 2:]",
+        "parallel i in M { x[i, :] += x[i, :] * sum(x[i, :]) }",
+        "for i in 1..M { x[i, :] += x[i - 1, :] }",
+        "let old = x[0, :]\nx[1, :] = v\nx[1, :] += old",
+        "let old = x\nfor i in M { x[i, :] = old[i, :] + 1 }",
+        "x = x - sum(x, axis = 1)[:, None]",
+        "x = cumsum(x)",
+    ],
+)
+def test_writes_that_spoil_no_read_need_no_copy(body):
+    assert temporaries(lowered(in_place(body))) == []
+
+
+@pytest.mark.parametrize(
+    ("body", "copies"),
+    [
+        ("x = x[::-1, :]", ["M, N"]),
+        ("x[:, 1:] = x[:, :N - 1]", ["M, N - 1"]),
+        ("x[1:M - 1, :] = x[:M - 2, :] + x[2:, :]", ["M - 2, N"]),
+        ("x = x - x[0, :]", ["N"]),
+        ("x = x - sum(x, axis = 0)", ["N"]),
+        ("let old = x[0, :]\nx[0, :] = v\nx[1, :] = old", ["N"]),
+        ("let old = x[0, :]\nfor k in M { x[0, :] += old }", ["N"]),
+        ("let old = x[0, :]\nvar k = 0\nwhile k < M { x[0, :] += old; k += 1 }", ["N"]),
+        ("let old = x\nelementwise (i, j) in (M, 1..N) { x[i, j] = old[i, j - 1] }", ["M, N"]),
+        ("parallel i in M { x[i, :] = x[i, ::-1] }", ["N"]),
+        ("(x[0, :], x[1, :]) = (x[1, :], x[0, :])", ["N"]),
+    ],
+)
+def test_a_spoiled_read_is_copied_once_and_no_larger_than_needed(body, copies):
+    assert temporaries(lowered(in_place(body))) == copies
+
+
+def test_a_tensor_keeps_the_value_that_a_variable_had():
+    body = "var s = 1\nfor k in M { s += x[k, 0] }\nlet t = [s + v[j] for j in N]\ns = 0\ny = t + s"
+    assert temporaries(lowered(mapping(body, "N"))) == []
+
+
+@pytest.mark.parametrize(
+    ("body", "loops", "stored"),
+    [
+        ("y = x - sum(x, axis = 1)[:, None]", "M(N N)", []),
+        (
+            "let e = x - max(x, axis = 1)[:, None]\ny = e * sum(e * e, axis = 1)[:, None]",
+            "M(N N N)",
+            [],
+        ),
+        ("y = x * sum(x, axis = 1)[:, None] + max(x, axis = 1)[:, None]", "M(N N N)", []),
+        ("y = x - sum(x, axis = 0)", "N(M) M,N", ["N"]),
+        ("y = x - sum(x, axis = 1)[::-1, None]", "M(N) M,N", ["M"]),
+        ("y = x - sum(x)", "M,N M,N", []),
+        ("let s = sum(x, axis = 1)\nparallel i in M { y[i, :] = x[i, :] * s[i] }", "M(N N)", []),
+    ],
+)
+def test_a_reduction_that_is_broadcast_runs_once(body, loops, stored):
+    kernel = lowered(mapping(body))
+    assert (nest(kernel.body), temporaries(kernel)) == (loops, stored)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = cumsum(x)",
+        "y = cumsum(x, axis = 0)",
+        "y = cumsum(x, reverse = true) + x",
+        "y = cumsum(x, exclusive = true)[:, ::-1]",
+        "parallel i in M { y[i, :] = cumsum(x[i, :]) * 2 }",
+        "y = cumsum(x) * sum(x, axis = 1)[:, None]",
+        "parallel i in M { y[i, :] = scan(compose, (x[i, :], v)).1 }",
+    ],
+)
+def test_a_scan_writes_straight_to_its_consumer(body):
+    compose = """
+@associative(identity = (1, 0))
+fn compose(p: (i64, i64), q: (i64, i64)) -> (i64, i64) { return (p.0 * q.0, q.0 * p.1 + q.1) }
+"""
+    kernel = lowered(compose + mapping(body))
+    assert temporaries(kernel) == []
+    assert len(find(kernel.body, Prefix)) == len(find(kernel.body, Store)) == 1
+
+
+def test_a_scan_that_is_read_at_a_shift_stays_in_memory():
+    kernel = lowered(mapping("let c = cumsum(v)\ny = [c[j] + c[j // 2] for j in N]", "N"))
+    assert temporaries(kernel) == ["N"]
+
+
+TWICE = "kernel twice(a: i64[M, N]) -> (b: i64[M, N]) { b = 2 * a[::-1, :] }\n"
+
+
+def test_a_called_kernel_writes_its_result_in_place():
+    kernel = lowered(TWICE + mapping("y = twice(x)"))
+    assert (nest(kernel.body), temporaries(kernel)) == ("M,N", [])
+
+
+def test_a_called_kernel_does_not_overwrite_its_argument():
+    assert temporaries(lowered(TWICE + in_place("x = twice(x)"))) == ["M, N"]
+
+
+def chain(step, length):
+    lets = (f"let t{k + 1} = " + step.replace("t", f"t{k}") for k in range(length))
+    return mapping("\n".join(["let t0 = v", *lets, f"y = t{length}"]), "N")
+
+
+def test_a_long_chain_of_diamonds_is_one_loop():
+    kernel = optimised(elaborated(chain("(t + 1) ^ (t >> 1)", 400)))
+    assert nest(kernel.body) == "N"
+    assert len(find(kernel.body, Load)) == 1
+    assert sum(op.opcode is Opcode.XOR for op in find(kernel.body, Compute)) == 400
+
+
+@pytest.mark.parametrize("step", ["where(v > 1, t, 0) + t", "where(v > 1, t * 3, t + 1)"])
+def test_nested_choices_do_not_multiply_the_code_without_end(step):
+    assert len(list(walk(lowered(chain(step, 24)).body))) < 10_000
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "let g = v[v + 9]\nx[0, :] = where(v > 9, g, 1)",
+        "let g = x[0, v + 9]\nx[0, :] = v\nx[1, :] = where(v > 9, g, 1)",
+        "let s = sum(x[:, v + 9], axis = 1)\nx = where(x > 9, s[:, None], 1)",
+        "let unused = x[M, 0]\nx[0, :] = v",
+    ],
+)
+def test_only_needed_elements_are_checked(body):
+    assert outcome(lowered(in_place(body))) != "a check failed"
+
+
+def test_a_needed_element_is_checked_in_the_users_terms():
+    kernel = lowered(mapping("y = [x[v[j] + 9, j] for j in N]", "N"))
+    [check] = find(kernel.body, Check)
+    assert check.message == "index [{}, {}] is outside `x`, whose shape is [{}, {}]"
+    assert outcome(kernel) == "a check failed"
