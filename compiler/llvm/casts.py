@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from klc.compiler.llvm import narrow_floats, vectors
+from klc.compiler.llvm import floats, narrow_floats, vectors
 from klc.compiler.llvm.representation import type_of
 from klc.compiler.llvm.writer import Code, Reg, Type, literal
 from klc.lang.elements import Elem, int_range
+from klc.lang.ir.ops import Opcode
 
 
 def cast(code: Code, value: Reg, source: Elem, result: Elem) -> Reg:
@@ -84,9 +85,11 @@ def _saturate(code: Code, value: Reg, result: Elem) -> Reg:
     """Truncates and saturates. NaN gives 0."""
     least, greatest = int_range(result)
     if result.size < 4:
-        whole = _saturate(code, value, Elem.I32)
-        clamped = code.lanewise("smin", code.lanewise("smax", whole, least), greatest)
-        return code.resize(clamped, 8 * result.size)
+        # Any float holds these bounds exactly.
+        number = _zero_if_nan(code, value, value) if result.is_signed else value
+        raised, top = _at_least(code, number, least), literal(value.type, greatest)
+        bounded = floats.compute(code, Opcode.MIN, (raised, top), fast=False)
+        return code.resize(code.convert("fptosi", bounded, "i32"), 8 * result.size)
 
     type = type_of(result, value.type.lanes)
     sign = "s" if result.is_signed else "u"
@@ -97,19 +100,28 @@ def _saturate(code: Code, value: Reg, result: Elem) -> Reg:
         if type.bits == value.type.bits == 32:
             return whole
     else:
-        bounded = code.select(code.compare("ogt", value, least), value, literal(value.type, least))
+        bounded = _at_least(code, value, least)
         if result.size == 8 and _lacks_wide_conversions(code, type):
             whole = _truncate_by_halves(code, bounded)
         else:
             whole = code.convert(f"fpto{sign}i", bounded, type.scalar)
         whole = code.select(code.compare("oge", value, greatest + 1), greatest, whole)
-    return code.select(code.compare("uno", value, value), 0, whole)
+    return _zero_if_nan(code, value, whole)
+
+
+def _at_least(code: Code, value: Reg, bound: int) -> Reg:
+    """NaN gives `bound`."""
+    return code.select(code.compare("ogt", value, bound), value, literal(value.type, bound))
+
+
+def _zero_if_nan(code: Code, tested: Reg, value: Reg) -> Reg:
+    return code.select(code.compare("uno", tested, tested), 0, value)
 
 
 def _saturate_on_gpu(code: Code, value: Reg, type: Type, sign: str) -> Reg:
     """`cvt` saturates, but gives 0 for NaN only if both types have 32 bits."""
     text = f"cvt.rzi.{sign}{type.bits}.f{value.type.bits} $0, $1;"
-    constraints = f"={'r' if type.bits == 32 else 'l'},{'f' if value.type.bits == 32 else 'd'}"
+    constraints = f"={type.ptx_register},{value.type.ptx_register}"
     return vectors.piecewise(code, 1, lambda x: code.asm(type, text, constraints, x), value)
 
 

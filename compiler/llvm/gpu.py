@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from klc.compiler import lane
 from klc.compiler.llvm import gpu_memory, printing, representation, vectors
@@ -10,6 +11,7 @@ from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.worker import Worker
 from klc.compiler.llvm.writer import I32, I64, VOID, Module, Reg, listed, literal, quoted
 from klc.lang.ir import ops
+from klc.lang.ir.traverse import operands, walk
 from klc.lang.ir.values import Value
 
 _MAX_BLOCKS = (1 << 31) - 1
@@ -33,6 +35,7 @@ class _Thread(Worker):
 
     def __init__(self, module: Module, launch: lane.Launch) -> None:
         super().__init__(module)
+        self._body = launch.body
         self.parameters = [Reg(I64, f"%capture{k}") for k in range(len(launch.captures))]
         for value, word in zip(launch.captures, self.parameters, strict=True):
             self.values[value] = representation.from_word(self.code, word, value.elem)
@@ -65,6 +68,10 @@ class _Thread(Worker):
     def statement(self, op: ops.Op) -> None:
         code = self.code
         match op:
+            case lane.Update(kind="add", place=lane.Place(memory=lane.Global())) if (
+                op.result not in self._used
+            ):
+                self._add_blindly(op.place, op.args[0])
             case lane.Shuffle():
                 self.values[op.result] = self._shuffle(op)
             case lane.Ballot():
@@ -80,6 +87,17 @@ class _Thread(Worker):
                 self._print(op.parts)
             case _:
                 super().statement(op)
+
+    @cached_property
+    def _used(self) -> set[Value]:
+        return {value for op in walk(self._body) for value in operands(op)}
+
+    def _add_blindly(self, place: lane.Place, value: Value) -> None:
+        """`red` waits for no answer. Neither LLVM nor `ptxas` is sure to choose it."""
+        amount = self.operand(value)
+        kind = f"{'f' if amount.type.is_float else 'u'}{amount.type.bits}"
+        text, constraints = f"red.global.add.{kind} [$0], $1;", f"l,{amount.type.ptx_register}"
+        self.code.asm(VOID, text, constraints, self.address(place), amount, pure=False)
 
     def _shuffle(self, op: lane.Shuffle) -> Reg:
         code, elem = self.code, op.value.elem
@@ -111,8 +129,8 @@ class _Thread(Worker):
         mapping = "mapa.shared::cluster.u32 $0, $1, $2;"
         remote = code.asm(I32, mapping, "=r,r,r", local, self.operand(op.peer))
         word = representation.to_word(code, self.operand(op.value), max(32, bits))
-        text, constraints = f"st.shared::cluster.u{bits} [$0], $1;", "r,l" if bits == 64 else "r,r"
-        code.asm(VOID, text, constraints, remote, word, pure=False)
+        text = f"st.shared::cluster.u{bits} [$0], $1;"
+        code.asm(VOID, text, f"r,{word.type.ptx_register}", remote, word, pure=False)
 
     def _print(self, parts: Sequence[str | Value]) -> None:
         code = self.code

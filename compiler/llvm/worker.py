@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from klc.compiler import lane
 from klc.compiler.abi import FailureField
-from klc.compiler.llvm import atomics, representation, vectors
+from klc.compiler.llvm import atomics, masks, representation, vectors
 from klc.compiler.llvm.compute import compute
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.writer import I64, Code, Module, Reg, literal
 from klc.lang.errors import InternalError
 from klc.lang.ir import ops
 from klc.lang.ir.arithmetic import encode
+from klc.lang.ir.traverse import defined_in
 from klc.lang.ir.values import TRUE, Cell, Value
 
 _SHARED_SPACE = 3
@@ -29,6 +30,7 @@ class Worker(ABC):
         self.code = Code(module)
         self.values: dict[Value, Reg] = {}
         self._cells: dict[Cell, Reg] = {}
+        self._assigned: dict[ops.Set, Reg] = {}
         self._memories: dict[lane.Memory, Reg] = {}
         # All failures share one block, and hand it their site and values in these variables.
         self._report: list[Reg] = []
@@ -88,7 +90,7 @@ class Worker(ABC):
             case ops.Declare():
                 self._set(op.cell, op.initial)
             case ops.Set():
-                self._set(op.cell, op.value)
+                self._assigned[op] = self._set(op.cell, op.value)
             case ops.Get():
                 self.values[op.result] = self._get(op.cell)
             case ops.If():
@@ -96,11 +98,7 @@ class Worker(ABC):
             case ops.For():
                 self._for(op)
             case ops.While():
-                with code.loop() as only_while:
-                    self.block(op.head)
-                    only_while(self.operand(op.condition))
-                    self.block(op.body)
-                    self.before_repeating(op)
+                self._while(op)
             case lane.Read():
                 self.values[op.result] = self._read(op)
             case lane.Write():
@@ -128,14 +126,17 @@ class Worker(ABC):
 
     # Cells and control
 
-    def _set(self, cell: Cell, value: Value) -> None:
-        held = self.operand(value, cell.lanes)
+    def _set(self, cell: Cell, value: Value) -> Reg:
+        held = masks.to_held(self.code, self.operand(value, cell.lanes))
         if cell not in self._cells:
             self._cells[cell] = self.code.allocate(held.type)
         self.code.store(held, self._cells[cell])
+        return held
 
     def _get(self, cell: Cell) -> Reg:
-        return self.code.load(representation.type_of(cell.elem, cell.lanes), self._cells[cell])
+        type = representation.type_of(cell.elem, cell.lanes)
+        held = self.code.load(masks.held_type(self.code, type), self._cells[cell])
+        return masks.from_held(self.code, held, type)
 
     def _if(self, op: ops.If) -> None:
         code, condition = self.code, self.operand(op.condition)
@@ -159,6 +160,23 @@ class Worker(ABC):
                 only_while(self._get(op.running))
             self.block(op.body)
             code.store(code.op("add nuw nsw", index, 1), counter)
+
+    def _while(self, op: ops.While) -> None:
+        code = self.code
+        with code.loop() as only_while:
+            self.block(op.head)
+            only_while(self.operand(op.condition))
+            # The head will move to the loop's end, so its masks cross blocks as variables do.
+            for value, held in self._masks_set_in(op.head):
+                self.values[value] = masks.from_held(code, held, self.values[value].type)
+            self.block(op.body)
+            self.before_repeating(op)
+
+    def _masks_set_in(self, block: ops.Block) -> list[tuple[Value, Reg]]:
+        """The vectors that a block both defines and assigns, each as its variable holds it."""
+        defined = defined_in(block)
+        sets = [op for op in block if isinstance(op, ops.Set) and op.value in defined]
+        return [(op.value, self._assigned[op]) for op in sets if op.value.lanes > 1]
 
     def before_repeating(self, loop: ops.While) -> None:  # noqa: B027
         """A hook at the end of each iteration."""

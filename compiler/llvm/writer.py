@@ -44,6 +44,11 @@ class Type(NamedTuple):
         scalar = "p0" if self.scalar == "ptr" else f"{'f' if self.is_float else 'i'}{self.bits}"
         return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 
+    @property
+    def ptx_register(self) -> str:
+        """The constraint that passes one lane to inline PTX."""
+        return {"i32": "r", "i64": "l", "float": "f", "double": "d"}[self.scalar]
+
     def of(self, scalar: str) -> Type:
         return Type(scalar, self.lanes)
 

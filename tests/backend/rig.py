@@ -21,7 +21,7 @@ from klc.compiler.variant import LaunchInfo, Site, Variant
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode
-from klc.lang.ir.values import Value, constant
+from klc.lang.ir.values import TRUE, Value, constant
 from klc.runtime.host import archs_within, host_arch
 from klc.runtime.native.executable import CpuExecutable
 from klc.runtime.sim import simulate
@@ -112,23 +112,51 @@ class Rig(Builder):
         return artefacts.ptx(plan) or artefacts.assembly(plan, self.target)
 
 
+def bit_lengths(machine, numbers):
+    """A rig with a divergent loop over 32 lanes, and the area that it overwrites."""
+    rig = Rig(machine)
+    area = rig.area(numbers)
+    one, zero = constant(Elem.I32, 1), constant(Elem.I32, 0)
+    left = rig.declare(rig.read(area, Elem.I32, rig.number, 32))
+    steps, running = rig.declare(zero, lanes=32), rig.declare(TRUE, lanes=32)
+
+    def head():
+        rig.set(running, rig.all_of(rig.get(running), rig.compute(Opcode.LT, zero, rig.get(left))))
+        return rig.make(lane.Vote, Elem.BOOL, "any", rig.get(running))
+
+    def body():
+        rig.set(left, rig.compute(Opcode.SHR, rig.get(left), one))
+        more = rig.compute(Opcode.ADD, rig.get(steps), one)
+        rig.set(steps, rig.select(rig.get(running), more, rig.get(steps)))
+
+    rig.repeat(head, body)
+    rig.write(area, rig.number, rig.get(steps))
+    return rig, area
+
+
 def executable(plan):
     launches = tuple(LaunchInfo(each.symbol, each.label, 1) for each in plan.launches)
-    code = artefacts.object_code(plan, plan.target)
+    code = _object_code(plan)
     return CpuExecutable(Variant(plan.slots, (), (), launches, plan.sites, code, ""))
+
+
+def _object_code(plan):
+    code = artefacts.object_code(plan, plan.target)
+    assert not undefined_symbols(code)
+    return code
 
 
 def skip_unless_runnable(machine):
     can_emulate = shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")
-    if machine in CPUS and machine not in archs_within(host_arch()):
-        if not (machine == "aarch64" and can_emulate):
-            pytest.skip(f"this {platform.machine()} CPU neither runs nor emulates {machine}")
+    absent = set(CPUS) - set(archs_within(host_arch())) - ({"aarch64"} if can_emulate else set())
+    if machine in absent:
+        pytest.skip(f"this {platform.machine()} CPU neither runs nor emulates {machine}")
 
 
 def _emulate(plan, arena):
     with tempfile.TemporaryDirectory() as folder:
         code, program = Path(folder, "plan.o"), Path(folder, "runner")
-        code.write_bytes(artefacts.object_code(plan, plan.target))
+        code.write_bytes(_object_code(plan))
         sources = [Path(__file__).with_name("runner.c"), code]
         subprocess.run(["aarch64-linux-gnu-gcc", "-static", *sources, "-o", program], check=True)
         output = subprocess.check_output(["qemu-aarch64", program], input=arena.tobytes())

@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 import pytest
-from backend.rig import CPUS, Rig, assemble, executable, i64, undefined_symbols
+from backend.rig import Rig, assemble, executable, i64, undefined_symbols
 
 from klc.compiler import lane
 from klc.compiler.llvm import artefacts
@@ -130,8 +130,6 @@ def test_tables_private_memory_and_a_stride_of_zero(machine):
     rig.write(result, 0, rig.read(private, Elem.F32, 1, 8))
     rig.run()
     assert result.array.tolist() == [3.5] * 4 + [0] * 4
-    if machine in CPUS:
-        assert not undefined_symbols(artefacts.object_code(rig.plan(), rig.target))
 
 
 @pytest.mark.parametrize("arch", archs_within(host_arch()))

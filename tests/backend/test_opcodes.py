@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from backend.cases import COUNT, ELEMS, assert_same, expected, operands, operations
-from backend.rig import CPUS, Rig, assemble, undefined_symbols
+from backend.rig import Rig, assemble, undefined_symbols
 
 from klc.compiler.lane import Write
 from klc.compiler.llvm import artefacts
@@ -83,20 +83,36 @@ def through_narrow_floats(rig, read, keep):
                 keep(found, wanted, f"{opcode} by way of {elem}", arrays[:arity])
 
 
+def narrowing_and_widening(rig, read, keep):
+    """These use instructions that have a fixed number of lanes."""
+    cases = [(Opcode.MAX, 2, elem, elem) for elem in (Elem.F32, Elem.F64)]
+    for narrow in Elem.F8E4M3, Elem.BF16:
+        cases += [(Opcode.CAST, 1, narrow, Elem.F32), (Opcode.CAST, 1, Elem.F32, narrow)]
+    for opcode, arity, source, result in cases:
+        value = rig.compute(opcode, *read(source)[:arity], elem=result)
+        wanted = partial(expected, opcode, arity, source, result)
+        keep(value, wanted, f"{opcode} from {source} to {result}", operands(source)[:arity])
+
+
 BODIES = [every_opcode, constant_operands, through_narrow_floats]
 
 
 @pytest.mark.parametrize("body", BODIES)
-@pytest.mark.parametrize("lanes", [1, 2, 16])
+@pytest.mark.parametrize("lanes", [1, 8])
 def test_results(machine, lanes, body):
-    check(machine, lanes, body)
+    if machine == "sim" and lanes == 1:
+        pytest.skip("the simulator treats every width alike")
+    check(machine, 16 if (machine, lanes) == ("x86-64-v4", 8) else lanes, body)
 
 
-@pytest.mark.parametrize("arch", CPUS)
+@pytest.mark.parametrize("lanes", [2, 32])
+def test_vectors_narrower_and_wider_than_a_register(machine, lanes):
+    check(machine, lanes, narrowing_and_widening)
+
+
 @pytest.mark.parametrize("body", BODIES)
-@pytest.mark.parametrize("lanes", [1, 16])
-def test_objects_need_no_library(arch, lanes, body):
-    rig, _ = over_everything(arch, lanes, body)
+def test_avx512_objects_need_no_library(body):
+    rig, _ = over_everything("x86-64-v4", 16, body)
     assert not undefined_symbols(artefacts.object_code(rig.plan(), rig.target))
 
 

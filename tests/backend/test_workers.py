@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from backend.rig import SITE, Rig, assemble, i64
+from backend.rig import SITE, Rig, assemble, bit_lengths, i64
 
 from klc.compiler import lane
 from klc.lang.elements import Elem
@@ -18,25 +18,9 @@ WARP = constant(Elem.U32, -1)
 
 
 def test_a_divergent_loop_gives_each_lane_its_own_count(machine):
-    rig, starts = Rig(machine), np.arange(1, 65, dtype=np.int32)
-    area = rig.area(starts)
-    one, zero = constant(Elem.I32, 1), constant(Elem.I32, 0)
-    left = rig.declare(rig.read(area, Elem.I32, rig.number, 32))
-    steps, running = rig.declare(zero, lanes=32), rig.declare(TRUE, lanes=32)
-
-    def head():
-        rig.set(running, rig.all_of(rig.get(running), rig.compute(Opcode.LT, zero, rig.get(left))))
-        return rig.make(lane.Vote, Elem.BOOL, "any", rig.get(running))
-
-    def body():
-        rig.set(left, rig.compute(Opcode.SHR, rig.get(left), one))
-        more = rig.compute(Opcode.ADD, rig.get(steps), one)
-        rig.set(steps, rig.select(rig.get(running), more, rig.get(steps)))
-
-    rig.repeat(head, body)
-    rig.write(area, rig.number, rig.get(steps))
+    rig, area = bit_lengths(machine, np.arange(64, dtype=np.int32))
     rig.run(2)
-    assert area.array.tolist() == [start.bit_length() for start in starts.tolist()]
+    assert area.array.tolist() == [number.bit_length() for number in range(64)]
 
 
 def test_a_loop_stops_at_its_count_or_when_told(machine):
