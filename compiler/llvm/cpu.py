@@ -12,7 +12,8 @@ from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.worker import Worker
 from klc.compiler.llvm.writer import I32, I64, POINTER, VOID, Module, Reg, Type, literal, quoted
 from klc.lang.ir import ops
-from klc.lang.ir.values import Value
+from klc.lang.ir.values import Dimension, Value
+from klc.lang.signature import EXTENT_LIMIT
 
 _CONTEXT = Reg(POINTER, "%context")
 _FIELDS = Reg(POINTER, "%fields")
@@ -49,7 +50,8 @@ class _CpuWorker(Worker):
         super().__init__(module)
         self._has_streamed = False
         for position, value in enumerate(fields):
-            word = self.code.load(I64, self.code.advance(_FIELDS, 8 * position))
+            tag = f"!range !{{i64 0, i64 {EXTENT_LIMIT}}}" * isinstance(value, Dimension)
+            word = self.code.load(I64, self.code.advance(_FIELDS, 8 * position), tag=tag)
             self.values[value] = representation.from_word(self.code, word, value.elem)
 
     def context(self, field: ContextField, type: Type = POINTER) -> Reg:

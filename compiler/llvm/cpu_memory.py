@@ -22,7 +22,8 @@ def read(code: Code, transfer: Transfer) -> Reg:
             return code.load(type, transfer.start, transfer.align, transfer.load_tag)
         if spread := _spread(transfer):
             return _read_spread(code, transfer, spread)
-        if not _has_instruction(code, transfer, is_write=False):
+        # A gather only pays where the addresses are in a vector already.
+        if transfer.step.type.lanes == 1 or not _has_instruction(code, transfer, is_write=False):
             return vectors.pack(code, [read(code, lane) for lane in _lanes(code, transfer)])
         mask = literal(type.of("i1"), True)
     if mask.type.lanes == 1:

@@ -12,7 +12,8 @@ from klc.compiler.llvm.worker import Worker
 from klc.compiler.llvm.writer import I32, I64, VOID, Module, Reg, listed, literal, quoted
 from klc.lang.ir import ops
 from klc.lang.ir.traverse import operands, walk
-from klc.lang.ir.values import Value
+from klc.lang.ir.values import Dimension, Value
+from klc.lang.signature import EXTENT_LIMIT
 
 _MAX_BLOCKS = (1 << 31) - 1
 _MAX_PRINTED = 32
@@ -26,7 +27,11 @@ def write_kernel(module: Module, launch: lane.Launch) -> None:
     if launch.cluster > 1:
         attributes.append(f'"nvvm.cluster_dim"="{launch.cluster},1,1"')
     thread = _Thread(module, launch)
-    signature = f"@{quoted(launch.symbol.encode())}({listed(thread.parameters)})"
+    parameters = [
+        f"i64 range(i64 0, {EXTENT_LIMIT}) {word.text}" if isinstance(value, Dimension) else word
+        for value, word in zip(launch.captures, thread.parameters, strict=True)
+    ]
+    signature = f"@{quoted(launch.symbol.encode())}({listed(parameters)})"
     thread.write_function(f"ptx_kernel void {signature} {' '.join(attributes)}", launch.body)
 
 

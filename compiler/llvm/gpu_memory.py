@@ -1,7 +1,7 @@
 """Reads and writes of one GPU thread, in the widest pieces that their alignment allows.
 
-A masked or hinted access to global memory is one predicated instruction in inline PTX. With a
-branch around it, LLVM would move the first use of a load inside, and loads could not overlap.
+A masked or hinted access to global memory is one predicated instruction in inline PTX, which stays
+where it was written. LLVM would bring each load and its first use together, so none could overlap.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ def _load(code: Code, piece: Transfer) -> Reg:
     text = f"{clearing}@${count + 1} {name} {_registers(count)}, [${count}];"
     result = I32 if count == 1 else Type(f"{{{listed([I32] * count)}}}")
     operands = piece.start, piece.mask or literal(I1, True)
-    loaded = code.asm(result, text, "=&r," * count + "l,b", *operands, pure=piece.is_invariant)
+    loaded = code.asm(result, text, "=&r," * count + "l,b", *operands, pure=False)
     if count == 1:
         return code.resize(loaded, type.bits)
     return vectors.pack(code, [code.let(I32, f"extractvalue {loaded}, {k}") for k in range(count)])

@@ -136,7 +136,7 @@ class Threads(Interpreter):
 
         shadow = self._shadows.get(_identity(place))
         is_watching = isinstance(op, lane.Update) and op.kind == "load"
-        if shadow is None or is_watching or getattr(place, "unordered", False):
+        if shadow is None or is_watching or place.unordered:
             return is_on, addresses
         if race := shadow.access(kind, addresses, size, is_on.nonzero()[0]):
             raise FaultError(f"{name} races: {race}")

@@ -75,6 +75,12 @@ def test_one_write_can_race_with_itself(rig):
     refuses(rig, "races")
 
 
+def test_a_race_may_be_intended(rig):
+    place = replace(rig.place(lane.Shared("total", 8), Elem.I64, 0), unordered=True)
+    rig.emit(lane.Write(place, rig.worker, 1))
+    assert rig.run() is None
+
+
 def test_no_barrier_orders_two_blocks(rig):
     rig.emit(lane.Barrier("block"))
     rig.write(rig.area(np.zeros(64, np.int64)), rig.worker, rig.number)
