@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from klc.compiler.passes.bounds import write_checks
 from klc.compiler.passes.storage import choose_storage
 from klc.lang.ir.ops import Access, Allocate, Declare, Element, Generate, Get, Kernel, Op, Store
 from klc.lang.ir.poly import Poly
@@ -70,7 +69,7 @@ class _Fuser(Rewriter):
         """Gives the operations that compute the element, and then binds its value."""
         builder = self.builder
         source, index, access = self.mapped((op.tensor, op.index, op.access))
-        write_checks(builder, access)
+        builder.check_bounds(access)
         computed: list[Value] = builder.remember(("element", source, index), list)
         if not computed and isinstance(source, Buffer):
             computed.append(builder.load(source, index, replace(access, bounds=())))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import axes, enter
 from klc.lang.ir.facts import Facts
+from klc.lang.ir.folding import holds
 from klc.lang.ir.ops import AccumulateAt, Atomic, Block, Clear, For, Forall, If, Load, Op, Store
 from klc.lang.ir.poly import ONE, ZERO, Poly, flatten, product
 from klc.lang.ir.traverse import blocks, defined_in
@@ -89,6 +90,8 @@ class _Coverage:
             return []
         inner = [self._written_by_block(block, before) for block in enter(self._facts, op)]
         if isinstance(op, If):
+            if holds(op.condition, self._facts):
+                return inner[0]
             # Each side was judged under its own condition, so only equal boxes may be compared.
             return [box for box in inner[0] if box in inner[1]]
         if isinstance(op, Forall) or (isinstance(op, For) and not op.running):

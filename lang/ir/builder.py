@@ -226,6 +226,17 @@ class Builder:
                 return constant(source.elem, source.contents[at])
         return self.remember((source, index, access.bounds, access.cache), make)
 
+    def check_bounds(self, access: Access) -> None:
+        """Writes a `Check` for each of the bounds of `access` that is not proved."""
+        for bounds in access.bounds:
+            pairs = zip(bounds.index, bounds.shape, strict=True)
+            inside = self.all_of(*(self.relate(Opcode.IN_RANGE, *pair) for pair in pairs))
+            holes = ", ".join(["{}"] * len(bounds.index))
+            name = bounds.name.replace("{", "{{").replace("}", "}}")
+            message = f"index [{holes}] is outside `{name}`, whose shape is [{holes}]"
+            values = tuple(map(self.index, bounds.index + bounds.shape))
+            self.emit(Check(inside, message, values, access.span))
+
     # Blocks
 
     @contextmanager

@@ -40,6 +40,16 @@ def fold(opcode: Opcode, args: tuple[Value, ...], elem: Elem, facts: Facts) -> V
     return _neutral(opcode, first, args[1])
 
 
+def holds(condition: Value, facts: Facts) -> bool:
+    """Whether `facts` prove a condition that was computed where less was known."""
+    op = condition.definition
+    if op is None:
+        return condition is TRUE
+    if op.opcode is Opcode.AND:
+        return all(holds(part, facts) for part in op.args)
+    return fold(op.opcode, op.args, Elem.BOOL, facts) is TRUE
+
+
 def as_logic(condition: Value, then: Value, otherwise: Value) -> tuple[Opcode, Value, Value] | None:
     """A choice between truths as `AND` or `OR`, which the prover can read."""
     if otherwise in (FALSE, condition):
