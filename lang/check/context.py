@@ -1,0 +1,239 @@
+"""The state of one elaboration: where IR goes, which names are in scope, what went wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Literal
+
+from klc.lang.check.items import Item, Scalar, Variable
+from klc.lang.diagnostics import Diagnostic, Label
+from klc.lang.elements import Elem
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Check, Op
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import Value
+from klc.lang.machine import Machine
+from klc.lang.source import Span
+from klc.lang.syntax import ast
+
+if TYPE_CHECKING:
+    from klc.lang.check.jumps import Region
+    from klc.lang.check.junctions import Junction
+    from klc.lang.check.modules import Module
+    from klc.lang.check.references import Recorder
+    from klc.lang.check.types import Type
+
+
+Declaration = ast.Const | ast.Function | ast.Kernel | ast.Test
+
+
+class RefusedError(Exception):
+    """Abandons an expression whose fault has been reported, so that nothing more is said of it."""
+
+
+class LimitError(Exception):
+    """Abandons all checking, since going on would take too long."""
+
+
+class Scope(Enum):
+    DEVICE = "device"
+    GROUP = "group"
+    LANE = "lane"
+    ANY = "any"
+    """In a function that is checked apart from its callers."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Who runs the code being checked."""
+
+    scope: Scope = Scope.DEVICE
+    depth: int = 0
+    """How many parallel loops surround it."""
+    plane_loop: ast.ParallelLoop | None = None
+    """The `elementwise` whose planes it is in."""
+    label: str = ""
+    """From `@trace`."""
+    is_reachable: bool = True
+    """False on a side that is checked, though the builder knows that it never runs."""
+
+
+Role = Literal["let", "var", "parameter", "result", "index", "dimension", "generic", "refused"]
+
+
+@dataclass(frozen=True)
+class Binding:
+    item: Item
+    name: ast.Name
+    role: Role
+
+
+@dataclass
+class Frame:
+    """A declaration that is being elaborated, at the top or inlined."""
+
+    module: Module
+    declaration: Declaration
+    call: Span | None = None
+    blamed: Span | None = None
+    """In a library function, the user's call, which run-time failures point at."""
+    default_float: Elem = Elem.F32
+    scopes: list[dict[str, Binding]] = field(default_factory=lambda: [{}])
+    regions: list[Region] = field(default_factory=list)
+    result_type: Type | None = None
+    returns: Junction | None = None
+    """None in a kernel."""
+    bare_return: ast.Return | None = None
+    has_faults: bool = False
+
+    def find(self, name: str) -> Binding | None:
+        for scope in reversed(self.scopes):
+            if name in scope:
+                return scope[name]
+        return None
+
+
+class Context:
+    def __init__(
+        self,
+        module: Module,
+        declaration: Declaration,
+        machine: Machine,
+        recorder: Recorder | None = None,
+    ) -> None:
+        self.machine = machine
+        self.recorder = recorder
+        self.builder = Builder()
+        self.frames = [Frame(module, declaration)]
+        self.place = Place()
+        self.diagnostics: list[Diagnostic] = []
+        self.inlined_expressions = 0
+        self.unrounded: list[Variable] = []
+        """Narrow variables that a parallel loop, still open, accumulates into."""
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    # Names and places
+
+    def bind(self, name: ast.Name, item: Item, role: Role) -> None:
+        binding = self.frame.scopes[-1][name.name] = Binding(item, name, role)
+        if self.recorder and role != "refused":
+            self.recorder.local(name, binding)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        scopes = self.frame.scopes
+        scopes.append({})
+        try:
+            yield
+        finally:
+            scopes.pop()
+
+    @contextmanager
+    def within(self, frame: Frame) -> Iterator[None]:
+        self.frames.append(frame)
+        try:
+            yield
+        finally:
+            self.frames.pop()
+
+    @contextmanager
+    def moved(self, **changes: Any) -> Iterator[None]:
+        """With some fields of `place` changed."""
+        outer, self.place = self.place, replace(self.place, **changes)
+        try:
+            yield
+        finally:
+            self.place = outer
+
+    def frame_of(self, module: Module) -> Frame:
+        """A frame for what is written at the top of a file, outside any call."""
+        return Frame(module, self.frames[0].declaration)
+
+    def span(self, node: ast.Node) -> Span:
+        span, call = node.span, self.frame.call
+        return Span(span.source, span.start, span.end, call) if call else span
+
+    def site(self, node: ast.Node) -> Span:
+        """The span that IR made for `node` carries."""
+        return self.frame.blamed or self.span(node)
+
+    # Writing IR
+
+    @contextmanager
+    def apart(self) -> Iterator[list[Op]]:
+        """Collects operations with a builder that knows nothing of the present place."""
+        outer, self.builder = self.builder, Builder()
+        self.builder.fast = outer.fast
+        try:
+            yield self.builder.ops
+        finally:
+            self.builder = outer
+
+    def branch(
+        self,
+        condition: Scalar,
+        then: Callable[[], object],
+        otherwise: Callable[[], object],
+        at: ast.Node,
+    ) -> None:
+        """Checks both sides unless the condition is static, and writes those that can run."""
+        known = self.builder.decided(condition.value).constant
+        if condition.is_static:
+            (then if condition.value.constant else otherwise)()
+        elif known is None:
+            self.builder.branch(condition.value, then, otherwise, self.site(at))
+        else:
+            with self.builder.block(), self.moved(is_reachable=False):
+                (otherwise if known else then)()
+            (then if known else otherwise)()
+
+    def check(self, condition: Value, message: str, at: ast.Node, *values: Poly) -> None:
+        """A run-time check, unless it is proved. `message` has a `{}` for each of `values`."""
+        if not self.builder.decided(condition).constant:
+            shown = tuple(map(self.builder.index, values))
+            self.builder.emit(Check(condition, message, shown, self.site(at)))
+
+    # Faults
+
+    def error(
+        self,
+        code: str,
+        message: str,
+        at: ast.Node,
+        label: str = "",
+        hint: str = "",
+        also: Iterable[tuple[ast.Node, str]] = (),
+    ) -> RefusedError:
+        """Reports a fault. Raise the result, unless checking can simply go on."""
+        labels = Label(self.span(at), label), *(Label(node.span, text) for node, text in also)
+        self.diagnostics.append(Diagnostic(code, message, labels, hint))
+        return RefusedError()
+
+    def limit(self, message: str, hint: str) -> LimitError:
+        """Reports that the outermost declaration is too large."""
+        label = Label(self.frames[0].declaration.name.span)
+        self.diagnostics.append(Diagnostic("program-limit", message, (label,), hint))
+        return LimitError()
+
+    @contextmanager
+    def recovering(self, *unbound: ast.Node) -> Iterator[None]:
+        """Goes on after a fault. The names in `unbound` then exist, but using one says nothing."""
+        try:
+            yield
+        except RefusedError:
+            self.frame.has_faults = True
+            for pattern in unbound:
+                for node in ast.walk(pattern):
+                    if isinstance(node, ast.Name):
+                        self.bind(node, None, "refused")
+
+
+def escaped(text: str) -> str:
+    """`text` as part of a check's message."""
+    return text.replace("{", "{{").replace("}", "}}")

@@ -1,0 +1,41 @@
+"""How large a program may be. Past a limit it is refused at once, with the code `program-limit`."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+RANK = 16
+CALL_DEPTH = 64
+IMPORT_DEPTH = 64
+NESTING = 256
+"""Blocks inside blocks, once calls are inlined. Each early exit nests what follows it."""
+INLINED_EXPRESSIONS = 250_000
+"""In one kernel."""
+TUPLE_ITEMS = 1024
+"""Those of nested tuples included."""
+CONSTANT_BITS = 8192
+"""An untyped constant is below 2 to this power."""
+EVALUATION_STEPS = 1_000_000
+"""Operations run to find the value of one constant."""
+TYPE_CHOICES = 256
+"""Past this many combinations of a declaration's types, each generic is varied alone."""
+
+_PYTHON_FRAMES = 20_000
+_lock = threading.Lock()
+_saved_limits: list[int] = []
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Lets Python recurse as far as a program inside the limits needs."""
+    with _lock:
+        _saved_limits.append(sys.getrecursionlimit())
+        sys.setrecursionlimit(max(_saved_limits[-1], _PYTHON_FRAMES))
+    try:
+        yield
+    finally:
+        with _lock:
+            sys.setrecursionlimit(_saved_limits.pop())
