@@ -73,5 +73,7 @@ class Geometry:
 
     def _stride(self, buffer: Buffer, axis: int, packed: Poly) -> Poly:
         stride = Poly.of(self._slot(buffer, str(axis)))
-        patterns = dict.fromkeys([packed, Poly.of(buffer.elem.size), ZERO])
+        # Only slots keep their identity through every rewrite.
+        is_plain = all(value in self._assumptions.inputs for value in packed.values())
+        patterns = dict.fromkeys([*[packed] * is_plain, Poly.of(buffer.elem.size), ZERO])
         return next((known for known in patterns if self._assumptions.equal(stride, known)), stride)

@@ -45,8 +45,8 @@ def blocks(op: Op) -> tuple[Block, ...]:
 
 def with_blocks(op: Op, inner: Sequence[Block]) -> Op:
     """`op` around other blocks, which are in the order that `blocks` gives."""
-    names = _BLOCK_FIELDS[type(op)]
-    return type(op)(**(vars(op) | dict(zip(names, inner, strict=True))))
+    names = _BLOCK_FIELDS.get(type(op))
+    return type(op)(**(vars(op) | dict(zip(names, inner, strict=True)))) if names else op
 
 
 def walk(block: Block) -> Iterator[Op]:
