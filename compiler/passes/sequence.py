@@ -15,10 +15,12 @@ from klc.compiler.passes.selects import convert_branches
 from klc.compiler.passes.unroll import unroll_loops
 from klc.compiler.passes.zero_fill import fill_with_zeros
 from klc.lang.ir.ops import Kernel
+from klc.lang.ir.traverse import split_preamble
 
 
 def _remove_dead_code(kernel: Kernel) -> Kernel:
-    return replace(kernel, body=remove_dead_code(kernel.body))
+    preamble, rest = split_preamble(kernel)
+    return replace(kernel, body=preamble + remove_dead_code(rest))
 
 
 PASSES: list[tuple[str, Callable[[Kernel], Kernel]]] = [

@@ -10,16 +10,15 @@ from functools import cached_property
 
 from klc.compiler.passes.cost import cost, trips
 from klc.compiler.passes.demand import Demand, Demands
+from klc.compiler.passes.slabs import Slab, with_slabs
 from klc.lang.analysis.dependence import Dependence
 from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import Loop, enter
 from klc.lang.analysis.touches import Survey, Touch, survey
-from klc.lang.elements import Elem
 from klc.lang.ir.facts import Facts
-from klc.lang.ir.ops import Access, Block, Check, Element, Forall, Generate, Load, Op
-from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import blocks, find, walk, with_blocks
-from klc.lang.ir.values import Buffer, Lazy, Value
+from klc.lang.ir.ops import Block, Check, Element, Forall, Generate, Index, Load, Op
+from klc.lang.ir.traverse import find, walk
+from klc.lang.ir.values import Lazy
 
 _MAX_COPIES = 128
 _MAX_DEPTH = 32
@@ -34,8 +33,9 @@ def choose_storage(block: Block) -> tuple[Block, set[Lazy]]:
         chooser = _Chooser(block, stored)
         chooser.store_costly()
         count = len(stored)
-        if snapshots := chooser.store_overwritten():
-            block = _with_snapshots(block, snapshots, stored)
+        if slabs := chooser.store_overwritten():
+            block, copies = with_slabs(block, slabs)
+            stored |= copies
         if len(stored) == count:
             return block, stored
 
@@ -97,9 +97,9 @@ class _Chooser:
             can_fail(op)
         return found
 
-    def store_overwritten(self) -> dict[Generate, set[Buffer]]:
-        """Also gives the buffers to copy ahead of tensors that are themselves unfit to store."""
-        snapshots: dict[Generate, set[Buffer]] = {}
+    def store_overwritten(self) -> dict[Load, Slab]:
+        """Gives the loads that are to read a copy of their slab instead."""
+        slabs: dict[Load, Slab] = {}
         watched = {
             load.buffer
             for op in self._demands.definitions
@@ -107,22 +107,33 @@ class _Chooser:
             if not load.buffer.is_read_only
         }
         if not watched:
-            return snapshots
+            return slabs
         found = survey(self._block, watched.__contains__, lambda op: op.tensor in self._stored)
         dependence = Dependence(found)
-        for buffer, touches in found.touches.items():
+        for touches in found.touches.values():
             writes = [touch for touch in touches if touch.writes]
             for read in touches:
                 if not read.through or any(op.tensor in self._stored for op in read.through):
                     continue
                 since = found.positions[read.through[0]].start
                 if write := dependence.spoiler(read, writes, since):
-                    cures = _cures(read, write, found)
-                    if fit := [op for op in cures if self._checks_only_needed(op)]:
-                        self._stored.add(min(fit, key=_rank).tensor)
-                    else:
-                        snapshots.setdefault(cures[-1], set()).add(buffer)
-        return snapshots
+                    assert isinstance(read.op, Load)
+                    slabs |= self._cure(read.op, _cures(read, write, found))
+        return slabs
+
+    def _cure(self, load: Load, cures: list[Generate]) -> dict[Load, Slab]:
+        """Stores the tensor of least rank, unless a slab is the better copy."""
+        fit = filter(self._checks_only_needed, cures)
+        best = min(fit, key=lambda op: _rank(op.tensor.shape), default=None)
+        slab = Slab.under(load, cures[-1])
+        # In a parallel loop, a whole axis may be far more than one iteration reads.
+        is_parallel = any(
+            isinstance(op, Forall) for op, _, _ in self._demands.definitions[slab.reader]
+        )
+        if best is None or (not is_parallel and _rank(slab.shape) < _rank(best.tensor.shape)):
+            return {load: slab}
+        self._stored.add(best.tensor)
+        return {}
 
 
 def _holds_a_long_loop(block: Block) -> bool:
@@ -145,34 +156,5 @@ def _cures(read: Touch, write: Touch, found: Survey) -> list[Generate]:
     return cures
 
 
-def _rank(op: Generate) -> int:
-    return sum(extent != 1 for extent in op.tensor.shape)
-
-
-def _with_snapshots(block: Block, wanted: dict[Generate, set[Buffer]], stored: set[Lazy]) -> Block:
-    """Makes each tensor of `wanted` read its buffers from whole copies, which join `stored`."""
-
-    def rewrite(block: Block, copies: dict[Buffer, Lazy]) -> Block:
-        ops: list[Op] = []
-        for op in block:
-            inside = copies
-            if isinstance(op, Generate) and op in wanted:
-                added = {b: _whole(b) for b in sorted(wanted[op], key=lambda b: b.name)}
-                ops += added.values()
-                inside = copies | {buffer: copy.tensor for buffer, copy in added.items()}
-                stored.update(inside.values())
-            if isinstance(op, Load) and op.buffer in copies:
-                op = Element(op.result, copies[op.buffer], op.index, op.access)
-            elif blocks(op):
-                op = with_blocks(op, [rewrite(inner, inside) for inner in blocks(op)])
-            ops.append(op)
-        return tuple(ops)
-
-    return rewrite(block, {})
-
-
-def _whole(buffer: Buffer) -> Generate:
-    indices = tuple(Value(Elem.I64, "i") for _ in buffer.shape)
-    load = Load(Value(buffer.elem), buffer, tuple(map(Poly.of, indices)), Access(buffer.span))
-    tensor = Lazy(buffer.name, buffer.elem, buffer.shape)
-    return Generate(tensor, indices, (load,), load.result, buffer.span)
+def _rank(shape: Index) -> int:
+    return sum(extent != 1 for extent in shape)

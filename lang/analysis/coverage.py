@@ -86,8 +86,12 @@ class _Coverage:
             if isinstance(op, Store):
                 return [element]
             self._reads_too_early |= not any(self._holds(box, element) for box in before)
-        if blocks(op) and self._buffer not in (use := effects((op,))).reads | use.writes:
-            return []
+        if blocks(op):
+            use = effects((op,))
+            if self._buffer not in use.reads | use.writes:
+                return []
+            if isinstance(op, For) and self._buffer in use.reads and self._whole not in before:
+                before = self._joined(before, self._written_by_earlier_iterations(op))
         inner = [self._written_by_block(block, before) for block in enter(self._facts, op)]
         if isinstance(op, If):
             if holds(op.condition, self._facts):
@@ -95,13 +99,18 @@ class _Coverage:
             # Each side was judged under its own condition, so only equal boxes may be compared.
             return [box for box in inner[0] if box in inner[1]]
         if isinstance(op, Forall) or (isinstance(op, For) and not op.running):
-            return self._swept(inner[0], op)
+            return self._swept(inner[0], op, axes(op))
         return []
 
-    def _swept(self, boxes: list[_Box], loop: For | Forall) -> list[_Box]:
+    def _written_by_earlier_iterations(self, loop: For) -> list[_Box]:
+        [boxes] = [self._written_by_block(body, [self._whole]) for body in enter(self._facts, loop)]
+        return self._swept(boxes, loop, {loop.index: Poly.of(loop.index)})
+
+    def _swept(
+        self, boxes: list[_Box], loop: For | Forall, remaining: dict[Value, Poly]
+    ) -> list[_Box]:
         local = defined_in(loop.body)
         boxes = [box for box in boxes if not any(run.values() & local for run in box)]
-        remaining = axes(loop)
         while remaining and boxes:
             options = {
                 index: [swept for box in boxes if (swept := self._sweep(box, index, extent))]
@@ -171,7 +180,7 @@ class _Coverage:
     def _holds(self, box: _Box, part: _Box) -> bool:
         """For a dense `part`."""
         at_most = self._facts.at_most
-        return all(
+        return box == self._whole or all(
             run.is_dense and at_most(run.start, piece.start) and at_most(piece.stop, run.stop)
             for run, piece in zip(box, part, strict=True)
         )

@@ -139,6 +139,12 @@ class Builder:
         result = self.remember((opcode, args, elem, fast) if poly is None else poly, make)
         return self.decided(result) if elem is Elem.BOOL else result
 
+    def adopt(self, op: Compute) -> None:
+        """Appends an existing operation, whose result then serves for equal ones."""
+        self.ops.append(op)
+        key = op.result.poly or (op.opcode, op.args, op.result.elem, op.fast)
+        self.remember(key, lambda: op.result)
+
     def cast(self, value: Value, elem: Elem) -> Value:
         return self.compute(Opcode.CAST, value, elem=elem)
 

@@ -34,7 +34,7 @@ from klc.lang.ir.ops import (
     While,
 )
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import Record, assigned_cells, definitions
+from klc.lang.ir.traverse import Record, assigned_cells, definitions, split_preamble
 from klc.lang.ir.values import Buffer, Cell, Lazy, Value
 
 T = TypeVar("T")
@@ -48,8 +48,11 @@ class Rewriter:
         """For each value, cell, buffer and lazy tensor of the original, its copy."""
 
     def kernel(self, kernel: Kernel) -> Kernel:
+        preamble, rest = split_preamble(kernel)
         with self.builder.block() as body:
-            self.inline(kernel.body)
+            for op in preamble:
+                self.builder.adopt(op)
+            self.inline(rest)
         return replace(kernel, body=tuple(body))
 
     def inline(self, block: Iterable[Op]) -> None:

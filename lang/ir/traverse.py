@@ -15,6 +15,7 @@ from klc.lang.ir.ops import (
     Forall,
     Generate,
     If,
+    Kernel,
     Op,
     Prefix,
     Set,
@@ -118,6 +119,22 @@ def free_values(block: Block) -> list[Value]:
     inside = defined_in(block)
     used = dict.fromkeys(value for op in walk(block) for value in operands(op))
     return [value for value in used if value not in inside]
+
+
+def split_preamble(kernel: Kernel) -> tuple[tuple[Compute, ...], Block]:
+    """The operations that the shapes of parameters and results need, and the rest of the body.
+
+    Those buffers are never copied, so a pass must keep these very operations.
+    """
+    pending: list[Value] = []
+    _collect(kernel.parameters + kernel.results, pending)
+    needed: set[Compute] = set()
+    while pending:
+        if (op := pending.pop().definition) and op not in needed:
+            needed.add(op)
+            pending += op.args
+    preamble = tuple(sorted(needed, key=lambda op: op.result.age))
+    return preamble, tuple(op for op in kernel.body if op not in needed)
 
 
 def assigned_cells(block: Block) -> set[Cell]:

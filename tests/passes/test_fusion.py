@@ -41,6 +41,7 @@ def test_writes_that_spoil_no_read_need_no_copy(body):
         ("x[:, 1:] = x[:, :N - 1]", ["M, N - 1"]),
         ("x[1:M - 1, :] = x[:M - 2, :] + x[2:, :]", ["M - 2, N"]),
         ("x = x - x[0, :]", ["N"]),
+        ("x = min(x, x[:, 1][:, None] + x[1, :])", ["M", "N"]),
         ("x = x - sum(x, axis = 0)", ["N"]),
         ("let old = x[0, :]\nx[0, :] = v\nx[1, :] = old", ["N"]),
         ("let old = x[0, :]\nfor k in M { x[0, :] += old }", ["N"]),
@@ -142,7 +143,7 @@ def test_nested_choices_do_not_multiply_the_code_without_end(step):
         "let g = v[v + 9]\nx[0, :] = where(v > 9, g, 1)",
         "let g = x[0, v + 9]\nx[0, :] = v\nx[1, :] = where(v > 9, g, 1)",
         "let s = sum(x[:, v + 9], axis = 1)\nx = where(x > 9, s[:, None], 1)",
-        "let unused = x[M, 0]\nx[0, :] = v",
+        "x = where(x > 9, x[M, :], x - x[0, :])",
     ],
 )
 def test_only_needed_elements_are_checked(body):

@@ -23,11 +23,8 @@ def from_suite(name):
 
 def fills(kernel):
     """The buffers that are filled with zeros."""
-    return [
-        store.buffer.name
-        for store in find(kernel.body, Store)
-        if store.access.span is store.buffer.span
-    ]
+    zeroings = (store for store in find(kernel.body, Store) if store.value.constant == 0)
+    return [store.buffer.name for store in zeroings]
 
 
 @pytest.mark.parametrize("name", program(SUITE).signatures)
@@ -187,3 +184,8 @@ def test_printed_ir_is_stable_and_quotes_text():
     assert text == show(optimised(elaborated(source)))
     assert "elementwise (%i) in (%N) {" in text
     assert '"' in text.split("check ")[1]
+
+
+def test_a_shape_that_is_computed_survives_every_pass():
+    kernel = lowered("kernel f(n: i32, x: i64[n]) -> (y: i64[n]) { y = cumsum(x[::-1] * 2) }")
+    assert (fills(kernel), temporaries(kernel), find(kernel.body, Check)) == ([], [], [])

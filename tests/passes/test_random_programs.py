@@ -45,7 +45,7 @@ class Writer:
             [
                 *("transpose({2})", "({2})[::-1, :]", "({2} - ({1})[:, None])", "({2} @ a)"),
                 *("({2} * sum(m, axis = 1)[:, None])", "cumsum({2})", "cumsum({2}, axis = 0)"),
-                "where({2} > 2, m, a)",
+                *("where({2} > 2, m, a)", "(m + m[{row}, :])", "(y - y[:, {row}][:, None])"),
             ],
         ]
         return self.expand(rng.choice(forms[rank]), depth - 1)

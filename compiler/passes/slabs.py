@@ -1,0 +1,72 @@
+"""Copies the part of a buffer that a lazy tensor's load can reach, ahead of the tensor.
+
+That keeps its value when storing the tensor itself would take more room, as in `x = x - x[0, :]`,
+or would check elements that nothing needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Access, Block, Element, Generate, Index, Load, Op, Opcode
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.traverse import blocks, defined_in, with_blocks
+from klc.lang.ir.values import Buffer, Lazy, constant
+
+
+@dataclass(frozen=True)
+class Slab:
+    reader: Generate
+    buffer: Buffer
+    subscripts: tuple[Poly | None, ...]
+    """Those that are the same for every element of `reader`. None takes the whole axis."""
+
+    @staticmethod
+    def under(load: Load, reader: Generate) -> Slab:
+        inside = defined_in((reader,))
+        subscripts = (each if inside.isdisjoint(each.values()) else None for each in load.index)
+        return Slab(reader, load.buffer, tuple(subscripts))
+
+    @property
+    def shape(self) -> Index:
+        return self.narrowed(self.buffer.shape)
+
+    def narrowed(self, index: Index) -> Index:
+        """Without the axes that the slab lacks."""
+        return tuple(each for each, at in zip(index, self.subscripts, strict=True) if at is None)
+
+
+def with_slabs(block: Block, loads: Mapping[Load, Slab]) -> tuple[Block, set[Lazy]]:
+    """Redirects each of `loads` to a tensor that holds its slab. Also gives those tensors."""
+    copies = {slab: _copy(slab) for slab in dict.fromkeys(loads.values())}
+    ahead: dict[Op, list[Generate]] = {}
+    for slab, copy in copies.items():
+        ahead.setdefault(slab.reader, []).append(copy)
+
+    def rewritten(op: Op) -> Op:
+        if isinstance(op, Load) and (slab := loads.get(op)):
+            return Element(op.result, copies[slab].tensor, slab.narrowed(op.index), op.access)
+        return with_blocks(op, list(map(rewrite, blocks(op)))) if blocks(op) else op
+
+    def rewrite(block: Block) -> Block:
+        return tuple(each for op in block for each in (*ahead.get(op, ()), rewritten(op)))
+
+    return rewrite(block), {copy.tensor for copy in copies.values()}
+
+
+def _copy(slab: Slab) -> Generate:
+    """A slab that lies outside its buffer holds zeros. A load that needs it will fail its check."""
+    builder, buffer, span = Builder(), slab.buffer, slab.reader.span
+    indices = builder.indices(slab.shape)
+    free = map(Poly.of, indices)
+    index = tuple(next(free) if at is None else at for at in slab.subscripts)
+    pairs = zip(index, buffer.shape, strict=True)
+    inside = builder.all_of(*(builder.relate(Opcode.IN_RANGE, *pair) for pair in pairs))
+    cell = builder.declare(constant(buffer.elem, 0))
+    builder.branch(inside, lambda: builder.set(cell, builder.load(buffer, index, Access(span))))
+    value = builder.get(cell)
+    return Generate(
+        Lazy(buffer.name, buffer.elem, slab.shape), indices, tuple(builder.ops), value, span
+    )
