@@ -14,6 +14,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 FOLDERS = PROJECT["tool"]["setuptools"]["package-dir"]
+# The editor extension is installed from the checkout.
+NOT_SHIPPED = {"__pycache__", "vscode"}
 
 
 def pip(*words):
@@ -39,7 +41,7 @@ def test_the_wheel_is_pure_and_holds_every_file(wheel):
         Path(*package.split("."), path.relative_to(ROOT / folder)).as_posix()
         for package, folder in FOLDERS.items()
         for path in (ROOT / folder).rglob("*")
-        if path.is_file() and "__pycache__" not in path.parts
+        if path.is_file() and NOT_SHIPPED.isdisjoint(path.relative_to(ROOT).parts)
     }
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
