@@ -14,7 +14,7 @@ from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.chunks import TASK_COST, clipped, count_of
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.cpu_layout import cpu_layout
-from klc.compiler.schedule.division import multiply_by_reciprocals
+from klc.compiler.schedule.division import Reciprocal, multiply_by_reciprocals
 from klc.compiler.schedule.gpu_layout import gpu_layout
 from klc.compiler.schedule.groups import GroupLowering
 from klc.compiler.schedule.loops import outermost_loops, touches
@@ -29,7 +29,7 @@ from klc.lang.ir.ops import Atomic, Check, Forall, Load, Opcode, While
 from klc.lang.ir.poly import ONE, ZERO, Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, defined_in, find, free_values
-from klc.lang.ir.values import Buffer, Value
+from klc.lang.ir.values import TRUE, Buffer, Value
 
 _SCRATCH_BUDGET = 1 << 28
 """A GPU runs fewer groups at once rather than take more than this for their tiles."""
@@ -66,6 +66,7 @@ class _Launch:
         )
         self.extents = host.rewriter.mapped(grid.extents)
         self.total = count_of(self.builder, self.extents)
+        self.tiles = Tiles(self.grid, self.layout, context)
         self.is_ordered = any(contains(op.head, Atomic) for op in find(grid.body, While))
         self.late: dict[Value, Value] = {}
         """Captures that the host can work out only once the body is written."""
@@ -86,7 +87,6 @@ class _Launch:
     def run(self, symbol: str, label: str) -> Launch:
         builder, layout, on_gpu = self.builder, self.layout, self.context.target.is_gpu
         self.prepare()
-        self.tiles = Tiles(self.grid, layout, self.context)
         self.context.assumptions.teach(builder.facts)
         number, worker = Value(Elem.I64, "number"), Value(Elem.I64, "worker")
         with builder.block() as ops:
@@ -141,11 +141,14 @@ class _Launch:
             elif product(self.extents[:axis]) == 1:
                 coordinate = group
             else:
-                coordinate = Poly.of(builder.relate(Opcode.MOD, group, extent))
-                group = Poly.of(builder.relate(Opcode.FLOORDIV, group, extent))
+                group, coordinate = map(Poly.of, self.divide(builder.index(group), extent))
             builder.facts.assume_index(coordinate, extent)
             coordinates.append(coordinate)
         return coordinates[::-1]
+
+    def divide(self, group: Value, extent: Poly) -> tuple[Value, Value]:
+        compute, divisor = self.builder.compute, self.builder.index(extent)
+        return compute(Opcode.FLOORDIV, group, divisor), compute(Opcode.MOD, group, divisor)
 
     def extreme(self, opcode: Opcode, left: Poly | int, right: Poly | int) -> Poly:
         return Poly.of(self.builder.relate(opcode, left, right))
@@ -190,6 +193,20 @@ class _CpuLaunch(_Launch):
 class _GpuLaunch(_Launch):
     """A block for each group or few, unless their tiles are in scratch: then blocks take turns."""
 
+    def prepare(self) -> None:
+        """Where a group is a block, its number is small, and so is each extent of the grid."""
+        is_block = self.layout.groups == 1 and not self.tiles.needs_scratch
+        self._reciprocals = {
+            extent: Reciprocal(self.builder, self.builder.index(extent))
+            for extent in self.extents[1:]
+            if is_block and extent.constant is None
+        }
+
+    def divide(self, group: Value, extent: Poly) -> tuple[Value, Value]:
+        if extent in self._reciprocals:
+            return self._reciprocals[extent].divide(self.builder, group)
+        return super().divide(group, extent)
+
     def summary(self) -> str:
         layout = self.layout
         clusters = f", in clusters of {layout.cluster}" if layout.cluster > 1 else ""
@@ -224,7 +241,7 @@ class _GpuLaunch(_Launch):
                 group = slot + Poly.of(turn) * Poly.of(self._slots)
                 self.write_group(group, team, (in_block, slot), polls)
         else:
-            exists = builder.relate(Opcode.LT, slot if layout.groups > 1 else -1, self.total)
+            exists = builder.relate(Opcode.LT, slot, self.total) if layout.groups > 1 else TRUE
             builder.branch(exists, lambda: self.write_group(slot, team, (in_block, slot), polls))
 
     def finish(self, pitches: list[Value]) -> tuple[Poly, Poly]:

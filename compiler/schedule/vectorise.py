@@ -76,7 +76,9 @@ class Vectoriser(MaskedLowering):
             case Atomic():
                 self.replacements[op.result] = self._atomic(op)
             case Plane() if self._step.planes is not None:
-                self.replacements[op.result] = self._step.planes.lower(op.kind, self.mapped(op.args))
+                self.replacements[op.result] = self._step.planes.lower(
+                    op.kind, self.mapped(op.args)
+                )
             case _:
                 super().visit(op)
 
