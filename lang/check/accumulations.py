@@ -1,4 +1,4 @@
-"""Recognises reductions in a parallel body: `s += e` and `v = op(v, e)` on what is declared outside.
+"""Recognises reductions in a parallel body: `s += e` or `v = op(v, e)`, declared outside it.
 
 Whether the body does anything else to the same variable is for `klc.lang.analysis` to say.
 """
@@ -52,7 +52,7 @@ def accumulate(cx: Context, target: Item, node: ast.Assign) -> bool:
         buffer = views.memory(target)
 
         def update(index: Index) -> None:
-            cx.builder.emit(AccumulateAt(operator, buffer, index, *terms(index), Access(span)))
+            cx.builder.emit(AccumulateAt(operator, buffer, index, terms(index)[0], Access(span)))
 
         tensors.for_each(cx, target.shape, update, node.target)
         return True
@@ -63,8 +63,10 @@ def accumulate(cx: Context, target: Item, node: ast.Assign) -> bool:
 
 
 def _is_outer(cx: Context, item: Item) -> bool:
-    is_whole = isinstance(item, Tensor) and isinstance(item.origin, Buffer) and bool(item.shape)
-    return (is_whole or isinstance(item, Variable)) and item.depth < cx.place.depth  # type: ignore[union-attr]
+    match item:
+        case Variable() | Tensor(origin=Buffer(), shape=[_, *_]):
+            return item.depth < cx.place.depth
+    return False
 
 
 def _combines_variables(combiner: str | Declared, parts: list[Item]) -> bool:

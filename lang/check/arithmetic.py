@@ -67,7 +67,8 @@ def binary(cx: Context, operator: str, left: Element, right: Element, at: ast.No
     if operator in _SHIFTS:
         value = _shift(cx, operator, left, right, at)
     else:
-        value = _typed(cx, operator, *working(cx, (left, right), at), is_static(right), at)
+        a, b = working(cx, (left, right), at)
+        value = _typed(cx, operator, a, b, is_static(right), at)
     return Scalar(value, is_static(left) and is_static(right) and value.constant is not None)
 
 

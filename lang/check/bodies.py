@@ -62,7 +62,7 @@ def _never(cx: Context, declared: types.Type | None, at: ast.Node) -> Item:
     if isinstance(declared, tuple):
         return tuple(_never(cx, part, at) for part in declared)
     assert declared is not None
-    return tensors.tabulate(cx, declared.shape, lambda _: Scalar(constant(declared.elem, 0)), at)
+    return tensors.filled(cx, declared.shape, Scalar(constant(declared.elem, 0)), at)
 
 
 def give_result(cx: Context, node: ast.Return) -> None:

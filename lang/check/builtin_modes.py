@@ -30,11 +30,8 @@ def _padded(cx: Context, call: Invocation) -> Item:
         tensor = replace(_wrapped(tensor), palette=Palette([*tensor.palette.numbers, fill.number]))
         return _with_edge(cx, tensor, Edge("padded", position), call)
     if tensor.palette:
-        typed = tensors.retyped(
-            cx, tensor, conversions.common(cx, [tensor.kind, fill.kind], call.node), call["x"]
-        )
-        assert isinstance(typed, Tensor)
-        tensor = typed
+        elem = conversions.common(cx, [tensor.kind, fill.kind], call.node)
+        tensor = tensors.retyped_tensor(cx, tensor, elem, call["x"])
     value = (
         conversions.convert(cx, fill, tensor.elem, node).value if node else constant(tensor.elem, 0)
     )

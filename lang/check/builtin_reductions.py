@@ -53,7 +53,7 @@ def _accumulator_type(cx: Context, name: str, kind: Kind) -> Elem:
 
 @builtin(
     "x, *, axis?",
-    sum="The sum, over everything or along `axis`. Integers give `i64`, or `u64` from `u32` and `u64`.",
+    sum="The sum, over everything or along `axis`. Integers are added in 64 bits.",
     prod="The product, over everything or along `axis`.",
     mean="The mean, over everything or along `axis`. Integers give the default float.",
     any="Whether any element is true, over everything or along `axis`.",
@@ -85,8 +85,8 @@ def _fold(cx: Context, call: Invocation) -> Item:
 
 @builtin(
     "x, y?, *, axis?",
-    min="The lesser of `x` and `y`; or the least element of `x`, over everything or along `axis`.",
-    max="The greater of `x` and `y`; or the greatest element of `x`, over everything or along `axis`.",
+    min="The lesser of `x` and `y`; or the least element of `x`, or along its `axis`.",
+    max="The greater of `x` and `y`; or the greatest element of `x`, or along its `axis`.",
 )
 def _extreme(cx: Context, call: Invocation) -> Item:
     if call.get("y") is None:

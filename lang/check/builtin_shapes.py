@@ -9,7 +9,7 @@ from klc.lang.check import constants, expressions, integers, tensors, views
 from klc.lang.check.builtin_scalars import element_type
 from klc.lang.check.builtins import Invocation, builtin
 from klc.lang.check.context import Context
-from klc.lang.check.items import Element, Item, Operand, Scalar, Tensor, shape_of
+from klc.lang.check.items import Element, Item, Scalar, Tensor, shape_of
 from klc.lang.check.wording import counted, described, extent_text, shape_text, source_text
 from klc.lang.ir.ops import Index, Opcode
 from klc.lang.ir.poly import product
@@ -61,7 +61,7 @@ def _renamed(cx: Context, view: Tensor, source: Tensor, call: Invocation) -> Ten
 @builtin("T, shape", zeros="A tensor of zeros.")
 def _zeros(cx: Context, call: Invocation) -> Item:
     zero = Scalar(constant(element_type(cx, call["T"]), 0))
-    return tensors.tabulate(cx, _shape(cx, call), lambda _: zero, call.node)
+    return tensors.filled(cx, _shape(cx, call), zero, call.node)
 
 
 @builtin("n", arange="The `i64` tensor `[0, 1, ..., n - 1]`.")
@@ -75,7 +75,7 @@ def _broadcast(cx: Context, call: Invocation) -> Item:
     source, shape = expressions.operand(cx, call["x"]), _shape(cx, call)
     tensors.require_stretches(cx, shape_of(source), shape, call["x"], call["shape"])
     if isinstance(source, Element):
-        return tensors.tabulate(cx, shape, lambda _: source, call.node)
+        return tensors.filled(cx, shape, source, call.node)
     return _renamed(cx, replace(views.stretched(source, shape), is_writable=False), source, call)
 
 
@@ -111,7 +111,7 @@ def _reshape(cx: Context, call: Invocation) -> Item:
             f"{shape_text(source.shape)} has `{extent_text(old)}` elements, "
             f"and {shape_text(shape)} has `{extent_text(new)}`",
             call.node,
-            hint="they must be known to be equal: say so in a parameter's shape, or with `requires`",
+            hint="they must be known to be equal: say so in the signature, or with `requires`",
         )
     return _renamed(cx, views.reshaped(cx, source, shape), source, call)
 
@@ -119,7 +119,8 @@ def _reshape(cx: Context, call: Invocation) -> Item:
 @builtin("...", in_bounds="`in_bounds(x, i, j)`: whether `x[i, j]` is in range.")
 def _in_bounds(cx: Context, call: Invocation) -> Item:
     nodes = list(call.arguments.values())
-    source, *subscripts = expressions.operands(cx, nodes) or [None]
+    given = expressions.operands(cx, nodes)
+    source, subscripts = given[0] if given else None, given[1:]
     if not isinstance(source, Tensor) or not 0 < len(subscripts) <= len(source.shape):
         message = "`in_bounds` takes a tensor, and then a subscript for each axis"
         raise cx.error("bad-arguments", message, call.node)
@@ -134,5 +135,4 @@ def _in_bounds(cx: Context, call: Invocation) -> Item:
             cx.builder.all_of(*(cx.builder.relate(Opcode.IN_RANGE, *pair) for pair in pairs))
         )
 
-    operands: list[Operand] = [each for each in subscripts if each is not None]
-    return tensors.mapped(cx, operands, inside, call.node, nodes[1:])
+    return tensors.mapped(cx, subscripts, inside, call.node, nodes[1:])

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 
 from klc.lang.check import generics, headers, limits
 from klc.lang.check.context import Context
+from klc.lang.check.items import Callee
 from klc.lang.elements import Elem, wide
 from klc.lang.syntax import ast
-
-Callee = ast.Function | ast.Kernel
 
 PROBES = 4, 32, 1, 2, 3
 """A `const` with no default takes each in turn. Only what is wrong with all of them is a fault."""

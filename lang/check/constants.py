@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from klc.lang.check import exact, expressions, limits, types, views
-from klc.lang.check.context import Context, Frame, Scope
+from klc.lang.check.context import Context, Frame, RefusedError, Scope
 from klc.lang.check.evaluation import Evaluator, FailedCheckError, NotConstantError
 from klc.lang.check.items import (
     Item,
@@ -32,6 +32,9 @@ def declared(cx: Context, module: Module, node: ast.Const, use: ast.Node) -> Ite
         return module.constants[key]
     if any(frame.declaration is node for frame in cx.frames[1:]):
         raise cx.error("recursion", f"`{node.name.name}` is defined in terms of itself", use)
+    if node in cx.refused_constants:
+        raise RefusedError
+    cx.refused_constants.add(node)
     frame = Frame(module, node)
 
     def compute() -> Item:
@@ -48,6 +51,7 @@ def declared(cx: Context, module: Module, node: ast.Const, use: ast.Node) -> Ite
     ):
         cx.builder.fast = False
         item = _known(cx, compute, node.value, "a `const`", node.name.name)
+    cx.refused_constants.remove(node)
     module.constants[key] = item
     return item
 

@@ -76,12 +76,14 @@ class Frame:
     """A declaration that is being elaborated, at the top or inlined."""
 
     module: Module
-    declaration: Declaration
+    declaration: ast.Node
     call: Span | None = None
     blamed: Span | None = None
     """In a library function, the user's call, which run-time failures point at."""
     default_float: Elem = Elem.F32
     scopes: list[dict[str, Binding]] = field(default_factory=lambda: [{}])
+    ended: set[str] = field(default_factory=set)
+    """Names whose blocks are over."""
     regions: list[Region] = field(default_factory=list)
     result_type: Type | None = None
     returns: Junction | None = None
@@ -100,7 +102,7 @@ class Context:
     def __init__(
         self,
         module: Module,
-        declaration: Declaration,
+        declaration: ast.Node,
         machine: Machine,
         recorder: Recorder | None = None,
     ) -> None:
@@ -111,6 +113,7 @@ class Context:
         self.place = Place()
         self.diagnostics: list[Diagnostic] = []
         self.inlined_expressions = 0
+        self.refused_constants: set[ast.Const] = set()
         self.unrounded: list[Variable] = []
         """Narrow variables that a parallel loop, still open, accumulates into."""
 
@@ -127,12 +130,12 @@ class Context:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        scopes = self.frame.scopes
-        scopes.append({})
+        frame = self.frame
+        frame.scopes.append({})
         try:
             yield
         finally:
-            scopes.pop()
+            frame.ended.update(frame.scopes.pop())
 
     @contextmanager
     def within(self, frame: Frame) -> Iterator[None]:
@@ -217,7 +220,8 @@ class Context:
 
     def limit(self, message: str, hint: str) -> LimitError:
         """Reports that the outermost declaration is too large."""
-        label = Label(self.frames[0].declaration.name.span)
+        node = self.frames[0].declaration
+        label = Label((node.name if isinstance(node, Declaration) else node).span)
         self.diagnostics.append(Diagnostic("program-limit", message, (label,), hint))
         return LimitError()
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from fractions import Fraction
 
 from klc.lang.check.context import Context
 from klc.lang.check.items import (
@@ -122,16 +123,11 @@ def require_implicit(cx: Context, source: Kind, target: Elem, at: ast.Node) -> N
 def table(cx: Context, palette: Palette, elem: Elem, at: ast.Node, is_cast: bool = False) -> Buffer:
     """The palette's numbers as a tensor with one axis."""
     if (elem, is_cast) not in palette.tables:
-        numbers = [_number(cx, number, elem, at, is_cast) for number in palette.numbers]
-        palette.tables[elem, is_cast] = table_of(numbers, elem, [len(numbers)], cx, at)
+        numbers = tuple(_number(cx, number, elem, at, is_cast) for number in palette.numbers)
+        shape = fixed_shape([len(numbers)])
+        buffer = Buffer("table", elem, shape, Role.TABLE, cx.site(at), contents=numbers)
+        palette.tables[elem, is_cast] = buffer
     return palette.tables[elem, is_cast]
-
-
-def table_of(
-    numbers: Iterable[Number], elem: Elem, extents: Iterable[int], cx: Context, at: ast.Node
-) -> Buffer:
-    shape = fixed_shape(extents)
-    return Buffer("table", elem, shape, Role.TABLE, cx.site(at), contents=tuple(numbers))
 
 
 def _retyped(cx: Context, element: Element, elem: Elem, at: ast.Node, is_cast: bool) -> Scalar:
@@ -171,4 +167,6 @@ def _fits(number: Exact, result: Number, elem: Elem) -> bool:
         return result == number or number != number
     form = FLOAT_FORMATS[str(elem)]
     half_step = 2.0 ** (math.frexp(form.largest)[1] - form.precision - 1)
-    return math.isfinite(result) and (not form.saturates or abs(number) < form.largest + half_step)
+    return math.isfinite(result) and (
+        not form.saturates or abs(Fraction(number)) < form.largest + half_step
+    )

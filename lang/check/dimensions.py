@@ -7,14 +7,12 @@ from dataclasses import replace
 
 from klc.lang.check import expressions, generics, integers, names, parameters, tensors, types, views
 from klc.lang.check.context import Context, Frame, RefusedError, escaped
-from klc.lang.check.items import Operand, Scalar, Tensor, Untyped, shape_of
+from klc.lang.check.items import Callee, Operand, Scalar, Tensor, Untyped, shape_of
 from klc.lang.check.wording import described, extent_text, shape_text, source_text
 from klc.lang.ir.ops import Index, Opcode
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.values import Dimension
 from klc.lang.syntax import ast
-
-Callee = ast.Function | ast.Kernel
 
 
 def unbound_names(cx: Context, callee: Callee, root: ast.Node) -> list[ast.Name]:
@@ -83,7 +81,7 @@ def _batches(
             if slot.parameter.mutable and not tensors.same_extent(
                 cx, product(_leading(slot)), product(shape)
             ):
-                message = f"`{slot.parameter.name.name}` is `mut`, so it cannot stretch to {shape_text(shape)}"
+                message = f"`{slot.name}` is `mut`, so it cannot stretch to {shape_text(shape)}"
                 raise cx.error(
                     "shape-mismatch", message, slot.node, shape_text(shape_of(slot.item))
                 )
@@ -142,7 +140,7 @@ def _solve_axis(
             raise _misfit(
                 cx, slot, f"no whole `{name.name}` makes `{source_text(node)}` equal {extent}"
             )
-        message = f"`{slot.parameter.name.name}` needs an extent of the form `{escaped(source_text(node))}`, not {{}}"
+        message = f"`{slot.name}` needs an extent like `{escaped(source_text(node))}`, not {{}}"
         cx.check(is_solved, message, slot.node, extent)
     generic = next((each for each in callee.generics if each.name.name == name.name), None)
     if generic and root.constant is None:
@@ -190,7 +188,7 @@ def _fitted(
                 cx, slot, f"`{source_text(node)}` is `{extent_text(expected)}` in this call"
             )
     if not isinstance(item, Tensor):
-        return tensors.tabulate(cx, declared, lambda _: item, slot.node)
+        return tensors.filled(cx, declared, item, slot.node)
     item = replace(item, shape=_leading(slot) + named)
     if written.batch:
         item = views.reshaped(
@@ -200,5 +198,5 @@ def _fitted(
 
 
 def _misfit(cx: Context, slot: parameters.Slot, hint: str = "") -> RefusedError:
-    message = f"`{slot.parameter.name.name}` is `{source_text(slot.type)}`, and this is {described(slot.item)}"
+    message = f"`{slot.name}` is `{source_text(slot.type)}`, and this is {described(slot.item)}"
     return cx.error("shape-mismatch", message, slot.node, hint=hint)

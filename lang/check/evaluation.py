@@ -76,7 +76,8 @@ class Evaluator:
             case ops.If():
                 self.run(op.then if number(op.condition) else op.otherwise)
             case ops.For():
-                for scalars[op.index] in range(int(number(op.count))):
+                for step in range(int(number(op.count))):
+                    scalars[op.index] = step
                     if op.running and not number(op.running):
                         break
                     self.run(op.body)

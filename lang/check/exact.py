@@ -69,7 +69,7 @@ def apply(name: str, left: Exact, right: Exact) -> Exact:
     return _on_floats(name, left, right)
 
 
-def _admit(bits: float) -> None:
+def _admit(bits: int | Fraction) -> None:
     if bits > limits.CONSTANT_BITS:
         raise OverflowError
 

@@ -23,7 +23,7 @@ _ALLOWED = (
 def formula(
     cx: Context, node: ast.Expr, variables: Collection[str], opaque: Collection[str]
 ) -> Formula:
-    """`variables` are the names that a call gives numbers to; `opaque` are the signature's others."""
+    """A call gives numbers to the `variables`. The signature's other names are `opaque`."""
 
     def convert(part: ast.Expr) -> Formula:
         mentioned = {each.name for each in ast.walk(part) if isinstance(each, ast.Name)}

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from klc.lang.check import attributes, dimensions, generics, patterns, types
+from klc.lang.check import attributes, dimensions, generics, names, patterns, types
 from klc.lang.check.context import Context
+from klc.lang.check.items import Callee
 from klc.lang.check.wording import listed
 from klc.lang.syntax import ast
-
-Callee = ast.Function | ast.Kernel
 
 RESERVED = "out", "device", "stream"
 """Python callers pass these to every kernel."""
@@ -93,25 +92,23 @@ def _dimensions(cx: Context, node: Callee) -> list[ast.Name]:
         cx.bind(each.name, None, "refused")
     written = tensor_types(node.parameters)
     roots = [part for each in written for part in (each.batch, *each.shape) if part]
+    for root in roots:
+        if isinstance(root, ast.Name) and root.name.islower() and not names.is_known(cx, root.name):
+            hint = f"a new dimension is capitalised: write `{root.name.capitalize()}`"
+            raise cx.error("unknown-name", f"there is no name `{root.name}`", root, hint=hint)
     found: dict[str, ast.Name] = {}
     for name in (name for root in roots for name in dimensions.unbound_names(cx, node, root)):
         found.setdefault(name.name, name)
     for batch in (each.batch for each in written if each.batch and each.batch.name not in found):
         message = "`*` is followed by a new name that starts with a capital letter"
         raise cx.error("bad-signature", message, batch, hint="write `*B`")
-    while unknowns := [
-        (root, names) for root in roots if (names := dimensions.unbound_names(cx, node, root))
-    ]:
-        solvable = [
-            names[0]
-            for root, names in unknowns
-            if len(names) == 1 and _is_linear(root, names[0].name)
-        ]
+    while waiting := [(r, new) for r in roots if (new := dimensions.unbound_names(cx, node, r))]:
+        solvable = [new[0] for r, new in waiting if len(new) == 1 and _is_linear(r, new[0].name)]
         if not solvable:
-            root, names = unknowns[0]
+            root, new = waiting[0]
             raise cx.error(
                 "bad-signature",
-                f"a call cannot tell {listed(name.name for name in names)} from this extent",
+                f"a call cannot tell {listed(name.name for name in new)} from this extent",
                 root,
                 hint="an extent is linear in at most one new name; pass the others as integers",
             )

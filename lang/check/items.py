@@ -140,6 +140,7 @@ class Tensor:
 
 
 Operand = Element | Tensor
+Callee = ast.Function | ast.Kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +148,7 @@ class Declared:
     """A function or a kernel."""
 
     module: Module = field(repr=False)
-    node: ast.Function | ast.Kernel
+    node: Callee
 
 
 Item: TypeAlias = (

@@ -1,7 +1,7 @@
 """`break`, `continue` and `return`, for an IR that has no jumps.
 
 A jump leaves one or more *regions*: bodies of loops, and of the function. Where nothing follows
-it in a region it needs no code at all. Elsewhere it clears the region's flag, which guards the rest.
+it in a region it needs no code at all. Elsewhere it clears a flag that guards the rest.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def regions_left(cx: Context, node: Jump) -> list[Region]:
         if isinstance(each.owner, ast.ParallelLoop) and not isinstance(node, ast.Continue):
             raise cx.error(
                 "misplaced-jump",
-                f"`{word}` cannot leave `{each.owner.kind}`, whose iterations have no first or last",
+                f"`{word}` cannot leave `{each.owner.kind}`, whose iterations are independent",
                 node,
                 hint="write `continue` to end this iteration",
             )

@@ -111,12 +111,14 @@ class Junction:
 
     def close(self) -> Item:
         cx, written = self._cx, self._cx.builder.ops
-        certain = written.pop() if written and written[-1] in self.arrivals else None
+        certain = next((each for each in self.arrivals if written and written[-1] is each), None)
+        if certain:
+            written.pop()
         if certain and len(self.arrivals) == 1:
             return self.arrivals[0].item
         meetings = [_Meeting(cx, column, self._at) for column in self._columns()]
         if certain:
-            which = self.arrivals.index(certain)  # type: ignore[arg-type]
+            which = self.arrivals.index(certain)
             for meeting in meetings:
                 meeting.declare()
                 meeting.write(which, self.arrivals[which].node)
@@ -133,7 +135,8 @@ class Junction:
         for arrival in self.arrivals:
             row = [leaf for leaf in leaves(arrival.item) if isinstance(leaf, Operand)]
             if nesting(arrival.item) != nesting(first.item):
-                message = f"one branch gives {described(first.item)}, and another {described(arrival.item)}"
+                one, other = described(first.item), described(arrival.item)
+                message = f"one branch gives {one}, and another {other}"
                 raise self._cx.error(
                     "type-mismatch", message, arrival.node, also=[(first.node, "")]
                 )

@@ -16,7 +16,6 @@ from klc.lang.check import (
     statements,
 )
 from klc.lang.check.context import Context, Scope
-from klc.lang.check.domains import Axis
 from klc.lang.check.items import Scalar
 from klc.lang.check.patterns import AxisPattern
 from klc.lang.check.tensors import polys
@@ -98,7 +97,7 @@ def _running(cx: Context, body: ast.Block) -> Cell | None:
     return cx.builder.declare(TRUE, "running") if jumps.can_end_loop(body) else None
 
 
-def _header(cx: Context, node: Loop) -> tuple[list[AxisPattern], list[Axis]]:
+def _header(cx: Context, node: Loop) -> tuple[list[AxisPattern], list[domains.Axis]]:
     """The patterns and the axes. After a fault there are none, but the body is still checked."""
     is_sweep = isinstance(node, ast.ParallelLoop) and node.kind == "sweep"
     with cx.recovering():
@@ -112,7 +111,7 @@ def _body(
     cx: Context,
     node: Loop,
     parts: Sequence[AxisPattern],
-    axes: Sequence[Axis],
+    axes: Sequence[domains.Axis],
     steps: Index,
     running: Cell | None = None,
 ) -> None:
@@ -127,7 +126,7 @@ def _in_order(
     cx: Context,
     node: Loop,
     parts: Sequence[AxisPattern],
-    axes: Sequence[Axis],
+    axes: Sequence[domains.Axis],
     running: Cell | None,
 ) -> None:
     builder, span = cx.builder, cx.site(node.domain)
@@ -149,7 +148,7 @@ def _one_visit(
     node: ast.ParallelLoop,
     at: ast.Expr,
     parts: Sequence[AxisPattern],
-    axes: Sequence[Axis],
+    axes: Sequence[domains.Axis],
 ) -> None:
     builder, scope = cx.builder, cx.place.scope
     if scope not in (Scope.LANE, Scope.ANY):

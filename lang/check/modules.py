@@ -87,7 +87,8 @@ class Loader:
 
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
-        self._loaded: dict[str, Module] = {}
+        self.loaded: dict[str, Module] = {}
+        """Those outside the library, by path."""
         self._open: list[Module] = []
         self.imports: dict[tuple[str, str], Source] = {}
         self.diagnostics: list[Diagnostic] = []
@@ -96,7 +97,7 @@ class Loader:
         tree, faults = parse(source)
         self.diagnostics += faults
         definitions: dict[str, Definition] = {}
-        module = self._loaded[source.path] = Module(source, definitions)
+        module = self.loaded[source.path] = Module(source, definitions)
         self._open.append(module)
         declared: dict[str, ast.Name] = {}
         for node in tree.declarations:
@@ -158,7 +159,7 @@ class Loader:
         self.imports[importer.source.path, name] = source
         if source == library_source(name):
             return library(name)
-        known = self._loaded.get(source.path)
+        known = self.loaded.get(source.path)
         if known in self._open:
             cycle = " -> ".join(
                 each.name for each in (*self._open[self._open.index(known) :], known)

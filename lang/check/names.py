@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NoReturn
 
 from klc.lang.check import builtins, constants, exact, modules, newcomers
@@ -13,12 +14,17 @@ from klc.lang.check.modules import Module
 from klc.lang.check.wording import suggestion
 from klc.lang.elements import ELEMS
 from klc.lang.syntax import ast
-from klc.lang.syntax.library import Definition
 
 CONSTANTS = {"inf": Untyped(math.inf), "nan": Untyped(math.nan), "pi": Untyped(exact.PI)}
 _ALSO_IN_MATH = "min", "max", "fma", *CONSTANTS
 
-Global = tuple[Module, Definition]
+
+@dataclass(frozen=True)
+class _Constant:
+    """A `const` that has been found, but not evaluated."""
+
+    module: Module
+    node: ast.Const
 
 
 def resolve(cx: Context, node: ast.Name, is_type: bool = False) -> Item:
@@ -57,7 +63,7 @@ def resolve_member(cx: Context, module: Module, node: ast.Name) -> Item:
 
 def peek(cx: Context, callee: ast.Expr) -> Item:
     """The function that a callee names, if it plainly names one. Nothing is reported."""
-    found: Item | Global = None
+    found: Item | _Constant = None
     match callee:
         case ast.Name(name):
             binding = cx.frame.find(name)
@@ -65,12 +71,7 @@ def peek(cx: Context, callee: ast.Expr) -> Item:
         case ast.Member(ast.Name(base), ast.Name(name)) if not cx.frame.find(base):
             module = cx.frame.module.module(base) if base in cx.frame.module.imported else None
             found = module and _in_module(module, name)
-    match found:
-        case [Module() as module, ast.Function() | ast.Kernel() as node]:
-            return Declared(module, node)
-        case Declared() | builtins.Builtin():
-            return found
-    return None
+    return found if isinstance(found, Declared | builtins.Builtin) else None
 
 
 def is_known(cx: Context, name: str) -> bool:
@@ -90,20 +91,14 @@ def refuse_undeclared_target(cx: Context, node: ast.Name) -> NoReturn:
 
 def library_function(name: str) -> Declared:
     found = _in_module(modules.math(), name)
-    assert (
-        isinstance(found, tuple)
-        and isinstance(found[0], Module)
-        and isinstance(found[1], ast.Function)
-    )
-    return Declared(found[0], found[1])
+    assert isinstance(found, Declared)
+    return found
 
 
-def _find(cx: Context, name: str) -> Item | Global:
+def _find(cx: Context, name: str) -> Item | _Constant:
     module = cx.frame.module
-    if name in module.definitions or name in module.imported:
+    if name in module.definitions or name in module.imported or name in module.refused:
         return _in_module(module, name)
-    if name in module.refused:
-        return None
     if name.startswith("_"):
         if not module.is_library:
             return None
@@ -119,9 +114,11 @@ def _predefined(name: str) -> Item:
     return CONSTANTS.get(name) or builtins.table().get(name)
 
 
-def _in_module(module: Module, name: str) -> Item | Global:
-    if name in module.definitions:
-        return module, module.definitions[name]
+def _in_module(module: Module, name: str) -> Item | _Constant:
+    if name in module.refused:
+        return None
+    if node := module.definitions.get(name):
+        return _Constant(module, node) if isinstance(node, ast.Const) else Declared(module, node)
     if name in module.imported:
         module_name, bound = module.imported[name]
         origin = module.module(module_name.name)
@@ -129,7 +126,7 @@ def _in_module(module: Module, name: str) -> Item | Global:
     return _predefined(name) if name in _ALSO_IN_MATH and module is modules.math() else None
 
 
-def _member(cx: Context, module: Module, node: ast.Name) -> Item | Global:
+def _member(cx: Context, module: Module, node: ast.Name) -> Item | _Constant:
     name = node.name
     if name.startswith("_") and name in module.definitions:
         message = f"`{name}` is private to `{module.name}`"
@@ -147,20 +144,14 @@ def _member(cx: Context, module: Module, node: ast.Name) -> Item | Global:
     raise cx.error("unknown-name", f"`{module.name}` has no `{name}`", node, hint=hint)
 
 
-def _noted(cx: Context, node: ast.Name, found: Item | Global) -> Item:
+def _noted(cx: Context, node: ast.Name, found: Item | _Constant) -> Item:
     """The item for what a lookup found, which the language server hears of."""
-    item: Item
     definition = None
-    match found:
-        case [Module() as module, ast.Const() as definition]:
-            item = constants.declared(cx, module, definition, node)
-        case [Module() as module, ast.Function() | ast.Kernel() as definition]:
-            item = Declared(module, definition)
-        case _:
-            item = found  # type: ignore[assignment]
+    if isinstance(found, _Constant):
+        definition, found = found.node, constants.declared(cx, found.module, found.node, node)
     if cx.recorder:
-        cx.recorder.declared(node, item, definition)
-    return item
+        cx.recorder.declared(node, found, definition)
+    return found
 
 
 def _locals(cx: Context) -> Iterator[str]:
@@ -178,6 +169,8 @@ def _hint(cx: Context, node: ast.Name, is_type: bool) -> str:
         and len(name) > 2
     ):
         return suggestion(name, _locals(cx)) or "`//` divides; a comment starts with `#`"
+    if name in cx.frame.ended:
+        return f"`{name}` ends with its block; to keep a value, declare `var {name}` before that"
     if is_type and name[0].isupper() and len(name) <= 2:
         return f"declare it as a generic, as in `[{name}: float]`"
     for each in modules.library_names():

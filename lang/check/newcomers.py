@@ -52,13 +52,13 @@ _SPELLINGS = {
     "[1, 2, 3]": "array asarray tensor",
 }
 _ADVICE = {
-    "range xrange prange": "write the extent or a range itself: `for k in N`, `for k in a..b step s`",
+    "range xrange prange": "write the extent or the range: `for k in N`, `for k in a..b step s`",
     "len": "write `x.shape[0]`, or the dimension's name from the signature",
     "enumerate zip": "loop over the indices, as in `for k in N`, and subscript inside",
     "float": "name the width: `f32` or `f64`",
     "int": "name the width: `i32` or `i64`",
     "np numpy torch jnp cp F": "functions need no prefix: write `exp(x)`, `sum(x, axis = 0)`",
-    "tl triton program_id": "there are no programs or blocks: write `elementwise i in N { ... }`",
+    "tl triton program_id": "there are no blocks: write `elementwise i in N { ... }`",
     "threadIdx blockIdx blockDim gridDim cuda": (
         "there are no thread ids: `elementwise i in N { ... }` runs its body for each `i`"
     ),

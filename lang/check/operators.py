@@ -100,7 +100,7 @@ def of_function(
     node = function.node
     name, trait = node.name.name, attributes.find(node, "associative")
     if trait is None:
-        hint = f"put `@associative(identity = ...)` above `{name}`, if it is; the order of combining is the compiler's"
+        hint = f"put `@associative(identity = ...)` above `{name}`, if that is true of it"
         message = f"`{name}` does not say that it is associative"
         raise cx.error("bad-operator", message, at, hint=hint, also=[(node.name, "declared here")])
     sample = Given(shaped_like(model, (_sample(kind) for kind in kinds)), at)

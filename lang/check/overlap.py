@@ -23,7 +23,7 @@ def require_apart(cx: Context, slots: Sequence[parameters.Slot]) -> None:
         assert isinstance(a.item, Tensor) and isinstance(b.item, Tensor)
         if views.root(a.item).origin is not views.root(b.item).origin:
             continue
-        names = f"`{a.parameter.name.name}` and `{b.parameter.name.name}`"
+        names = f"`{a.name}` and `{b.name}`"
         differs = _apart_if(cx, a.item, b.item)
         if differs is FALSE:
             raise cx.error(

@@ -5,16 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from klc.lang.check import assignments, constants, dimensions, generics, overlap, tensors, types
+from klc.lang.check import (
+    assignments,
+    constants,
+    conversions,
+    dimensions,
+    generics,
+    overlap,
+    tensors,
+    types,
+)
 from klc.lang.check.arguments import Given
 from klc.lang.check.context import Context, Frame
-from klc.lang.check.items import Item, Operand, Scalar, Tensor, map_leaves, shaped_like
+from klc.lang.check.items import Callee, Item, Operand, Scalar, Tensor, map_leaves, shaped_like
 from klc.lang.check.wording import described, source_text
 from klc.lang.elements import Elem, plain
 from klc.lang.ir.ops import Index
 from klc.lang.syntax import ast
 
-Callee = ast.Function | ast.Kernel
 Batches = Mapping[str, Index]
 """The caller's axes that each `*B` stands for."""
 
@@ -27,6 +35,10 @@ class Slot:
     type: ast.Type
     item: Operand
     node: ast.Node
+
+    @property
+    def name(self) -> str:
+        return self.parameter.name.name
 
     @property
     def is_mapped(self) -> bool:
@@ -72,8 +84,8 @@ def _slots(
 def regrouped(given: Mapping[str, Given], parts: Sequence[Slot]) -> dict[str, Given]:
     """`given`, with its scalars and tensors replaced by those of the slots."""
     result = dict(given)
-    for name in {slot.parameter.name.name for slot in parts}:
-        own = [slot.item for slot in parts if slot.parameter.name.name == name]
+    for name in {slot.name for slot in parts}:
+        own = [slot.item for slot in parts if slot.name == name]
         result[name] = Given(shaped_like(given[name].item, own), given[name].node)
     return result
 
@@ -149,21 +161,17 @@ def _converted(cx: Context, frame: Frame, slot: Slot) -> Slot:
         )
     if parameter.mutable:
         return replace(slot, item=_lent(cx, slot, elem))
-    result = tensors.retyped(cx, item, elem, at)
-    is_tensor = isinstance(result, Tensor)
-    return replace(
-        slot,
-        item=replace(result, is_writable=False, is_atomic=False)
-        if is_tensor
-        else Scalar(result.value),
-    )
+    if not isinstance(item, Tensor):
+        return replace(slot, item=Scalar(conversions.convert(cx, item, elem, at).value))
+    typed = tensors.retyped_tensor(cx, item, elem, at)
+    return replace(slot, item=replace(typed, is_writable=False, is_atomic=False))
 
 
 def _lent(cx: Context, slot: Slot, elem: Elem) -> Tensor:
     """The argument of a `mut` parameter."""
-    name, item, at = slot.parameter.name.name, slot.item, slot.node
-    if not isinstance(item, Tensor) or item.kind is not plain(elem) and item.is_writable:
-        message = f"`{name}` is `mut`, so it takes a tensor of exactly `{plain(elem)}`, not {described(item)}"
+    name, item, at = slot.name, slot.item, slot.node
+    if not isinstance(item, Tensor) or (item.is_writable and item.kind is not plain(elem)):
+        message = f"`{name}` is a `mut` tensor of `{plain(elem)}`, and this is {described(item)}"
         raise cx.error("type-mismatch", message, at)
     if not item.is_writable:
         assert isinstance(at, ast.Expr)

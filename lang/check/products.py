@@ -31,7 +31,7 @@ def matrix_product(
             "shape-mismatch",
             f"{shape_text(a.shape)} @ {shape_text(b.shape)} has no meaning",
             at,
-            hint=f"the inner extents `{extent_text(inner)}` and `{extent_text(other)}` must be the same",
+            hint=f"the inner extents `{extent_text(inner)}` and `{extent_text(other)}` differ",
             also=[(node, shape_text(x.shape)) for node, x in zip(nodes, (a, b), strict=True)],
         )
     batch = tensors.joint_shape(cx, [a.shape[:-2], b.shape[:-2]], at)

@@ -13,7 +13,6 @@ from klc.lang.check.wording import type_text
 from klc.lang.elements import Elem
 from klc.lang.source import Source, Span
 from klc.lang.syntax import ast
-from klc.lang.syntax.library import Definition
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,9 @@ class Recorder:
         what = f" = {item}" if isinstance(item, Elem) else f": {type_text(item)}"
         self._add(use, binding.name.span, f"{binding.role} {use.name}{what}", "")
 
-    def declared(self, use: ast.Name, item: Item, definition: Definition | None) -> None:
+    def declared(self, use: ast.Name, item: Item, definition: ast.Const | None) -> None:
         match item:
-            case _ if isinstance(definition, ast.Const):
+            case _ if definition:
                 self._add(
                     use,
                     definition.name.span,

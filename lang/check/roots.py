@@ -21,7 +21,7 @@ from klc.lang.check import (
     variables,
 )
 from klc.lang.check.context import Context, Scope
-from klc.lang.check.items import Item, Scalar, Variable
+from klc.lang.check.items import Callee, Item, Scalar, Variable
 from klc.lang.check.signatures import test_key
 from klc.lang.elements import Elem, plain
 from klc.lang.ir import ops
@@ -30,8 +30,6 @@ from klc.lang.ir.traverse import blocks
 from klc.lang.ir.values import Buffer, Dimension, Role, Value
 from klc.lang.signature import EXTENT_LIMIT, Generics
 from klc.lang.syntax import ast
-
-Callee = ast.Function | ast.Kernel
 
 
 def test(cx: Context, node: ast.Test) -> ops.Kernel:
@@ -182,7 +180,7 @@ class _Header:
             declared.shape,
             role,
             owner.name.span,
-            batch and self.dimensions.get(batch.name),
+            self.dimensions.get(batch.name) if batch else None,
         )
 
 

@@ -100,7 +100,7 @@ class _Reader:
         if isinstance(written, ast.TensorType):
             shape, batch = (
                 tuple(map(self.term, written.shape)),
-                written.batch and written.batch.name,
+                written.batch.name if written.batch else None,
             )
             return signature.Parameter(node.name.name, elem, shape, batch, node.mutable)
         return signature.Parameter(

@@ -41,7 +41,7 @@ def _sequence(cx: Context, steps: Sequence[Step]) -> bool:
                 sides: list[list[Step]] = [[step.then], [step.otherwise] if step.otherwise else []]
                 leaving = [jumps.always_jumps(side) for side in (step.then, step.otherwise)]
                 if has_rest and not condition.is_static and leaving.count(True) == 1:
-                    # The rest joins the side that stays, where it needs no flag and keeps the facts.
+                    # In the side that stays, the rest needs no flag and keeps the facts.
                     sides[leaving.index(False)] += steps[place:]
                     region.at_tail = at_tail
                     return _branch(cx, condition, sides, step.condition)

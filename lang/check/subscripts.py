@@ -9,7 +9,7 @@ from klc.lang.check import expressions, integers, tensors, views
 from klc.lang.check.context import Context, RefusedError
 from klc.lang.check.conversions import is_integer, settled
 from klc.lang.check.items import Item, Scalar, Tensor, View
-from klc.lang.check.wording import counted, described, extent_text, shape_text, source_text
+from klc.lang.check.wording import counted, described, extent_text, source_text, type_text
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Index, Opcode
 from klc.lang.ir.poly import ONE, ZERO, Poly
@@ -46,7 +46,7 @@ def subscripted(cx: Context, tensor: Tensor, node: ast.Index) -> Tensor:
             f"`{tensor.name}` has {counted(len(tensor.shape), 'axis', 'axes')}, "
             f"but {counted(taken, 'subscript')}",
             node,
-            f"its shape is {shape_text(tensor.shape)}",
+            hint=f"it is `{type_text(tensor)}`, so give it at most {len(tensor.shape)}",
         )
     remaining = iter(tensor.shape)
     plan: list[_Axis | None] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from klc.lang.analysis.effects import effects
 from klc.lang.check import conversions, views
 from klc.lang.check.context import Context, Scope
 from klc.lang.check.items import (
@@ -27,7 +28,7 @@ from klc.lang.ir import ops
 from klc.lang.ir.ops import Block, Index
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import contains, walk
+from klc.lang.ir.traverse import contains
 from klc.lang.ir.values import Buffer, Lazy, Role, Value, constant
 from klc.lang.syntax import ast
 
@@ -117,6 +118,10 @@ def tabulate(
     return result
 
 
+def filled(cx: Context, shape: Index, fill: Element, at: ast.Node) -> Operand:
+    return tabulate(cx, shape, lambda _: fill, at)
+
+
 def generate(
     cx: Context,
     shape: Index,
@@ -134,7 +139,7 @@ def generate(
         item = compute(polys(indices))
     parts = [_encoded(cx, leaf, at) for leaf in leaves(item) if leaf is not None]
     body, name = tuple(written), source_text(at)
-    if _has_effects(body) or not parts or (len(parts) > 1 and contains(body, ops.Forall)):
+    if not effects(body).is_pure or not parts or (len(parts) > 1 and contains(body, ops.Forall)):
         origins: Sequence[Buffer | Lazy] = _evaluate_now(cx, shape, indices, body, parts, at)
     else:
         origins = [
@@ -161,19 +166,6 @@ def _encoded(cx: Context, item: Item, at: ast.Node) -> tuple[Value, Palette | No
         at,
         hint="give every axis an index, as in `[x[i, j] for (i, j) in (M, N)]`",
     )
-
-
-def _has_effects(body: Block) -> bool:
-    own: set[Buffer] = set()
-    for op in walk(body):
-        match op:
-            case ops.Allocate():
-                own.add(op.buffer)
-            case ops.Print() | ops.Plane():
-                return True
-            case ops.Store() | ops.Atomic() | ops.AccumulateAt() if op.buffer not in own:
-                return True
-    return False
 
 
 def _define(
@@ -254,17 +246,25 @@ def retyped(
     cx: Context, operand: Operand, elem: Elem, at: ast.Node, is_cast: bool = False
 ) -> Operand:
     """Converts or casts a scalar, or each element of a tensor."""
+    if isinstance(operand, Tensor):
+        return retyped_tensor(cx, operand, elem, at, is_cast)
+    return (conversions.cast if is_cast else conversions.convert)(cx, operand, elem, at)
+
+
+def retyped_tensor(
+    cx: Context, tensor: Tensor, elem: Elem, at: ast.Node, is_cast: bool = False
+) -> Tensor:
+    if tensor.kind is elem:
+        return tensor
+    if not is_cast:
+        conversions.require_implicit(cx, tensor.kind, elem, at)
+    if tensor.origin is None and tensor.palette is not None:
+        flat = conversions.table(cx, tensor.palette, elem, at, is_cast)
+        return replace(over(cx, replace(flat, shape=tensor.shape), False), name=tensor.name)
     change = conversions.cast if is_cast else conversions.convert
-    if not isinstance(operand, Tensor):
-        return change(cx, operand, elem, at)
-    if operand.kind is elem:
-        return operand
-    if operand.origin is None and operand.palette is not None:
-        if not is_cast:
-            conversions.require_implicit(cx, operand.kind, elem, at)
-        flat = conversions.table(cx, operand.palette, elem, at, is_cast)
-        return replace(over(cx, replace(flat, shape=operand.shape), False), name=operand.name)
-    return mapped(cx, [operand], lambda each: change(cx, each, elem, at), at)
+    typed = mapped(cx, [tensor], lambda each: change(cx, each, elem, at), at)
+    assert isinstance(typed, Tensor)
+    return typed
 
 
 def for_each(cx: Context, shape: Index, act: Callable[[Index], object], at: ast.Node) -> None:

@@ -134,7 +134,7 @@ def conform(cx: Context, item: Item, declared: Type, at: ast.Node, stretches: bo
     tensors.require_stretches(cx, shape, declared.shape, at)
     typed = tensors.retyped(cx, item, plain(declared.elem), at)
     if isinstance(typed, Element):
-        return tensors.tabulate(cx, declared.shape, lambda _: typed, at)
+        return tensors.filled(cx, declared.shape, typed, at)
     return views.stretched(typed, declared.shape)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 
 from klc.lang.check.jumps import always_jumps
 from klc.lang.check.patterns import names_in
@@ -24,7 +25,7 @@ class _Entry:
     is_written: bool = False
 
 
-def warnings(tree: ast.Module) -> list[Diagnostic]:
+def warnings(tree: ast.Module, exported: Iterable[str]) -> list[Diagnostic]:
     walker = _Walker()
     with walker.scope():
         for node in tree.declarations:
@@ -34,6 +35,8 @@ def warnings(tree: ast.Module) -> list[Diagnostic]:
                 )
         for node in tree.declarations:
             walker.visit(node)
+        for name in exported:
+            walker.mark(name, is_read=True)
     return walker.found
 
 
@@ -60,10 +63,10 @@ class _Walker:
             case None | ast.Import() | ast.FromImport():
                 pass
             case ast.Name(name):
-                self._mark(name, is_read=True)
+                self.mark(name, is_read=True)
             case ast.Invalid():
                 for name in node.mentions:
-                    self._mark(name, is_read=True, is_written=True)
+                    self.mark(name, is_read=True, is_written=True)
             case ast.Member(inner, _) | ast.Argument(_, inner):
                 self.visit(inner)
             case ast.Function() | ast.Kernel():
@@ -112,7 +115,7 @@ class _Walker:
     def _visit_statements(self, statements: tuple[ast.Stmt, ...]) -> None:
         for statement in statements:
             self.visit(statement)
-        for jump, following in zip(statements, statements[1:], strict=False):
+        for jump, following in pairwise(statements):
             if always_jumps(jump):
                 self._warn(
                     "unreachable-code",
@@ -125,7 +128,7 @@ class _Walker:
     def _mark_written(self, target: ast.Node) -> None:
         match target:
             case ast.Name(name):
-                self._mark(name, is_written=True)
+                self.mark(name, is_written=True)
             case ast.Index(base, _) | ast.TupleItem(base, _):
                 self._mark_written(base)
             case ast.Call(_, _, [first, *_]):
@@ -134,7 +137,7 @@ class _Walker:
                 for item in items:
                     self._mark_written(item)
 
-    def _mark(self, name: str, is_read: bool = False, is_written: bool = False) -> None:
+    def mark(self, name: str, is_read: bool = False, is_written: bool = False) -> None:
         if entry := next((scope[name] for scope in reversed(self._scopes) if name in scope), None):
             entry.is_read |= is_read
             entry.is_written |= is_written

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from klc.lang.check import conversions, expressions, patterns, tensors, types
@@ -64,8 +65,9 @@ def _storage(
     """Variables and tiles that start as the leaves of `item`."""
     if isinstance(item, tuple):
         count = len(item)
-        is_split = isinstance(pattern, ast.TuplePattern) and len(pattern.items) == count
-        inner = pattern.items if is_split else [None] * count  # type: ignore[union-attr]
+        inner: Sequence[ast.Pattern | None] = [None] * count
+        if isinstance(pattern, ast.TuplePattern) and len(pattern.items) == count:
+            inner = pattern.items
         parts = declared if isinstance(declared, tuple) else [None] * count
         return tuple(
             _storage(cx, each, each.name if isinstance(each, ast.Name) else name, leaf, part, node)
