@@ -82,10 +82,15 @@ class Automaton:
         return True
 
     def discard(self) -> int:
-        """Forgets the last symbol, and gives the offset where it started."""
-        self._parser.state_stack.pop()
-        self._parser.value_stack.pop()
-        return self._marks.pop()[0]
+        """Forgets the last symbol, or with a `}` its whole block. Gives where that started."""
+        open_blocks = 0
+        while True:
+            self._parser.state_stack.pop()
+            value, (start, _) = self._parser.value_stack.pop(), self._marks.pop()
+            if isinstance(value, Token):
+                open_blocks += (value.kind == "}") - (value.kind == "{")
+            if open_blocks <= 0:
+                return start
 
     def _reduce(self, shape: _Callback, parts: list[Any]) -> object:
         first = len(self._marks) - len(parts)

@@ -85,9 +85,20 @@ def test_any_one_missing_bracket_or_brace_is_one_error():
             assert module.declarations[-1].name.name == "LAST"
 
 
+@pytest.mark.parametrize("stray", ["$", "word", ","])
+def test_a_stray_token_at_the_end_of_any_line_is_one_error(stray):
+    for text in declarations():
+        for end in re.finditer("$", text, re.MULTILINE):
+            damaged = f"{text[: end.start()]} {stray} $ {text[end.start() :]}\nconst LAST = 1"
+            module, errors = parsed(damaged)
+            assert len(errors) == 1, plain_text(errors)
+            assert module.declarations[-1].name.name == "LAST"
+
+
 def test_any_text_gives_a_tree_and_diagnostics():
     for text in mutants(seed=1, count=1200):
         module, errors = parsed(text)
+        assert len(errors) < 20 and all(error.code != "source-limit" for error in errors), text
         assert errors or not any(isinstance(node, ast.Invalid) for node in ast.walk(module)), text
         assert all(0 <= error.span.start <= error.span.end <= len(text) for error in errors), text
         assert not re.search(r"_END|\$END|NAME|NUMBER|STRAY|INVALID|§", plain_text(errors)), text
