@@ -19,7 +19,7 @@ def main(device: str = "cpu") -> None:
         sparse.spmv(start, np.int32([0, 99, 1]), value, x, device=device)
         klc.synchronize()
     except klc.Error as error:
-        print(f"Column 99 gives a {type(error).__name__}:\n{error}")
+        print(error)
 
     for element in sorted(map(klc.Elem.parse, ["atomic[u32]", "bf16", "bool", "i8"])):
         print(element, element.kind, element.size, element.is_atomic, element.constant(257.5))

@@ -51,17 +51,17 @@ INTEGER_FORMS = {
 
 
 @functools.cache
-def tabulate(forms):
+def tabulate(forms, kind):
     rows = "\n".join(f"y[{k}, i] = T({form})" for k, form in enumerate(forms))
     return klc.compile(
-        f"kernel table[T: number](p: T[N], q: T[N]) -> (y: T[{len(forms)}, N]) {{\n"
+        f"kernel table[T: {kind}](p: T[N], q: T[N]) -> (y: T[{len(forms)}, N]) {{\n"
         f"elementwise i in N {{ let (a, b) = (p[i], q[i])\n{rows} }} }}"
     ).table
 
 
 @np.errstate(all="ignore")
 def check(forms, a, b, device):
-    table = tabulate(tuple(forms))(a, b, device=device)
+    table = tabulate(tuple(forms), "float" if a.dtype.kind == "f" else "int")(a, b, device=device)
     for got, (form, reference) in zip(table, forms.items(), strict=True):
         expected = np.array(reference(a, b)).astype(a.dtype)
         np.testing.assert_array_equal(got, expected, err_msg=form)

@@ -28,4 +28,4 @@ def test_calling_from_python(device, capsys):
     runpy.run_path(str(SAMPLES / "from_python.py"))["main"](device)
     printed = capsys.readouterr().out
     assert "[70.0, 0.0, 60.0]" in printed
-    assert "KernelError" in printed
+    assert "index [99] is outside `x`" in printed
