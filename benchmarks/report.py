@@ -41,6 +41,8 @@ def _figure(line: Line, side: str) -> str:
         text = f"{rate:.0f} GB/s" if rate >= 100 else f"{rate:.1f} GB/s"
     elif line.unit == "bytes":
         text = f"{cost / 1e6:.1f} MB"
+    elif cost >= 1:
+        text = f"{cost:.2f} s"
     else:
         text = f"{cost * 1e3:.4g} ms" if cost >= 1e-4 else f"{cost * 1e6:.3g} us"
     return f"WRONG ({text})" if line.sides[side].failure else text
@@ -96,7 +98,8 @@ def _findings(results: Results, section: str, lines: list[Line]) -> Iterator[str
         yield from mean("KL over the best peer", ratios, None if on_gpu else CPU_LEAD, len(SUITE))
     if ratios:
         met = sum(line.ratio is not None and line.ratio >= line.target for line in lines)
-        yield f"{met} of {len(lines)} rows meet their target."
+        contested = sum(len(line.sides) > 1 for line in lines)
+        yield f"{met} of {contested} rows meet their target."
     for line in lines:
         for name, side in line.sides.items():
             if side.failure:
