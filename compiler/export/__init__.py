@@ -70,12 +70,16 @@ def export(
 def _variants(
     program: Program, function: Function, target: Target, host: Target, modules: list[str]
 ) -> list[Compiled]:
-    """The contiguous variant, then the general one. Adds their IR to `modules`."""
-    variants = []
-    for kind, rank, example in (
-        ("contiguous", 1, function.contiguous_example()),
+    """In the order to try them, the general one last. Adds their IR to `modules`."""
+    kinds = [
+        ("contiguous", 1, function.example(aligned=False)),
         ("general", GENERAL_BATCH_RANK, {}),
-    ):
+    ]
+    if target.is_gpu:
+        # Only a GPU needs alignment for its wide accesses.
+        kinds.insert(0, ("aligned", 1, function.example(aligned=True)))
+    variants = []
+    for kind, rank, example in kinds:
         request = Request(
             function.signature.name,
             function.generics,

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from klc.compiler.export.function import ExportError
 from klc.compiler.support.words import (
     Operand,
     Variable,
@@ -121,4 +122,4 @@ def _apply_to_reals(operator: str, left: str, right: str) -> Value:
             "fcmp {} double {}, {}", "olt" if operator == "min" else "ogt", right, left
         )
         return Real(instruction("select i1 {}, double {}, double {}", takes_right, right, left))
-    raise ValueError(f"the operator {operator} needs integers")
+    raise ExportError(f"a C function cannot check `{operator}` on floats in `requires`")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from klc.compiler.variant import Variant
+from klc.compiler.variant import ADDRESS_MODULUS, Variant
 from klc.lang.elements import Elem, Number, plain, wide
 from klc.lang.errors import Error
 from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature
@@ -49,10 +49,16 @@ class Function:
         assert isinstance(chosen, Elem)
         return wide(chosen) if argument.elem.wide else chosen
 
-    def contiguous_example(self) -> dict[str, Number]:
-        """Neighbours on each tensor's last axis touch. Nothing else is known."""
-        ranks = {tensor: len(tensor.shape or ()) + bool(tensor.batch) for tensor in self.tensors}
-        return {f"{t.name}.{rank - 1}": self.elem(t).size for t, rank in ranks.items() if rank}
+    def example(self, *, aligned: bool) -> dict[str, Number]:
+        """Neighbours on each last axis touch, and rows may be aligned. No size is known."""
+        slots: dict[str, Number] = {}
+        for tensor in self.tensors:
+            rank = len(tensor.shape or ()) + bool(tensor.batch)
+            strides = [f"{tensor.name}.{axis}" for axis in range(rank)]
+            if aligned:
+                slots |= dict.fromkeys([f"{tensor.name}.data", *strides], ADDRESS_MODULUS)
+            slots |= dict.fromkeys(strides[-1:], self.elem(tensor).size)
+        return slots
 
 
 @dataclass(frozen=True)

@@ -157,6 +157,7 @@ def run(accepted: Word, slots: Word) -> Operand:
     with when((record.pending == 0) & (libc.pthread_self() == interrupt.main_thread)):
         failure.set(interrupt.failure)
         # `signal.signal` displaces our handler, and asking whether it has costs a system call.
+        # So we ask once a tick, and miss only a call in the same tick as both it and another call.
         now = stack(2)
         libc.clock_gettime(CLOCK_MONOTONIC_COARSE, now)
         with when(now[1] != python.watched_at):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from klc.compiler.support.words import Operand, Word, greatest, least, routine, word
 
-MAGNITUDE = 2**63 - 1
+MAGNITUDE = (1 << 63) - 1
 FRACTION_BITS = 52
+HIDDEN_BIT = 1 << FRACTION_BITS
 BIAS = 1023
 
 
@@ -13,7 +14,7 @@ BIAS = 1023
 def narrow(bits: Word, precision: Word, min_exponent: Word, size: Word) -> Operand:
     """From the bits of an `f64` to those of the nearest narrower float. It must be in range."""
     exponent = (bits & MAGNITUDE) >> FRACTION_BITS
-    significand = bits & (2**FRACTION_BITS - 1) | 2**FRACTION_BITS
+    significand = bits & (HIDDEN_BIT - 1) | HIDDEN_BIT
     above_smallest = exponent - BIAS - min_exponent
     dropped = least(greatest(-above_smallest, 0) + (FRACTION_BITS + 1) - precision, 62)
     just_under_half = (word(1) << (dropped - 1)) - 1

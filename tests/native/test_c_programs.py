@@ -8,6 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from klc.compiler import pipeline
+from klc.compiler.export import export
+from klc.compiler.variant import Request
+from klc.lang.imports import search_path, source_from_text
+from klc.lang.program import Program
+from klc.runtime.host import host_arch
+
 SAMPLE = Path(__file__).parents[2] / "samples" / "c"
 SOFTMAX = "0.0900 0.2447 0.6652\n0.3333 0.3333 0.3333\n"
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
@@ -71,6 +78,7 @@ def test_cuda_code_loads_once_and_launches_on_the_given_stream(run, cc, mock_dri
     assert lines[:2] == ["pool 1 0 1 1", "load"] and lines.count("load") == 1
     assert len(launches) >= 2 and all(" on 9 " in line for line in launches)
     assert lines.count("0 ") == 3
+    assert b"ld.global.nc.v4" in (tmp_path / "rows.o").read_bytes()
     assert lines[-3:] == ["wait for 9", "0 ", "1 `y` is on GPU 0, but `x` is on GPU 1"]
 
 
@@ -108,6 +116,37 @@ def test_awkward_text_and_two_objects_in_one_cpp_program(run, tmp_path):
     run(compiler, "-std=c++11", *STRICT, "main.cpp", "one.o", "_2-b.o", "-pthread")
     assert run("./a.out") == "0 6 12"
     assert "café" in (tmp_path / "one.h").read_text(encoding="utf-8")
+
+
+FAILING_ON_MOCK = """
+#include <stdio.h>
+#include <stdlib.h>
+#include "pick.h"
+int main(void) {
+    int64_t shape[] = {4};
+    DLTensor x = {(void *)4096, {kDLCUDA, 0}, 1, {kDLFloat, 32, 1}, shape, NULL, 0}, y = x;
+    y.data = (void *)8192;
+    pick_pick(&x, 9, &y, NULL);
+    unsetenv("MOCK_SITE");
+    for (int i = 0; i < 2; i++) {
+        KLStatus status = pick_synchronize(0, NULL);
+        printf("status %d %.10s\\n", status.code, status.message);
+    }
+}
+"""
+
+
+def test_a_failure_on_the_gpu_is_reported_once(run, cc, mock_driver, tmp_path):
+    source = "kernel pick(x: f32[N], k: i64) -> (y: f32[N]) { y = x[arange(N) * k] }"
+    program = Program(source_from_text(source, "pick.kl"), search_path([]))
+    code, header = export(program, {"pick": {}}, "sm_80", host_arch(), Path("pick.o"), shared=False)
+    (site,) = pipeline.plan(program, Request("pick", {}, "cuda", "sm_80", host_arch())).sites
+    (tmp_path / "pick.o").write_bytes(code)
+    (tmp_path / "pick.h").write_text(header)
+    (tmp_path / "main.c").write_text(FAILING_ON_MOCK)
+    run(cc, "main.c", "pick.o", "-pthread", "-ldl")
+    lines = run("./a.out", env=mock_driver | {"MOCK_SITE": str(site.key)}).splitlines()
+    assert [line for line in lines if "status" in line] == ["status 2 pick.kl:1:", "status 0 "]
 
 
 def test_a_missing_linker_is_named(run, tmp_path):

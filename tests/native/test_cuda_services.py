@@ -1,12 +1,19 @@
-"""What the GPU's services ask of the driver, seen by a mock of it. No kernel runs here."""
+"""What the GPU's services ask of the driver, seen by a mock of it.
+
+Only tests marked `gpu` run kernels.
+"""
 
 import pickle
 import subprocess
 import sys
 
+import pytest
+
+import klc
 from klc.compiler.abi import Status
 from klc.compiler.support.layout import Context
 from klc.compiler.support.words import View, give_if, stack
+from klc.runtime.native import tracing
 
 CALLER = """
 import ctypes, os, pickle, sys
@@ -67,3 +74,38 @@ def test_the_calls_that_reach_the_driver(variant_of, mock_driver):
         [sys.executable, "-c", CALLER], input=variant, env=mock_driver, capture_output=True
     )
     assert done.stdout.decode() == EXPECTED, done.stderr.decode()
+
+
+CENTRE = """
+kernel centre(x: f32[N]) -> (y: f32[N]) {
+    let middle = mean(x)
+    @trace("subtract")
+    y = x - middle
+}
+"""
+
+
+@pytest.mark.gpu
+def test_scratch_can_be_captured_in_a_graph():
+    torch = pytest.importorskip("torch")
+    centre, x = klc.compile(CENTRE).centre, torch.zeros(1 << 22, device="cuda")
+    centre(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = centre(x)
+    for top in (2, 6):
+        x[::2] = top
+        graph.replay()
+        assert (y.abs() == top / 2).all()
+
+
+@pytest.mark.gpu
+def test_launches_are_timed_on_the_gpu():
+    torch = pytest.importorskip("torch")
+    centre, x = klc.compile(CENTRE).centre, torch.zeros(1 << 22, device="cuda")
+    for _ in range(3):
+        centre(x)
+    with tracing.trace() as spans:
+        centre(x)
+    assert len(spans) > 1 and spans[-1].label == "subtract"
+    assert all(span.device == "cuda" and span.duration_us > 0 for span in spans)
+    assert spans[0].start_us < spans[-1].start_us

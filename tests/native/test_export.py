@@ -82,7 +82,7 @@ def randn(*shape):
     [
         (randn(7), randn(7)),
         (randn(300, 1001), randn(300, 1001)),
-        (randn(2, 3, 1, 4, 2, 2, 5), randn(2, 3, 1, 4, 2, 2, 5)),
+        (randn(2, 3, 1, 4, 1, 2, 5), randn(2, 3, 1, 4, 1, 2, 5)),
         (randn(4, 1, 5), randn(3, 5)),
         (randn(5), randn(2, 3, 5)),
         (randn(5, 4, 3, 2, 3).T, randn(3, 2, 3, 4, 5)),
@@ -95,11 +95,16 @@ def randn(*shape):
 @pytest.mark.parametrize("order", "CF")
 def test_any_layout_and_broadcast(call, x, y, order):
     expected = 2 * x + y
-    if order == "F" and expected.ndim > 5:
-        order = "C"
     z = np.full(expected.shape, np.nan, np.float32, order)
     assert call("affine", 2.0, x, y, z) == OK
     assert (z == expected).all()
+
+
+def test_a_contiguous_batch_may_have_many_axes(call):
+    x = randn(2, 3, 2, 2, 2, 2, 5)
+    z = np.zeros_like(x)
+    assert call("affine", 1.0, x, x, z) == OK
+    assert (z == 2 * x).all()
 
 
 def test_null_strides_and_a_byte_offset(call):

@@ -199,7 +199,7 @@ def test_nothing_leaks_and_no_array_is_kept(ops):
 
 
 SPINNER = """
-import os, signal, threading, numpy as np, klc
+import os, signal, threading, time, numpy as np, klc
 
 spin = klc.compile('''kernel spin(step: i64[N]) -> (y: i64[N]) {
     elementwise i in N { var k = 0; while k < 5 { k += step[i] }; y[i] = k }
@@ -209,6 +209,7 @@ spin(steps)
 for round in range(4):
     if round == 3:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        time.sleep(0.05)
     steps[:] = 0
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
