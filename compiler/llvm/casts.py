@@ -35,11 +35,21 @@ def _lacks_wide_conversions(code: Code, type: Type) -> bool:
 
 
 def _from_integer(code: Code, value: Reg, source: Elem, result: Elem) -> Reg:
-    if source.size == 8 and _lacks_wide_conversions(code, value.type):
-        if result is Elem.F32:
-            value = _to_odd_integer(code, value, source)
-        return cast(code, _join_halves(code, value, source), Elem.F64, result)
-    return code.convert("sitofp" if source.is_signed else "uitofp", value, type_of(result).scalar)
+    scalar = type_of(result).scalar
+    if source.size < 8 or not _lacks_wide_conversions(code, value.type):
+        return code.convert("sitofp" if source.is_signed else "uitofp", value, scalar)
+    if result is Elem.F64:
+        return _join_halves(code, value, source)
+
+    def in_general() -> Reg:
+        odd = _join_halves(code, _to_odd_integer(code, value, source), source)
+        return code.convert("fptrunc", odd, scalar)
+
+    # Most such integers are indices.
+    are_small = vectors.all_lanes(code, code.compare("ult", value, 1 << 31))
+    return code.either(
+        are_small, lambda: code.convert("sitofp", code.resize(value, 32), scalar), in_general
+    )
 
 
 def _join_halves(code: Code, value: Reg, source: Elem) -> Reg:

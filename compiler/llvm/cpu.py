@@ -10,7 +10,18 @@ from klc.compiler.llvm import cpu_memory, printing, representation
 from klc.compiler.llvm.split_loops import split_loops
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.worker import Worker
-from klc.compiler.llvm.writer import I32, I64, POINTER, VOID, Module, Reg, Type, literal, quoted
+from klc.compiler.llvm.writer import (
+    I32,
+    I64,
+    INVARIANT,
+    POINTER,
+    VOID,
+    Module,
+    Reg,
+    Type,
+    literal,
+    quoted,
+)
 from klc.lang.ir import ops
 from klc.lang.ir.values import Dimension, Value
 from klc.lang.signature import EXTENT_LIMIT
@@ -19,8 +30,13 @@ _CONTEXT = Reg(POINTER, "%context")
 _FIELDS = Reg(POINTER, "%fields")
 _STANDARD_OUTPUT = literal(I32, 1)
 
-# Probes make a frame that outgrows its stack meet the guard page, rather than leap over it.
-_ATTRIBUTES = '"min-legal-vector-width"="512" "probe-stack"="inline-asm"'
+_ATTRIBUTES = (
+    '"min-legal-vector-width"="512" '
+    # A frame that outgrows its stack meets the guard page, rather than leap over it.
+    '"probe-stack"="inline-asm" '
+    # Refining an estimate gives NaN at zero and infinity, which even `fast` code may not.
+    '"reciprocal-estimates"="none"'
+)
 
 
 def write_task(module: Module, launch: lane.Launch) -> Reg:
@@ -55,7 +71,7 @@ class _CpuWorker(Worker):
             self.values[value] = representation.from_word(self.code, word, value.elem)
 
     def context(self, field: ContextField, type: Type = POINTER) -> Reg:
-        return self.code.load(type, self.code.advance(_CONTEXT, 8 * field))
+        return self.code.load(type, self.code.advance(_CONTEXT, 8 * field), tag=INVARIANT)
 
     def failure_record(self) -> Reg:
         return self.context(ContextField.FAILURE)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from klc.compiler import lane
 from klc.compiler.llvm import gpu_memory, printing, representation, vectors
+from klc.compiler.llvm.early_reads import read_early
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.worker import Worker
 from klc.compiler.llvm.writer import I32, I64, VOID, Module, Reg, listed, literal, quoted
 from klc.lang.ir import ops
-from klc.lang.ir.traverse import operands, walk
+from klc.lang.ir.ops import PLANE, Opcode
+from klc.lang.ir.traverse import contains, operands, walk
 from klc.lang.ir.values import Dimension, Value
 from klc.lang.signature import EXTENT_LIMIT
 
@@ -32,7 +34,9 @@ def write_kernel(module: Module, launch: lane.Launch) -> None:
         for value, word in zip(launch.captures, thread.parameters, strict=True)
     ]
     signature = f"@{quoted(launch.symbol.encode())}({listed(parameters)})"
-    thread.write_function(f"ptx_kernel void {signature} {' '.join(attributes)}", launch.body)
+    # A thread that shuffles is apt to hold part of a row, and has no registers to spare.
+    body = launch.body if contains(launch.body, lane.Shuffle) else read_early(launch.body)
+    thread.write_function(f"ptx_kernel void {signature} {' '.join(attributes)}", body)
 
 
 class _Thread(Worker):
@@ -40,7 +44,7 @@ class _Thread(Worker):
 
     def __init__(self, module: Module, launch: lane.Launch) -> None:
         super().__init__(module)
-        self._body = launch.body
+        self._launch = launch
         self.parameters = [Reg(I64, f"%capture{k}") for k in range(len(launch.captures))]
         for value, word in zip(launch.captures, self.parameters, strict=True):
             self.values[value] = representation.from_word(self.code, word, value.elem)
@@ -95,7 +99,7 @@ class _Thread(Worker):
 
     @cached_property
     def _used(self) -> set[Value]:
-        return {value for op in walk(self._body) for value in operands(op)}
+        return {value for op in walk(self._launch.body) for value in operands(op)}
 
     def _add_blindly(self, place: lane.Place, value: Value) -> None:
         """`red` waits for no answer. Neither LLVM nor `ptxas` is sure to choose it."""
@@ -106,15 +110,27 @@ class _Thread(Worker):
 
     def _shuffle(self, op: lane.Shuffle) -> Reg:
         code, elem = self.code, op.value.elem
-        members, source, last = self.operand(op.members), self.operand(op.lane), literal(I32, 31)
+        mode, source = "idx", op.lane
+        if (flipped := _other_operand(op.lane, Opcode.XOR, self._is_own_lane)) is not None:
+            mode, source = "bfly", flipped
+        members, last = self.operand(op.members), literal(I32, PLANE - 1)
         bits = representation.to_word(code, self.operand(op.value), max(32, 8 * elem.size))
         words = [
-            code.intrinsic("nvvm.shfl.sync.idx.i32", I32, members, word, source, last)
+            code.intrinsic(
+                f"nvvm.shfl.sync.{mode}.i32", I32, members, word, self.operand(source), last
+            )
             for word in vectors.unpack(code, code.bitcast(bits, I32.by(bits.type.size // 4)))
         ]
         return representation.from_word(
             code, code.bitcast(vectors.pack(code, words), bits.type), elem
         )
+
+    def _is_own_lane(self, value: Value) -> bool:
+        cast = value.definition
+        if cast is None or cast.opcode is not Opcode.CAST:
+            return False
+        kept = _other_operand(cast.args[0], Opcode.AND, lambda arg: arg is self._launch.worker)
+        return kept is not None and kept.constant == PLANE - 1
 
     def _barrier(self, op: lane.Barrier) -> None:
         code = self.code
@@ -147,3 +163,9 @@ class _Thread(Worker):
         code.call(I32, "@vprintf", template, self.words(args))
         if parts[end:]:
             self._print(parts[end:])
+
+
+def _other_operand(value: Value, opcode: Opcode, is_first: Callable[[Value], bool]) -> Value | None:
+    """`b`, if `value` is `opcode(a, b)` for an `a` that passes the test."""
+    op = value.definition
+    return op.args[1] if op and op.opcode is opcode and is_first(op.args[0]) else None

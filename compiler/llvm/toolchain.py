@@ -6,14 +6,13 @@ are position-independent ELF.
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
 from llvmlite import binding as llvm
 
+from klc.compiler.llvm.lock import COMPILING
 from klc.compiler.targets import TARGETS, Target
 from klc.lang.errors import InternalError
 
@@ -28,10 +27,6 @@ _FEATURES = {
     "x86-64-v4": "-prefer-256-bit",
     "aarch64": "+neon",
 }
-
-lock = threading.RLock()
-"""Held for every use of LLVM, and across `fork`, so that no child inherits it mid-call."""
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def object_code(target: Target, *modules: str, optimise: bool = True) -> bytes:
@@ -68,7 +63,7 @@ def _machine(target: Target) -> llvm.TargetMachine:
 @contextmanager
 def _prepared(target: Target, texts: tuple[str, ...], optimise: bool) -> Iterator[llvm.ModuleRef]:
     # A context of its own, since a shared one keeps every constant that it has ever seen.
-    with lock, ExitStack() as owned:
+    with COMPILING, ExitStack() as owned:
         machine = _machine(target)
         context = owned.enter_context(llvm.create_context())
         layout = owned.enter_context(machine.target_data)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from klc.compiler.lane import Memory
 from klc.compiler.llvm import vectors
-from klc.compiler.llvm.writer import I64, Code, Reg, Type, literal, literals
+from klc.compiler.llvm.writer import I64, INVARIANT, Code, Reg, Type, literal, literals
 from klc.lang.ir.ops import CacheHint
 
 
@@ -48,7 +48,7 @@ class Transfer:
 
     @property
     def load_tag(self) -> str:
-        return "!invariant.load !{}" * self.is_invariant
+        return INVARIANT * self.is_invariant
 
     def unmasked(self) -> Transfer:
         return replace(self, mask=None)

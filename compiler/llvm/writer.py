@@ -16,6 +16,9 @@ from klc.compiler.targets import Target
 
 _FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 
+INVARIANT = "!invariant.load !{}"
+"""Tags a load from memory that does not change."""
+
 
 class Type(NamedTuple):
     scalar: str

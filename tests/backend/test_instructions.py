@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from backend.rig import Rig, bit_lengths, i64
+from backend.rig import SITE, Rig, bit_lengths, i64
 
 from klc.compiler import lane
 from klc.lang.elements import Elem
@@ -99,6 +99,29 @@ def test_a_masked_row_stays_packed_in_a_gpu_thread_s_registers():
     assert found["ld.global.cs.nc.v4.u32"] == found["st.global.v4.u32"] == 4
     assert not re.search(r"bra|\.local|prmt|\.b16", ptx)
     assert ".reqntid 128" in ptx and ".minnctapersm 4" in ptx
+
+
+def test_a_butterfly_needs_no_lane_number():
+    rig = Rig("sm_80", threads=64)
+    own = rig.cast(rig.compute(Opcode.AND, rig.worker, i64(31)), Elem.I32)
+    partner = rig.compute(Opcode.XOR, own, constant(Elem.I32, 4))
+    theirs = rig.make(lane.Shuffle, Elem.I32, own, partner, constant(Elem.U32, -1))
+    rig.write(rig.area(np.empty(0)), rig.worker, theirs)
+    assert re.search(r"shfl.sync.bfly.b32\s+%r\d+, %r\d+, 4, 31, -1", rig.code())
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_a_gpu_reads_ahead_but_never_ahead_of_a_check(is_guarded):
+    rig = Rig("sm_80", threads=64)
+    source, result = rig.area(np.empty(64), read_only=True), rig.area(np.empty(0))
+    rig.write(result, 0, rig.compute(Opcode.SQRT, rig.read(source, Elem.F32, rig.worker)))
+    if is_guarded:
+        rig.branch(
+            rig.compute(Opcode.LT, i64(9), rig.number), lambda: rig.emit(lane.Fail(SITE, ()))
+        )
+    rig.write(result, 1, rig.read(source, Elem.F32, rig.number))
+    order = re.findall(r"ld.global.nc|sqrt", rig.code())
+    assert order.index("sqrt") == (1 if is_guarded else 2)
 
 
 def test_an_addition_whose_old_value_is_unused_does_not_wait():

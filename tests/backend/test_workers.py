@@ -103,6 +103,15 @@ def test_float_atomics_order_zeros_and_keep_nan(machine):
     assert str(cells.array.tolist()) == "[-0.0, 0.0, nan, nan]"
 
 
+def test_fast_code_still_gives_infinities(machine):
+    rig = Rig(machine)
+    area, rig.fast = rig.area(np.float32([0, math.inf, 4, -1] * 2)), True
+    root = rig.compute(Opcode.SQRT, rig.read(area, Elem.F32, 0, 8))
+    rig.write(area, 0, rig.compute(Opcode.DIV, constant(Elem.F32, 1), root))
+    rig.run()
+    np.testing.assert_allclose(area.array, [math.inf, 0, 0.5, math.nan] * 2, rtol=1e-6)
+
+
 def test_a_failure_is_recorded_and_stops_its_worker(machine):
     if machine == "aarch64":
         pytest.skip("the emulated runner does not return the record")
@@ -147,8 +156,10 @@ def across_threads(machine):
     def flipped(value, bits, modulus):
         return rig.compute(Opcode.MOD, rig.compute(Opcode.XOR, value, i64(bits)), i64(modulus))
 
-    partner = rig.cast(flipped(rig.worker, 5, 32), Elem.I32)
-    for elem in Elem.U8, Elem.F32, Elem.F64:
+    own = rig.cast(rig.compute(Opcode.AND, rig.worker, i64(31)), Elem.I32)
+    butterfly = rig.compute(Opcode.XOR, own, constant(Elem.I32, 5))
+    indexed = rig.cast(flipped(rig.worker, 5, 32), Elem.I32)
+    for elem, partner in (Elem.U8, indexed), (Elem.F32, butterfly), (Elem.F64, indexed):
         keep(rig.make(lane.Shuffle, elem, rig.cast(me, elem), partner, WARP), thread ^ 5)
     half = rig.cast(rig.compute(Opcode.AND, rig.worker, i64(16)), Elem.U32)
     members = rig.compute(Opcode.SHL, constant(Elem.U32, 0xFFFF), half)
