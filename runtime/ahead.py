@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import product
 
 from klc.compiler import support
+from klc.compiler.llvm.lock import COMPILING
 from klc.compiler.targets import TARGETS
 from klc.compiler.variant import Request, Variant
 from klc.lang.elements import Elem, Number
@@ -27,7 +28,7 @@ from klc.runtime.generics import concrete, given_generics
 from klc.runtime.host import archs_within, host_arch
 from klc.runtime.shapes import Extents, names_checked, solve
 from klc.runtime.slots import flatten
-from klc.runtime.unit import COMPILING, Unit, unit_from_bundle
+from klc.runtime.unit import Unit, unit_from_bundle
 from klc.runtime.variants import holds, request_key, request_of
 
 _SIZES = ((4096, 4096), (16, 1 << 22), (16384, 1024), (65536, 128))

@@ -21,7 +21,10 @@ def replay_of(
     if call.place.gpu is not None:
         allocates = any(array.allocator for array in call.arrays.values())
         # Which allocator suits a given stream depends on the stream that is current.
-        if must_wait(call) or (allocates and arguments.stream is not None):
+        if allocates and arguments.stream is not None:
+            return None
+        # Waiting, and ordering the streams of two frameworks, are done in Python.
+        if must_wait(call) or len({array.framework for array in call.arrays.values()}) > 1:
             return None
 
     signature, written = call.signature, call.written

@@ -7,7 +7,6 @@ resolve alike, loading parses nothing.
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+from klc.compiler.llvm.lock import COMPILING
 from klc.compiler.variant import Variant
 from klc.lang.errors import CompileError
 from klc.lang.imports import Resolver, read_source, search_path, source_from_text
@@ -27,12 +27,6 @@ if TYPE_CHECKING:
     from klc.lang.program import Program
 
 Folders = Iterable[str | os.PathLike[str]]
-
-COMPILING = threading.RLock()
-"""Held while the compiler runs. A `fork` waits for it, or the child would inherit it locked."""
-os.register_at_fork(
-    before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
-)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from klc.compiler.llvm.lock import COMPILING
 from klc.compiler.targets import TARGETS
 from klc.compiler.variant import ADDRESS_MODULUS, AliasRefusedError, Request, Variant
 from klc.lang.elements import Number
@@ -21,7 +22,7 @@ from klc.runtime import cache, codec, cuda, failures
 from klc.runtime.binding import Call
 from klc.runtime.errors import Misfit
 from klc.runtime.host import archs_within
-from klc.runtime.unit import COMPILING, Unit
+from klc.runtime.unit import Unit
 
 if TYPE_CHECKING:
     from klc.runtime.native.executable import CpuExecutable

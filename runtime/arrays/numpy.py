@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Callable
 from functools import cache, partial
@@ -45,7 +46,9 @@ def elem_of(dtype: np.dtype[Any]) -> Elem:
 def aligned_empty(shape: Shape, dtype: np.dtype[Any], size: int) -> NDArray[Any]:
     """An array of `size` bytes on a cache line. NumPy advises huge pages for a large one."""
     memory = np.empty(size + ADDRESS_MODULUS, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ADDRESS_MODULUS)
+    # Several times quicker than `memory.ctypes.data`, which would be most of a small call.
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    return np.ndarray(shape, dtype, memory, -address % ADDRESS_MODULUS)
 
 
 def number_from(value: object) -> Number | None:

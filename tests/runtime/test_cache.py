@@ -39,15 +39,17 @@ def test_code_is_reused_across_loads_and_nearby_sizes(project, no_compiler):
 
 def test_a_warm_start_imports_no_parser_compiler_or_framework(project, python):
     script = """
-        import sys, klc
+        import sys
+        from_site = set(sys.modules)
+        import klc
         kernel = klc.load("main.kl").scaled
         x = kernel([4])
-        print(kernel(x), kernel(x), kernel(x), *sys.modules)
+        print(kernel(x), kernel(x), kernel(x), *sys.modules.keys() - from_site)
     """
     python(script)
     *results, modules = python(script).split(maxsplit=3)
     assert results == ["[16]"] * 3
-    heavy = ("lark", "llvmlite", "rich", "torch", "jax", "cuda", "ml_dtypes", "zipfile.")
+    heavy = ("lark", "llvmlite", "rich", "torch", "jax", "cuda", "ml_dtypes", "zipfile")
     heavy += ("klc.lang.syntax", "klc.lang.ir", "klc.lang.check", "klc.compiler.pipeline")
     assert [name for name in modules.split() if name.startswith(heavy)] == []
 
