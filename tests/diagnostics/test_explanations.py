@@ -12,11 +12,13 @@ from syntax.corpus import ROOT
 
 from klc.compiler.pipeline import plan
 from klc.compiler.variant import Request
-from klc.lang.errors import CompileError
+from klc.lang.errors import CompileError, KernelError
 from klc.lang.explain import codes, explanation
 from klc.lang.imports import read_source, search_path
 from klc.lang.program import Program
 from klc.lang.render import plain_text
+from klc.runtime.kernel import Kernel
+from klc.runtime.unit import open_unit
 
 BLOCK = re.compile(r"^```kl(?: encoding=(\S+))?.*\n((?:# (\w+\.kl)\n)?(?s:.*?))^```", re.MULTILINE)
 
@@ -56,14 +58,18 @@ def checked(path):
         program = Program(read_source(path), search_path())
         if diagnostics := program.check():
             return diagnostics
-        # Some faults show only when a kernel is scheduled.
+        # Some faults show only when a kernel is scheduled, or run.
         for name, signature in program.signatures.items():
             if not signature.generics:
                 ranks = {each.batch: 1 for each in signature.parameters if each.batch}
                 plan(program, Request(name, {}, "cpu", "x86-64-v3", "x86-64-v3", ranks))
+        for name in program.tests:
+            Kernel(open_unit(path), name)()
         return []
     except CompileError as error:
         return error.diagnostics
+    except KernelError as error:
+        return [error.diagnostic]
 
 
 def test_the_index_holds_exactly_the_codes_that_are_raised():
