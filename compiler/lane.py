@@ -180,11 +180,21 @@ class Barrier(Op):
 
 @dataclass(frozen=True, eq=False)
 class Send(Op):
-    """Writes a scalar to the shared memory of block `peer`, an `i32`, of this cluster."""
+    """Writes a scalar of 4 or 8 bytes to the shared memory of block `peer`, an `i32`.
+
+    Each byte of that memory is sent exactly once in a launch, and is read only after `Receive`.
+    """
 
     place: Place
     value: Value
     peer: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Receive(Op):
+    """Waits until the blocks of this cluster have sent all of this block's `memory`."""
+
+    memory: Shared
 
 
 # Stopping
