@@ -41,7 +41,7 @@ class Program:
         with limits.deep_recursion():
             survey = Survey(self._module, self._dimensions, Machine())
             found = self._faults + survey.of_file(self._tree, every_type)
-            found = found or usage.warnings(self._tree, self._module.exported())
+            found = found or survey.warnings + usage.warnings(self._tree, self._module.exported())
         return reports.in_order(found, self.root)
 
     def instantiate(self, name: str, generics: Generics, machine: Machine) -> ops.Kernel:

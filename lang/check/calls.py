@@ -120,14 +120,14 @@ def enter(
 ) -> Frame:
     """A frame for one call, in which the callee's types are known."""
     node, span = callee.node, cx.span(at)
-    if any(frame.declaration is node for frame in cx.frames):
-        hint = "every call is inlined, so write it as a loop"
-        raise cx.error("recursion", f"`{node.name.name}` ends up calling itself", at, hint=hint)
+    cx.forbid_recursion(
+        node, at, "there is no recursion, since every call is inlined: write a loop"
+    )
     if len(cx.frames) > limits.CALL_DEPTH:
         raise cx.limit(f"calls here go more than {limits.CALL_DEPTH} deep", "every call is inlined")
     is_library_function = callee.module.is_library and isinstance(node, ast.Function)
     frame = Frame(
-        callee.module, node, span, (cx.frame.blamed or span) if is_library_function else None
+        callee.module, node, at, span, (cx.frame.blamed or span) if is_library_function else None
     )
     generics.choose(cx, frame, node, given, named, at)
     with cx.within(frame):

@@ -30,12 +30,11 @@ def declared(cx: Context, module: Module, node: ast.Const, use: ast.Node) -> Ite
     key = node.name.name, cx.machine
     if key in module.constants:
         return module.constants[key]
-    if any(frame.declaration is node for frame in cx.frames[1:]):
-        raise cx.error("recursion", f"`{node.name.name}` is defined in terms of itself", use)
+    cx.forbid_recursion(node, use, "a constant cannot be defined in terms of itself")
     if node in cx.refused_constants:
         raise RefusedError
     cx.refused_constants.add(node)
-    frame = Frame(module, node)
+    frame = Frame(module, node, use)
 
     def compute() -> Item:
         if node.type is None:

@@ -77,6 +77,8 @@ class Frame:
 
     module: Module
     declaration: ast.Node
+    entry: ast.Node | None = None
+    """The call or the name that led here."""
     call: Span | None = None
     blamed: Span | None = None
     """In a library function, the user's call, which run-time failures point at."""
@@ -112,6 +114,7 @@ class Context:
         self.frames = [Frame(module, declaration)]
         self.place = Place()
         self.diagnostics: list[Diagnostic] = []
+        self.warnings: list[Diagnostic] = []
         self.inlined_expressions = 0
         self.refused_constants: set[ast.Const] = set()
         self.unrounded: list[Variable] = []
@@ -217,6 +220,23 @@ class Context:
         labels = Label(self.span(at), label), *(Label(node.span, text) for node, text in also)
         self.diagnostics.append(Diagnostic(code, message, labels, hint))
         return RefusedError()
+
+    def forbid_recursion(self, declaration: ast.Node, entry: ast.Node, hint: str) -> None:
+        """A cycle is reported at its first step in the text, wherever it was entered."""
+        for depth, frame in enumerate(self.frames):
+            if frame.declaration is declaration and (
+                depth or not isinstance(declaration, ast.Const)
+            ):
+                steps = [entry, *(each.entry for each in self.frames[depth + 1 :] if each.entry)]
+                first = min(steps, key=lambda step: step.span.start)
+                labels = (
+                    Label(first.span),
+                    *(Label(s.span, "by way of this") for s in steps if s is not first),
+                )
+                self.diagnostics.append(
+                    Diagnostic("recursion", "this leads back to itself", labels, hint)
+                )
+                raise RefusedError
 
     def limit(self, message: str, hint: str) -> LimitError:
         """Reports that the outermost declaration is too large."""

@@ -9,6 +9,7 @@ from klc.lang.check import (
     assignments,
     attributes,
     bodies,
+    calls,
     conditions,
     expressions,
     jumps,
@@ -18,6 +19,7 @@ from klc.lang.check import (
 from klc.lang.check.context import Context, escaped
 from klc.lang.check.items import Scalar
 from klc.lang.check.wording import source_text
+from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.syntax import ast
 
 Step = ast.Stmt | ast.Block
@@ -96,7 +98,7 @@ def _statement(cx: Context, node: Step) -> bool:
             case ast.If():
                 return _sequence(cx, [node])
             case ast.CallStatement():
-                expressions.value(cx, node.call)
+                _call(cx, node.call)
             case ast.While():
                 return loops.while_loop(cx, node)
             case ast.For():
@@ -115,6 +117,13 @@ def _statement(cx: Context, node: Step) -> bool:
             case _:
                 assert_never(node)
     return True
+
+
+def _call(cx: Context, node: ast.Call) -> None:
+    if expressions.value(cx, node) is not None and not calls.may_write(cx, node):
+        hint = "nothing changes in place: assign the result, or write `let _ = ...` to drop it"
+        message, labels = "the result of this call is not used", (Label(node.span),)
+        cx.warnings.append(Diagnostic("unused-value", message, labels, hint, "warning"))
 
 
 def _assert(cx: Context, node: ast.Assert) -> None:

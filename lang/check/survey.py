@@ -30,6 +30,7 @@ class Survey:
         self._module, self._dimensions = module, dimensions
         self._machine, self._recorder = machine, recorder
         self._is_over_limit = False
+        self.warnings: list[Diagnostic] = []
 
     @contextmanager
     def context(self, node: ast.Node, faults: list[Diagnostic]) -> Iterator[Context]:
@@ -44,6 +45,7 @@ class Survey:
         except RecursionError:
             cx.limit("this nests too deeply", "define fewer values in terms of each other")
             self._is_over_limit = True
+        self.warnings += (each for each in cx.warnings if each.span.source is self._module.source)
         faults += (reports.blamed(each, self._module.source) for each in cx.diagnostics)
 
     def elaborate(
