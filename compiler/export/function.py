@@ -86,10 +86,16 @@ def functions(prefix: str, signature: Signature, given: Generics) -> Iterator[Fu
     fixed: dict[str, Elem | Number] = dict(given)
     open_types: dict[str, tuple[Elem, ...]] = {}
     for generic in signature.generics:
-        if generic.name in given:
-            continue
         if not isinstance(generic, ConstGeneric):
-            open_types[generic.name] = generic.allowed
+            if generic.name not in given:
+                open_types[generic.name] = generic.allowed
+            elif given[generic.name] not in generic.allowed:
+                raise ExportError(
+                    f"`{generic.name}` of `{signature.name}` must be one of "
+                    f"{', '.join(map(str, generic.allowed))}, not {given[generic.name]}"
+                )
+        elif generic.name in given:
+            continue
         elif generic.default is not None:
             fixed[generic.name] = generic.default
         else:

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 from klc.compiler.support.records import MAX_LEAVES, Kind, Record
 from klc.lang.elements import FLOAT_FORMATS, Elem, Number, int_range
 from klc.lang.formula import names_in
-from klc.runtime.native.executable import Executable, Failure
+from klc.runtime.native.executable import Executable, Failure, slot_bits
 from klc.runtime.native.interpreter import KINDS, can_read, native_function, table
 from klc.runtime.native.readers import cupy_stream
 
@@ -79,10 +78,6 @@ class _Patch(NamedTuple):
     min_exponent: int = 0
 
 
-def _f64_bits(value: float) -> int:
-    return int.from_bytes(struct.pack("<d", value), "little")
-
-
 _ALL, _MAGNITUDE = -1, 2**63 - 1
 
 
@@ -101,6 +96,10 @@ class Memo:
             return
         leaves = _Leaves(args, kwargs, call)
         if not leaves.read():
+            return
+        # Nothing watches the contents of an array that stands for a number.
+        arrays = leaves.of_kind(Kind.NUMPY, Kind.TORCH, Kind.FOREIGN)
+        if set(arrays) != {leaves.at(tensor.place) for tensor in call.tensors.values()}:
             return
         if call.executable.gpu and call.stream is None and (cupy := leaves.of_kind(Kind.FOREIGN)):
             # Two frameworks may move to different streams, which Python must then order.
@@ -182,7 +181,7 @@ def _freedom(leaves: _Leaves, leaf: int, elem: Elem) -> _Rule | None:
         low, high = int_range(elem)
         rule = _Rule(leaf, 0, _ALL, low, min(high, 2**63 - 1))
     elif kind is Kind.FLOAT and elem.is_float:
-        rule = _Rule(leaf, 0, _MAGNITUDE, 0, _f64_bits(FLOAT_FORMATS[str(elem)].largest))
+        rule = _Rule(leaf, 0, _MAGNITUDE, 0, slot_bits(FLOAT_FORMATS[str(elem)].largest, Elem.F64))
     else:
         return None
     return rule if rule.low <= leaves.values[leaf] & rule.mask <= rule.high else None

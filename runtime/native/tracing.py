@@ -15,7 +15,7 @@ class Span(NamedTuple):
     label: str
     device: str
     start_us: float
-    """Since the trace began."""
+    """Since the first launch."""
     duration_us: float
 
 
@@ -48,7 +48,7 @@ active = ctypes.c_int64()
 def trace() -> Iterator[list[Span]]:
     """Yields a list that is filled, on exit, with the launches of every thread."""
     spans: list[Span] = []
-    launches, began = _traces.setdefault(id(spans), []), time.perf_counter()
+    launches = _traces.setdefault(id(spans), [])
     active.value = len(_traces)
     try:
         yield spans
@@ -57,9 +57,12 @@ def trace() -> Iterator[list[Span]]:
         active.value = len(_traces)
 
     firsts: dict[str, _Launch] = {}
-    for label, clock, _, start, end in launches:
-        first = firsts.setdefault(clock.device, launches[len(spans)])
-        offset = 1e6 * (first.host_seconds - began) + clock.microseconds(first.start, start)
+    for launch in launches:
+        label, clock, _, start, end = launch
+        # Each device has its own clock. They are lined up at their first launches.
+        first = firsts.setdefault(clock.device, launch)
+        offset = 1e6 * (first.host_seconds - launches[0].host_seconds)
+        offset += clock.microseconds(first.start, start)
         spans.append(Span(label, clock.device, offset, clock.microseconds(start, end)))
 
 

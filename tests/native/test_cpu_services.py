@@ -180,4 +180,4 @@ def test_a_trace_has_a_span_for_each_launch(run_tally):
         run_tally(10_000)
     run_tally(10)
     assert [(span.label, span.device) for span in spans] == [("first", "cpu")] * 2
-    assert 0 < spans[0].start_us < spans[0].start_us + spans[0].duration_us < spans[1].start_us
+    assert 0 == spans[0].start_us < spans[0].duration_us < spans[1].start_us

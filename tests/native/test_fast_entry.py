@@ -107,6 +107,13 @@ def test_a_scalar_that_sets_a_shape_is_not_patched(ops):
     assert ops.ramp(5).tolist() == [0, 1, 2, 3, 4]
 
 
+def test_numbers_that_stand_for_tensors_are_read_afresh(ops):
+    (x,) = rows(1, 2)
+    for value in (1.0, 2.0, 3.0, 4.0):
+        for stand_in in (value, (value, value), np.float32(value), np.array(value, np.float32)):
+            assert (ops.saxpy(2.0, x, stand_in) == 2 * x + value).all()
+
+
 def test_any_change_of_description_is_noticed(ops):
     x, y, z = rows(3, 32)
     warm(ops.saxpy, 2.0, x[:16], y[:16], out=z[:16])
