@@ -10,7 +10,7 @@ A post is cut into 32-bit pieces, each in a 64-bit word beside a flag, so it nee
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from klc.compiler.schedule.chunks import clipped
 from klc.compiler.schedule.context import Context
@@ -34,8 +34,10 @@ from klc.lang.ir.rewriter import Rewriter, apply
 from klc.lang.ir.values import Value, constant
 from klc.lang.source import Span
 
-_RADIX = {False: 32, True: 256}
+_RADIX = {False: 32, True: 128}
 """On a CPU (False) and a GPU (True)."""
+_LAG = 1
+"""The latest bands are read chunk by chunk, since their own posts come a round trip later."""
 _FLAG = constant(Elem.U64, 1 << 32)
 _HALF = constant(Elem.U64, 32)
 _UNSIGNED = {1: Elem.U8, 2: Elem.U16, 4: Elem.U32, 8: Elem.U64}
@@ -47,7 +49,7 @@ def chained_scan(builder: Builder, loop: Forall, size: int, context: Context) ->
     assert isinstance(scan, Prefix)
     [length], operator, radix = loop.extents, scan.operator, _RADIX[context.target.is_gpu]
     chunks = Poly.of(builder.relate(Opcode.MAX, length.ceil_div(size), 0))
-    board = _Board(builder, operator, chunks + chunks // radix, loop.span)
+    board = _Board(builder, operator, chunks, radix, loop.span)
     copier = Rewriter(builder)
     with builder.block() as loops:
         board.clear(loop.label)
@@ -59,15 +61,7 @@ def chained_scan(builder: Builder, loop: Forall, size: int, context: Context) ->
                 copier.bind(loop.indices, [chunk * size + Poly.of(index)])
                 terms = copier.evaluate(loop.body[: loop.body.index(scan)], scan.values)
                 builder.emit(Accumulate(operator, cells, terms, scan.span))
-            total = tuple(map(builder.get, cells))
-            board.post(chunk, total)
-            band, place = chunk // radix, Poly.of(builder.relate(Opcode.AND, chunk, radix - 1))
-            near = board.gather(chunk - place, place)
-            builder.branch(
-                builder.relate(Opcode.EQ, place, radix - 1),
-                lambda: board.post(chunks + band, apply(builder, operator, near, total)),
-            )
-            seed = apply(builder, operator, board.gather(chunks, band), near)
+            seed = board.share(chunk, tuple(map(builder.get, cells)))
             seeded = Prefix(scan.results, operator, scan.values, scan.exclusive, scan.span, seed)
             with copier.like(loop, extent) as (index,):
                 copier.bind(loop.indices, [chunk * size + Poly.of(index)])
@@ -76,7 +70,12 @@ def chained_scan(builder: Builder, loop: Forall, size: int, context: Context) ->
 
 
 class _Board:
-    def __init__(self, builder: Builder, operator: Operator, posts: Poly, span: Span) -> None:
+    """A post for each chunk, and after those one for each band of `radix` chunks."""
+
+    def __init__(
+        self, builder: Builder, operator: Operator, chunks: Poly, radix: int, span: Span
+    ) -> None:
+        self._chunks, self._radix, posts = chunks, radix, chunks + chunks // radix
         self._builder, self._operator, self._access = builder, operator, Access(span)
         words = sum(map(_pieces, operator.elems))
         self._buffer = allocate(builder, "board", Elem.U64, (posts, Poly.of(words)), span)
@@ -86,7 +85,26 @@ class _Board:
             index = tuple(map(Poly.of, indices))
             self._builder.emit(Store(self._buffer, index, constant(Elem.U64, 0), self._access))
 
-    def post(self, position: Poly, values: Sequence[Value]) -> None:
+    def share(self, chunk: Poly, total: tuple[Value, ...]) -> tuple[Value, ...]:
+        """Posts a chunk's total, and gives that of all the chunks before it."""
+        builder, radix, band = self._builder, self._radix, chunk // self._radix
+        place = Poly.of(builder.relate(Opcode.AND, chunk, radix - 1))
+
+        def post_band() -> None:
+            others = self._gather(place, lambda k: chunk - place + k)
+            self._post(self._chunks + band, apply(builder, self._operator, others, total))
+
+        self._post(chunk, total)
+        builder.branch(builder.relate(Opcode.EQ, place, radix - 1), post_band)
+        bands = Poly.of(builder.relate(Opcode.MAX, band - _LAG, 0))
+
+        def position(k: Poly) -> Poly:
+            first = builder.index(self._chunks), builder.index(bands * (radix - 1))
+            return k + Poly.of(builder.select(builder.relate(Opcode.LT, k, bands), *first))
+
+        return self._gather(chunk - bands * (radix - 1), position)
+
+    def _post(self, position: Poly, values: Sequence[Value]) -> None:
         builder, words = self._builder, []
         for value in values:
             if value.elem is not Elem.BOOL:
@@ -96,12 +114,12 @@ class _Board:
         for word, bits in enumerate(words):
             self._atomic("store", position, word, builder.compute(Opcode.OR, bits, _FLAG))
 
-    def gather(self, first: Poly, count: Poly) -> tuple[Value, ...]:
-        """Waits for `count` posts from `first` on, and combines them."""
+    def _gather(self, count: Poly, position: Callable[[Poly], Poly]) -> tuple[Value, ...]:
+        """Waits for `count` posts, and combines them."""
         builder, span = self._builder, self._access.span
         cells = tuple(map(builder.declare, self._operator.identity))
         with builder.forall((count,), span, construct="elementwise", simd=1) as (index,):
-            words = (self._wait(first + Poly.of(index), word) for word in itertools.count())
+            words = (self._wait(position(Poly.of(index)), word) for word in itertools.count())
             values = []
             for elem in self._operator.elems:
                 bits = next(words)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.assumptions import powers_of_two, round_up_to_power_of_two
 from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.loops import is_ordered, reductions
+from klc.compiler.schedule.loops import ordered_step, reductions
 from klc.compiler.schedule.widths import BLOCK_THREADS, lane_width
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import PLANE, Forall, Index, Opcode
@@ -22,6 +22,8 @@ TASK_COST = 1 << 18
 """The work of one CPU task, in the units of `cost`: enough to hide handing it out."""
 _LARGEST_CPU_CHUNK = 1 << 15
 _GPU_REDUCTION_STEPS = 16
+_GPU_SCAN_CHUNK = 8192
+_MAP_STEPS = 1
 
 
 def chunk_size(loop: Forall, context: Context) -> int:
@@ -30,9 +32,9 @@ def chunk_size(loop: Forall, context: Context) -> int:
     if not context.target.is_gpu:
         size = round_up_to_power_of_two(TASK_COST // max(cost(loop.body), 1))
         return max(min(size, _LARGEST_CPU_CHUNK), PLANE, width)
-    if is_ordered(loop):
-        return BLOCK_THREADS * width * 8
-    return BLOCK_THREADS * width * (_GPU_REDUCTION_STEPS if reductions(loop) else 1)
+    if (ordered := ordered_step(loop)) is not None:
+        return _GPU_SCAN_CHUNK * 4 // max(4, *(e.size for e in ordered.operator.elems))
+    return BLOCK_THREADS * width * (_GPU_REDUCTION_STEPS if reductions(loop) else _MAP_STEPS)
 
 
 def clipped(builder: Builder, size: Poly | int, piece: Poly, whole: Poly) -> Poly:

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.layout import Layout, Peel, Spread
 from klc.compiler.schedule.loops import is_ordered, reductions, touches, uses_planes
 from klc.compiler.schedule.reuse import keep_rows
 from klc.compiler.schedule.widths import CACHE_LINE, adjacent_accesses, lane_width
+from klc.lang.elements import Elem
 from klc.lang.ir.ops import Forall, Load, Store
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.traverse import defined_in, find
-from klc.lang.ir.values import Buffer, Dimension
+from klc.lang.ir.values import Buffer, Dimension, Value
 
 _KEPT_ROW = 1 << 18
 """A longer row would leave the cache, and is computed again instead."""
 _STREAMED_BYTES = 24 << 20
 """A larger output will have left the caches before anyone reads it, so it bypasses them."""
 _WORTH_PEELING = 1024
+_PREFETCH = True
+_PREFETCHED_ROWS = (512, _KEPT_ROW)
+"""Longer than the first and at most the second. The hardware keeps up with shorter rows."""
 
 
 def cpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
@@ -31,7 +36,38 @@ def cpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
 
     grid = replace(grid, body=keep_rows(grid.body, fits, keep_loads=False))
     read = {access.buffer for access in touches(grid.body) if not isinstance(access, Store)}
-    return grid, Layout({loop: _spread(loop, read, context) for loop in find(grid.body, Forall)})
+    spreads = {loop: _spread(loop, read, context) for loop in find(grid.body, Forall)}
+    ahead = Value(Elem.I64, "ahead")
+    prefetches = _prefetches(grid, ahead, context) if _PREFETCH else {}
+    for loop, loads in prefetches.items():
+        spreads[loop] = replace(spreads[loop], prefetched=loads)
+    return grid, Layout(spreads, ahead=ahead if prefetches else None)
+
+
+def _prefetches(grid: Forall, ahead: Value, context: Context) -> dict[Forall, tuple[Load, ...]]:
+    """Only the first pass over a row reads memory, so the longest later one asks for the next."""
+    first, *later = [op for op in grid.body if isinstance(op, Forall)] or [grid]
+    later = [loop for loop in later if loop.extents == first.extents]
+    length, row, local = first.extents[-1], grid.indices[-1], defined_in(grid.body)
+    is_row = len(first.extents) == 1 and context.assumptions.is_known(length)
+    if (
+        not (later and is_row)
+        or context.assumptions.magnitude(length, _PREFETCHED_ROWS) != _KEPT_ROW
+    ):
+        return {}
+    host = max(later, key=lambda loop: cost(loop.body))
+    moved = {first.indices[0]: Poly.of(host.indices[0]), row: Poly.of(row) + Poly.of(ahead)}
+    loads = tuple(
+        replace(load, index=tuple(subscript.at(moved) for subscript in load.index))
+        for load in adjacent_accesses(first, context)
+        if isinstance(load, Load)
+        and load.buffer in context.geometry.addresses
+        and context.geometry.offset(load).mentions(row)
+        and all(
+            v in first.indices or v not in local for v in context.geometry.offset(load).values()
+        )
+    )
+    return {host: loads} if loads else {}
 
 
 def _spread(loop: Forall, read: set[Buffer], context: Context) -> Spread:

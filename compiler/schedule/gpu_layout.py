@@ -18,7 +18,7 @@ from klc.compiler.schedule.loops import Touch, is_ordered, reductions, touches, 
 from klc.compiler.schedule.reuse import keep_rows
 from klc.compiler.schedule.team import WARP
 from klc.compiler.schedule.widths import BLOCK_THREADS, adjacent_accesses, lane_width
-from klc.lang.ir.ops import Allocate, Atomic, Check, Forall, Load, Print
+from klc.lang.ir.ops import Allocate, Atomic, Check, Forall, Load
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Buffer
@@ -32,12 +32,17 @@ _REGISTER_BYTES = 160
 _MOST_STEPS = 10
 _FEW_GROUPS = 64
 """So few groups cannot fill the device unless each is as large as it can be."""
-_CHEAP = 64
+_CHEAP = 96
+_UNROLL = 4
+_MAP_STEPS = 1
+_REREAD_THREADS = 1024
+_CLUSTER_BLOCK = 256
+_KEEP = 1 << 30
 
 
 def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
     most = _most_threads(grid, context) if not contains(grid.body, Allocate) else _LARGEST_BLOCK
-    longest = most * _REGISTER_BYTES // 4 * 4 // 5
+    longest = min(most * 32, _KEEP)
     kept = keep_rows(grid.body, lambda n: context.assumptions.at_most(n, longest), keep_loads=True)
     grid = replace(grid, body=kept)
     families = _families(grid, context)
@@ -54,7 +59,7 @@ def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
         if spread.steps is not None:
             registers.update(dict.fromkeys(family.tiles, spread))
     cluster = (
-        min(max(threads // BLOCK_THREADS, 1), _LARGEST_CLUSTER) if most > _LARGEST_BLOCK else 1
+        min(max(threads // _CLUSTER_BLOCK, 1), _LARGEST_CLUSTER) if most > _LARGEST_BLOCK else 1
     )
     is_alone = threads > WARP or product(grid.extents) == 1
     groups = 1 if is_alone else _SHARED_BLOCK // threads
@@ -62,12 +67,14 @@ def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
 
 
 def _most_threads(grid: Forall, context: Context) -> int:
-    """A cluster only combines and meets, and no block of one may stop before the others."""
+    """A cluster exchanges whole words, once each, and no block may stop before the others."""
     loops = find(grid.body, Forall)
     inside = {op for loop in loops for op in touches(loop.body)}
     is_simple = (
         context.target.has_clusters
         and not any(is_ordered(loop) or contains(loop.body, Check) for loop in loops)
+        and all(loop in grid.body for loop in loops)
+        and all(e.size >= 4 for loop in loops for op in reductions(loop).values() for e in op.elems)
         and not any(
             isinstance(op, Atomic) or op.access.unordered
             for op in touches(grid.body)
@@ -153,9 +160,11 @@ class _Family:
     def threads_wanted(self, most: int, is_few: bool) -> int:
         assumptions, loop = self.context.assumptions, self.loops[0]
         combines = any(reductions(each) or is_ordered(each) for each in self.loops)
-        each = self._elements_held() if self.tiles or combines else self.width
+        is_row_of_input = assumptions.is_known(self._length)
+        each = self._elements_held() if self.tiles or combines else self.width * _MAP_STEPS
         if not self.tiles and not is_few:
-            most = BLOCK_THREADS
+            # The fewer rows are under way, the likelier that a second pass finds one in cache.
+            most = _REREAD_THREADS if len(self.loops) > 1 and is_row_of_input else BLOCK_THREADS
         if is_few:
             each = self.width * (4 if combines or self.tiles else 1)
         choices = powers_of_two(1, most)
@@ -181,16 +190,12 @@ class _Family:
             classes = [count * self.width for count in powers_of_two(least, threads)]
             columns = (assumptions.magnitude(length, classes) or classes[-1]) // self.width
         span = columns * self.width
-        is_cheap = all(cost(each.body) <= _CHEAP for each in self.loops)
-        most_steps = 1
-        if self.tiles:
-            most_steps = max(_MOST_STEPS, self._elements_held() // self.width)
-        elif is_cheap and not any(contains(each.body, Print, Atomic) for each in self.loops):
-            most_steps = 4
-        bound = assumptions.bound(length + self._slack, range(span, span * most_steps + 1, span))
-        loads = any(contains(each.body, Load) for each in self.loops)
-        unroll = 4 if is_cheap and loads and not any(map(is_ordered, self.loops)) else 1
+        most = max(_MOST_STEPS, self._elements_held() // self.width) if self.tiles else 1
+        bound = assumptions.bound(length + self._slack, range(span, span * most + 1, span))
         steps = None if bound is None else bound // span
+        unroll = 1
+        if steps is None and all(map(_gains_from_unrolling, self.loops)):
+            unroll = (assumptions.magnitude(length, [2 * span]) or _UNROLL * span) // span
         return Spread(self.width, columns, steps, unroll, self.interleaved, self.peel)
 
     @property
@@ -235,6 +240,11 @@ class _Family:
             and defined_in(grid.body).isdisjoint(start.values())
             and self.context.assumptions.exceeds(self._length, 64 * self.width)
         )
+
+
+def _gains_from_unrolling(loop: Forall) -> bool:
+    """Whether a thread would otherwise wait for each load in turn."""
+    return contains(loop.body, Load) and cost(loop.body) <= _CHEAP and not is_ordered(loop)
 
 
 def _tiles_of(grid: Forall) -> set[Buffer]:

@@ -38,6 +38,7 @@ from klc.lang.ir.traverse import defined_in, find
 from klc.lang.ir.values import TRUE, Buffer, Cell, Value
 
 _UNROLLED_ROWS = 4
+_INTERLEAVE = 32
 
 
 class LaneLoop:
@@ -50,7 +51,7 @@ class LaneLoop:
         self._builder = place.builder
         self._scalar = Vectoriser(place)
         self._length = self._scalar.mapped(loop.extents[-1])
-        self._lane_step = spread.columns if spread.interleaved else 1
+        self._lane_step = min(spread.columns, _INTERLEAVE) if spread.interleaved else 1
         self._column = (
             self._and(team.rank, spread.columns - 1) if spread.columns < team.size else team.rank
         )
@@ -129,7 +130,9 @@ class LaneLoop:
         if spread.steps is None:
             self._rounds()
         else:
-            for step in range(spread.steps):
+            # A peeled head loads lane by lane and must wait, so the other loads are issued first.
+            start = int(spread.peel is not None)
+            for step in (*range(start, spread.steps), *range(start)):
                 self._advance(Poly.of(step))
         if index:
             self._bank()
@@ -175,7 +178,8 @@ class LaneLoop:
     def _first(self, step: Poly) -> Poly:
         """The iteration that lane 0 of this thread takes."""
         spread = self._spread
-        own = self._column * (1 if spread.interleaved else spread.width)
+        within = self._and(self._column, self._lane_step - 1)
+        own = (self._column - within) * spread.width + within
         return step * spread.columns * spread.width + own - self._head
 
     def _ends(self, step: Poly) -> tuple[Poly, Poly]:
@@ -253,6 +257,9 @@ class LaneLoop:
             vectoriser.varying = varying(body, [index], self._vector_cells)
         vectoriser.bind([index], [first + lane * self._lane_step])
         vectoriser.inline(body)
+        for load in spread.prefetched if is_interior else ():
+            self._scalar.bind([index], [first])
+            self._scalar.prefetch(load, spread.width)
 
     def _planes(self, first: Poly) -> Planes:
         builder, lane = self._builder, self._and(self._column, PLANE - 1)

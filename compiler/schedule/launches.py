@@ -33,6 +33,9 @@ from klc.lang.ir.values import TRUE, Buffer, Value
 
 _SCRATCH_BUDGET = 1 << 28
 """A GPU runs fewer groups at once rather than take more than this for their tiles."""
+_RESIDENT = 1
+_TASKS_PER_THREAD = 4
+"""Prefetching wants long tasks, but sharing out the work wants several for each thread."""
 _THREADS_PER_MULTIPROCESSOR = 1024
 """How many should fit when rows are kept in registers."""
 
@@ -106,7 +109,7 @@ class _Launch:
         if on_gpu and contains(body, Fail, Poll):
             captures.insert(0, self.host.failure)
         threads = layout.block_threads
-        resident = max(_THREADS_PER_MULTIPROCESSOR // threads, 1) if layout.registers else 1
+        resident = max(_THREADS_PER_MULTIPROCESSOR // threads, 1) if layout.registers else _RESIDENT
         launch = Launch(
             symbol, label, tuple(captures), number, worker, body,
             threads, layout.cluster, resident, self.is_ordered,
@@ -162,14 +165,21 @@ class _CpuLaunch(_Launch):
         if self.total != 1 and not self.is_ordered:
             work = self.extreme(Opcode.MAX, self._work(), 1)
             self._each = self.extreme(Opcode.MAX, Poly.of(TASK_COST) // work, 1)
+        if self.layout.ahead is not None:
+            shares = self.total // (Poly.of(self.host.workers) * _TASKS_PER_THREAD)
+            self._each = self.extreme(Opcode.MAX, self._each, self.extreme(Opcode.MIN, shares, 16))
 
     def write_body(self, number: Poly, worker: Poly) -> None:
         builder = self.builder
         team = Team(builder, 1, 1, ZERO, ZERO)
-        if self._each == 1:
+        if self._each == 1 and self.layout.ahead is None:
             self.write_group(number, team, (ZERO, worker), polls=True)
             return
-        with builder.loop(clipped(builder, self._each, number, self.total), "group") as index:
+        count = clipped(builder, self._each, number, self.total)
+        with builder.loop(count, "group") as index:
+            if self.layout.ahead is not None:
+                ahead = builder.relate(Opcode.MIN, count - Poly.of(index) - 1, 1)
+                self.host.rewriter.replacements[self.layout.ahead] = ahead
             self.write_group(number * self._each + Poly.of(index), team, (ZERO, worker), polls=True)
 
     def finish(self, pitches: list[Value]) -> tuple[Poly, Poly]:
@@ -184,7 +194,7 @@ class _CpuLaunch(_Launch):
             for extent in loop.extents:
                 if local.isdisjoint(extent.values()):
                     iterations *= self.host.rewriter.mapped(extent)
-                elif (most := interval(extent)[1]) < TASK_COST:
+                elif (most := interval(extent)[1]) < 1 << 30:
                     iterations *= most
             work += iterations * cost(loop.body)
         return work

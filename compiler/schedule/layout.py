@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from klc.compiler.schedule.loops import Touch
-from klc.lang.ir.ops import Forall
+from klc.lang.ir.ops import Forall, Load
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.values import Buffer
+from klc.lang.ir.values import Buffer, Value
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,12 @@ class Spread:
     unroll: int = 1
     """Otherwise, how many steps each round of the loop takes."""
     interleaved: bool = False
-    """A thread's iterations lie `columns` apart, so that narrow accesses still coalesce."""
+    """A thread's iterations lie up to a warp apart, so that narrow accesses still coalesce."""
     peel: Peel | None = None
     streamed: frozenset[Buffer] = frozenset()
     """Buffers whose stores bypass the caches."""
-    prefetched: tuple[Touch, ...] = ()
-    """Loads of the next group, as this loop would subscript them, to start early."""
+    prefetched: tuple[Load, ...] = ()
+    """Loads that the next group will make, subscripted by this loop's index."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,8 @@ class Layout:
     """In a block."""
     registers: dict[Buffer, Spread] = field(default_factory=dict)
     """Tiles of which each thread holds just the elements that it visits."""
+    ahead: Value | None = None
+    """In prefetched subscripts: 1, or 0 if some other thread will run the next group."""
 
     @property
     def block_threads(self) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from klc.compiler.lane import Barrier, Place, Read, Send, Shared, Shuffle, Write
+from klc.compiler.lane import Barrier, Place, Read, Receive, Send, Shared, Shuffle, Write
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode, Operator
@@ -136,13 +136,13 @@ class Team:
             builder.ops.extend(reads)
             return tuple(op.result for op in reads)
 
-        if self._cluster > 1:
-            # No block may be written to before it has started.
-            builder.remember("cluster has started", self.meet)
         if self._repeats:
             self.meet()
         builder.branch(self._lane_op(Opcode.LT, self._cluster), publish)
-        self.meet()
+        if self._cluster > 1:
+            builder.ops.extend(map(Receive, boards))
+        else:
+            self.meet()
         return read
 
     def _shuffle(self, values: Sequence[Value], lane: Value) -> Values:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-from klc.compiler.lane import Global, Place, Private, Read, Table, Update, Write
+from klc.compiler.lane import Global, Place, Prefetch, Private, Read, Table, Update, Write
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.geometry import packed_strides
 from klc.compiler.schedule.loops import Touch
@@ -19,6 +19,7 @@ from klc.compiler.schedule.masks import MaskedLowering
 from klc.compiler.schedule.planes import Planes
 from klc.compiler.schedule.storage import Anchor, Storage, locate
 from klc.compiler.schedule.vectors import lane_numbers, pack, take
+from klc.compiler.schedule.widths import CACHE_LINE
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Allocate, Atomic, Compute, Load, Op, Opcode, Plane, Store
@@ -81,6 +82,13 @@ class Vectoriser(MaskedLowering):
                 )
             case _:
                 super().visit(op)
+
+    def prefetch(self, load: Load, count: int) -> None:
+        """Asks for the lines that hold `count` elements, from the one that `load` reads."""
+        storage, size = self._storage[load.buffer], load.buffer.elem.size
+        start = storage.offset(self.mapped(load.index))
+        for line in range(0, count * size, CACHE_LINE):
+            self.builder.emit(Prefetch(locate(self.builder, storage.memory, start + line, size)))
 
     def _lane_tile(self, tile: Buffer) -> Storage:
         """The lanes' copies are interleaved, so a subscript that they share is one wide access."""

@@ -11,6 +11,7 @@ from klc.lang.ir.traverse import contains, find
 BLOCK_THREADS = 256
 """The usual size of a GPU block."""
 CACHE_LINE = 64
+_SCAN_WIDENING = 1
 _PRIVATE_BYTES = 128 * 1024
 
 
@@ -53,7 +54,7 @@ def _thread_width(loop: Forall, context: Context) -> int:
     if contains(loop.body, For) and not any(access in serial for access in accesses):
         return 1
     sizes = [access.buffer.elem.size for access in accesses]
-    widest = context.target.vector_bytes
+    widest = context.target.vector_bytes * (_SCAN_WIDENING if is_ordered(loop) else 1)
     return min(widest // min(sizes), 4 * widest // max(sizes))
 
 
