@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from klc.compiler.llvm.lock import COMPILING
 from klc.lang.folders import cache_folder
 from klc.runtime.files import replacing
 
@@ -77,7 +78,8 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The entry under `key`, made by `build` if there is none."""
     if found := read(key):
         return found[0]
-    data = build()
+    with COMPILING:
+        data = build()
     write(key, data)
     return data
 

@@ -77,9 +77,10 @@ def checked_unit(root: Source, resolver: Resolver) -> Unit:
         if (bundle := _resolved_alike(root, resolver, links)) is not None:
             return Unit(bundle, dict(signatures), dict(tests))
 
-    from klc.lang.program import Program
-
     with COMPILING:
+        # Under the lock too: a child forked during an import would wait for it for ever.
+        from klc.lang.program import Program
+
         program = Program(root, resolver)
         diagnostics = program.check(every_type=False)
     if errors := [found for found in diagnostics if found.severity == "error"]:

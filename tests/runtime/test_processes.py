@@ -49,7 +49,7 @@ def test_a_child_runs_and_compiles_though_forked_during_a_compile(python, own_ca
         busy.start()
         if os.fork() == 0:
             signal.alarm(60)
-            other = klc.compile({DOUBLE.replace("2", "3")!r}).double
+            other = klc.compile({DOUBLE.replace("2 *", "3 *")!r}).double
             os._exit(int(double(x).min() + other(x).min()))
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """)
