@@ -219,6 +219,8 @@ class If(Op):
     otherwise: Block = ()
     span: Span | None = None
     """Of the condition, here and in the loops."""
+    expected: bool | None = None
+    """The usual value of the condition, if known: the other side may be slower."""
 
 
 @dataclass(frozen=True, eq=False)
