@@ -18,7 +18,10 @@ from klc.lang.ir.ops import (
     Plane,
     Prefix,
 )
-from klc.lang.ir.traverse import blocks, contains, with_blocks
+from klc.lang.ir.traverse import blocks, contains, find, with_blocks
+
+_MAX_LOOPS = 16
+"""In one nest. Each merge copies the nest so far."""
 
 
 def nest_rows(kernel: Kernel) -> Kernel:
@@ -41,7 +44,7 @@ def _merged(producer: Forall, consumer: Forall) -> Forall | None:
     rows, columns = consumer.extents[:rank], consumer.extents[rank:]
     if (
         producer.extents != rows
-        or not contains(producer.body, Forall)
+        or not 0 < len(find(producer.body, Forall)) < _MAX_LOOPS
         or not all(map(_is_flexible, (producer, consumer)))
     ):
         return None

@@ -20,7 +20,7 @@ from klc.lang.ir.ops import Block, Check, Element, Forall, Generate, Index, Load
 from klc.lang.ir.traverse import find, walk
 from klc.lang.ir.values import Lazy
 
-_MAX_COPIES = 128
+_MAX_COPIES = 32
 _MAX_DEPTH = 32
 _FEW_ELEMENTS = 8
 _CHEAP_LOOP = 256
@@ -110,9 +110,9 @@ class _Chooser:
             return slabs
         found = survey(self._block, watched.__contains__, lambda op: op.tensor in self._stored)
         dependence = Dependence(found)
-        for touches in found.touches.values():
+        for buffer, touches in found.touches.items():
             writes = [touch for touch in touches if touch.writes]
-            for read in touches:
+            for read in found.superseded[buffer] + touches:
                 if not read.through or any(op.tensor in self._stored for op in read.through):
                     continue
                 since = found.positions[read.through[0]].start

@@ -1,7 +1,8 @@
 """Whether a block writes every element of a buffer before anything reads it.
 
 What is surely written is kept as a few boxes. A store gives a box of one element, a loop sweeps
-the boxes of its body along its axes, and boxes that fit together are joined.
+the boxes of its body along its axes, and boxes that fit together are joined. A box says nothing
+of the part of it that lies outside the buffer.
 """
 
 from __future__ import annotations
@@ -97,10 +98,18 @@ class _Coverage:
             if holds(op.condition, self._facts):
                 return inner[0]
             # Each side was judged under its own condition, so only equal boxes may be compared.
-            return [box for box in inner[0] if box in inner[1]]
+            return [box for box in inner[0] if box in inner[1] or self._only_clips(op, box)]
         if isinstance(op, Forall) or (isinstance(op, For) and not op.running):
             return self._swept(inner[0], op, axes(op))
         return []
+
+    def _only_clips(self, branch: If, box: _Box) -> bool:
+        """Whether the branch skips one element only where it does not exist, as `padded` does."""
+        with self._facts.scope():
+            for run, axis in zip(box, self._whole, strict=True):
+                self._facts.assume_index(run.start, axis.width)
+            is_element = all(run.is_dense and run.width == 1 for run in box)
+            return is_element and holds(branch.condition, self._facts)
 
     def _written_by_earlier_iterations(self, loop: For) -> list[_Box]:
         [boxes] = [self._written_by_block(body, [self._whole]) for body in enter(self._facts, loop)]

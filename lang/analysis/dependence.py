@@ -29,21 +29,22 @@ class Dependence:
         return _between(touches, span.start, span.stop)
 
     def is_partitioned(self, loop: Loop, touches: Sequence[Touch]) -> bool:
-        """The quick proof: for each index, all share a subscript that moves with it alone."""
+        """The quick proof that each iteration keeps to elements of its own.
+
+        For each index there is an axis where all subscripts move with it alone, and differ by
+        constants that span less than a step.
+        """
         changing = self._changing(loop)
-        shared = [
-            subscripts[0]
-            for subscripts in zip(*(touch.index for touch in touches), strict=True)
-            if len(set(subscripts)) == 1
-        ]
-        return not isinstance(loop, While) and all(
-            any(
-                changing.intersection(subscript.values()) == {index}
-                and (subscript.slope(index) or ZERO).constant
-                for subscript in shared
-            )
-            for index in axes(loop)
-        )
+        separated = set()
+        for first, *others in zip(*(touch.index for touch in touches), strict=True):
+            moving = changing.intersection(first.values())
+            offsets = [gap for other in others if (gap := (other - first).constant) is not None]
+            if len(moving) == 1 and len(offsets) == len(others):
+                [index] = moving
+                step = abs((first.slope(index) or ZERO).constant or 0)
+                if max([0, *offsets]) - min([0, *offsets]) < step:
+                    separated.add(index)
+        return not isinstance(loop, While) and separated.issuperset(axes(loop))
 
     def collide(self, write: Touch, other: Touch, loop: Loop) -> bool:
         """In different iterations of `loop`; in a `For`, with `write` in the earlier one."""

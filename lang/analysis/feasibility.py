@@ -18,7 +18,7 @@ def is_feasible(
 ) -> bool:
     """Whether all `zeros` can be 0 while all `nonnegatives`, and one alternative, are 0 or more."""
     known, options = list(nonnegatives), list(alternatives)
-    pending = list(zeros)
+    pending = sorted(zeros, key=_size, reverse=True)
     while pending:
         equation = pending.pop()
         if equation.constant is not None:

@@ -56,6 +56,9 @@ class Touch:
 class Survey:
     touches: dict[Buffer, list[Touch]] = field(default_factory=lambda: defaultdict(list))
     """In order of position."""
+    superseded: dict[Buffer, list[Touch]] = field(default_factory=lambda: defaultdict(list))
+    """Where a lazy tensor reads an element twice, only the newer read is carried on, so that long
+    chains stay cheap. The older ends here, and must be unspoiled as far as its position."""
     positions: dict[Op, range] = field(default_factory=dict)
     """Each operation's place in the text, and the places of those nested in it."""
 
@@ -144,9 +147,10 @@ class _Surveyor:
         if key not in reads and len(reads) >= _MAX_READS:
             key, touch = source, replace(touch, index=_anywhere(buffer), known=())
         if (other := reads.get(key)) is not None:
-            # One stands for both: the older, which more writes can spoil, with what both know.
-            known = tuple(poly for poly in touch.known if poly in other.known)
-            touch = replace(min(other, touch, key=_age), known=known)
+            older, newer = sorted((other, touch), key=_age)
+            if older.through[0] is not newer.through[0]:
+                self.survey.superseded[buffer].append(replace(older, through=older.through[:-1]))
+            touch = replace(newer, known=tuple(poly for poly in newer.known if poly in older.known))
         reads[key] = touch
 
 

@@ -13,16 +13,18 @@ from contextlib import contextmanager
 
 from klc.lang.elements import Elem, int_range
 from klc.lang.ir.intervals import Interval, interval_of, interval_product
-from klc.lang.ir.ops import Bounds, Opcode
+from klc.lang.ir.ops import Bounds, Compute, Opcode
 from klc.lang.ir.poly import Atom, Monomial, Poly, Quotient
 from klc.lang.ir.values import Dimension, Value
 
 _LEAST, _GREATEST = int_range(Elem.I64)
-_FUEL = 200
+_FUEL = 60
 """Steps for one proof. It keeps compile time linear in the size of the program."""
 _CANDIDATES = 5
 """How many of an atom's oldest constraints a proof tries, and how many of its newest."""
 _RELATED_ATOMS = 24
+_CHOICE_DEPTH = 4
+_INTERVAL_DEPTH = 16
 
 
 class Facts:
@@ -32,6 +34,8 @@ class Facts:
         self._constraints: dict[Atom, list[Poly]] = {}
         self._divisors: dict[Atom, list[int]] = {}
         self._undo: list[list[Poly] | list[int]] = []
+        self._intervals: dict[Atom, Interval] = {}
+        """Kept until the constraints change."""
         self._fuel = 0
 
     @contextmanager
@@ -43,6 +47,7 @@ class Facts:
         finally:
             while len(self._undo) > mark:
                 self._undo.pop().pop()
+                self._intervals.clear()
 
     # Learning
 
@@ -52,6 +57,7 @@ class Facts:
             if poly in known[:_CANDIDATES] or poly in known[-_CANDIDATES:]:
                 return
             known.append(poly)
+            self._intervals.clear()
             self._undo.append(known)
             for factor in _positive_factors(poly):
                 self.assume_nonnegative(Poly.of(factor) - 1)
@@ -72,15 +78,12 @@ class Facts:
 
     def assume(self, condition: Value, truth: bool = True) -> None:
         """The `bool` value `condition` equals `truth`."""
-        op = condition.definition
-        if op is None or condition.lanes > 1:
-            return
-        if op.opcode is Opcode.NOT:
-            self.assume(op.args[0], not truth)
-        elif op.opcode is (Opcode.AND if truth else Opcode.OR):
-            for part in op.args:
-                self.assume(part, truth)
-        elif len(op.args) == 2 and op.args[0].elem is Elem.I64:
+        for part, its_truth in conjuncts(condition, truth) if condition.lanes == 1 else ():
+            if part.definition is not None:
+                self._assume_comparison(part.definition, its_truth)
+
+    def _assume_comparison(self, op: Compute, truth: bool) -> None:
+        if len(op.args) == 2 and op.args[0].elem is Elem.I64:
             left, right = map(Poly.of, op.args)
             match op.opcode, truth:
                 case Opcode.IN_RANGE, True:
@@ -133,16 +136,11 @@ class Facts:
 
     def interval(self, poly: Poly) -> Interval:
         """Constant bounds, from each atom's own. Quick, and blind to relations between atoms."""
-        return self._interval(poly, {})
+        return self._interval(poly, _INTERVAL_DEPTH)
 
     def divisor(self, poly: Poly) -> int:
         """A number that is known to divide it; 0 only for the polynomial 0."""
-        return math.gcd(
-            *(
-                factor * math.prod(map(self._atom_divisor, monomial))
-                for monomial, factor in poly.terms.items()
-            )
-        )
+        return self._divisor(poly, _CHOICE_DEPTH)
 
     def simplify(self, poly: Poly) -> Poly:
         """Without the quotients that ranges decide, such as `(i * N + j) // N` for `j < N`."""
@@ -175,35 +173,34 @@ class Facts:
                 atoms += [each for each in dict.fromkeys(constraint.atoms()) if each not in atoms]
         return tuple(found)
 
-    def _interval(self, poly: Poly, seen: dict[Atom, Interval]) -> Interval:
+    def _interval(self, poly: Poly, depth: int) -> Interval:
         low = high = 0
         for monomial, factor in poly.terms.items():
             term = (factor, factor)
             for atom in monomial:
-                if atom not in seen:
-                    seen[atom] = self._atom_interval(atom, seen)
-                term = interval_product(term, seen[atom])
+                term = interval_product(term, self._atom_interval(atom, depth))
             low, high = low + term[0], high + term[1]
         return low, high
 
-    def _atom_interval(self, atom: Atom, seen: dict[Atom, Interval]) -> Interval:
+    def _atom_interval(self, atom: Atom, depth: int) -> Interval:
+        if atom in self._intervals:
+            return self._intervals[atom]
         if isinstance(atom, Value):
             low, high = interval_of(atom)
         else:
-            low, high = self._quotient_interval(atom, seen)
-        if len(seen) > _FUEL:
-            return low, high
-        seen[atom] = low, high
-        for constraint in self._candidates(atom):
-            scale, rest = constraint.split(atom)
-            if step := scale.constant:
-                room = self._interval(rest, seen)[1] // abs(step)
-                low, high = (max(low, -room), high) if step > 0 else (low, min(high, room))
+            low, high = self._quotient_interval(atom, depth)
+        if depth:
+            for constraint in self._candidates(atom):
+                scale, rest = constraint.split(atom)
+                if step := scale.constant:
+                    room = self._interval(rest, depth - 1)[1] // abs(step)
+                    low, high = (max(low, -room), high) if step > 0 else (low, min(high, room))
+            self._intervals[atom] = low, high
         return low, high
 
-    def _quotient_interval(self, atom: Quotient, seen: dict[Atom, Interval]) -> Interval:
-        low, high = self._interval(atom.numerator, seen)
-        least, most = self._interval(atom.denominator, seen)
+    def _quotient_interval(self, atom: Quotient, depth: int) -> Interval:
+        low, high = self._interval(atom.numerator, depth)
+        least, most = self._interval(atom.denominator, depth)
         if low < _LEAST or high > _GREATEST:
             low, high = _LEAST, _GREATEST
         if least < 0 or most > _GREATEST:
@@ -211,11 +208,19 @@ class Facts:
         corners = [n // d if d else 0 for n in (low, high) for d in (least, max(least, 1), most)]
         return min(corners), max(corners)
 
-    def _atom_divisor(self, atom: Atom) -> int:
+    def _divisor(self, poly: Poly, depth: int) -> int:
+        return math.gcd(
+            *(
+                factor * math.prod(self._atom_divisor(atom, depth) for atom in monomial)
+                for monomial, factor in poly.terms.items()
+            )
+        )
+
+    def _atom_divisor(self, atom: Atom, depth: int) -> int:
         divisor = math.lcm(*self._divisors.get(atom, ()))
-        if choices := _choices(atom, Opcode.MIN) or _choices(atom, Opcode.MAX):
-            powers_of_two = [self.divisor(choice) for choice in choices]
-            common = math.gcd(*powers_of_two)
+        if depth and (choices := _choices(atom, Opcode.MIN) or _choices(atom, Opcode.MAX)):
+            common = math.gcd(*(self._divisor(choice, depth - 1) for choice in choices))
+            # Only powers of two still divide a choice that has wrapped.
             return math.lcm(divisor, (common & -common) or 1)
         return divisor
 
@@ -236,7 +241,7 @@ class Facts:
                 remainder = atom.numerator - atom.denominator * this
                 yield remainder
                 yield atom.denominator - 1 - remainder
-            low, high = self._quotient_interval(atom, {})
+            low, high = self._quotient_interval(atom, _INTERVAL_DEPTH)
         else:
             yield from (c - this for c in _choices(atom, Opcode.MIN) if self.cannot_wrap(c))
             yield from (this - c for c in _choices(atom, Opcode.MAX) if self.cannot_wrap(c))
@@ -277,6 +282,22 @@ class Facts:
             self.cannot_wrap(choice) and self._prove(goal + slope * (choice - Poly.of(atom)))
             for choice in choices
         )
+
+
+def conjuncts(condition: Value, truth: bool) -> Iterator[tuple[Value, bool]]:
+    """Conditions, each with a truth, that together say just that `condition` equals `truth`."""
+    pending, seen = [(condition, truth)], set()
+    while pending:
+        if (claim := pending.pop()) in seen:
+            continue
+        seen.add(claim)
+        op, truth = claim[0].definition, claim[1]
+        if op and op.opcode is Opcode.NOT:
+            pending.append((op.args[0], not truth))
+        elif op and op.opcode is (Opcode.AND if truth else Opcode.OR) and len(seen) < _FUEL:
+            pending += [(part, truth) for part in reversed(op.args)]
+        else:
+            yield claim
 
 
 def _newest(poly: Poly) -> Atom:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from klc.lang.elements import Elem, int_range
 from klc.lang.ir.arithmetic import fold_constants
-from klc.lang.ir.facts import Facts
+from klc.lang.ir.facts import Facts, conjuncts
 from klc.lang.ir.ops import COMPARISONS, Opcode
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import FALSE, TRUE, Dimension, Value, constant
 
 _MAX_TERMS = 16
 _MAX_DEGREE = 6
+_MAX_SIZE = 48
 """Past these a value is an atom of its own, so that hashes and the like do not blow up."""
 
 
@@ -42,12 +43,11 @@ def fold(opcode: Opcode, args: tuple[Value, ...], elem: Elem, facts: Facts) -> V
 
 def holds(condition: Value, facts: Facts) -> bool:
     """Whether `facts` prove a condition that was computed where less was known."""
-    op = condition.definition
-    if op is None:
-        return condition is TRUE
-    if op.opcode is Opcode.AND:
-        return all(holds(part, facts) for part in op.args)
-    return fold(op.opcode, op.args, Elem.BOOL, facts) is TRUE
+    return all(
+        (op := part.definition)
+        and fold(op.opcode, op.args, Elem.BOOL, facts) is constant(Elem.BOOL, truth)
+        for part, truth in conjuncts(condition, True)
+    )
 
 
 def as_logic(condition: Value, then: Value, otherwise: Value) -> tuple[Opcode, Value, Value] | None:
@@ -152,4 +152,4 @@ def polynomial(opcode: Opcode, args: tuple[Value, ...], facts: Facts) -> Poly | 
         len(monomial) <= _MAX_DEGREE and abs(factor) <= greatest
         for monomial, factor in poly.terms.items()
     )
-    return poly if is_small else None
+    return poly if is_small and poly.size <= _MAX_SIZE else None

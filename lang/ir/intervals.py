@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from klc.lang.elements import Elem, int_range
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.values import Dimension, Value
@@ -18,6 +20,7 @@ def interval_product(left: Interval, right: Interval) -> Interval:
     return min(corners), max(corners)
 
 
+@lru_cache(maxsize=1024)
 def interval_of(value: Value, depth: int = _DEPTH) -> Interval:
     """Bounds of an integer or `bool` that hold wherever it is visible."""
     if value.constant is not None:

@@ -15,12 +15,13 @@ from klc.lang.ir.values import Value, ages
 class Quotient:
     """`numerator // denominator`, floored. Made only by `Poly.__floordiv__`, which interns it."""
 
-    __slots__ = ("__weakref__", "age", "denominator", "lanes", "numerator")
+    __slots__ = ("__weakref__", "age", "denominator", "lanes", "numerator", "size")
 
     def __init__(self, numerator: Poly, denominator: Poly) -> None:
         self.numerator = numerator
         self.denominator = denominator
         self.lanes = max(numerator.lanes, denominator.lanes)
+        self.size: int = 1 + numerator.size + denominator.size
         self.age = next(ages)
 
     def __repr__(self) -> str:
@@ -73,6 +74,11 @@ class Poly:
     @property
     def lanes(self) -> int:
         return max((atom.lanes for atom in self.atoms()), default=1)
+
+    @property
+    def size(self) -> int:
+        """How many atoms it takes to write out, those inside quotients included."""
+        return sum(atom.size if isinstance(atom, Quotient) else 1 for atom in self.atoms())
 
     def atoms(self) -> Iterator[Atom]:
         """The factors of its terms, with repeats."""

@@ -11,7 +11,7 @@ from ir.integers import MEANINGS, exact
 from klc.lang.elements import Elem
 from klc.lang.ir import ops
 from klc.lang.ir.arithmetic import fold_constants
-from klc.lang.ir.traverse import walk
+from klc.lang.ir.traverse import split_preamble, walk
 from klc.lang.ir.values import Buffer, Role
 
 
@@ -43,17 +43,16 @@ class Interpreter:
         self.state.update(
             {dimension: dimensions[dimension.name] for dimension in kernel.dimensions}
         )
-        for each in kernel.parameters:
-            if isinstance(each, Buffer):
-                indices = points(self.numbers(each.shape))
-                self.state[each] = {
-                    at: each.elem.constant(contents(each.name, at)) for at in indices
-                }
-            else:
-                self.state[each] = each.elem.constant(contents(each.name, ()))
+        buffers = [each for each in kernel.parameters if isinstance(each, Buffer)]
+        for scalar in set(kernel.parameters) - set(buffers):
+            self.state[scalar] = scalar.elem.constant(contents(scalar.name, ()))
+        self.run(split_preamble(kernel)[0])
+        for each in buffers:
+            indices = points(self.numbers(each.shape))
+            self.state[each] = {at: each.elem.constant(contents(each.name, at)) for at in indices}
         self.state.update({result: {} for result in kernel.results})
         self.run(kernel.body)
-        tensors = (each for each in kernel.parameters + kernel.results if isinstance(each, Buffer))
+        tensors = [*buffers, *kernel.results]
         return {each.name: self.state[each] for each in tensors if not each.is_read_only}
 
     def numbers(self, polys):

@@ -41,6 +41,7 @@ def test_writes_that_spoil_no_read_need_no_copy(body):
         ("x[:, 1:] = x[:, :N - 1]", ["M, N - 1"]),
         ("x[1:M - 1, :] = x[:M - 2, :] + x[2:, :]", ["M - 2, N"]),
         ("x = x - x[0, :]", ["N"]),
+        ("let old = x[0, :]\nx[0, :] = v\nlet both = old + x[0, :]\nx[1, :] = both", ["N"]),
         ("x = min(x, x[:, 1][:, None] + x[1, :])", ["M", "N"]),
         ("x = x - sum(x, axis = 0)", ["N"]),
         ("let old = x[0, :]\nx[0, :] = v\nx[1, :] = old", ["N"]),

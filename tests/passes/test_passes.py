@@ -57,6 +57,8 @@ def writing(shape, body):
         ("N, M", "elementwise (i, j) in (M, N) { y[j, i] = x[i, j] }"),
         ("M, N", "parallel i in M { y[i, :] = x[i, :]; y[i, :] *= sum(y[i, :]) }"),
         ("M, N", "elementwise k in M * N { y[k // N, k % N] = k }"),
+        ("N", "parallel g in (N + 2) // 3 { padded(y)[3 * g : 3 * g + 3] = 1 }"),
+        ("N", "var t = zeros(i64, N)\nelementwise i in N { t[i] = i }\ny = t[::-1]"),
         ("M, 3", "elementwise i in M { y[i, 0] = 1; y[i, 2] = 2; y[i, 1] = 3 }"),
     ],
 )
@@ -75,6 +77,7 @@ def test_a_result_that_is_wholly_written_is_not_filled(shape, body):
         ("N", "for k in M { y = x[k, :] }"),
         ("N", "for i in N { y[i] = y[N - 1 - i] + 1 }"),
         ("N", "if M > 1 { return }\ny = 1"),
+        ("N", "parallel g in N // 3 { padded(y)[3 * g : 3 * g + 3] = 1 }"),
         ("N, N", "elementwise i in N { y[i, i] = 1 }"),
     ],
 )
@@ -187,5 +190,5 @@ def test_printed_ir_is_stable_and_quotes_text():
 
 
 def test_a_shape_that_is_computed_survives_every_pass():
-    kernel = lowered("kernel f(n: i32, x: i64[n]) -> (y: i64[n]) { y = cumsum(x[::-1] * 2) }")
+    kernel = lowered("kernel f(h: i32, x: i64[h]) -> (y: i64[h]) { y = cumsum(x[::-1] * 2) }")
     assert (fills(kernel), temporaries(kernel), find(kernel.body, Check)) == ([], [], [])
