@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from klc.cli.errors import DataError, UsageError
-from klc.cli.options import Defines, File, Includes, assignments, generics_from, kernel_named
+from klc.cli.options import (
+    Defines,
+    File,
+    Includes,
+    assignments,
+    generics_from,
+    kernel_named,
+    source_of,
+)
 from klc.cli.terminal import progress, tell
 from klc.cli.writing import write_together
 from klc.compiler.targets import TARGETS
@@ -151,11 +159,10 @@ def _only(archs: Sequence[str], emit: Emit) -> str:
 
 
 def _syntax_tree(file: Path) -> str:
-    from klc.lang.imports import read_source
     from klc.lang.syntax.dump import dump
     from klc.lang.syntax.parser import parse
 
-    module, diagnostics = parse(read_source(file))
+    module, diagnostics = parse(source_of(file))
     if any(diagnostic.severity == "error" for diagnostic in diagnostics):
         raise CompileError(diagnostics)
     return dump(module)

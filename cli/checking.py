@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from klc.cli.errors import DataError, UsageError
-from klc.cli.options import Includes, Paths, source_files
+from klc.cli.options import Includes, Paths, source_files, source_of
 from klc.cli.terminal import FAULT, counted, show, show_markdown, tell, tell_diagnostics, tell_error
 from klc.cli.writing import write_together
 from klc.lang.diagnostics import Diagnostic
@@ -37,7 +37,7 @@ def check(
         klc check softmax.kl
         klc check samples --format json
     """
-    from klc.lang.imports import read_source, search_path
+    from klc.lang.imports import search_path
     from klc.lang.program import Program
 
     # A module that several of the files import is reported once.
@@ -45,7 +45,7 @@ def check(
     unreadable = False
     for file in source_files(paths):
         try:
-            found |= dict.fromkeys(Program(read_source(file), search_path(includes or ())).check())
+            found |= dict.fromkeys(Program(source_of(file), search_path(includes or ())).check())
         except CompileError as error:
             found |= dict.fromkeys(error.diagnostics)
         except OSError as error:
@@ -120,10 +120,9 @@ def fmt(
 
 def _format(file: Path, *, write: bool) -> bool:
     """Whether the file differs from its formatted text. Its kind of line ending does not count."""
-    from klc.lang.imports import read_source
     from klc.lang.syntax.formatter import format_source
 
-    source = read_source(file)
+    source = source_of(file)
     text = format_source(source)
     if write and text != source.text:
         mode = file.stat().st_mode

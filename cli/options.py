@@ -11,7 +11,9 @@ import typer
 
 from klc.cli.errors import UsageError
 from klc.lang.elements import ELEMS, Elem, Number
+from klc.lang.imports import read_source
 from klc.lang.signature import Signature, TypeGeneric
+from klc.lang.source import Source
 
 
 class Device(StrEnum):
@@ -67,6 +69,12 @@ def source_files(paths: Iterable[Path]) -> Iterator[Path]:
         if not found:
             raise UsageError(f"there is no .kl file in {path}")
         yield from found
+
+
+def source_of(file: Path) -> Source:
+    if file.suffix == ".klm":
+        raise UsageError(f"{file} is a compiled module; this command takes .kl source")
+    return read_source(file)
 
 
 def assignments(words: Iterable[str], form: str) -> dict[str, str]:

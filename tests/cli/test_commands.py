@@ -52,6 +52,11 @@ def test_check_tries_every_type(klc):
     klc.refuses("check some.kl", "some.kl:1:")
 
 
+@pytest.mark.parametrize("command", ["check", "fmt", "compile --emit ast"])
+def test_a_module_is_not_source(klc, command):
+    klc.refuses(f"{command} ops.klm", "takes .kl source", status=2)
+
+
 def test_a_name_cannot_steer_the_terminal(klc):
     klc.refuses("check '\x1b[2J[red].kl'", "\\x1b[2J[red].kl: No such file")
 
