@@ -266,6 +266,7 @@ class Builder:
         then: Callable[[], object],
         otherwise: Callable[[], object] = lambda: None,
         span: Span | None = None,
+        expected: bool | None = None,
     ) -> None:
         """An `If`, or only the side that is taken when that is known."""
         condition = self.decided(condition)
@@ -278,7 +279,7 @@ class Builder:
                 self.learn(condition, truth)
                 write()
             sides.append(tuple(ops))
-        self.emit(If(condition, sides[0], sides[1], span))
+        self.emit(If(condition, sides[0], sides[1], span, expected))
 
     @contextmanager
     def loop(

@@ -113,6 +113,7 @@ class Rewriter:
                     lambda: self.inline(op.then),
                     lambda: self.inline(op.otherwise),
                     op.span,
+                    op.expected,
                 )
             case For():
                 count, running = Poly.of(mapped(op.count)), mapped(op.running)
