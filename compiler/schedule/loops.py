@@ -37,8 +37,11 @@ def reductions(loop: Forall) -> dict[tuple[Cell, ...], Operator]:
 def ordered_step(loop: Forall) -> Prefix | Accumulate | None:
     """The scan, or the reduction that does not commute, for which `loop` keeps its order."""
     for op in loop.body:
-        if isinstance(op, Prefix) or (isinstance(op, Accumulate) and not op.operator.commutative):
-            return op
+        match op:
+            case Prefix():
+                return op
+            case Accumulate() if not op.operator.commutative and op.cells in reductions(loop):
+                return op
     return None
 
 
