@@ -34,7 +34,7 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-class CheckFailedError(KernelError):
+class LocatedKernelError(KernelError):
     """A `KernelError` that knows its place in the source."""
 
     def __init__(self, site: Site, values: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ from string import Formatter
 
 from klc.compiler.variant import Site
 from klc.runtime import cuda
-from klc.runtime.errors import CheckFailedError
+from klc.runtime.errors import LocatedKernelError
 
 Failure = tuple[int, ...]
 """The failure record from its site on."""
@@ -27,7 +27,7 @@ def report(failure: Failure | None) -> None:
         key, *values = failure
         site = _sites[key]
         count = sum(field is not None for _, field, _, _ in Formatter().parse(site.message))
-        raise CheckFailedError(site, values[:count])
+        raise LocatedKernelError(site, values[:count])
 
 
 def synchronize() -> None:

@@ -65,7 +65,7 @@ def solve(
     for result in signature.results:
         for term in result.shape or ():
             value = evaluate(term.formula, values)
-            if isinstance(value, float) or not 0 <= value < EXTENT_LIMIT:
+            if isinstance(value, bool | float) or not 0 <= value < EXTENT_LIMIT:
                 raise Misfit(
                     f"the result `{result.name}` would have the extent `{term.text}` = {value}"
                     f"{_where(term, values, origins)}, and an extent must be a whole number "

@@ -154,6 +154,13 @@ def test_refusal(ops, message):
     assert re.search(r"\n  kernel .*\n  at .*calls\.kl:\d+$", str(caught.value))
 
 
+@pytest.mark.parametrize("extent", [2.5, True])
+def test_a_constant_that_is_an_extent_must_be_an_integer(extent):
+    ones = klc.compile("kernel ones[const K]() -> (y: f32[K]) { y = 1 }").ones
+    with pytest.raises(klc.ArgumentError, match="must be a whole number"):
+        ones(K=extent)
+
+
 def test_a_result_too_large_for_memory_is_a_device_error(ops):
     with pytest.raises(klc.DeviceError, match="out of memory"):
         ops.grid(2**30, 2**30)
