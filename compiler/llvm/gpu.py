@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from klc.compiler import lane
 from klc.compiler.llvm import gpu_memory, printing, representation, vectors
+from klc.compiler.llvm.clusters import AwaitPeers, Mailboxes, await_peers_late
 from klc.compiler.llvm.early_reads import read_early
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.worker import Worker
@@ -36,6 +38,9 @@ def write_kernel(module: Module, launch: lane.Launch) -> None:
     signature = f"@{quoted(launch.symbol.encode())}({listed(parameters)})"
     # A thread that shuffles is apt to hold part of a row, and has no registers to spare.
     body = launch.body if contains(launch.body, lane.Shuffle) else read_early(launch.body)
+    if contains(body, lane.Receive):
+        thread.mailboxes.open(thread.values[launch.worker])
+        body = await_peers_late(body)
     thread.write_function(f"ptx_kernel void {signature} {' '.join(attributes)}", body)
 
 
@@ -45,6 +50,7 @@ class _Thread(Worker):
     def __init__(self, module: Module, launch: lane.Launch) -> None:
         super().__init__(module)
         self._launch = launch
+        self.mailboxes = Mailboxes(self.code, launch.body)
         self.parameters = [Reg(I64, f"%capture{k}") for k in range(len(launch.captures))]
         for value, word in zip(launch.captures, self.parameters, strict=True):
             self.values[value] = representation.from_word(self.code, word, value.elem)
@@ -69,10 +75,15 @@ class _Thread(Worker):
         self.code.do("ret void")
 
     def load(self, transfer: Transfer) -> Reg:
-        return gpu_memory.read(self.code, transfer)
+        return gpu_memory.read(self.code, self._plainest(transfer))
 
     def store(self, transfer: Transfer, value: Reg) -> None:
-        gpu_memory.write(self.code, transfer, value)
+        gpu_memory.write(self.code, self._plainest(transfer), value)
+
+    def _plainest(self, transfer: Transfer) -> Transfer:
+        """Masks on a rare path are seldom full, so a wide access is not worth the test for it."""
+        is_ragged = self.is_cold and transfer.mask and transfer.mask.type.lanes > 1
+        return replace(transfer, align=transfer.lane_align) if is_ragged else transfer
 
     def statement(self, op: ops.Op) -> None:
         code = self.code
@@ -91,7 +102,12 @@ class _Thread(Worker):
             case lane.Barrier():
                 self._barrier(op)
             case lane.Send():
-                self._send(op)
+                args = self.address(op.place), self.operand(op.value), self.operand(op.peer)
+                self.mailboxes.send(op.place.memory, *args)
+            case lane.Receive():
+                self.mailboxes.receive(op.memory)
+            case AwaitPeers():
+                self.mailboxes.await_peers()
             case ops.Print():
                 self._print(op.parts)
             case _:
@@ -143,15 +159,6 @@ class _Thread(Worker):
             case "cluster":
                 code.intrinsic("nvvm.barrier.cluster.arrive", VOID)
                 code.intrinsic("nvvm.barrier.cluster.wait", VOID)
-
-    def _send(self, op: lane.Send) -> None:
-        code, bits = self.code, 8 * op.value.elem.size
-        local = code.convert("ptrtoint", self.address(op.place), "i32")
-        mapping = "mapa.shared::cluster.u32 $0, $1, $2;"
-        remote = code.asm(I32, mapping, "=r,r,r", local, self.operand(op.peer))
-        word = representation.to_word(code, self.operand(op.value), max(32, bits))
-        text = f"st.shared::cluster.u{bits} [$0], $1;"
-        code.asm(VOID, text, f"r,{word.type.ptx_register}", remote, word, pure=False)
 
     def _print(self, parts: Sequence[str | Value]) -> None:
         code = self.code

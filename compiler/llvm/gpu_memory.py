@@ -50,21 +50,10 @@ def write(code: Code, transfer: Transfer, value: Reg) -> None:
     elif transfer.align <= transfer.lane_size:
         by_lanes()
     else:
-        value = _packed(code, value)
         is_whole, is_partial = _coverage(code, mask)
         write(code, replace(transfer, mask=is_whole), value)
         with code.when(is_partial):
             by_lanes()
-
-
-def _packed(code: Code, value: Reg) -> Reg:
-    """Hides where narrow lanes came from, or LLVM would hold them apart and pack them again."""
-    type = value.type
-    if type.bits >= 32 or type.size < 4:
-        return value
-    words = vectors.unpack(code, code.bitcast(value, I32.by(type.size // 4)))
-    copies = [code.asm(I32, "mov.b32 $0, $1;", "=r,r", word) for word in words]
-    return code.bitcast(vectors.pack(code, copies), type)
 
 
 def _coverage(code: Code, mask: Reg) -> tuple[Reg, Reg]:

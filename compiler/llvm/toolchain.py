@@ -26,6 +26,7 @@ _FEATURES = {
     "x86-64-v3": "+fast-gather",
     "x86-64-v4": "-prefer-256-bit",
     "aarch64": "+neon",
+    "sm_90": "+ptx81",  # The first version with `st.async`.
 }
 
 

@@ -11,14 +11,12 @@ from klc.compiler.abi import FailureField
 from klc.compiler.llvm import atomics, masks, representation, vectors
 from klc.compiler.llvm.compute import compute
 from klc.compiler.llvm.transfer import Transfer
-from klc.compiler.llvm.writer import I64, Code, Module, Reg, literal
+from klc.compiler.llvm.writer import I64, SHARED_SPACE, Code, Module, Reg, literal
 from klc.lang.errors import InternalError
 from klc.lang.ir import ops
 from klc.lang.ir.arithmetic import encode
 from klc.lang.ir.traverse import defined_in
 from klc.lang.ir.values import TRUE, Cell, Value
-
-_SHARED_SPACE = 3
 
 
 class Worker(ABC):
@@ -29,6 +27,8 @@ class Worker(ABC):
     def __init__(self, module: Module) -> None:
         self.code = Code(module)
         self.values: dict[Value, Reg] = {}
+        self.is_cold = False
+        """Whether the code being written is seldom run."""
         self._cells: dict[Cell, Reg] = {}
         self._assigned: dict[ops.Set, Reg] = {}
         self._memories: dict[lane.Memory, Reg] = {}
@@ -141,11 +141,14 @@ class Worker(ABC):
     def _if(self, op: ops.If) -> None:
         code, condition = self.code, self.operand(op.condition)
         then, otherwise = op.then, op.otherwise
-        if _fails(otherwise):
+        if op.expected or _fails(otherwise):
             condition, then, otherwise = code.op("xor", condition, True), otherwise, then
-        second, end = code.label(), code.label()
-        code.branch(condition, code.label(), second, rare=_fails(then))
+        second, end, was_cold = code.label(), code.label(), self.is_cold
+        is_rare = op.expected is not None or _fails(then)
+        code.branch(condition, code.label(), second, is_rare)
+        self.is_cold |= is_rare
         self.block(then)
+        self.is_cold = was_cold
         code.jump(end, second)
         self.block(otherwise)
         code.jump(end, end)
@@ -205,7 +208,7 @@ class Worker(ABC):
                     base = code.allocate(f"[{memory.size} x i8]", 16 if code.target.is_gpu else 64)
                 case lane.Shared():
                     definition = f"global [{memory.size} x i8] undef, align 16"
-                    base = code.module.variable(definition, _SHARED_SPACE)
+                    base = code.module.variable(definition, SHARED_SPACE)
             self._memories[memory] = base
         return self._memories[memory]
 

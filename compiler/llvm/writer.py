@@ -16,6 +16,8 @@ from klc.compiler.targets import Target
 
 _FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 
+SHARED_SPACE = 3
+"""The address space of a GPU block's shared memory."""
 INVARIANT = "!invariant.load !{}"
 """Tags a load from memory that does not change."""
 
@@ -204,7 +206,8 @@ class Code:
         """Inline assembly. One that is not pure keeps its place among accesses to memory."""
         callee = f'asm "{text}", "{constraints}"'
         if not pure:
-            callee = f'asm sideeffect "{text}", "{constraints},~{{memory}}"'
+            clobbering = f"{constraints},~{{memory}}".lstrip(",")
+            callee = f'asm sideeffect "{text}", "{clobbering}"'
         traits = "nounwind willreturn" + " memory(none)" * pure
         return self._result(result, f"call {result} {callee}({listed(args)}) {traits}")
 

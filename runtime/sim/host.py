@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from klc.compiler import lane
+from klc.lang.check.limits import deep_recursion
 from klc.lang.elements import Number
 from klc.lang.errors import DeviceError, InternalError
 from klc.lang.ir import ops
@@ -28,7 +29,8 @@ def simulate(plan: lane.Plan, slots: Mapping[str, Number]) -> tuple[int, ...] | 
     """Runs a CUDA plan on host addresses. Gives the failure record from `SITE` on, or None."""
     host = _Host(plan, slots)
     try:
-        host.block(plan.body)
+        with deep_recursion():
+            host.block(plan.body)
     except CheckFailedError as failure:
         return failure.record
     except FaultError as fault:
@@ -77,7 +79,7 @@ class _Host(Interpreter):
         step = _blocks_in_batch(launch)
         for first in range(0, count, step):
             blocks = range(first, min(first + step, count))
-            Threads(launch, blocks, captures, self._scratch_around).block(launch.body)
+            Threads(launch, blocks, captures, self._scratch_around).run()
 
 
 def _blocks_in_batch(launch: lane.Launch) -> int:

@@ -53,7 +53,8 @@ class Interpreter:
 
     def spread(self, value: Value, lanes: int = 1) -> Array:
         """The operand, with a column for each worker and at least `lanes` rows."""
-        return np.broadcast_to(self.operand(value), (max(lanes, value.lanes), self.workers))
+        array, shape = self.operand(value), (max(lanes, value.lanes), self.workers)
+        return array if array.shape == shape else np.full(shape, array)
 
     def scalars(self, value: Value) -> Array:
         """One for each active worker."""

@@ -27,12 +27,12 @@ class Clock:
         self.block_size = block_size
         self._sizes = {"block": block_size, "cluster": block_size * cluster}
         self._now = 0
-        self.met = {scope: np.zeros(self.threads, np.int64) for scope in self._sizes}
+        self._met = {scope: np.zeros(self.threads, np.int64) for scope in self._sizes}
         self._met_lane: Array | None = None
 
     def meet(self, scope: Literal["block", "cluster"], active: Array) -> None:
         self._now += 1
-        self.met[scope][active] = self._now
+        self._met[scope][active] = self._now
 
     def meet_in_warp(self, active: Array, members: Array) -> None:
         """`members` has one mask for each active thread."""
@@ -53,7 +53,7 @@ class Clock:
         time, other = np.divmod(stamps, self.threads)
         is_ordered |= other == threads
         for scope, size in self._sizes.items():
-            is_ordered |= (other // size == threads // size) & (self.met[scope][threads] > time)
+            is_ordered |= (other // size == threads // size) & (self._met[scope][threads] > time)
         if self._met_lane is not None:
             lane, own_lane = other % self.block_size % PLANE, threads % self.block_size % PLANE
             is_near = other - lane == threads - own_lane

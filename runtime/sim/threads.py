@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 
 import numpy as np
 
@@ -12,20 +13,33 @@ from klc.lang.ir import ops
 from klc.lang.ir.arithmetic import Array, encode, storage
 from klc.lang.ir.ops import PLANE
 from klc.lang.ir.traverse import walk
-from klc.lang.ir.values import Value
+from klc.lang.ir.values import Value, constant
 from klc.runtime.sim import memory
 from klc.runtime.sim.interpreter import FaultError, Interpreter
+from klc.runtime.sim.mail import Mailbox
 from klc.runtime.sim.memory import Region
 from klc.runtime.sim.races import Clock, Kind, Shadow
 
 Access = lane.Read | lane.Write | lane.Update | lane.Send
 
+_WHOLE_WARP = constant(Elem.U32, -1)
 _GPU_ALIGNMENT = 16
 """All that shared and private memory are promised."""
 
 
+@lru_cache(maxsize=16)
 def accesses(launch: lane.Launch) -> list[Access]:
     return [op for op in walk(launch.body) if isinstance(op, Access)]
+
+
+@lru_cache(maxsize=16)
+def _granules(launch: lane.Launch) -> dict[object, int]:
+    """The smallest element of each memory that threads share and the launch changes."""
+    largest_first = sorted(accesses(launch), key=lambda op: -_elem(op).size)
+    sizes = {_identity(op.place): _elem(op).size for op in largest_first}
+    changed = (op.place for op in largest_first if isinstance(op, lane.Write | lane.Update))
+    shared = (place for place in changed if not isinstance(place.memory, lane.Private))
+    return {key: sizes[key] for key in map(_identity, shared)}
 
 
 def _elem(op: Access) -> Elem:
@@ -54,21 +68,27 @@ class Threads(Interpreter):
         self._block, worker = np.divmod(self._thread, launch.threads)
         self._lane = worker % PLANE
         self._bit = (1 << self._lane).astype(np.uint32)
+        self._warp, self._warp_starts = (
+            (self._lane == 0).cumsum() - 1,
+            self._thread[self._lane == 0],
+        )
         self.values.update(captures)
         self.values[launch.number] = blocks.start + self._block[None]
         self.values[launch.worker] = worker[None]
 
         self._regions: dict[lane.Memory, Region] = {}
         self._clock = Clock(len(blocks), launch.threads, launch.cluster)
-        all_accesses = accesses(launch)
-        granules: dict[object, int] = {}
-        for op in sorted(all_accesses, key=lambda op: -_elem(op).size):
-            granules[_identity(op.place)] = _elem(op).size
-        self._shadows = {
-            _identity(op.place): Shadow(self._clock, granules[_identity(op.place)])
-            for op in all_accesses
-            if not isinstance(op, lane.Read) and not isinstance(op.place.memory, lane.Private)
+        self._shadows = {key: Shadow(self._clock, size) for key, size in _granules(launch).items()}
+        self._mailboxes: dict[lane.Memory, Mailbox] = {
+            op.place.memory: Mailbox(op.place.memory, self._block)
+            for op in accesses(launch)
+            if isinstance(op, lane.Send) and isinstance(op.place.memory, lane.Shared)
         }
+
+    def run(self) -> None:
+        self.block(self._launch.body)
+        for mailbox in self._mailboxes.values():
+            mailbox.close()
 
     def statement(self, op: ops.Op) -> None:
         match op:
@@ -83,7 +103,13 @@ class Threads(Interpreter):
                 args = [self.scalars(arg) for arg in op.args]
                 self._define(op.result, is_on, memory.update(op.kind, addresses, args, _elem(op)))
             case lane.Send():
-                memory.store(self._locate(op, "write")[1], self.scalars(op.value), _elem(op))
+                self._send(op)
+            case lane.Receive():
+                self._mailboxes[op.memory].receive(self.active)
+            case lane.Fail() if not all(
+                box.is_full(self.active) for box in self._mailboxes.values()
+            ):
+                raise FaultError("a thread fails while its cluster may be waiting for it")
             case lane.Shuffle():
                 self.values[op.result] = self._shuffle(op)
             case lane.Ballot():
@@ -134,6 +160,8 @@ class Threads(Interpreter):
         if not isinstance(op, lane.Read) and _is_read_only(place.memory):
             raise FaultError(f"{name} changes memory that is read-only")
 
+        if place.memory in self._mailboxes and not isinstance(op, lane.Send):
+            self._mailboxes[place.memory].check_read(is_on.nonzero()[0])
         shadow = self._shadows.get(_identity(place))
         is_watching = isinstance(op, lane.Update) and op.kind == "load"
         if shadow is None or is_watching or place.unordered:
@@ -174,15 +202,16 @@ class Threads(Interpreter):
             self._regions[space] = region
         return self._regions[space].address + pitch * owner[None], range(size)
 
+    def _send(self, op: lane.Send) -> None:
+        memory.store(self._locate(op, "write")[1], self.scalars(op.value), op.value.elem)
+        blocks, offsets = self._peers(op)[self.active], self.scalars(op.place.offset)
+        self._mailboxes[op.place.memory].send(blocks, offsets, op.value.elem.size)
+
     def _peers(self, op: lane.Send) -> Array:
         """The block that each thread sends to."""
         cluster, peers = self._launch.cluster, self.scalars(op.peer)
         if peers.min() < 0 or peers.max() >= cluster:
             raise FaultError("a Send's peer is outside the cluster")
-        if not self._clock.met["cluster"][self.active].all():
-            raise FaultError(
-                "a Send precedes every cluster barrier, so its peer may not have begun"
-            )
         blocks: Array = self._block - self._block % cluster + self.spread(op.peer)[0]
         return blocks
 
@@ -190,16 +219,12 @@ class Threads(Interpreter):
 
     def _in_warp(self, flags: Array) -> Array:
         """For each thread, the bits of those in its warp whose flag is set."""
-        is_first = self._lane == 0
-        bits: Array = np.bitwise_or.reduceat(self._bit * flags, is_first.nonzero()[0])
-        found: Array = bits[is_first.cumsum() - 1]
+        found: Array = np.bitwise_or.reduceat(self._bit * flags, self._warp_starts)[self._warp]
         return found
 
     def _members(self, members: Value | None, what: str) -> Array:
         """Each thread's mask of members, once it is clear that they have all come."""
-        masks = np.full(self.workers, 0xFFFFFFFF, np.uint32)
-        if members is not None:
-            masks = self.spread(members)[0]
+        masks: Array = self.spread(members or _WHOLE_WARP)[0]
         if ((masks & self._bit == 0) & self.active).any():
             raise FaultError(f"a thread reaches {what} without being a member")
         if (masks & self._in_warp(~self.active))[self.active].any():

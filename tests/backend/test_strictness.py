@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from backend.rig import Rig, i64
+from backend.rig import SITE, Rig, i64
 
 from klc.compiler import lane
 from klc.lang.elements import Elem
@@ -120,11 +120,28 @@ def test_every_member_must_arrive(rig, op):
     refuses(rig, "does not reach")
 
 
-def test_a_send_needs_its_peer_to_have_begun():
-    rig = Rig("sim", cluster=2)
-    place = rig.place(lane.Shared("inbox", 16), Elem.I64, rig.number)
-    rig.emit(lane.Send(place, rig.number, constant(Elem.I32, 0)))
-    refuses(rig, "may not have begun", blocks=2)
+@pytest.mark.parametrize(
+    ("steps", "reason"),
+    [
+        ("send send receive", "repeats another"),
+        ("receive send", "never sent"),
+        ("send read receive", "before it has received"),
+        ("send", "still being sent"),
+        ("fail send receive", "may be waiting"),
+    ],
+)
+def test_mail_is_sent_once_and_received_before_it_is_read(steps, reason):
+    rig, inbox = Rig("sim", cluster=2), lane.Shared("inbox", 8)
+    place = rig.place(inbox, Elem.I64, 0)
+    peer = rig.cast(rig.compute(Opcode.XOR, rig.number, i64(1)), Elem.I32)
+    ops = {
+        "send": lane.Send(place, rig.number, peer),
+        "receive": lane.Receive(inbox),
+        "read": lane.Read(Value(Elem.I64), place),
+        "fail": lane.Fail(SITE, ()),
+    }
+    rig.ops.extend(ops[step] for step in steps.split())
+    refuses(rig, reason, blocks=2)
 
 
 @pytest.mark.parametrize("space", [lane.Shared("s", 4), lane.Private("p", 4)])

@@ -172,8 +172,8 @@ def across_threads(machine):
         rig.emit(lane.Barrier(scope, members if scope == "warp" else None))
         keep(rig.read(shared, Elem.I64, flipped(rig.worker, distance, 64)), thread ^ distance)
     inbox, peer = lane.Shared("inbox", 64 * 8), rig.cast(flipped(rig.number, 1, 2), Elem.I32)
-    rig.emit(lane.Barrier("cluster"))
     rig.emit(lane.Send(rig.place(inbox, Elem.I64, rig.worker), me, peer))
+    rig.emit(lane.Receive(inbox))
     rig.emit(lane.Barrier("cluster"))
     keep(rig.read(inbox, Elem.I64, rig.worker), thread ^ 64)
     return rig, checks
