@@ -28,7 +28,7 @@ import klc
 Array = Any
 Namespace = Any
 
-DTYPES = {"f32": np.float32, "f64": np.float64}
+DTYPES: dict[str, Any] = {"f32": np.float32, "f64": np.float64}
 WIDER = {"f32": np.float64, "f64": np.longdouble}
 QUICK_SAMPLES = 4000
 NEGLIGIBLE = 1e-27

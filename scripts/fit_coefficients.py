@@ -9,8 +9,9 @@ working type one at a time, lowest first, and the others refitted to make up for
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import mpmath as mp
 import numpy as np
@@ -219,26 +220,23 @@ def literal(value: mp.mpf) -> str:
     return f"{digits.rstrip('0').rstrip('.')}p{int(exponent)}"
 
 
-def rows(items: Iterable[str], indent: int) -> str:
-    margin = " " * indent
-    text = ", ".join(items) + ","
-    return textwrap.fill(
-        text, 100, initial_indent=margin, subsequent_indent=margin, break_on_hyphens=False
-    )
+def listed(items: Iterable[str]) -> str:
+    """A KL list, narrow enough to be indented twice."""
+    rows = textwrap.wrap(", ".join(items) + ",", 88, break_on_hyphens=False)
+    return "\n    ".join(["[", *rows]) + "\n]"
 
 
-def by_type(results: dict[str, Callable[[int], str]]) -> str:
-    """A function body that returns the result for its type. Each takes its indentation."""
-    if len(results) == 1:
-        (only,) = results.values()
-        return f"    return {only(4)}"
-    return f"    if T == f64 {{\n        return {results['f64'](8)}\n    }}\n" + by_type(
-        {"f32": results["f32"]}
-    )
+def block(opening: str, body: str) -> str:
+    return f"{opening} {{\n{textwrap.indent(body, '    ')}\n}}"
 
 
-def bracketed(opening: str, values: Sequence[mp.mpf], closing: str) -> Callable[[int], str]:
-    return lambda n: f"{opening}\n{rows(map(literal, values), n + 4)}\n{' ' * n}{closing}"
+def function_source(header: str, results: dict[str, str]) -> str:
+    """A KL function that returns the result for its type."""
+    returns = [f"return {result}" for result in results.values()]
+    if len(returns) == 1:
+        return block(header, returns[0])
+    for_f32, for_f64 = returns
+    return block(header, f"{block('if T == f64', for_f64)}\n{for_f32}")
 
 
 def polynomial_source(fit: Fit) -> str:
@@ -246,20 +244,18 @@ def polynomial_source(fit: Fit) -> str:
     errors = ", ".join(f"{error:.1e} in {kind}" for kind, (_, error) in fitted.items())
     only, *others = fitted
     signature = "[T: float](t: T) -> T" if others else f"(t: {only}) -> {only}"
-    body = by_type({kind: bracketed("horner(t, [", c, "])") for kind, (c, _) in fitted.items()})
+    calls = {kind: f"horner(t, {listed(map(literal, c))})" for kind, (c, _) in fitted.items()}
     return (
         f"# {fit.formula}, for t in [{fit.interval[0]:.4g}, {fit.interval[1]:.4g}].\n"
         f"# Weighted error: {errors}.\n"
-        f"fn {fit.name}{signature} {{\n{body}\n}}"
-    )
+    ) + function_source(f"fn {fit.name}{signature}", calls)
 
 
 def constant_source(name: str, meaning: str, parts: Callable[[str], list[mp.mpf]]) -> str:
     values = {kind: parts(kind) for kind in PRECISION}
     result = ", ".join("T" * len(values["f32"]))
     tuples = {kind: f"({', '.join(map(literal, v))})" for kind, v in values.items()}
-    body = by_type({kind: lambda _, text=text: text for kind, text in tuples.items()})
-    return f"# {meaning}\nfn {name}[T: float]() -> ({result}) {{\n{body}\n}}"
+    return f"# {meaning}\n" + function_source(f"fn {name}[T: float]() -> ({result})", tuples)
 
 
 def inverse_pi_source() -> str:
@@ -268,7 +264,7 @@ def inverse_pi_source() -> str:
     words = (f"0x{bits >> 32 * k & 0xFFFFFFFF:08X}" for k in reversed(range(INVERSE_PI_WORDS)))
     return (
         "# The bits of 1 / pi, most significant first. The binary point follows the second word.\n"
-        f"const INVERSE_PI: u32[{INVERSE_PI_WORDS}] = [\n{rows(words, 4)}\n]"
+        f"const INVERSE_PI: u32[{INVERSE_PI_WORDS}] = {listed(words)}"
     )
 
 
@@ -281,7 +277,6 @@ def normal_tail_end_source() -> str:
     )
 
 
-@mp.workprec(256)
 def module_source() -> str:
     sums = {
         "ln2": ("log(2)", mp.log(2)),
@@ -295,13 +290,13 @@ def module_source() -> str:
         "# Written by scripts/fit_coefficients.py: change that, not this.\n\n"
         "from _floats import horner",
         *(
-            constant_source(f"{name}_pair", f"{text} as a sum.", lambda k, v=v: split(v, k, 2))
+            constant_source(f"{name}_pair", f"{text} as a sum.", partial(split, v, count=2))
             for name, (text, v) in sums.items()
         ),
         constant_source(
             "half_pi_triple",
             "pi / 2 as a sum of positive terms.",
-            lambda kind: split(mp.pi / 2, kind, 3, rounding="d"),
+            partial(split, mp.pi / 2, count=3, rounding="d"),
         ),
         constant_source("ln2_factors", "log(2) as a 16-bit integer times a float.", ln2_factors),
         inverse_pi_source(),
@@ -313,4 +308,5 @@ def module_source() -> str:
 
 
 if __name__ == "__main__":
-    print(module_source())
+    with mp.workprec(256):
+        print(module_source())
