@@ -20,6 +20,7 @@ from klc.compiler.passes.sequence import PASSES
 from klc.compiler.schedule.scheduler import schedule
 from klc.compiler.targets import TARGETS
 from klc.compiler.variant import AliasRefusedError, LaunchInfo, Request, Variant
+from klc.lang.check.limits import deep_recursion
 from klc.lang.errors import Error, InternalError
 from klc.lang.ir.ops import Kernel
 from klc.lang.machine import Machine
@@ -98,7 +99,8 @@ def _verified(kernel: Kernel) -> Kernel:
 @contextmanager
 def _stage(name: str, request: Request) -> Iterator[None]:
     try:
-        yield
+        with deep_recursion():
+            yield
     except (Error, AliasRefusedError, MemoryError):
         raise
     except Exception as fault:

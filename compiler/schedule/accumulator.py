@@ -12,6 +12,11 @@ RUN = 64
 """How many terms a float sum adds one after another before it banks them."""
 
 
+def drifts(operator: Operator) -> bool:
+    """Whether its error grows with the number of terms that it takes one after another."""
+    return operator.name == Opcode.ADD.value and operator.elems[0].is_float
+
+
 class Accumulator:
     """Terms go into `cells`. A long float sum moves them, now and then, to a compensated total.
 
@@ -22,7 +27,7 @@ class Accumulator:
         self._builder = builder
         self.operator = operator
         self.cells = tuple(builder.declare(each, "partial", lanes) for each in operator.identity)
-        self.banks = is_long and operator.name == Opcode.ADD.value and operator.elems[0].is_float
+        self.banks = is_long and drifts(operator)
         if self.banks:
             self._total = builder.declare(operator.identity[0], "total", lanes)
             self._error = builder.declare(operator.identity[0], "error", lanes)

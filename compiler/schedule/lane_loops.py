@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from klc.compiler.schedule.accumulator import RUN, Accumulator
+from klc.compiler.schedule.accumulator import RUN, Accumulator, drifts
 from klc.compiler.schedule.layout import Spread
 from klc.compiler.schedule.loops import ordered_step, reductions, uses_planes
 from klc.compiler.schedule.planes import Planes, VectorPlanes, WarpPlanes
@@ -66,8 +66,10 @@ class LaneLoop:
         builder, loop, scalar = self._builder, self._loop, self._scalar
         lanes = self._team.size * self._spread.width
         targets = {cells: op for cells, op in reductions(loop).items() if op.commutative}
-        assumptions = self._place.context.assumptions
-        is_long = bool(targets) and not assumptions.at_most(product(loop.extents), 2 * RUN * lanes)
+        bound = self._place.context.assumptions.bound
+        is_long = any(map(drifts, targets.values())) and not bound(
+            product(loop.extents), [2 * RUN * lanes]
+        )
         outer = {cell: scalar.mapped(cell) for cells in targets for cell in cells}
         for cells, operator in targets.items():
             self._accumulators.append(Accumulator(builder, operator, self._spread.width, is_long))
@@ -157,10 +159,13 @@ class LaneLoop:
                 ends = [
                     (self._is_whole(s), self._meets_expectations(s)) for s in (steps[0], steps[-1])
                 ]
-                builder.branch(builder.all_of(*ends[0], *ends[1]), all_at_once, one_by_one)
+                is_interior = builder.all_of(*ends[0], *ends[1])
+                builder.branch(is_interior, all_at_once, one_by_one, expected=True)
             last = RUN // unroll - 1
             builder.branch(
-                builder.relate(Opcode.EQ, self._and(Poly.of(index), last), last), self._bank
+                builder.relate(Opcode.EQ, self._and(Poly.of(index), last), last),
+                self._bank,
+                expected=False,
             )
 
     def _bank(self) -> None:
@@ -215,11 +220,15 @@ class LaneLoop:
                 builder.all_of(self._is_whole(step), self._meets_expectations(step)),
                 interior,
                 lambda: builder.branch(has_lanes, lambda: self._run(body, step, self._mask(first))),
+                expected=True,
             )
         else:
             edge = partial(self._run, body, step, TRUE)
             builder.branch(
-                has_lanes, lambda: builder.branch(self._meets_expectations(step), interior, edge)
+                has_lanes,
+                lambda: builder.branch(
+                    self._meets_expectations(step), interior, edge, expected=True
+                ),
             )
 
     def _mask(self, first: Poly) -> Value:

@@ -44,7 +44,7 @@ class MaskedLowering(ScalarLowering):
                 self.assign(self.mapped(op.cell), self.mapped(op.value))
             case If() if (condition := self.mapped(op.condition)).lanes > 1:
                 otherwise = builder.compute(Opcode.NOT, condition)
-                self._where(condition, lambda: self.inline(op.then))
+                self._where(condition, lambda: self.inline(op.then), is_rare=not op.otherwise)
                 self._where(otherwise, lambda: self.inline(op.otherwise))
             case Print():
                 self.each_lane(lambda lane: builder.emit(Print(self._parts(op, lane))))
@@ -113,14 +113,17 @@ class MaskedLowering(ScalarLowering):
             for part in self.mapped(op.parts)
         )
 
-    def _where(self, condition: Value, write: Callable[[], None]) -> None:
+    def _where(self, condition: Value, write: Callable[[], None], is_rare: bool = False) -> None:
+        """A branch with no `else` is taken to be the exception, as in most library functions."""
         mask = self.builder.all_of(self.mask, condition)
 
         def masked() -> None:
             with self._masked(mask):
                 write()
 
-        self.builder.branch(any_lane(self.builder, mask), masked)
+        self.builder.branch(
+            any_lane(self.builder, mask), masked, expected=False if is_rare else None
+        )
 
     def _until_all_leave(self, head: Callable[[], Value], body: Callable[[], None]) -> None:
         builder = self.builder

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from klc.compiler.passes.cost import cost
 from klc.compiler.passes.unroll import should_unroll
-from klc.compiler.schedule.accumulator import RUN, Accumulator
+from klc.compiler.schedule.accumulator import RUN, Accumulator, drifts
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.loops import ordered_step, reductions, replace_loops
 from klc.lang.ir.ops import Accumulate, Block, For, Forall, Op, Opcode, Prefix, While
@@ -36,7 +36,7 @@ class _Serialiser(Rewriter):
     def __init__(self, loop: Forall, context: Context) -> None:
         super().__init__()
         self._loop = loop
-        self._is_long = not context.assumptions.at_most(product(loop.extents), 2 * RUN)
+        self._bound = context.assumptions.bound
         self._accumulators: list[Accumulator] = []
         self._running: tuple[Cell, ...] = ()
 
@@ -44,7 +44,8 @@ class _Serialiser(Rewriter):
         builder, loop = self.builder, self._loop
         targets = reductions(loop)
         for cells, operator in targets.items():
-            self._accumulators.append(Accumulator(builder, operator, 1, self._is_long))
+            is_long = drifts(operator) and not self._bound(product(loop.extents), [2 * RUN])
+            self._accumulators.append(Accumulator(builder, operator, 1, is_long))
             self.replacements.update(zip(cells, self._accumulators[-1].cells, strict=True))
         if isinstance(scan := ordered_step(loop), Prefix):
             self._running = tuple(map(builder.declare, scan.seed or scan.operator.identity))

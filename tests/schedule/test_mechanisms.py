@@ -1,0 +1,178 @@
+"""Each mechanism that makes a kernel fast shows in the plan. None of this measures time."""
+
+from pathlib import Path
+
+import pytest
+
+from klc.compiler import lane, pipeline
+from klc.compiler.variant import Request
+from klc.lang.elements import Elem
+from klc.lang.formula import evaluate
+from klc.lang.imports import read_source, search_path, source_from_text
+from klc.lang.ir.ops import Compute, For, Opcode
+from klc.lang.ir.traverse import find
+from klc.lang.program import Program
+
+SUITE = Program(read_source(Path(__file__).parents[2] / "programs" / "suite.kl"), search_path([]))
+GPU, AVX2, AVX512 = "sm_90", "x86-64-v3", "x86-64-v4"
+
+
+def packed_slots(signature, elem, extents):
+    slots = dict(extents)
+    for tensor in signature.parameters + signature.results:
+        if tensor.shape is None:
+            continue
+        shape = [evaluate(term.formula, extents) for term in tensor.shape]
+        shape = [extents[tensor.batch], *shape] if tensor.batch else shape
+        stride = (tensor.elem if isinstance(tensor.elem, Elem) else elem).size
+        slots[f"{tensor.name}.data"] = 0
+        for axis in reversed(range(len(shape))):
+            slots[f"{tensor.name}.{axis}"], stride = stride, stride * shape[axis]
+    return slots
+
+
+def planned(kernel, arch, elem=Elem.F32, **extents):
+    """`kernel` is one of the suite, or the source of a kernel named `k`."""
+    program = SUITE
+    if kernel not in SUITE.signatures:
+        program, kernel = Program(source_from_text(kernel), search_path([])), "k"
+    signature = program.signatures[kernel]
+    generics = {generic.name: elem for generic in signature.generics}
+    device = "cuda" if arch.startswith("sm") else "cpu"
+    example = packed_slots(signature, elem, extents)
+    return pipeline.plan(program, Request(kernel, generics, device, arch, AVX2, example=example))
+
+
+def accesses(launch, kind, name):
+    ops = find(launch.body, kind)
+    return [
+        op
+        for op in ops
+        if isinstance(op.place.memory, lane.Global) and op.place.memory.name == name
+    ]
+
+
+def notes(plan):
+    return "; ".join(note.text for note in plan.notes)
+
+
+@pytest.mark.parametrize(("arch", "lanes"), [(GPU, 4), (AVX2, 16), (AVX512, 32)])
+def test_a_map_is_one_launch_of_wide_accesses(arch, lanes):
+    plan = planned("saxpy", arch, S=1 << 20)
+    [launch] = plan.launches
+    interior = accesses(launch, lane.Read, "x")[0]
+    assert (interior.result.lanes, interior.mask) == (lanes, None)
+    assert interior.place.stride.constant == 4
+    assert arch != GPU or interior.place.align == 16
+    assert not find(plan.body, lane.Reserve)
+
+
+@pytest.mark.parametrize("length", [64, 4096, 32768, 131072])
+def test_a_gpu_reads_a_row_once_and_takes_each_exponential_once(length):
+    plan = planned("softmax", GPU, Elem.BF16, B=4096, N=length)
+    [launch] = plan.launches
+    reads, writes = accesses(launch, lane.Read, "x"), accesses(launch, lane.Write, "y")
+    assert len(reads) == len(writes) <= 5
+    assert not find(launch.body, For)
+    assert "tile `kept` lives in registers" in notes(plan)
+    assert (launch.cluster > 1) == (length > 4096)
+
+
+def test_short_rows_share_a_warp_or_a_vector():
+    assert "32 groups in each" in notes(planned("softmax", GPU, Elem.BF16, B=4096, N=64))
+    assert "strided load of `x`" in notes(planned("softmax", AVX2, B=4096, N=3))
+
+
+def test_odd_rows_peel_to_alignment():
+    [launch] = planned("softmax", GPU, Elem.BF16, B=4096, N=4099).launches
+    assert {read.place.align for read in accesses(launch, lane.Read, "x")} == {16}
+
+
+def test_rows_of_any_length_stream():
+    plan = planned("softmax", "sm_80", B=4096, N=1 << 20)
+    assert "registers" not in notes(plan)
+    assert not find(plan.body, lane.Reserve)
+
+
+def test_one_long_row_takes_the_whole_device():
+    for arch in GPU, AVX2:
+        assert len(planned("softmax", arch, B=1, N=1 << 26).launches) > 3
+
+
+@pytest.mark.parametrize("arch", [GPU, AVX2])
+def test_a_transposition_goes_through_a_tile(arch):
+    [launch] = planned("transposed", arch, M=4096, N=4096).launches
+    touched = accesses(launch, lane.Read, "x") + accesses(launch, lane.Write, "y")
+    assert {op.place.stride.constant for op in touched} == {4}
+
+
+@pytest.mark.parametrize("arch", [GPU, AVX2])
+def test_columns_are_summed_with_vectors_along_the_rows(arch):
+    plan = planned("column_sum", arch, M=32768, N=4096)
+    reads = [read for launch in plan.launches for read in accesses(launch, lane.Read, "x")]
+    assert reads
+    assert all(read.result.lanes > 1 and read.place.stride.constant == 4 for read in reads)
+
+
+def test_a_histogram_is_counted_in_private_copies():
+    counting = planned("histogram", GPU, N=1 << 28).launches[-1]
+    assert any(isinstance(op.place.memory, lane.Shared) for op in find(counting.body, lane.Update))
+    assert len(find(planned("histogram", AVX2, N=1 << 28).launches[-1].body, lane.Update)) == 1
+
+
+@pytest.mark.parametrize("arch", [GPU, AVX2])
+def test_a_long_scan_is_one_pass(arch):
+    launches = planned("running_sum", arch, N=1 << 27).launches
+    assert [launch.ordered for launch in launches if accesses(launch, lane.Read, "x")] == [True]
+
+
+def test_large_cpu_outputs_bypass_the_caches():
+    for size, hint in (1 << 24, "streaming"), (1 << 16, None):
+        [launch] = planned("saxpy", AVX2, S=size).launches
+        assert accesses(launch, lane.Write, "z")[0].cache == hint
+
+
+def test_a_cpu_keeps_costly_values_and_prefetches_the_next_row():
+    plan = planned("softmax", AVX2, B=4096, N=4096)
+    assert "vector load of `kept`" in notes(plan)
+    assert find(plan.launches[0].body, lane.Prefetch)
+
+
+def test_padding_costs_nothing_in_the_interior():
+    source = """kernel k(x: f32[N]) -> (y: f32[N]) {
+        elementwise i in N { y[i] = clamped(x)[i - 1] + padded(x)[i + 1] }
+    }"""
+    [launch] = planned(source, AVX2, N=1 << 20).launches
+    for read in accesses(launch, lane.Read, "x")[:2]:
+        assert (read.mask, read.place.stride.constant) == (None, 4)
+
+
+def test_only_control_flow_waits_for_a_gpu():
+    header = "kernel k(x: f32[N]) -> (y: f32[N]) "
+    assert not find(planned(header + "{ y = x - max(x) }", GPU, N=1 << 20).body, lane.Fetch)
+    assert find(planned(header + "{ if x[0] > 0 { y = x } }", GPU, N=1 << 20).body, lane.Fetch)
+
+
+def test_a_block_finds_its_row_without_dividing():
+    [launch] = planned("stencil", GPU, M=8192, N=8192).launches
+    divisors = [
+        op.args[1]
+        for op in find(launch.body, Compute)
+        if op.opcode in (Opcode.FLOORDIV, Opcode.MOD)
+    ]
+    assert all(divisor.constant is not None for divisor in divisors)
+
+
+@pytest.mark.parametrize("arch", [GPU, AVX2])
+@pytest.mark.parametrize("width", [1, 2, 64])
+def test_simd_is_honoured(arch, width):
+    source = f"kernel k(x: f32[N]) -> (y: f32[N]) {{ elementwise i in N simd {width} {{ y[i] = x[i] }} }}"
+    [launch] = planned(source, arch, N=1000).launches
+    assert {read.result.lanes for read in accesses(launch, lane.Read, "x")} == {width}
+
+
+def test_guards_hold_a_class_of_sizes():
+    plan = planned("softmax", GPU, Elem.BF16, B=4096, N=4096)
+    for rows, length, fits in (999, 3504, True), (4096, 8192, False), (4096, 4095, False):
+        slots = packed_slots(SUITE.signatures["softmax"], Elem.BF16, {"B": rows, "N": length})
+        assert all(evaluate(guard, slots) for guard in plan.needs + plan.prefers) == fits
