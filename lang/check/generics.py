@@ -68,7 +68,7 @@ def choose(
                 else _inferred(cx, callee, generic, choices, slots, at)
             )
             if item not in choices:
-                raise _outside(cx, callee, generic, item, one.node if one else at)
+                raise outside(cx, callee, generic, item, one.node if one else at)
         elif one:
             item = as_value(cx, one.item, one.node)
         else:
@@ -112,16 +112,16 @@ def take_defaults(cx: Context, callee: Callee, unless_in: Iterable[ast.Node] = (
 def require_chosen(cx: Context, frame: Frame, callee: Callee, at: ast.Node) -> None:
     for generic in callee.generics:
         if not frame.find(generic.name.name):
-            raise _unknown(cx, callee, generic, at)
+            raise unknown(cx, callee, generic, at)
 
 
-def _unknown(cx: Context, callee: Callee, generic: ast.Generic, at: ast.Node) -> RefusedError:
+def unknown(cx: Context, callee: Callee, generic: ast.Generic, at: ast.Node) -> RefusedError:
     name = generic.name.name
     hint = f"give it by name: `{callee.name.name}[{name} = ...](...)`"
     return cx.error("bad-generic", f"no argument tells what `{name}` is", at, hint=hint)
 
 
-def _outside(
+def outside(
     cx: Context, callee: Callee, generic: ast.TypeParameter, found: Item | Kind, at: ast.Node
 ) -> RefusedError:
     text = f"a constant {found.value}" if isinstance(found, Open) else f"`{found}`"
@@ -142,7 +142,7 @@ def _inferred(
     own = [slot for slot in slots if element_name(slot.type, False) == name]
     own = own or [slot for slot in slots if element_name(slot.type, True) == name]
     if not own:
-        raise _unknown(cx, callee, generic, at)
+        raise unknown(cx, callee, generic, at)
     tensors = [
         s for s in own if isinstance(s.type, ast.TensorType) and isinstance(s.item.kind, Elem)
     ]
@@ -161,7 +161,7 @@ def _inferred(
         )
         if elem in choices and is_reached:
             return elem
-    raise _outside(
+    raise outside(
         cx, callee, generic, kinds[0] if len(set(kinds)) == 1 else found, deciding[0].node
     )
 

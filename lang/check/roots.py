@@ -23,7 +23,7 @@ from klc.lang.check import (
 from klc.lang.check.context import Context, Scope
 from klc.lang.check.items import Callee, Item, Scalar, Variable
 from klc.lang.check.signatures import test_key
-from klc.lang.elements import Elem, plain
+from klc.lang.elements import Elem, Number, plain
 from klc.lang.ir import ops
 from klc.lang.ir.ops import Access, Assume, Block, Opcode, Store
 from klc.lang.ir.traverse import blocks
@@ -88,7 +88,10 @@ class _Header:
     ) -> None:
         self._cx = cx
         cx.builder.fast = attributes.find(node, "fast") is not None
-        self._bind_generics(node, choice)
+        for generic in node.generics:
+            with cx.recovering(generic.name):
+                item = self._generic(node, generic, choice.get(generic.name.name))
+                cx.bind(generic.name, item, "generic")
         self.dimensions = {name.name: Dimension(name.name) for name in names}
         for name in names:
             cx.bind(name, Scalar(self.dimensions[name.name]), "dimension")
@@ -109,26 +112,22 @@ class _Header:
                 )
         self.inputs = [each for parts in made.values() for each in parts]
 
-    def _bind_generics(self, node: Callee, choice: Generics) -> None:
+    def _generic(self, node: Callee, generic: ast.Generic, chosen: Elem | Number | None) -> Item:
         cx = self._cx
-        for generic in node.generics:
-            default = generic.default if isinstance(generic, ast.ConstParameter) else None
-            chosen = choice.get(generic.name.name)
-            item: Item = (
-                chosen
-                if chosen is None or isinstance(chosen, Elem)
-                else constants.of_number(chosen)
-            )
-            with cx.recovering(generic.name):
-                if default is not None:
-                    # A caller can pass a default only as a Python number, which is less precise.
-                    exact = generics.default_of(cx, default)
-                    item = (
-                        exact
-                        if chosen is None or repr(chosen) == repr(constants.number_of(exact))
-                        else item
-                    )
-                cx.bind(generic.name, item, "generic")
+        if isinstance(generic, ast.TypeParameter):
+            if not isinstance(chosen, Elem):
+                raise generics.unknown(cx, node, generic, generic)
+            if chosen not in generics.allowed(cx, generic):
+                raise generics.outside(cx, node, generic, chosen, generic)
+            return chosen
+        if generic.default:
+            exact = generics.default_of(cx, generic.default)
+            # A caller can pass a default only as a Python number, which is less precise.
+            if chosen is None or repr(chosen) == repr(constants.number_of(exact)):
+                return exact
+        if chosen is None or isinstance(chosen, Elem):
+            raise generics.unknown(cx, node, generic, generic)
+        return constants.of_number(chosen)
 
     def _unknown(
         self, parameter: ast.Parameter, written: ast.Type, made: list[Buffer | Value]

@@ -91,7 +91,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     import difflib
 
     by_folded = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_folded, n=1, cutoff=0.7)
+    shuffled = [each for each in by_folded if sorted(each) == sorted(name.lower())]
+    nearest = difflib.get_close_matches(name.lower(), by_folded, n=1, cutoff=0.7) or shuffled
     return f"did you mean `{by_folded[nearest[0]]}`?" if nearest else ""
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from klc.lang.check import limits
 from klc.lang.elements import Elem
 from klc.lang.errors import CompileError
 from klc.lang.formula import evaluate
@@ -62,6 +63,8 @@ def test_a_fault_of_some_types_says_which():
     assert program(text).check(every_type=False) == []
     with pytest.raises(CompileError, match="needs-cast"):
         body(text, T=Elem.F64)
+    with pytest.raises(CompileError, match="bad-generic"):
+        body(text, T=Elem.I32)
 
 
 def test_imports(tmp_path):
@@ -148,7 +151,9 @@ PAST_A_LIMIT = {
 
 
 @pytest.mark.parametrize("name", PAST_A_LIMIT)
-def test_past_a_limit(name):
+def test_past_a_limit(name, monkeypatch):
+    # Reaching the real limit on inlining takes several seconds.
+    monkeypatch.setattr(limits, "INLINED_EXPRESSIONS", 10_000)
     assert codes(PAST_A_LIMIT[name]) == ["program-limit"]
 
 
