@@ -13,6 +13,8 @@ from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks
 from klc.lang.ir.values import Lazy, Value
 
+_LONG = 8
+
 
 class Step(NamedTuple):
     """The way into one block of an operation."""
@@ -50,6 +52,13 @@ class Demand:
             if len(set(slopes.values())) == len(slopes):
                 moving.update(slopes)
         return moving != set(self.axes) or any(isinstance(loop, While) for loop in self.loops)
+
+    @property
+    def is_broadcast_outwards(self) -> bool:
+        """Whether a long loop repeats it, and it cannot be hoisted out of the innermost."""
+        ignored = [i for i in self.axes if not any(each.mentions(i) for each in self.index)]
+        is_long = any((self.axes[i].constant or _LONG) >= _LONG for i in ignored)
+        return is_long and list(self.axes)[-1] not in ignored
 
     def is_total(self, shape: Index) -> bool:
         """Whether it takes every element, unless its loops have nothing to do."""

@@ -1,7 +1,7 @@
 """Chooses the lazy tensors to store. All others are inlined.
 
 One is stored if its body has effects, if what it reads is overwritten before it is used, or if
-inlining would repeat a loop or multiply the code without end.
+inlining would repeat costly work or multiply the code without end.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ _MAX_COPIES = 32
 _MAX_DEPTH = 32
 _FEW_ELEMENTS = 8
 _CHEAP_LOOP = 256
+_COSTLY_ELEMENT = 20
 
 
 def choose_storage(block: Block) -> tuple[Block, set[Lazy]]:
@@ -48,7 +49,8 @@ class _Chooser:
     def store_costly(self) -> None:
         for op in reversed(self._demands.definitions):
             copies = self._demands.resolve(op, self._stored)
-            if self._explodes(op, copies) or self._repeats_a_loop(op, copies):
+            is_wasteful = self._repeats_a_loop(op, copies) or self._repeats_arithmetic(op, copies)
+            if self._explodes(op, copies) or (is_wasteful and self._has_room(op)):
                 self._stored.add(op.tensor)
 
     def _explodes(self, op: Generate, copies: list[Demand]) -> bool:
@@ -62,7 +64,24 @@ class _Chooser:
         if len(copies) <= _FEW_ELEMENTS and not any(copy.loops for copy in copies):
             return False
         is_repeated = len(copies) > 1 or any(copy.repeats for copy in copies)
-        return is_repeated and self._has_room(op) and self._checks_only_needed(op)
+        return is_repeated and self._checks_only_needed(op)
+
+    def _repeats_arithmetic(self, op: Generate, copies: list[Demand]) -> bool:
+        """As `exp(a) @ b` would, for each column of `b`."""
+        shape = op.tensor.shape
+        is_repeated = any(copy.is_broadcast_outwards and copy.is_total(shape) for copy in copies)
+        return is_repeated and self._costs[op.tensor] >= _COSTLY_ELEMENT
+
+    @cached_property
+    def _costs(self) -> dict[Lazy, int]:
+        """Of one element, with those of the tensors that are mapped to it one for one."""
+        costs: dict[Lazy, int] = {}
+        for op in self._demands.definitions:
+            sources = {each.tensor for each in find(op.body, Element)}
+            mapped = (each for each in sources if _rank(each.shape) == _rank(op.tensor.shape))
+            inherited = sum(costs.get(each, 0) for each in mapped)
+            costs[op.tensor] = min(cost(op.body) + inherited, _COSTLY_ELEMENT)
+        return costs
 
     def _has_room(self, op: Generate) -> bool:
         """A single lane has room only for a constant shape."""

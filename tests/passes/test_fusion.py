@@ -104,6 +104,20 @@ fn compose(p: (i64, i64), q: (i64, i64)) -> (i64, i64) { return (p.0 * q.0, q.0 
     assert len(find(kernel.body, Prefix)) == len(find(kernel.body, Store)) == 1
 
 
+@pytest.mark.parametrize(
+    ("value", "stored"),
+    [
+        ("exp(a) @ b", ["M, K"]),
+        ("(a + 1) @ b", []),
+        ("a @ b * exp(b[0, :] * 2)", ["N"]),
+        ("a @ b * exp(a[:, 0])[:, None]", []),
+    ],
+)
+def test_costly_arithmetic_is_stored_where_it_would_repeat(value, stored):
+    source = f"kernel f(a: f32[M, K], b: f32[K, N]) -> (y: f32[M, N]) {{ y = {value} }}"
+    assert temporaries(lowered(source)) == stored
+
+
 def test_a_scan_that_is_read_at_a_shift_stays_in_memory():
     kernel = lowered(mapping("let c = cumsum(v)\ny = [c[j] + c[j // 2] for j in N]", "N"))
     assert temporaries(kernel) == ["N"]

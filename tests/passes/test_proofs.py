@@ -14,7 +14,7 @@ from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Bounds, Clear, Kernel, Opcode, Store
 from klc.lang.ir.poly import ONE, Poly
-from klc.lang.ir.values import Buffer, Dimension, Role, constant
+from klc.lang.ir.values import TRUE, Buffer, Dimension, Role, constant
 from klc.lang.source import Source, Span
 
 SPAN = Span(Source("nest.kl", " "), 0, 1)
@@ -76,7 +76,11 @@ class Nest:
             loaded = self.builder.load(self.source, *self.access(self.source, axes))
             value = self.builder.compute(Opcode.ADD, value, loaded)
         index, access = self.access(self.target, axes)
-        self.builder.emit(Store(self.target, index, value, access))
+        inside = TRUE
+        if self.rng.random() < 0.3:
+            inside = self.builder.relate(Opcode.IN_RANGE, index[0], self.target.shape[0])
+        store = Store(self.target, index, value, access)
+        self.builder.branch(inside, lambda: self.builder.emit(store))
 
     def kernel(self):
         parameters = (self.source,) if self.source is not self.target else ()

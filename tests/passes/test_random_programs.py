@@ -3,7 +3,8 @@
 from ir.chance import randomized
 from passes.lowering import elaborated, optimised, outcome
 
-HEADER = """kernel f(a: i64[N, N], v: i64[N], mut m: i64[N, N], mut w: i64[N])
+HEADER = """kernel mirrored(x: i64[K, K]) -> (r: i64[K, K]) { r = x[::-1]; r[0] += r[K - 1] }
+kernel f(a: i64[N, N], v: i64[N], mut m: i64[N, N], mut w: i64[N])
 -> (y: i64[N, N], z: i64[N]) requires N >= 2 {
 var s = 1
 """
@@ -40,7 +41,7 @@ class Writer:
                     "where(v > 1, {1}, 0)",
                     "where(v < N, ({1})[v], 1)",
                 ),
-                "[({1})[j // 2] + s for j in N]",
+                *("[({1})[j // 2] + s for j in N]", "({1} // 3 // 2)"),
             ],
             [
                 *("transpose({2})", "({2})[::-1, :]", "({2} - ({1})[:, None])", "({2} @ a)"),
@@ -78,6 +79,11 @@ class Writer:
             *(f"{vector} = {{1}}", f"{vector} += {{1}}", f"{matrix} = {{2}}", f"{matrix} = {{2}}"),
             *(f"{matrix}[{{row}}, :] = {{1}}", f"{vector}[1:] = ({{1}})[:N - 1]", "s += {0}"),
             f"{vector}[{{row}}] = {{0}}",
+            f"({vector}, {matrix}[{{row}}]) = ({{1}}, {vector})",
+            f"{matrix} = mirrored({{2}})",
+            f"let {name} = {{1}}\n"
+            f"elementwise i in N {{{{ {vector}[i] += padded({name})[i - 1] }}}}",
+            f"parallel i in N {{{{ var t = cumsum({matrix}[i]); t += t[::-1]; {matrix}[i] = t }}}}",
             f"let {name} = {{2}}\n"
             f"parallel i in N {{{{ {matrix}[i, :] = {name}[i, ::-1] + sum({name}[i]) }}}}",
         ]
