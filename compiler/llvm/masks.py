@@ -1,11 +1,16 @@
-"""How a variable holds a mask on a CPU with no mask registers: as comparisons give it.
+"""Keeps masks as comparisons give them on a CPU: a lane as wide as the operands' for each.
 
-Left alone, LLVM narrows a mask that lives across blocks, and widens it again for each use.
+Left alone, LLVM narrows a mask to vote on it or to hold it, and widens it again for each use.
 """
 
 from __future__ import annotations
 
+from functools import partial, reduce
+
+from klc.compiler.llvm import vectors
 from klc.compiler.llvm.writer import Code, Reg, Type
+from klc.lang.elements import Elem
+from klc.lang.ir.values import Value
 
 _VECTOR_REGISTERS = {"x86-64-v3": "x", "aarch64": "w"}
 
@@ -28,3 +33,15 @@ def to_held(code: Code, value: Reg) -> Reg:
 
 def from_held(code: Code, held: Reg, type: Type) -> Reg:
     return held if held.type == type else code.compare("slt", held, 0)
+
+
+def merge_registers(code: Code, instruction: str, source: Value, mask: Reg) -> Reg:
+    """Folds a mask that fills several registers into one. `mask` is the register of `source`."""
+    while source.elem is Elem.BOOL and source.definition is not None:
+        source = max(source.definition.args, key=lambda arg: arg.lanes)
+    lanes = code.target.vector_bytes // source.elem.size
+    if code.target.arch not in _VECTOR_REGISTERS or mask.type.lanes <= lanes:
+        return mask
+    widened = code.resize(mask, 8 * source.elem.size, signed=True)
+    merged = reduce(partial(code.op, instruction), vectors.split(code, widened, lanes))
+    return code.compare("slt", merged, 0)

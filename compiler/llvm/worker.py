@@ -188,7 +188,8 @@ class Worker(ABC):
         mask = self.operand(op.mask)
         if op.kind == "bits":
             return self.code.resize(vectors.mask_bits(self.code, mask), 64)
-        return (vectors.any_lane if op.kind == "any" else vectors.all_lanes)(self.code, mask)
+        merge, test = ("or", vectors.any_lane) if op.kind == "any" else ("and", vectors.all_lanes)
+        return test(self.code, masks.merge_registers(self.code, merge, op.mask, mask))
 
     # Memory
 

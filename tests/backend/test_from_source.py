@@ -54,7 +54,7 @@ def test_every_operation(device, elem):
             }}
         }}
     """)
-    # The simulator is slow, and has seen all of these numbers already.
+    # The simulator's arithmetic is the reference itself, so a few numbers test its schedule.
     count = 2003 if device == "sim" else COUNT
     inputs = [array[:count] for array in operands(elem)]
     outputs = module.each(*(array.view(elem.dtype) for array in inputs), device=device)

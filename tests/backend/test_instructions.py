@@ -142,6 +142,16 @@ def test_aligned_streaming_writes_go_round_the_cache(arch, lanes, is_aligned):
     assert found["vmovntps"] == found["sfence"] == is_aligned
 
 
+@pytest.mark.parametrize("lanes", [16, 32])
+def test_a_vote_over_several_registers_tests_once(lanes):
+    rig = Rig(V3)
+    area = rig.area(np.empty(0))
+    is_large = rig.compute(Opcode.LT, constant(Elem.F32, 86), rig.read(area, Elem.F32, 0, lanes))
+    rig.write(area, 0, rig.make(lane.Vote, Elem.BOOL, "any", is_large))
+    found = mnemonics(rig.code())
+    assert (found["vtestps"], found["vpackssdw"]) == (1, 0)
+
+
 @pytest.mark.parametrize("arch", [V3, V4, "aarch64"])
 def test_a_divergent_loop_does_not_repack_its_masks(arch):
     found = mnemonics(bit_lengths(arch, np.empty(0, np.int32))[0].code())

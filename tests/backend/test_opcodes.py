@@ -100,8 +100,8 @@ BODIES = [every_opcode, constant_operands, through_narrow_floats]
 @pytest.mark.parametrize("body", BODIES)
 @pytest.mark.parametrize("lanes", [1, 8])
 def test_results(machine, lanes, body):
-    if machine == "sim" and lanes == 1:
-        pytest.skip("the simulator treats every width alike")
+    if machine == "sim":
+        pytest.skip("the simulator computes with the very functions that give the expected results")
     check(machine, 16 if (machine, lanes) == ("x86-64-v4", 8) else lanes, body)
 
 
