@@ -157,6 +157,7 @@ class Facts:
 
     def upper_bounds(self, atom: Atom) -> Iterator[Poly]:
         """Polynomials over older atoms that `atom` does not exceed."""
+        self._fuel = _FUEL
         for constraint in self._constraints_on(atom):
             scale, rest = constraint.split(atom)
             if scale.constant is not None and scale.constant < 0:
