@@ -10,7 +10,7 @@ from klc.lang.check.builtins import Builtin
 from klc.lang.check.context import Context
 from klc.lang.check.items import Declared, Item, Scalar, Tensor, Variable, leaves, nesting, shape_of
 from klc.lang.check.wording import described
-from klc.lang.elements import wide
+from klc.lang.elements import Elem, wide
 from klc.lang.ir.operators import builtin
 from klc.lang.ir.ops import Access, Accumulate, AccumulateAt, Index, Opcode, Operator
 from klc.lang.ir.values import Buffer, Value, constant
@@ -24,7 +24,7 @@ def accumulate(cx: Context, target: Item, node: ast.Assign) -> bool:
     parts = list(leaves(target))
     if not parts or not all(_is_outer(cx, part) for part in parts):
         return False
-    form = _form(cx, node)
+    form = _form(cx, target, node)
     if form is None or (isinstance(target, tuple) and not _combines_variables(form[0], parts)):
         return False
     combiner, value_node = form
@@ -73,14 +73,17 @@ def _combines_variables(combiner: str | Declared, parts: list[Item]) -> bool:
     return isinstance(combiner, Declared) and all(isinstance(part, Variable) for part in parts)
 
 
-def _form(cx: Context, node: ast.Assign) -> tuple[str | Declared, ast.Expr] | None:
+def _form(cx: Context, target: Item, node: ast.Assign) -> tuple[str | Declared, ast.Expr] | None:
     """The operator and the new term."""
     if node.operator is not None:
         return (node.operator, node.value) if node.operator in _SYMBOLS else None
+    is_flag = isinstance(target, Variable) and target.elem is Elem.BOOL
     combiner: str | Declared
     match node.value:
         case ast.Binary(combiner, left, right) if combiner in _SYMBOLS:
             pass
+        case ast.Logical(word, left, right) if is_flag:
+            combiner = "&" if word == "and" else "|"
         case ast.Call(callee, (), [ast.Argument(None, left), ast.Argument(None, right)]):
             match names.peek(cx, callee):
                 case Builtin(name="min" | "max" as combiner):

@@ -144,7 +144,7 @@ def _require(
     with cx.within(frame):
         holds = conditions.condition(cx, requirement)
     claim = f"`{node.name.name}` requires `{source_text(requirement)}`"
-    if holds.is_static and not holds.value.constant and cx.place.is_reachable:
+    if holds.is_static and not holds.value.constant and cx.judges_sizes:
         raise cx.error(
             "unmet-requirement", f"{claim}, which is false here", at, also=[(requirement, "")]
         )

@@ -9,7 +9,7 @@ from klc.lang.check import conversions, expressions, tensors
 from klc.lang.check.builtin_shapes import tensor_argument
 from klc.lang.check.builtins import Invocation, builtin
 from klc.lang.check.context import Context
-from klc.lang.check.items import Edge, Element, Item, Palette, Tensor, Untyped, View
+from klc.lang.check.items import Edge, Element, Item, Open, Palette, Tensor, Untyped, View
 from klc.lang.check.wording import described, listed
 from klc.lang.ir.ops import CacheHint
 from klc.lang.ir.values import constant
@@ -32,9 +32,10 @@ def _padded(cx: Context, call: Invocation) -> Item:
     if tensor.palette:
         elem = conversions.common(cx, [tensor.kind, fill.kind], call.node)
         tensor = tensors.retyped_tensor(cx, tensor, elem, call["x"])
-    value = (
-        conversions.convert(cx, fill, tensor.elem, node).value if node else constant(tensor.elem, 0)
-    )
+    value = constant(tensor.elem, 0)
+    # Every type has a zero, `bool` included.
+    if node and not (isinstance(fill, Untyped) and fill.kind is Open.INT and fill.number == 0):
+        value = conversions.convert(cx, fill, tensor.elem, node).value
     return _with_edge(cx, tensor, Edge("padded", value), call)
 
 

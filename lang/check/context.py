@@ -124,10 +124,21 @@ class Context:
     def frame(self) -> Frame:
         return self.frames[-1]
 
+    @property
+    def judges_sizes(self) -> bool:
+        """Whether a constant that is out of range here is a fault of the text.
+
+        Inlined code has its caller's sizes, and may be right to leave the matter to the run.
+        """
+        return self.place.is_reachable and self.frame.call is None
+
     # Names and places
 
     def bind(self, name: ast.Name, item: Item, role: Role) -> None:
         binding = self.frame.scopes[-1][name.name] = Binding(item, name, role)
+        if isinstance(item, Scalar) and item.kind.is_int and not self.frame.module.is_library:
+            # Widened once, here, it is the same atom in the shapes of every branch below.
+            self.builder.cast(item.value, Elem.I64)
         if self.recorder and role != "refused":
             self.recorder.local(name, binding)
 

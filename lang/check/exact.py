@@ -94,16 +94,19 @@ def _on_floats(name: str, left: Exact, right: Exact) -> Exact:
             return math.nan
         chosen = _PYTHON[name](*[(n, repr(n) != "-0.0") for n in (left, right)])[0]
         return Fraction(chosen) if isinstance(chosen, int) else chosen
-    if _is_ordinary(name, left, right):
-        a, b = Fraction(left), Fraction(right)
-        result = _power(a, b) if name == "**" else Fraction(_PYTHON[name](a, b))
-        if result:
-            return _shortened(result)
-    # What is left is a zero, an infinity or NaN, and IEEE 754 says which.
+    if not _is_ordinary(name, left, right):
+        return of(_by_ieee(name, left, right))
+    a, b = Fraction(left), Fraction(right)
+    result = _power(a, b) if name == "**" else Fraction(_PYTHON[name](a, b))
+    return _shortened(result) if result else of(math.copysign(0, _by_ieee(name, left, right)))
+
+
+def _by_ieee(name: str, left: Exact, right: Exact) -> float:
+    """Settles infinities, NaN and the sign of a zero."""
     import numpy as np
 
     with np.errstate(all="ignore"):
-        return of(float(_PYTHON[name](np.float64(_nearest(left)), np.float64(_nearest(right)))))
+        return float(_PYTHON[name](np.float64(_nearest(left)), np.float64(_nearest(right))))
 
 
 def _is_ordinary(name: str, left: Exact, right: Exact) -> bool:

@@ -67,7 +67,7 @@ def extent(cx: Context, item: Item, at: ast.Node) -> Poly:
     """The length of an axis of a new tensor."""
     scalar = integer(cx, item, "an extent", at)
     poly = exact_index(cx, scalar.value, at)
-    if is_static(scalar) and cx.place.is_reachable and poly.constant not in range(EXTENT_LIMIT):
+    if is_static(scalar) and cx.judges_sizes and poly.constant not in range(EXTENT_LIMIT):
         raise cx.error(
             "bad-extent",
             f"a tensor cannot have the extent {poly}",

@@ -110,6 +110,7 @@ class View:
     doubtful: tuple[int, ...] = ()
     """The parent's axes on which `locate` may go out of range."""
     span: Span | None = None
+    is_reshape: bool = False
     unordered: bool = False
     cache: CacheHint | None = None
 

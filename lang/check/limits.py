@@ -14,6 +14,8 @@ NESTING = 256
 """Blocks inside blocks, once calls are inlined. Each early exit nests what follows it."""
 INLINED_EXPRESSIONS = 250_000
 """In one kernel."""
+STACKED_RESHAPES = 4
+"""In one view, with other views between them. Each multiplies the size of an index."""
 TUPLE_ITEMS = 1024
 """Those of nested tuples included."""
 CONSTANT_BITS = 8192

@@ -162,7 +162,7 @@ def _one_visit(
     exists = builder.all_of(
         domains.has_indices(cx, axes), builder.relate(Opcode.IN_RANGE, visit, total)
     )
-    if number.is_static and exists.constant is False and parts and cx.place.is_reachable:
+    if number.is_static and exists.constant is False and parts and cx.judges_sizes:
         message = f"this sweep makes {total} visits, so none is number {visit}"
         raise cx.error("index-out-of-range", message, at, hint="visits count from 0")
     cx.check(exists, "a sweep of {} visits has no visit {}", at, total, visit)

@@ -17,6 +17,8 @@ from klc.lang.syntax import ast
 
 CONSTANTS = {"inf": Untyped(math.inf), "nan": Untyped(math.nan), "pi": Untyped(exact.PI)}
 _ALSO_IN_MATH = "min", "max", "fma", *CONSTANTS
+_MOST_HINTS = 100
+"""Each searches every name in scope."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,8 @@ def _locals(cx: Context) -> Iterator[str]:
 
 def _hint(cx: Context, node: ast.Name, is_type: bool) -> str:
     name, module = node.name, cx.frame.module
+    if len(cx.diagnostics) > _MOST_HINTS:
+        return ""
     if name in newcomers.NAMES:
         return newcomers.NAMES[name]
     if (

@@ -59,7 +59,7 @@ def per_axis(cx: Context, pattern: ast.Pattern, rank: int, domain: ast.Node) -> 
     require_distinct(cx, names_in(pattern))
     written = pattern.items if isinstance(pattern, ast.TuplePattern) else (pattern,)
     parts = [part for part in written if isinstance(part, AxisPattern)]
-    if len(parts) == len(written) == rank:
+    if len(parts) == len(written) == rank > 0:
         return parts
     raise cx.error(
         "bad-pattern",

@@ -131,7 +131,7 @@ def _bound(cx: Context, subject: _Subject, item: Item, greatest: Poly, node: ast
     """A subscript or an end of a slice, refused now if it is a constant out of range."""
     scalar = integers.integer(cx, item, "a subscript", node)
     number = scalar.value.constant
-    if number is None or not scalar.is_static or subject.forgives or not cx.place.is_reachable:
+    if number is None or not scalar.is_static or subject.forgives or not cx.judges_sizes:
         return scalar
     if number < 0:
         from_end = extent_text(subject.extent + int(number))
@@ -165,7 +165,7 @@ def _slice(cx: Context, subject: _Subject, node: ast.Slice) -> _Axis:
     length, stride = (stop - start) * sign, step * sign
     # With the end left out, `x[1::2]` of an empty tensor is empty, and no mistake.
     room = length + stride - 1 if node.stop is None and stride.constant else length
-    if room.constant is not None and room.constant < 0 and _is_written_out(cx, node):
+    if (room.constant or 0) < 0 and cx.judges_sizes:
         hint = "put the lesser bound first, or give a negative step"
         raise cx.error("bad-extent", "this slice ends before it starts", node, hint=hint)
     if not (builder.facts.nonnegative(room) and builder.facts.cannot_wrap(room)):
@@ -180,11 +180,6 @@ def _slice(cx: Context, subject: _Subject, node: ast.Slice) -> _Axis:
         count = length if stride == 1 else (length - 1) // stride + 1
     is_doubtful = node.start is not None or node.stop is not None
     return _Axis((count,), lambda index: start + index[0] * step, is_doubtful)
-
-
-def _is_written_out(cx: Context, node: ast.Slice) -> bool:
-    """Whether both ends are in the source, so that no caller's sizes could put them in order."""
-    return node.start is not None and node.stop is not None and not cx.frame.call
 
 
 def _step(cx: Context, node: ast.Expr | None) -> tuple[Poly, int]:

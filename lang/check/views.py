@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from klc.lang.check import limits
 from klc.lang.check.context import Context
 from klc.lang.check.items import Element, Pick, Scalar, Tensor, Untyped, View
 from klc.lang.elements import Elem
@@ -39,9 +40,14 @@ def stretched(tensor: Tensor, shape: Index) -> Tensor:
 
 def reshaped(cx: Context, tensor: Tensor, shape: Index) -> Tensor:
     """The same elements in row-major order. Axes that both shapes start or end with stay apart."""
-    old = tensor.shape
-    if old == shape:
+    if tensor.shape == shape:
         return tensor
+    below = tensor.origin
+    parent = below.parent if isinstance(below, View) and below.is_reshape else tensor
+    if sum(view.is_reshape for view in _stack(parent)) >= limits.STACKED_RESHAPES:
+        message = f"more than {limits.STACKED_RESHAPES} reshapes are stacked here"
+        raise cx.limit(message, "copy the tensor in between, with `var`")
+    old = parent.shape
     first = _common_length(old, shape)
     last = _common_length(old[first:][::-1], shape[first:][::-1])
 
@@ -50,7 +56,13 @@ def reshaped(cx: Context, tensor: Tensor, shape: Index) -> Tensor:
         inner = unflatten(flatten(index[middle], shape[middle]), old[first : len(old) - last])
         return *index[:first], *map(cx.builder.facts.simplify, inner), *index[middle.stop :]
 
-    return viewed(tensor, shape, locate)
+    return replace(tensor, shape=shape, origin=View(parent, locate, is_reshape=True), edge=None)
+
+
+def _stack(tensor: Tensor) -> Iterator[View]:
+    while isinstance(view := tensor.origin, View):
+        yield view
+        tensor = view.parent
 
 
 def root(tensor: Tensor) -> Tensor:
@@ -60,8 +72,7 @@ def root(tensor: Tensor) -> Tensor:
 
 
 def is_unordered(tensor: Tensor) -> bool:
-    view = tensor.origin
-    return isinstance(view, View) and (view.unordered or is_unordered(view.parent))
+    return any(view.unordered for view in _stack(tensor))
 
 
 def read(cx: Context, tensor: Tensor, index: Index, at: ast.Node) -> Element:

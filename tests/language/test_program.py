@@ -140,6 +140,7 @@ PAST_A_LIMIT = {
     "nesting": "kernel k(x: f32) {\n"
     + "".join(f"if x > {n} {{ return }}\n" for n in range(300))
     + "print(x) }",
+    "reshapes": "kernel k(x: f32[M, N]) {" + "let x = transpose(reshape(x, (N, M)))\n" * 5 + "}",
     "integer power": "const K = 2 ** 10 ** 9",
     "float power": "const K = 1.5 ** 10 ** 9",
     "shift": "const K = 1 << (1 << 40)",
