@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from klc.lang.analysis.ownership import data_races
 from klc.lang.check import (
     attributes,
     bodies,
@@ -78,6 +79,7 @@ def function(cx: Context, node: ast.Function, names: Sequence[ast.Name], choice:
             with cx.recovering():
                 operators.identity_of(cx, node, trait)
         bodies.function(cx, node, {})
+    cx.diagnostics += data_races(_written(cx))
 
 
 class _Header:

@@ -201,7 +201,7 @@ def _evaluate_now(
     buffers = [allocate(cx, source_text(at), value.elem, shape, at) for value, _ in parts]
     for buffer, (value, _) in zip(buffers, parts, strict=True):
         body += (ops.Store(buffer, polys(indices), value, ops.Access(span)),)
-    if cx.place.scope is Scope.LANE:
+    if cx.place.scope in (Scope.LANE, Scope.ANY):
         for index, extent in zip(reversed(indices), reversed(shape), strict=True):
             body = (ops.For(index, builder.index(extent), body, span=span),)
         builder.emit(body[0])

@@ -118,6 +118,16 @@ def test_proved_accesses_carry_no_check(statement):
     assert [op.access.bounds for op in accesses] == [()] * len(accesses)
 
 
+def test_widths_labels_and_hints_reach_the_ir():
+    text = """kernel k(x: f16[N]) -> (y: f16[N]) {
+        @trace("copy")
+        elementwise i in N simd simd_width(f16) { y[i] = cache(x, "streaming")[i] }
+    }"""
+    block = program(text).instantiate("k", {}, Machine(vector_bytes=64)).body
+    [loop], [load] = find(block, ops.Forall), find(block, ops.Load)
+    assert (loop.simd, loop.label, load.access.cache) == (32, "copy", "streaming")
+
+
 def test_early_exits_cost_code_in_proportion():
     def size(count):
         exits = "".join(f"if k > {n} {{ if x[{n}] > 0 {{ return }} }}\n" for n in range(count))
