@@ -17,6 +17,8 @@ from klc.lang.ir.ops import Opcode
 from klc.lang.ir.poly import Atom, Poly, Quotient
 from klc.lang.ir.values import Value
 
+_LARGE = 1 << 30
+
 
 class Assumptions:
     def __init__(self, example: Mapping[str, Number]) -> None:
@@ -39,6 +41,11 @@ class Assumptions:
     def is_known(self, poly: Poly) -> bool:
         """Whether the slots alone decide it."""
         return self._formula(poly) is not None
+
+    def follows_data(self, poly: Poly) -> bool:
+        """Whether only the run can tell how large it is, as with a row of a sparse matrix."""
+        is_shape = all(value in self.inputs for value in poly.values())
+        return not (is_shape or self.is_known(poly)) and self.facts.interval(poly)[1] > _LARGE
 
     def at_most(self, poly: Poly, limit: int) -> bool:
         return self._compare(poly, limit) is True

@@ -22,8 +22,7 @@ TASK_COST = 1 << 18
 """The work of one CPU task, in the units of `cost`: enough to hide handing it out."""
 _LARGEST_CPU_CHUNK = 1 << 15
 _GPU_REDUCTION_STEPS = 16
-_GPU_SCAN_CHUNK = 8192
-_MAP_STEPS = 1
+_GPU_SCAN_CHUNK = 4096
 
 
 def chunk_size(loop: Forall, context: Context) -> int:
@@ -34,7 +33,7 @@ def chunk_size(loop: Forall, context: Context) -> int:
         return max(min(size, _LARGEST_CPU_CHUNK), PLANE, width)
     if (ordered := ordered_step(loop)) is not None:
         return _GPU_SCAN_CHUNK * 4 // max(4, *(e.size for e in ordered.operator.elems))
-    return BLOCK_THREADS * width * (_GPU_REDUCTION_STEPS if reductions(loop) else _MAP_STEPS)
+    return BLOCK_THREADS * width * (_GPU_REDUCTION_STEPS if reductions(loop) else 1)
 
 
 def clipped(builder: Builder, size: Poly | int, piece: Poly, whole: Poly) -> Poly:

@@ -14,14 +14,16 @@ from klc.lang.elements import Elem
 from klc.lang.ir.ops import Forall, Load, Store
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.traverse import defined_in, find
-from klc.lang.ir.values import Buffer, Dimension, Value
+from klc.lang.ir.values import Buffer, Value
 
 _KEPT_ROW = 1 << 18
 """A longer row would leave the cache, and is computed again instead."""
 _STREAMED_BYTES = 24 << 20
 """A larger output will have left the caches before anyone reads it, so it bypasses them."""
 _WORTH_PEELING = 1024
-_PREFETCH = True
+_TINY = 8
+_UNROLL = 8
+"""A scalar loop this cheap would spend half its time on counting."""
 _PREFETCHED_ROWS = (512, _KEPT_ROW)
 """Longer than the first and at most the second. The hardware keeps up with shorter rows."""
 
@@ -29,16 +31,13 @@ _PREFETCHED_ROWS = (512, _KEPT_ROW)
 def cpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
     def fits(length: Poly) -> bool:
         assumptions = context.assumptions
-        is_shape = all(isinstance(value, Dimension) for value in length.values())
-        return assumptions.at_most(length, _KEPT_ROW) or (
-            is_shape and not assumptions.is_known(length)
-        )
+        return not (assumptions.follows_data(length) or assumptions.exceeds(length, _KEPT_ROW))
 
     grid = replace(grid, body=keep_rows(grid.body, fits, keep_loads=False))
     read = {access.buffer for access in touches(grid.body) if not isinstance(access, Store)}
     spreads = {loop: _spread(loop, read, context) for loop in find(grid.body, Forall)}
     ahead = Value(Elem.I64, "ahead")
-    prefetches = _prefetches(grid, ahead, context) if _PREFETCH else {}
+    prefetches = _prefetches(grid, ahead, context)
     for loop, loads in prefetches.items():
         spreads[loop] = replace(spreads[loop], prefetched=loads)
     return grid, Layout(spreads, ahead=ahead if prefetches else None)
@@ -90,7 +89,8 @@ def _spread(loop: Forall, read: set[Buffer], context: Context) -> Spread:
         )
     ]
     if not stores:
-        return Spread(width)
+        is_tiny = width == 1 and cost(loop.body) <= _TINY and not is_ordered(loop)
+        return Spread(width, unroll=_UNROLL if is_tiny else 1)
     first, size = stores[0], stores[0].buffer.elem.size
     for store in stores:
         geometry.learn_alignment(store, CACHE_LINE)

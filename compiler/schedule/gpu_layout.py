@@ -9,16 +9,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.assumptions import powers_of_two, round_up_to_power_of_two
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.layout import Layout, Peel, Spread
 from klc.compiler.schedule.loops import Touch, is_ordered, reductions, touches, uses_planes
+from klc.compiler.schedule.narrow_extremes import narrow_extremes
 from klc.compiler.schedule.reuse import keep_rows
 from klc.compiler.schedule.team import WARP
 from klc.compiler.schedule.widths import BLOCK_THREADS, adjacent_accesses, lane_width
-from klc.lang.ir.ops import Allocate, Atomic, Check, Forall, Load
+from klc.lang.ir.ops import Allocate, Atomic, Check, Compute, Forall, Load, Opcode
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Buffer
@@ -29,21 +31,28 @@ _SHARED_BLOCK = 128
 """The size of a block whose groups are no larger than a warp."""
 _REGISTER_BYTES = 160
 """How much of its rows one thread holds."""
+_CLUSTER_REGISTER_BYTES = 256
+"""A cluster's exchanges are slow, so there each thread takes more."""
+_REGISTERS = 65536
+_LEAST_REGISTERS = 64
+_WORKING_REGISTERS = 24
 _MOST_STEPS = 10
 _FEW_GROUPS = 64
 """So few groups cannot fill the device unless each is as large as it can be."""
 _CHEAP = 96
 _UNROLL = 4
-_MAP_STEPS = 1
 _REREAD_THREADS = 1024
 _CLUSTER_BLOCK = 256
-_KEEP = 1 << 30
 
 
 def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
     most = _most_threads(grid, context) if not contains(grid.body, Allocate) else _LARGEST_BLOCK
-    longest = min(most * 32, _KEEP)
-    kept = keep_rows(grid.body, lambda n: context.assumptions.at_most(n, longest), keep_loads=True)
+    longest = most * (_CLUSTER_REGISTER_BYTES if most > _LARGEST_BLOCK else _REGISTER_BYTES) // 5
+    kept = keep_rows(
+        narrow_extremes(grid.body),
+        lambda length: context.assumptions.at_most(length, longest),
+        keep_loads=True,
+    )
     grid = replace(grid, body=kept)
     families = _families(grid, context)
     combines = any(reductions(loop) or is_ordered(loop) for loop in find(kept, Forall))
@@ -63,18 +72,22 @@ def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
     )
     is_alone = threads > WARP or product(grid.extents) == 1
     groups = 1 if is_alone else _SHARED_BLOCK // threads
-    return grid, Layout(spreads, threads, cluster, groups, registers)
+    layout = Layout(spreads, threads, cluster, groups, registers)
+    held = sum(family.registers_held(spreads[family.loops[0]]) for family in families)
+    fitting = _REGISTERS // (
+        layout.block_threads * max(_LEAST_REGISTERS, held + _WORKING_REGISTERS)
+    )
+    return grid, replace(layout, resident=max(fitting, 1) if held else 1)
 
 
 def _most_threads(grid: Forall, context: Context) -> int:
-    """A cluster exchanges whole words, once each, and no block may stop before the others."""
+    """A cluster makes each exchange just once, and no block may stop before the others."""
     loops = find(grid.body, Forall)
     inside = {op for loop in loops for op in touches(loop.body)}
     is_simple = (
         context.target.has_clusters
         and not any(is_ordered(loop) or contains(loop.body, Check) for loop in loops)
         and all(loop in grid.body for loop in loops)
-        and all(e.size >= 4 for loop in loops for op in reductions(loop).values() for e in op.elems)
         and not any(
             isinstance(op, Atomic) or op.access.unordered
             for op in touches(grid.body)
@@ -161,23 +174,24 @@ class _Family:
         assumptions, loop = self.context.assumptions, self.loops[0]
         combines = any(reductions(each) or is_ordered(each) for each in self.loops)
         is_row_of_input = assumptions.is_known(self._length)
-        each = self._elements_held() if self.tiles or combines else self.width * _MAP_STEPS
         if not self.tiles and not is_few:
             # The fewer rows are under way, the likelier that a second pass finds one in cache.
             most = _REREAD_THREADS if len(self.loops) > 1 and is_row_of_input else BLOCK_THREADS
-        if is_few:
-            each = self.width * (4 if combines or self.tiles else 1)
-        choices = powers_of_two(1, most)
+
+        def capacity(threads: int) -> int:
+            if not (self.tiles or combines):
+                return threads * self.width
+            return threads * (4 * self.width if is_few else self._elements_held(threads))
+
+        choices = {capacity(threads): threads for threads in powers_of_two(1, most)}
         total = product(self._rows_bound()) * (self._length + self._slack)
-        size = assumptions.magnitude(total, [threads * each for threads in choices])
+        size = assumptions.magnitude(total, choices)
         if size is not None:
-            threads = size // each
-        elif assumptions.exceeds(total, most * each):
+            threads = choices[size]
+        elif assumptions.exceeds(total, capacity(most)):
             threads = most
         else:
-            follows_data = not all(value in assumptions.inputs for value in total.values())
-            is_unbounded = assumptions.facts.interval(total)[1] > 1 << 30
-            threads = WARP if follows_data and is_unbounded and not is_few else BLOCK_THREADS
+            threads = WARP if assumptions.follows_data(total) and not is_few else BLOCK_THREADS
         # Fewer than four threads would use only part of each line that they ask for.
         few = assumptions.magnitude(total, [self.width, 2 * self.width]) if threads < 4 else None
         return max(threads, few // self.width if few else 4, WARP if uses_planes(loop) else 1)
@@ -190,7 +204,7 @@ class _Family:
             classes = [count * self.width for count in powers_of_two(least, threads)]
             columns = (assumptions.magnitude(length, classes) or classes[-1]) // self.width
         span = columns * self.width
-        most = max(_MOST_STEPS, self._elements_held() // self.width) if self.tiles else 1
+        most = max(_MOST_STEPS, self._elements_held(threads) // self.width) if self.tiles else 1
         bound = assumptions.bound(length + self._slack, range(span, span * most + 1, span))
         steps = None if bound is None else bound // span
         unroll = 1
@@ -216,8 +230,18 @@ class _Family:
             for rows in self.loops[0].extents[:-1]
         ]
 
-    def _elements_held(self) -> int:
-        """How many iterations a thread can take, given the tiles that are live at once."""
+    def registers_held(self, spread: Spread) -> int:
+        return (spread.steps or 0) * self.width * self._live_bytes // 4 if self.tiles else 0
+
+    def _elements_held(self, threads: int) -> int:
+        """How many iterations each of so many threads can take."""
+        is_cluster = threads > _CLUSTER_BLOCK and self.context.target.has_clusters
+        room = _CLUSTER_REGISTER_BYTES if is_cluster and self._live_bytes > 2 else _REGISTER_BYTES
+        return max(room // self._live_bytes // self.width, 1) * self.width
+
+    @cached_property
+    def _live_bytes(self) -> int:
+        """For each iteration, of the tiles that are live at once."""
         users = {
             tile: [
                 at
@@ -226,11 +250,24 @@ class _Family:
             ]
             for tile in self.tiles
         }
+        sizes = {tile: self._size_in_registers(tile) for tile in self.tiles}
         live = [
-            sum(tile.elem.size for tile, at in users.items() if at and at[0] < gap <= at[-1])
+            sum(sizes[tile] for tile, at in users.items() if at and at[0] < gap <= at[-1])
             for gap in range(len(self.loops))
         ]
-        return max(_REGISTER_BYTES // max(4, *live) // self.width, 1) * self.width
+        return max(live) or 4
+
+    def _size_in_registers(self, tile: Buffer) -> int:
+        """What several loops widen is widened once, and then kept wide."""
+        loads = {
+            op.result for loop in self.loops for op in find(loop.body, Load) if op.buffer is tile
+        }
+        widenings = sum(
+            op.opcode is Opcode.CAST and op.args[0] in loads
+            for loop in self.loops
+            for op in find(loop.body, Compute)
+        )
+        return max(tile.elem.size, 2 if widenings <= 1 else 4)
 
     def _may_peel(self, grid: Forall, start: Poly, size: int) -> bool:
         """Peeling costs a vector for each row, and needs a start that every loop can compute."""

@@ -13,7 +13,7 @@ from functools import partial
 
 from klc.compiler.schedule.accumulator import RUN, Accumulator, drifts
 from klc.compiler.schedule.layout import Spread
-from klc.compiler.schedule.loops import ordered_step, reductions, uses_planes
+from klc.compiler.schedule.loops import ordered_step, reductions, touches, uses_planes
 from klc.compiler.schedule.planes import Planes, VectorPlanes, WarpPlanes
 from klc.compiler.schedule.storage import Anchor, Storage
 from klc.compiler.schedule.team import Team, Values
@@ -215,7 +215,13 @@ class LaneLoop:
         is_ragged = spread.width > 1 and (
             spread.peel or spread.interleaved or builder.facts.divisor(self._length) % spread.width
         )
-        if is_ragged:
+        if is_ragged and self._tiles and all(op.buffer in self._tiles for op in touches(body)):
+            # In registers a mask is cheap, and a warp on an edge would run both versions.
+            is_whole = builder.decided(self._is_whole(step)) is TRUE
+            builder.branch(
+                has_lanes, lambda: self._run(body, step, TRUE if is_whole else self._mask(first))
+            )
+        elif is_ragged:
             builder.branch(
                 builder.all_of(self._is_whole(step), self._meets_expectations(step)),
                 interior,

@@ -33,11 +33,8 @@ from klc.lang.ir.values import TRUE, Buffer, Value
 
 _SCRATCH_BUDGET = 1 << 28
 """A GPU runs fewer groups at once rather than take more than this for their tiles."""
-_RESIDENT = 1
 _TASKS_PER_THREAD = 4
 """Prefetching wants long tasks, but sharing out the work wants several for each thread."""
-_THREADS_PER_MULTIPROCESSOR = 1024
-"""How many should fit when rows are kept in registers."""
 
 
 @dataclass(frozen=True)
@@ -109,10 +106,9 @@ class _Launch:
         if on_gpu and contains(body, Fail, Poll):
             captures.insert(0, self.host.failure)
         threads = layout.block_threads
-        resident = max(_THREADS_PER_MULTIPROCESSOR // threads, 1) if layout.registers else _RESIDENT
         launch = Launch(
             symbol, label, tuple(captures), number, worker, body,
-            threads, layout.cluster, resident, self.is_ordered,
+            threads, layout.cluster, layout.resident, self.is_ordered,
         )  # fmt: skip
         args = tuple(self.late.get(value, value) for value in captures)
         builder.emit(Run(launch, builder.index(count), args))

@@ -51,6 +51,8 @@ class Layout:
     """In a block."""
     registers: dict[Buffer, Spread] = field(default_factory=dict)
     """Tiles of which each thread holds just the elements that it visits."""
+    resident: int = 1
+    """How many blocks should fit on a multiprocessor, given the registers that tiles take."""
     ahead: Value | None = None
     """In prefetched subscripts: 1, or 0 if some other thread will run the next group."""
 

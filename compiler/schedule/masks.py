@@ -6,21 +6,39 @@ the same for all lanes stays scalar, and runs unmasked.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from contextlib import contextmanager
 from functools import partial
 
-from klc.compiler.lane import Fail
+from klc.compiler.lane import Fail, Poll
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.scalars import ScalarLowering
 from klc.compiler.schedule.vectors import any_lane, lane_bits, pick, take
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Check, Declare, For, If, Op, Opcode, Operator, Print, Set, While
+from klc.lang.ir.ops import (
+    Accumulate,
+    Block,
+    Check,
+    Compute,
+    Declare,
+    For,
+    Get,
+    If,
+    Op,
+    Opcode,
+    Operator,
+    Print,
+    Set,
+    While,
+)
 from klc.lang.ir.poly import Poly
+from klc.lang.ir.traverse import find
 from klc.lang.ir.values import TRUE, Cell, Value, constant
+
+_ARITHMETIC = (Compute, Declare, Get, Set)
 
 
 class MaskedLowering(ScalarLowering):
@@ -31,6 +49,8 @@ class MaskedLowering(ScalarLowering):
         self.varying: AbstractSet[Value | Cell] = frozenset()
         """What may differ between lanes, in the block being lowered."""
         self._declared_under: dict[Cell, Value] = {}
+        self._ends_with: dict[Value, set[Cell]] = {}
+        """For a loop, the cells of its block that nothing reads after it."""
 
     def visit(self, op: Op) -> None:
         builder = self.builder
@@ -50,6 +70,12 @@ class MaskedLowering(ScalarLowering):
                 self.each_lane(lambda lane: builder.emit(Print(self._parts(op, lane))))
             case _:
                 super().visit(op)
+
+    def inline(self, block: Iterable[Op]) -> None:
+        ops = tuple(block)
+        if self.varying and any(isinstance(op, While | For) for op in ops):
+            self._note_last_readers(ops)
+        super().inline(ops)
 
     def assign(self, cell: Cell, value: Value) -> None:
         if cell.lanes > 1 and self._declared_under.get(cell, TRUE) is not self.mask:
@@ -84,9 +110,7 @@ class MaskedLowering(ScalarLowering):
     def loop(self, op: For | While) -> None:
         builder = self.builder
         if isinstance(op, While) and op.condition in self.varying:
-            self._until_all_leave(
-                lambda: self.evaluate(op.head, op.condition), lambda: self.inline(op.body)
-            )
+            self._until_all_leave(op, lambda: self.evaluate(op.head, op.condition))
         elif isinstance(op, For) and not self.varying.isdisjoint([op.count, op.running]):
             counter = builder.declare(constant(Elem.I64, 0), op.index.name)
 
@@ -98,7 +122,7 @@ class MaskedLowering(ScalarLowering):
                     builder.compute(Opcode.LT, index, self.mapped(op.count)), running
                 )
 
-            self._until_all_leave(goes_on, lambda: self.inline(op.body))
+            self._until_all_leave(op, goes_on)
         else:
             self.copy(op)
 
@@ -118,30 +142,59 @@ class MaskedLowering(ScalarLowering):
         mask = self.builder.all_of(self.mask, condition)
 
         def masked() -> None:
-            with self._masked(mask):
+            with self._masked(mask if mask.lanes > 1 else TRUE):
                 write()
 
         self.builder.branch(
             any_lane(self.builder, mask), masked, expected=False if is_rare else None
         )
 
-    def _until_all_leave(self, head: Callable[[], Value], body: Callable[[], None]) -> None:
+    def _note_last_readers(self, block: Block) -> None:
+        declared = {op.cell for op in block if isinstance(op, Declare)}
+        for op in reversed(block):
+            read = {each.cell for each in find((op,), Get)}
+            read.update(cell for each in find((op,), Accumulate) for cell in each.cells)
+            if isinstance(op, For | While):
+                self._ends_with[_identity(op)] = declared & read
+            declared -= read
+
+    def _until_all_leave(self, loop: For | While, head: Callable[[], Value]) -> None:
         builder = self.builder
         inside = builder.declare(self.mask, "inside", self.width)
 
-        def any_stays() -> Value:
+        @contextmanager
+        def still_inside() -> Iterator[None]:
             with self._masked(builder.get(inside)):
+                # Lanes that have left need not keep what no one will read after the loop.
+                for cell in self._ends_with.get(_identity(loop), ()):
+                    self._declared_under[self.mapped(cell)] = self.mask
+                yield
+
+        # Mere arithmetic is harmless under an empty mask, and makes a tighter loop before the test.
+        early = tuple(op for op in loop.body if isinstance(op, _ARITHMETIC))
+        late = tuple(op for op in loop.body if not isinstance(op, _ARITHMETIC))
+        if not all(isinstance(op, Poll) for op in late):
+            early, late = (), loop.body
+
+        def run(block: Block) -> None:
+            with still_inside():
+                self.inline(block)
+
+        def any_stays() -> Value:
+            with still_inside():
                 builder.set(inside, builder.all_of(self.mask, head()))
+            run(early)
             return any_lane(builder, builder.get(inside))
 
-        def masked_body() -> None:
-            with self._masked(builder.get(inside)):
-                body()
-
-        builder.repeat(any_stays, masked_body)
+        builder.repeat(any_stays, partial(run, late))
 
     @contextmanager
     def _masked(self, mask: Value) -> Iterator[None]:
-        outer, self.mask = self.mask, mask if mask.lanes > 1 else TRUE
+        outer, self.mask = self.mask, mask
         yield
         self.mask = outer
+
+
+def _identity(loop: For | While) -> Value:
+    """What stays the same when a poll is added to the loop."""
+    return loop.index if isinstance(loop, For) else loop.condition

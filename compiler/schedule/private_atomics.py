@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial, reduce
 
 from klc.compiler.schedule.assumptions import powers_of_two
 from klc.compiler.schedule.context import Context
@@ -10,8 +11,8 @@ from klc.compiler.schedule.loops import touches
 from klc.compiler.schedule.partials import allocate
 from klc.lang.elements import Elem
 from klc.lang.ir.operators import builtin
-from klc.lang.ir.ops import Access, Allocate, Atomic, Forall, If, Opcode, Store
-from klc.lang.ir.poly import Poly
+from klc.lang.ir.ops import Access, Allocate, Atomic, Forall, If, Op, Opcode, Store
+from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import find, operands, walk
 from klc.lang.ir.values import Buffer, Value
@@ -19,6 +20,7 @@ from klc.lang.ir.values import Buffer, Value
 _COPY_BYTES = 32 * 1024
 _UPDATES_PER_ELEMENT = 64
 """A copy must be cleared and folded back, so it pays only if it is updated this often."""
+_CPU_WAYS = 4
 _MERGEABLE = ("add", "and", "or", "xor", "min", "max")
 
 
@@ -44,26 +46,47 @@ def small_atomics(loop: Forall, context: Context) -> tuple[list[Atomic], int]:
 
 
 def with_private_copies(grid: Forall, updates: list[Atomic], context: Context) -> Forall:
-    copier = Rewriter()
-    builder = copier.builder
-    copies = []
+    """On a CPU neighbouring iterations use different copies, so equal ones need not queue."""
+    ways = 1 if context.target.is_gpu else _CPU_WAYS
+    privatiser = _Privatiser(ways)
+    builder, identities = privatiser.builder, {}
     for op in updates:
         buffer, access = op.buffer, Access(op.access.span)
-        [identity] = builtin(Opcode(op.kind), buffer.elem).identity
-        copy = allocate(builder, buffer.name, buffer.elem, buffer.shape, access.span)
-        with builder.forall(buffer.shape, access.span, construct="elementwise") as indices:
-            builder.emit(Store(copy, tuple(map(Poly.of, indices)), identity, access))
-        copier.replacements[buffer] = copy
-        copies.append((op, copy, identity))
+        [identities[op]] = builtin(Opcode(op.kind), buffer.elem).identity
+        shape = (Poly.of(ways), *buffer.shape)
+        copy = allocate(builder, buffer.name, buffer.elem, shape, access.span)
+        with builder.forall(shape[1:], access.span, construct="elementwise") as indices:
+            for way in range(ways):
+                builder.emit(
+                    Store(copy, tuple(map(Poly.of, (way, *indices))), identities[op], access)
+                )
+        privatiser.copies[buffer] = copy
         context.note(access.span, f"each group updates its own copy of `{buffer.name}`")
-    copier.inline(grid.body)
-    for op, copy, identity in copies:
-        with builder.forall(copy.shape, op.access.span, construct="elementwise", simd=1) as indices:
-            index = tuple(map(Poly.of, indices))
-            value = builder.load(copy, index, op.access)
+    privatiser.inline(grid.body)
+    for op, identity in identities.items():
+        copy = privatiser.copies[op.buffer]
+        with builder.forall(copy.shape[1:], op.access.span, construct="elementwise", simd=1) as at:
+            index = tuple(map(Poly.of, at))
+            parts = (builder.load(copy, (Poly.of(way), *index), op.access) for way in range(ways))
+            value = reduce(partial(builder.compute, Opcode(op.kind)), parts)
             merge = replace(op, result=Value(value.elem), index=index, args=(value,))
             builder.emit(If(builder.compute(Opcode.NE, value, identity), (merge,)))
     return replace(grid, body=tuple(builder.ops))
+
+
+class _Privatiser(Rewriter):
+    def __init__(self, ways: int) -> None:
+        super().__init__()
+        self.copies: dict[Buffer, Buffer] = {}
+        self._ways = ways
+        self._way = ZERO
+
+    def visit(self, op: Op) -> None:
+        if isinstance(op, Forall):
+            self._way = Poly.of(op.indices[-1]) % self._ways
+        elif isinstance(op, Atomic) and op.buffer in self.copies:
+            op = replace(op, buffer=self.copies[op.buffer], index=(self._way, *op.index))
+        self.copy(op)
 
 
 def _bounded_size(buffer: Buffer, context: Context) -> int | None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from klc.compiler.lane import Barrier, Place, Read, Receive, Send, Shared, Shuffle, Write
-from klc.lang.elements import Elem
+from klc.lang.elements import Elem, wide
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode, Operator
 from klc.lang.ir.poly import Poly
@@ -116,7 +116,10 @@ class Team:
 
     def _exchange(self, values: Sequence[Value]) -> Callable[[Poly], Values]:
         """Publishes what each warp holds. Gives the way to read a warp's values."""
-        builder = self._builder
+        builder, elems = self._builder, [value.elem for value in values]
+        values = [
+            builder.cast(v, Elem.I32 if v.elem is Elem.BOOL else wide(v.elem)) for v in values
+        ]
         boards = [Shared("exchange", self.size // WARP * value.elem.size) for value in values]
 
         def places(warp: Poly) -> Iterator[tuple[Place, Value]]:
@@ -134,7 +137,7 @@ class Team:
         def read(warp: Poly) -> Values:
             reads = [Read(Value(value.elem), place) for place, value in places(warp)]
             builder.ops.extend(reads)
-            return tuple(op.result for op in reads)
+            return tuple(builder.cast(op.result, e) for op, e in zip(reads, elems, strict=True))
 
         if self._repeats:
             self.meet()

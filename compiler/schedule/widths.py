@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.loops import Touch, is_ordered, reductions, touches, uses_planes
+from klc.lang.elements import Elem
 from klc.lang.ir.ops import PLANE, Allocate, Atomic, Compute, For, Forall, Print, While
 from klc.lang.ir.poly import product
 from klc.lang.ir.traverse import contains, find
@@ -11,7 +13,7 @@ from klc.lang.ir.traverse import contains, find
 BLOCK_THREADS = 256
 """The usual size of a GPU block."""
 CACHE_LINE = 64
-_SCAN_WIDENING = 1
+_QUICK = 40
 _PRIVATE_BYTES = 128 * 1024
 
 
@@ -54,7 +56,7 @@ def _thread_width(loop: Forall, context: Context) -> int:
     if contains(loop.body, For) and not any(access in serial for access in accesses):
         return 1
     sizes = [access.buffer.elem.size for access in accesses]
-    widest = context.target.vector_bytes * (_SCAN_WIDENING if is_ordered(loop) else 1)
+    widest = context.target.vector_bytes
     return min(widest // min(sizes), 4 * widest // max(sizes))
 
 
@@ -62,15 +64,17 @@ def _vector_width(loop: Forall, context: Context) -> int:
     """One register's worth, or several where independent chains hide each other's latency."""
     if contains(loop.body, Print) or (contains(loop.body, Atomic) and len(loop.body) < 16):
         return 1
-    computed = [op.result.elem for op in find(loop.body, Compute) if op.result.elem.is_float]
+    # An `i64` is most often a subscript, which takes no vector register.
+    computed = [op.result.elem for op in find(loop.body, Compute) if op.result.elem is not Elem.I64]
     stored = [access.buffer.elem for access in adjacent_accesses(loop, context)]
     size = max([4, *(elem.size for elem in computed + stored)])
     register = context.target.vector_bytes // size
-    if is_ordered(loop):
-        return max(register, CACHE_LINE // size)
-    chains = 4 if reductions(loop) or contains(loop.body, For) else 2
-    if context.assumptions.at_most(loop.extents[-1], register):
+    assumptions, length = context.assumptions, loop.extents[-1]
+    if assumptions.follows_data(length) or assumptions.at_most(length, register):
         return register
-    if contains(loop.body, While) or context.assumptions.at_most(loop.extents[-1], 16 * register):
-        chains = 2
-    return register * chains
+    # Lanes wait for the slowest in a `while`, and for each other in a scan.
+    is_coupled = is_ordered(loop) or contains(loop.body, While)
+    is_quick = not reductions(loop) and cost(loop.body) <= _QUICK
+    if is_coupled or is_quick or assumptions.at_most(length, 16 * register):
+        return 2 * register
+    return 4 * register

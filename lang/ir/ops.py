@@ -22,7 +22,8 @@ class Opcode(Enum):
     """Total, pure scalar operations, with the meaning that the language gives them.
 
     Operands share one type, which is 32 or 64 bits wide, or `bool` for the bitwise operations,
-    `EQ` and `NE`. Narrower types meet only `SELECT`, `CAST` and `BITCAST`.
+    `EQ` and `NE`. Narrower types meet only `SELECT`, `CAST` and `BITCAST`; and in a GPU's lane
+    IR, 16-bit floats meet `MIN` and `MAX`.
     """
 
     ADD = "add"
