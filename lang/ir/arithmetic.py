@@ -27,6 +27,8 @@ def evaluate(opcode: Opcode, args: Sequence[Array], source: Elem, result: Elem) 
             return _cast(args[0], source, result)
         if opcode is Opcode.BITCAST:
             return args[0] != 0 if result is Elem.BOOL else args[0].view(storage(result))
+        if opcode in (Opcode.MIN, Opcode.MAX) and _is_narrow_float(source):
+            return _bits_of(_MEANINGS[opcode](*(decode(arg, source) for arg in args)), source)
         return _MEANINGS[opcode](*args)
 
 

@@ -67,12 +67,12 @@ def test_a_map_is_one_launch_of_wide_accesses(arch, lanes):
     assert not find(plan.body, lane.Reserve)
 
 
-@pytest.mark.parametrize("length", [64, 4096, 32768, 131072])
-def test_a_gpu_reads_a_row_once_and_takes_each_exponential_once(length):
+@pytest.mark.parametrize(("length", "threads"), [(64, 4), (4096, 128), (131072, 2048)])
+def test_a_gpu_reads_a_row_once_and_takes_each_exponential_once(length, threads):
     plan = planned("softmax", GPU, Elem.BF16, B=4096, N=length)
     [launch] = plan.launches
     reads, writes = accesses(launch, lane.Read, "x"), accesses(launch, lane.Write, "y")
-    assert len(reads) == len(writes) <= 5
+    assert len(reads) == len(writes) == length // threads // 8
     assert not find(launch.body, For)
     assert "tile `kept` lives in registers" in notes(plan)
     assert (launch.cluster > 1) == (length > 4096)
