@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 from klc.lang.analysis.ownership import data_races
 from klc.lang.check import (
@@ -21,16 +23,20 @@ from klc.lang.check import (
     types,
     variables,
 )
-from klc.lang.check.context import Context, Scope
+from klc.lang.check.context import Context, Scope, escaped
 from klc.lang.check.items import Callee, Item, Scalar, Variable
 from klc.lang.check.signatures import test_key
+from klc.lang.check.wording import source_text
 from klc.lang.elements import Elem, Number, plain
 from klc.lang.ir import ops
 from klc.lang.ir.ops import Access, Assume, Block, Opcode, Store
+from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks
 from klc.lang.ir.values import Buffer, Dimension, Role, Value
 from klc.lang.signature import EXTENT_LIMIT, Generics
 from klc.lang.syntax import ast
+
+_CAN_WRAP = Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.NEG, Opcode.SHL
 
 
 def test(cx: Context, node: ast.Test) -> ops.Kernel:
@@ -44,7 +50,7 @@ def kernel(
 ) -> ops.Kernel:
     header = _Header(cx, node, names, choice)
     for requirement in node.requires:
-        with cx.recovering():
+        with cx.recovering(), _as_the_caller_computes(cx):
             _assume(cx, conditions.condition(cx, requirement), requirement, node)
     results: dict[Buffer, Item] = {}
     for result in node.results:
@@ -150,26 +156,28 @@ class _Header:
 
     def declared(self, written: ast.Type, may_be_atomic: bool) -> types.Shaped:
         """A type whose extents the caller has checked."""
-        cx, builder = self._cx, self._cx.builder
+        cx = self._cx
         elem = types.element(cx, written, may_be_atomic)
         if not isinstance(written, ast.TensorType):
             return types.Shaped(elem)
-        shape = []
-        for node in (written.batch, *written.shape) if written.batch else written.shape:
-            item = expressions.value(cx, node)
-            scalar = integers.integer(cx, item, "an extent", node)
-            extent = (
-                integers.extent(cx, item, node)
-                if scalar.is_static
-                else integers.unwrapped(cx, scalar.value)
-            )
-            if not (
-                builder.facts.nonnegative(extent) and builder.facts.at_most(extent, EXTENT_LIMIT)
-            ):
-                builder.emit(Assume(builder.relate(Opcode.IN_RANGE, extent, EXTENT_LIMIT)))
-            shape.append(extent)
-        integers.require_shape(cx, tuple(shape), written)
-        return types.Shaped(elem, tuple(shape))
+        nodes = (written.batch, *written.shape) if written.batch else written.shape
+        shape = tuple(map(self._extent, nodes))
+        integers.require_shape(cx, shape, written)
+        return types.Shaped(elem, shape)
+
+    def _extent(self, node: ast.Expr) -> Poly:
+        cx, builder = self._cx, self._cx.builder
+        scalar = integers.integer(cx, expressions.value(cx, node), "an extent", node)
+        if scalar.is_static:
+            return integers.extent(cx, scalar, node)
+        extent = integers.unwrapped(cx, scalar.value)
+        with _as_the_caller_computes(cx):
+            exact = integers.integer(cx, expressions.value(cx, node), "an extent", node)
+        agrees = builder.relate(Opcode.EQ, extent, integers.as_index(cx, exact.value))
+        cx.check(agrees, f"`{escaped(source_text(node))}` overflows `{scalar.kind}`", node)
+        if not (builder.facts.nonnegative(extent) and builder.facts.at_most(extent, EXTENT_LIMIT)):
+            builder.emit(Assume(builder.relate(Opcode.IN_RANGE, extent, EXTENT_LIMIT)))
+        return extent
 
     def buffer(
         self, owner: ast.Parameter, written: ast.Type, declared: types.Shaped, role: Role
@@ -189,14 +197,33 @@ def _assume(cx: Context, holds: Scalar, requirement: ast.Expr, node: ast.Kernel)
     if holds.value.constant is False and holds.is_static:
         message = f"`{node.name.name}` requires this, which is false"
         raise cx.error("unmet-requirement", message, requirement)
-    # The caller compares floats exactly, and the kernel after rounding, so they may disagree.
-    if holds.value.constant is None and not _involves_floats(holds.value):
+    if holds.value.constant is None and _is_exact(cx, holds.value):
         cx.builder.emit(Assume(holds.value))
 
 
-def _involves_floats(value: Value) -> bool:
+def _is_exact(cx: Context, value: Value) -> bool:
+    """Whether the kernel computes it as the caller did, who neither rounds nor wraps."""
     op = value.definition
-    return value.elem.is_float or (op is not None and any(map(_involves_floats, op.args)))
+    if op is None or value.elem.is_float:
+        return not value.elem.is_float
+    if op.opcode in _CAN_WRAP:
+        poly = value.poly
+        counts_elements = poly is not None and all(isinstance(a, Dimension) for a in poly.atoms())
+        if poly is None or not (counts_elements or cx.builder.facts.cannot_wrap(poly)):
+            return False
+    return all(_is_exact(cx, arg) for arg in op.args)
+
+
+@contextmanager
+def _as_the_caller_computes(cx: Context) -> Iterator[None]:
+    """With the narrower integer parameters widened, since a signature's arithmetic is exact."""
+    with cx.scope():
+        for name, binding in cx.frame.scopes[0].items():
+            item = binding.item
+            if isinstance(item, Scalar) and item.kind.is_int and item.kind.size < 8:
+                widened = Scalar(cx.builder.cast(item.value, Elem.I64))
+                cx.frame.scopes[-1][name] = replace(binding, item=widened)
+        yield
 
 
 def _written(cx: Context) -> Block:

@@ -33,6 +33,8 @@ kernel visit(x: f32[N], k: i64) -> (s: f32) { elementwise i in 1 { sweep j in x 
 kernel overlap(x: f32[N], k: i64) -> (y: f32[2, N]) { y = x; copy(y[0], y[k]) }
 kernel odd_extent(x: f32[N], k: i64) -> (s: f32) { s = halves(x[:k]) }
 kernel requirement(x: f32[N], k: i64) -> (s: f32) { s = at_least_two(x[:k]) }
+kernel wraps_past(x: f32[N], k: u32) -> (s: f32) requires k - 1 < N { s = x[k - 1] }
+kernel wraps_shape(x: f32[N], k: u32) -> (y: f32[(k - 2) // 2 + 5]) { y = 1 }
 kernel assertion(x: f32[N], k: i64) { assert k < N, "k is {too} large" }
 kernel library(x: f32[N], k: i64) { assert_equal(x, k) }
 """
@@ -59,6 +61,8 @@ CASES = [
     ("overlap", 1, 0, "share memory"),
     ("odd_extent", 2, 3, "`2 * D`, not 3"),
     ("requirement", 2, 1, "requires `N >= 2`"),
+    ("wraps_past", 1, 0, "[4294967295]"),
+    ("wraps_shape", 2, 0, "overflows `u32`"),
     ("assertion", 3, 4, "k is {too} large"),
     ("library", 1, 2, "not equal"),
 ]

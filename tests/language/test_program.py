@@ -118,6 +118,12 @@ def test_proved_accesses_carry_no_check(statement):
     assert [op.access.bounds for op in accesses] == [()] * len(accesses)
 
 
+def test_requires_proves_accesses():
+    text = """kernel k(x: f32[N], k: i32, y: f32[M * N], z: f32[M]) -> (s: f32)
+        requires 0 <= k < N, M * N >= 8 { s = x[k] + y[7] }"""
+    assert [op.access.bounds for op in find(body(text), ops.Load)] == [(), ()]
+
+
 def test_widths_labels_and_hints_reach_the_ir():
     text = """kernel k(x: f16[N]) -> (y: f16[N]) {
         @trace("copy")
