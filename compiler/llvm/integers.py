@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from klc.compiler.llvm import vectors
 from klc.compiler.llvm.writer import I1, Code, Reg, literal
@@ -38,6 +39,10 @@ def compute(code: Code, opcode: Opcode, args: Sequence[Reg], signed: bool) -> Re
             return code.lanewise("ctlz" if opcode is Opcode.CLZ else "cttz", a, literal(I1, False))
         case Opcode.SHR if signed:
             return code.op("ashr", a, code.lanewise("umin", b, a.type.bits - 1))
+        case Opcode.SHL | Opcode.SHR if (
+            code.target.is_gpu and a.type.bits == 64 and b.number is None
+        ):
+            return vectors.piecewise(code, 1, partial(_clamped_shift, code, opcode), a, b)
         case Opcode.SHL | Opcode.SHR:
             shifted = code.op("shl" if opcode is Opcode.SHL else "lshr", a, b)
             return code.select(code.compare("ult", b, a.type.bits), shifted, zero)
@@ -47,6 +52,13 @@ def compute(code: Code, opcode: Opcode, args: Sequence[Reg], signed: bool) -> Re
             rest = code.op("sub", a, code.op("mul", _quotient(code, a, b, signed), b))
             return code.select(code.compare("eq", b, 0), zero, rest)
     raise NotImplementedError(opcode)
+
+
+def _clamped_shift(code: Code, opcode: Opcode, a: Reg, b: Reg) -> Reg:
+    """LLVM would use the same instruction, but with only the low 32 bits of the count."""
+    count = code.resize(code.lanewise("umin", b, 64), 32)
+    instruction = "shl.b64" if opcode is Opcode.SHL else "shr.u64"
+    return code.asm(a.type, f"{instruction} $0, $1, $2;", "=l,l,r", a, count)
 
 
 def _quotient(code: Code, a: Reg, b: Reg, signed: bool) -> Reg:

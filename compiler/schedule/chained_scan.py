@@ -36,7 +36,7 @@ from klc.lang.source import Span
 
 _RADIX = {False: 32, True: 128}
 """On a CPU (False) and a GPU (True)."""
-_LAG = 1
+_LAG = 3
 """The latest bands are read chunk by chunk, since their own posts come a round trip later."""
 _FLAG = constant(Elem.U64, 1 << 32)
 _HALF = constant(Elem.U64, 32)

@@ -14,14 +14,17 @@ from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.loops import ordered_step, reductions
 from klc.compiler.schedule.widths import BLOCK_THREADS, lane_width
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import PLANE, Forall, Index, Opcode
+from klc.lang.ir.ops import PLANE, Forall, Index, Load, Opcode
 from klc.lang.ir.poly import ONE, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.traverse import find
 
 TASK_COST = 1 << 18
 """The work of one CPU task, in the units of `cost`: enough to hide handing it out."""
 _LARGEST_CPU_CHUNK = 1 << 15
 _GPU_REDUCTION_STEPS = 16
+_HALO_ROWS = 4
+"""A block takes this many rows of a stencil, so that its first-level cache serves the overlap."""
 _GPU_SCAN_CHUNK = 4096
 
 
@@ -53,29 +56,43 @@ def chunk(builder: Builder, loop: Forall, size: int, context: Context) -> Forall
     """
     *leading, columns = loop.extents
     rows = count_of(builder, tuple(leading))
-    rows_each = _rows_per_chunk(builder, columns, size, context) if leading else ONE
-    takes_whole_rows = context.target.is_gpu and rows_each != 1
-    grid = rows.ceil_div(rows_each), ONE if takes_whole_rows else columns.ceil_div(size)
+    rows_each, columns_each = _chunk_shape(builder, loop, size, context)
+    grid = rows.ceil_div(rows_each), columns.ceil_div(columns_each) if columns_each else ONE
     copier = Rewriter(builder)
     with builder.block():
         row, column = builder.indices(grid, ("row", "chunk"))
-        first = Poly.of(0) if takes_whole_rows else Poly.of(column) * size
-        extents: Index = (
-            columns if takes_whole_rows else clipped(builder, size, Poly.of(column), columns),
+        length = (
+            clipped(builder, columns_each, Poly.of(column), columns) if columns_each else columns
         )
+        extents: Index = (length,)
         if rows_each != 1:
-            extents = (clipped(builder, rows_each, Poly.of(row), rows), *extents)
+            extents = (clipped(builder, rows_each, Poly.of(row), rows), length)
         with copier.like(loop, extents) as indices:
             position = Poly.of(row) * rows_each + sum(map(Poly.of, indices[:-1]))
-            outer = unflatten(position, tuple(leading))
-            copier.bind(loop.indices, [*outer, first + Poly.of(indices[-1])])
+            along = Poly.of(column) * (columns_each or 0) + Poly.of(indices[-1])
+            copier.bind(loop.indices, [*unflatten(position, tuple(leading)), along])
             copier.inline(loop.body)
         body = tuple(builder.ops)
     return replace(loop, indices=(row, column), extents=grid, body=body, construct="parallel")
 
 
-def _rows_per_chunk(builder: Builder, columns: Poly, size: int, context: Context) -> Poly:
-    if context.target.is_gpu:
-        return Poly.of(size // (context.assumptions.bound(columns, powers_of_two(1, size)) or size))
-    length = Poly.of(builder.relate(Opcode.MAX, columns, 1))
-    return Poly.of(builder.relate(Opcode.MAX, Poly.of(size) // length, 1))
+def _chunk_shape(
+    builder: Builder, loop: Forall, size: int, context: Context
+) -> tuple[Poly, int | None]:
+    """The rows and the columns of a chunk. No columns means whole rows."""
+    columns = loop.extents[-1]
+    if len(loop.extents) == 1:
+        return ONE, size
+    if not context.target.is_gpu:
+        length = Poly.of(builder.relate(Opcode.MAX, columns, 1))
+        return Poly.of(builder.relate(Opcode.MAX, Poly.of(size) // length, 1)), size
+    widest = size // _HALO_ROWS if _shares_rows(loop, context) else size
+    short = context.assumptions.bound(columns, powers_of_two(1, widest // 2))
+    return (Poly.of(size // short), None) if short else (Poly.of(size // widest), widest)
+
+
+def _shares_rows(loop: Forall, context: Context) -> bool:
+    """Whether neighbouring rows of `loop` read the same data, as a stencil's do."""
+    row, offset = loop.indices[-2], context.geometry.offset
+    loads = {(op.buffer, offset(op)) for op in find(loop.body, Load) if offset(op).mentions(row)}
+    return any((buffer, at.at({row: Poly.of(row) + 1})) in loads for buffer, at in loads)

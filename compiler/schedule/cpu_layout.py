@@ -33,7 +33,10 @@ def cpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
         assumptions = context.assumptions
         return not (assumptions.follows_data(length) or assumptions.exceeds(length, _KEPT_ROW))
 
-    grid = replace(grid, body=keep_rows(grid.body, fits, keep_loads=False))
+    def is_scattered(load: Load, loop: Forall) -> bool:
+        return not context.geometry.is_adjacent(load, loop.indices[-1])
+
+    grid = replace(grid, body=keep_rows(grid.body, fits, is_scattered))
     read = {access.buffer for access in touches(grid.body) if not isinstance(access, Store)}
     spreads = {loop: _spread(loop, read, context) for loop in find(grid.body, Forall)}
     ahead = Value(Elem.I64, "ahead")

@@ -28,8 +28,9 @@ class Reciprocal:
         compute, unsigned = host.compute, host.cast(divisor, Elem.U64)
         less_one = compute(Opcode.SUB, unsigned, _u64(1))
         self._divisor = divisor
-        self._shift = compute(Opcode.SUB, _u64(64 + _BITS), compute(Opcode.CLZ, less_one))
-        scaled = compute(Opcode.FLOORDIV, compute(Opcode.SHL, _u64(1), self._shift), unsigned)
+        shift = compute(Opcode.SUB, _u64(64 + _BITS), compute(Opcode.CLZ, less_one))
+        self._shift = host.cast(shift, Elem.U32)
+        scaled = compute(Opcode.FLOORDIV, compute(Opcode.SHL, _u64(1), shift), unsigned)
         self._multiplier = host.cast(compute(Opcode.ADD, scaled, _u64(1)), Elem.U32)
         is_fit = compute(Opcode.LT, less_one, _u64(_LIMIT))
         self.limit = host.select(is_fit, _u64(_LIMIT), _u64(0))
@@ -40,8 +41,8 @@ class Reciprocal:
         compute, cast = builder.compute, builder.cast
         narrow = cast(dividend, Elem.U32)
         scaled = compute(Opcode.MUL, cast(narrow, Elem.U64), cast(self._multiplier, Elem.U64))
-        shift = compute(Opcode.AND, self._shift, _u64(63))
-        quotient = cast(compute(Opcode.SHR, scaled, shift), Elem.U32)
+        quotient = compute(Opcode.SHR, scaled, cast(self._shift, Elem.U64))
+        quotient = cast(quotient, Elem.U32)
         whole = compute(Opcode.MUL, quotient, cast(self._divisor, Elem.U32))
         return cast(quotient, Elem.I64), cast(compute(Opcode.SUB, narrow, whole), Elem.I64)
 

@@ -35,14 +35,15 @@ _CLUSTER_REGISTER_BYTES = 256
 """A cluster's exchanges are slow, so there each thread takes more."""
 _REGISTERS = 65536
 _LEAST_REGISTERS = 64
-_WORKING_REGISTERS = 24
+_WORKING_REGISTERS = 16
 _MOST_STEPS = 10
 _FEW_GROUPS = 64
 """So few groups cannot fill the device unless each is as large as it can be."""
 _CHEAP = 96
 _UNROLL = 4
 _REREAD_THREADS = 1024
-_CLUSTER_BLOCK = 256
+_CLUSTER_BLOCK = 128
+"""The least block of a cluster. Small ones let many rows, in different phases, share a unit."""
 
 
 def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
@@ -51,15 +52,15 @@ def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
     kept = keep_rows(
         narrow_extremes(grid.body),
         lambda length: context.assumptions.at_most(length, longest),
-        keep_loads=True,
+        lambda load, loop: True,
     )
     grid = replace(grid, body=kept)
-    families = _families(grid, context)
+    families = _families(grid, most, context)
     combines = any(reductions(loop) or is_ordered(loop) for loop in find(kept, Forall))
     for family in families:
         family.align(grid, by_address=not combines)
     is_few = context.assumptions.at_most(product(grid.extents), _FEW_GROUPS)
-    threads = max((family.threads_wanted(most, is_few) for family in families), default=1)
+    threads = max((family.threads_wanted(is_few) for family in families), default=1)
     spreads: dict[Forall, Spread] = {}
     registers: dict[Buffer, Spread] = {}
     for family in families:
@@ -67,9 +68,8 @@ def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
         spreads.update(dict.fromkeys(family.loops, spread))
         if spread.steps is not None:
             registers.update(dict.fromkeys(family.tiles, spread))
-    cluster = (
-        min(max(threads // _CLUSTER_BLOCK, 1), _LARGEST_CLUSTER) if most > _LARGEST_BLOCK else 1
-    )
+    block = _CLUSTER_BLOCK if registers else _LARGEST_BLOCK
+    cluster = min(max(threads // block, 1), _LARGEST_CLUSTER) if most > _LARGEST_BLOCK else 1
     is_alone = threads > WARP or product(grid.extents) == 1
     groups = 1 if is_alone else _SHARED_BLOCK // threads
     layout = Layout(spreads, threads, cluster, groups, registers)
@@ -97,7 +97,7 @@ def _most_threads(grid: Forall, context: Context) -> int:
     return _LARGEST_BLOCK // 2 * _LARGEST_CLUSTER if is_simple else _LARGEST_BLOCK
 
 
-def _families(grid: Forall, context: Context) -> list[_Family]:
+def _families(grid: Forall, most_threads: int, context: Context) -> list[_Family]:
     by_extent: dict[object, list[Forall]] = defaultdict(list)
     for loop in find(grid.body, Forall):
         is_row = len(loop.extents) == 1 and not uses_planes(loop)
@@ -119,7 +119,7 @@ def _families(grid: Forall, context: Context) -> list[_Family]:
         private = {op.buffer for loop in loops for op in find(loop.body, Allocate)}
         held = [tile for tile in tiles if tile not in private and own.issuperset(uses[tile])]
         width = max(lane_width(loop, context) for loop in loops)
-        families.append(_Family(context, loops, held, width))
+        families.append(_Family(context, loops, held, width, most_threads))
     return families
 
 
@@ -131,6 +131,7 @@ class _Family:
     loops: list[Forall]
     tiles: list[Buffer]
     width: int
+    most_threads: int
     interleaved: bool = False
     peel: Peel | None = None
 
@@ -157,7 +158,11 @@ class _Family:
             return self.width if divisor >= min(widest, self.width * size) else divisor // size
 
         in_memory = [pair for pair in starts if pair[0].buffer not in _tiles_of(grid)]
-        if not in_memory or self.loops[0].simd is not None:
+        if self.loops[0].simd is not None:
+            return
+        if not in_memory:
+            # Strided accesses coalesce best when neighbouring threads take neighbouring iterations.
+            self.interleaved = not starts and not any(map(is_ordered, self.loops))
             return
         access, start = min(in_memory, key=lambda pair: aligned_lanes(*pair))
         lanes, size = aligned_lanes(access, start), access.buffer.elem.size
@@ -170,8 +175,8 @@ class _Family:
         else:
             self.interleaved = True
 
-    def threads_wanted(self, most: int, is_few: bool) -> int:
-        assumptions, loop = self.context.assumptions, self.loops[0]
+    def threads_wanted(self, is_few: bool) -> int:
+        assumptions, loop, most = self.context.assumptions, self.loops[0], self.most_threads
         combines = any(reductions(each) or is_ordered(each) for each in self.loops)
         is_row_of_input = assumptions.is_known(self._length)
         if not self.tiles and not is_few:
@@ -235,8 +240,8 @@ class _Family:
 
     def _elements_held(self, threads: int) -> int:
         """How many iterations each of so many threads can take."""
-        is_cluster = threads > _CLUSTER_BLOCK and self.context.target.has_clusters
-        room = _CLUSTER_REGISTER_BYTES if is_cluster and self._live_bytes > 2 else _REGISTER_BYTES
+        is_cluster = threads > _CLUSTER_BLOCK and self.most_threads > _LARGEST_BLOCK
+        room = _CLUSTER_REGISTER_BYTES if is_cluster else _REGISTER_BYTES
         return max(room // self._live_bytes // self.width, 1) * self.width
 
     @cached_property

@@ -79,8 +79,13 @@ def wants_groups(loop: Forall, context: Context, in_group: bool = False) -> bool
     if not long:
         return False
     leaves = [each for each in long if not any(other in long for other in find(each.body, Forall))]
-    inward = sum(_best_axis(each, touches(each.body), context)[0] for each in leaves)
-    outward, axis = _best_axis(loop, [op for each in leaves for op in touches(each.body)], context)
+    # Only the first pass over a buffer counts: a group keeps what it has read.
+    first = {op.buffer: each for each in reversed(leaves) for op in touches(each.body)}
+    passes = {
+        each: [op for op in touches(each.body) if first[op.buffer] is each] for each in leaves
+    }
+    inward = sum(_best_axis(each, accesses, context)[0] for each, accesses in passes.items())
+    outward, axis = _best_axis(loop, [op for each in passes.values() for op in each], context)
     if inward != outward:
         return inward < outward
     few = 64 * 1024 if context.target.is_gpu and not in_group else 64

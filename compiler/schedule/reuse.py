@@ -2,7 +2,7 @@
 
 Where a later loop over the same extent needs what an earlier one had, the earlier one leaves it
 in a tile. A GPU keeps loads and costly values, and such tiles go in registers. A CPU has its
-caches for the loads, and keeps only costly values.
+caches for the loads, and keeps only costly values and gathers.
 """
 
 from __future__ import annotations
@@ -39,12 +39,16 @@ _COSTLY = 8
 """A value is worth a tile if this long a chain of operations leads to it."""
 
 
-def keep_rows(block: Block, fits: Callable[[Poly], bool], keep_loads: bool) -> Block:
-    """`fits` says whether there is room for a row of some length."""
-    return remove_dead_code(_keep(block, fits, keep_loads))
+def keep_rows(
+    block: Block, fits: Callable[[Poly], bool], keeps: Callable[[Load, Forall], bool]
+) -> Block:
+    """`fits` says whether there is room for a row so long, and `keeps` which loads are worth it."""
+    return remove_dead_code(_keep(block, fits, keeps))
 
 
-def _keep(block: Block, fits: Callable[[Poly], bool], keep_loads: bool) -> Block:
+def _keep(
+    block: Block, fits: Callable[[Poly], bool], keeps: Callable[[Load, Forall], bool]
+) -> Block:
     numbering = _Numbering()
     rows: dict[Op, _Row] = {}
     first_seen: dict[tuple[Poly, _Term], tuple[_Row, Op]] = {}
@@ -54,7 +58,9 @@ def _keep(block: Block, fits: Callable[[Poly], bool], keep_loads: bool) -> Block
             continue
         row = rows[op] = _Row(op)
         for definition, term in numbering.terms_of(op).items():
-            is_wanted = term.cost >= _COSTLY or (keep_loads and isinstance(definition, Load))
+            is_wanted = term.cost >= _COSTLY or (
+                isinstance(definition, Load) and keeps(definition, op)
+            )
             if term.varies and is_wanted:
                 earlier, original = first_seen.setdefault((op.extents[0], term), (row, definition))
                 if earlier is not row and fits(op.extents[0]):
@@ -66,7 +72,7 @@ def _keep(block: Block, fits: Callable[[Poly], bool], keep_loads: bool) -> Block
         elif isinstance(op, Forall):
             ops.append(op)
         else:
-            ops.append(with_blocks(op, [_keep(each, fits, keep_loads) for each in blocks(op)]))
+            ops.append(with_blocks(op, [_keep(each, fits, keeps) for each in blocks(op)]))
     return tuple(ops)
 
 

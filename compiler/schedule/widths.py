@@ -5,6 +5,7 @@ from __future__ import annotations
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.loops import Touch, is_ordered, reductions, touches, uses_planes
+from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import PLANE, Allocate, Atomic, Compute, For, Forall, Print, While
 from klc.lang.ir.poly import product
@@ -14,6 +15,9 @@ BLOCK_THREADS = 256
 """The usual size of a GPU block."""
 CACHE_LINE = 64
 _QUICK = 40
+_STRIDED_WIDTH = 4
+_TOO_FEW_TO_SHARE = 1 << 16
+"""So few long iterations need a thread each to fill a GPU."""
 _PRIVATE_BYTES = 128 * 1024
 
 
@@ -50,11 +54,20 @@ def lane_width(loop: Forall, context: Context) -> int:
 def _thread_width(loop: Forall, context: Context) -> int:
     """Enough for 16 bytes of the narrowest tensor, where threads would not do better alone."""
     accesses = adjacent_accesses(loop, context)
-    if not accesses or contains(loop.body, While, Allocate, Print):
+    inner = find(loop.body, For)
+    differing = varying(loop.body, loop.indices[-1:]) if inner else set()
+    is_uneven = any(each.count in differing for each in inner)
+    if is_uneven or contains(loop.body, While, Allocate, Print):
         return 1
-    serial = [access for inner in find(loop.body, For) for access in touches(inner.body)]
-    if contains(loop.body, For) and not any(access in serial for access in accesses):
+    if inner and context.assumptions.at_most(product(loop.extents), _TOO_FEW_TO_SHARE):
         return 1
+    serial = [access for each in inner for access in touches(each.body)]
+    if not accesses or (inner and not any(access in serial for access in accesses)):
+        # There is nothing to widen, but more loads can be in flight.
+        is_strided = any(
+            context.geometry.step(op, loop.indices[-1]) != 0 for op in serial or touches(loop.body)
+        )
+        return _STRIDED_WIDTH if is_strided and not contains(loop.body, Atomic) else 1
     sizes = [access.buffer.elem.size for access in accesses]
     widest = context.target.vector_bytes
     return min(widest // min(sizes), 4 * widest // max(sizes))
