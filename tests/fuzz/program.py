@@ -1,0 +1,137 @@
+"""A whole random program: one kernel, the sizes to call it with, and what it must give."""
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuzz.elements import FLOATS, STORED, cast, held
+from fuzz.expressions import SCALAR, Extent, Frame, Name, sizes
+from fuzz.folds import USER_OPERATORS
+from fuzz.statements import Call, Statement, braced, run
+
+_AWKWARD = (np.nan, np.inf, -np.inf, -0.0, 1e-40, 1e-310, 3e9, -1e19, 1e30, 65520.0, 0.1, 1e-7)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    variable: Name
+    role: str
+    """`in`, `mut`, `result` or `atomic`, which is a result too."""
+    seed: int
+    is_small: bool = False
+    """Whether it holds whole numbers so small that every sum of them is exact."""
+    is_batched: bool = False
+
+    @property
+    def is_result(self):
+        return self.role in ("result", "atomic")
+
+    def __str__(self):
+        elem, shape = self.variable.elem, ", ".join(e.text for e in self.variable.shape)
+        elem = f"atomic[{elem}]" if self.role == "atomic" else elem
+        shape = f"[{'*' * self.is_batched}{shape}]" if shape else ""
+        return f"{'mut ' * (self.role == 'mut')}{self.variable}: {elem}{shape}"
+
+    def initial(self):
+        elem, shape = self.variable.elem, sizes(self.variable.shape)
+        if self.is_result:
+            return np.zeros(shape, held(elem))
+        random = np.random.default_rng(self.seed)
+        if elem == "bool":
+            return np.asarray(random.random(shape) < random.choice([0.02, 0.5, 0.5, 0.98]))
+        if self.is_small:
+            return cast(elem, random.integers(-3, 4, shape))
+        values = random.integers(-9 * (elem[0] != "u"), 10, shape)
+        is_awkward = random.random(shape) < random.choice([0, 0, 0.001, 0.1, 0.7])
+        if elem in FLOATS:
+            values = values + random.choice([0, 1]) * random.standard_normal(shape)
+            return np.asarray(
+                cast(elem, np.where(is_awkward, random.choice(_AWKWARD, shape), values))
+            )
+        edges = (1 << random.choice([7, 8, 15, 16, 31, 32, 63], shape)) - random.integers(
+            0, 2, shape
+        )
+        anything = random.integers(-(2**63), 2**63 - 1, shape)
+        return cast(elem, np.where(is_awkward, np.where(values % 2, edges, anything), values))
+
+
+@dataclass(frozen=True)
+class Program:
+    dimensions: tuple[Extent, ...]
+    batch: tuple[int, ...]
+    """The caller's axes that `*B` stands for."""
+    declared: tuple[Parameter, ...]
+    body: tuple[Statement, ...]
+
+    @property
+    def parameters(self):
+        """Those that the body uses, after one that binds each dimension."""
+        words = set(re.findall(r"\w+", braced(self.body)))
+        used = [each for each in self.declared if each.variable.name in words]
+        words.update(re.findall(r"\w+", " ".join(map(str, used))))
+        binders = []
+        for extent in (each for each in self.dimensions if each.text in words):
+            is_batch = extent.text == "B"
+            filler = Parameter(Name("u8", (extent,), extent.text.lower()), "in", 0, False, is_batch)
+            binders.append(next((each for each in used if self._binds(each, extent)), filler))
+        return list(dict.fromkeys([*binders, *used]))
+
+    def _binds(self, parameter, extent):
+        shape = parameter.variable.shape
+        is_plain = all(each.text.isalnum() for each in shape)
+        if parameter.is_result or not is_plain or extent not in shape:
+            return False
+        return parameter.is_batched if extent.text == "B" else "B" not in map(str, shape[1:])
+
+    def __str__(self):
+        parameters = self.parameters
+        taken = ", ".join(str(each) for each in parameters if not each.is_result)
+        given = ", ".join(str(each) for each in parameters if each.is_result)
+        functions = {
+            node.name: node.definition() for node in nodes(self.body) if isinstance(node, Call)
+        }
+        kernel = f"kernel main({taken}){f' -> ({given})' * bool(given)} {braced(self.body)}"
+        operators = [text.strip() for name, text in USER_OPERATORS.items() if name in kernel]
+        return "\n\n".join([*operators, *functions.values(), kernel]) + "\n"
+
+    def as_passed(self, parameter, values):
+        """`values` in the type and shape that a caller sees."""
+        if parameter.is_batched:
+            assert values.shape[0] == math.prod(self.batch)
+            values = values.reshape(self.batch + values.shape[1:])
+        return np.asarray(values).astype(STORED[parameter.variable.elem])
+
+    def evaluate(self):
+        """Each parameter's values before the call and after it."""
+        with np.errstate(all="ignore"):
+            before = {each: np.asarray(each.initial()) for each in self.parameters}
+            values = {
+                p.variable.name: v.reshape(SCALAR + v.shape).copy() for p, v in before.items()
+            }
+            values |= {extent.text: np.full(SCALAR, extent.size) for extent in self.dimensions}
+            run(self.body, Frame(values))
+            return {
+                each: [
+                    self.as_passed(each, array)
+                    for array in (start, values[each.variable.name].reshape(start.shape))
+                ]
+                for each, start in before.items()
+            }
+
+
+def children(node):
+    """Each part of a node, with the key that it is held under."""
+    if isinstance(node, tuple):
+        return list(enumerate(node))
+    if dataclasses.is_dataclass(node):
+        return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
+    return []
+
+
+def nodes(node):
+    yield node
+    for _, child in children(node):
+        yield from nodes(child)

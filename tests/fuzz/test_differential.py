@@ -1,0 +1,71 @@
+"""The quick, seeded part of differential testing. `python -m fuzz` is the long part."""
+
+import os
+import random
+import signal
+from dataclasses import replace
+
+import hypothesis
+import pytest
+from hypothesis import strategies
+
+from fuzz.__main__ import Worker
+from fuzz.draw import draw_program
+from fuzz.program import nodes
+from fuzz.shrink import shrink
+from fuzz.statements import Parallel
+from fuzz.trial import Outcome, Trial, described
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_programs_agree_with_numpy(device, seed):
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=10,
+        deadline=None,
+        database=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(strategies.randoms(use_true_random=True))
+    def agrees(chance):
+        program = draw_program(chance, 600)
+        outcome = Trial(program).run(device)
+        assert not outcome.is_failure, f"{outcome.detail}\n{described(program)}"
+
+    agrees()
+
+
+def test_one_wrong_bit_is_noticed():
+    trial = Trial(draw_program(random.Random(1), 150))
+    assert trial.run("cpu").kind == "agreed"
+    after = next(after for each, (_, after) in trial.values.items() if each.role != "in")
+    after.reshape(-1).view("u1")[0] ^= 1
+    assert trial.run("cpu").kind == "wrong"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(
+    ("answer", "kind"),
+    [
+        (lambda: Outcome("agreed"), "agreed"),
+        (lambda: 1 // 0, "exception"),
+        (lambda: os._exit(1), "crash"),
+        (lambda: signal.raise_signal(signal.SIGALRM), "hang"),
+    ],
+)
+def test_a_worker_may_die(answer, kind):
+    worker = Worker(answer, patience=60)
+    worker.connection.send(())
+    assert worker.outcome().kind == kind
+    worker.stop()
+
+
+def test_shrinking_keeps_only_what_matters():
+    def has_loop(program):
+        return any(isinstance(node, Parallel) for node in nodes(program.body))
+
+    programs = (draw_program(random.Random(seed), 800) for seed in range(100))
+    program = next(each for each in programs if has_loop(each) and len(each.body) > 2)
+    small = shrink(program, has_loop)
+    assert small.body == (replace(small.body[0], body=()),)

@@ -1,0 +1,13 @@
+"""A damaged program gets diagnostics or becomes native code, and never an internal error."""
+
+import random
+
+import pytest
+from fuzz.mutants import compile_mutant, draw_mutant
+
+
+@pytest.mark.parametrize(("target", "seeds"), [("cpu", range(25)), ("cuda", range(25, 50))])
+def test_mutants_are_refused_or_compiled(target, seeds):
+    outcomes = {seed: compile_mutant(draw_mutant(random.Random(seed)), target) for seed in seeds}
+    assert not {seed: outcome for seed, outcome in outcomes.items() if outcome.is_failure}
+    assert {outcome.kind for outcome in outcomes.values()} == {"compiled", "refused"}
