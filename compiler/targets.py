@@ -19,6 +19,17 @@ class Target:
         return self.family == "nvptx"
 
 
+@dataclass(frozen=True)
+class PerDevice:
+    """A tuning constant that differs between the two kinds of target."""
+
+    cpu: int
+    gpu: int
+
+    def on(self, target: Target) -> int:
+        return self.gpu if target.is_gpu else self.cpu
+
+
 TARGETS = {
     target.arch: target
     for target in (

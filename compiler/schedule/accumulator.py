@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
+from klc.compiler.schedule.extents import low_part
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode, Operator
+from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Value, constant
 
 RUN = 64
@@ -56,3 +59,17 @@ class Accumulator:
         is_finite = compute(Opcode.LT, compute(Opcode.ABS, error), constant(error.elem, math.inf))
         rest = builder.select(is_finite, compute(Opcode.ADD, error, values[0]), values[0])
         return (compute(Opcode.ADD, builder.get(self._total), rest),)
+
+
+def bank_now_and_then(
+    builder: Builder, accumulators: Iterable[Accumulator], round_number: Poly, terms_each: int
+) -> None:
+    """For the end of a loop that takes `terms_each` terms a round: banks after every `RUN`."""
+    rounds = RUN // terms_each
+    is_due = builder.relate(Opcode.EQ, low_part(builder, round_number, rounds), rounds - 1)
+    builder.branch(is_due, lambda: bank_all(accumulators), expected=False)
+
+
+def bank_all(accumulators: Iterable[Accumulator]) -> None:
+    for accumulator in accumulators:
+        accumulator.bank()

@@ -6,10 +6,10 @@ from klc.compiler.lane import Plan
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.batches import expand_batches
 from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.distribute import distribute
+from klc.compiler.schedule.distribute.grids import distribute
+from klc.compiler.schedule.distribute.residency import place_scalars
 from klc.compiler.schedule.geometry import Geometry
-from klc.compiler.schedule.host import lower_host
-from klc.compiler.schedule.residency import place_scalars
+from klc.compiler.schedule.lower.host import lower_host
 from klc.compiler.targets import TARGETS
 from klc.compiler.variant import Request
 from klc.lang.ir.ops import Assume, Kernel

@@ -11,13 +11,12 @@ from klc.lang.ir.ops import PLANE, Allocate, Atomic, Compute, For, Forall, Print
 from klc.lang.ir.poly import product
 from klc.lang.ir.traverse import contains, find
 
+WARP = 32
 BLOCK_THREADS = 256
 """The usual size of a GPU block."""
 CACHE_LINE = 64
 _QUICK = 40
 _STRIDED_WIDTH = 4
-_TOO_FEW_TO_SHARE = 1 << 16
-"""So few long iterations need a thread each to fill a GPU."""
 _PRIVATE_BYTES = 128 * 1024
 
 
@@ -58,8 +57,6 @@ def _thread_width(loop: Forall, context: Context) -> int:
     differing = varying(loop.body, loop.indices[-1:]) if inner else set()
     is_uneven = any(each.count in differing for each in inner)
     if is_uneven or contains(loop.body, While, Allocate, Print):
-        return 1
-    if inner and context.assumptions.at_most(product(loop.extents), _TOO_FEW_TO_SHARE):
         return 1
     serial = [access for each in inner for access in touches(each.body)]
     if not accesses or (inner and not any(access in serial for access in accesses)):

@@ -9,7 +9,7 @@ from klc.compiler.variant import Request
 from klc.lang.elements import Elem
 from klc.lang.formula import evaluate
 from klc.lang.imports import read_source, search_path, source_from_text
-from klc.lang.ir.ops import Compute, For, Opcode
+from klc.lang.ir.ops import Compute, For, If, Opcode
 from klc.lang.ir.traverse import find
 from klc.lang.program import Program
 
@@ -136,6 +136,28 @@ def test_a_cpu_keeps_costly_values_and_prefetches_the_next_row():
     plan = planned("softmax", AVX2, B=4096, N=4096)
     assert "vector load of `kept`" in notes(plan)
     assert find(plan.launches[0].body, lane.Prefetch)
+
+
+def test_a_block_takes_several_rows_of_a_stencil():
+    plan = planned("stencil", GPU, M=8192, N=8192)
+    assert any(guard == ("<", 128, ("+", "N", -2)) for guard in plan.prefers)
+
+
+def test_a_gpu_compares_narrow_floats_without_widening_them():
+    [launch] = planned("cross_entropy", GPU, Elem.BF16, B=4096, V=50257).launches
+    maxima = [op for op in find(launch.body, Compute) if op.opcode is Opcode.MAX]
+    assert {op.result.elem for op in maxima if op.result.lanes == 8} == {Elem.BF16}
+
+
+@pytest.mark.parametrize("arch", [GPU, AVX2])
+def test_a_shared_divisor_is_not_divided_by_in_each_lane(arch):
+    source = "kernel k(x: f32[N], d: f32) -> (y: f32[N]) requires N % 64 == 0 { y = x / d }"
+    [launch] = planned(source, arch, N=1 << 20).launches
+    rare = [
+        op for branch in find(launch.body, If) if branch.expected is False for op in branch.then
+    ]
+    divisions = [op for op in find(launch.body, Compute) if op.opcode is Opcode.DIV]
+    assert [op.result.lanes for op in divisions if op not in rare] == [1]
 
 
 def test_padding_costs_nothing_in_the_interior():

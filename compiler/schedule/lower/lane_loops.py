@@ -11,14 +11,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from klc.compiler.schedule.accumulator import RUN, Accumulator, drifts
-from klc.compiler.schedule.layout import Spread
+from klc.compiler.schedule.accumulator import RUN, Accumulator, bank_all, bank_now_and_then, drifts
+from klc.compiler.schedule.extents import count_of, high_part, low_part
+from klc.compiler.schedule.layout.spreads import Spread
 from klc.compiler.schedule.loops import ordered_step, reductions, touches, uses_planes
-from klc.compiler.schedule.planes import Planes, VectorPlanes, WarpPlanes
-from klc.compiler.schedule.storage import Anchor, Storage
-from klc.compiler.schedule.team import Team, Values
-from klc.compiler.schedule.vectorise import Step, Vectoriser, Workplace
-from klc.compiler.schedule.vectors import lane_numbers, shift_up, take
+from klc.compiler.schedule.lower.planes import Planes, VectorPlanes, WarpPlanes
+from klc.compiler.schedule.lower.storage import Anchor, Storage
+from klc.compiler.schedule.lower.team import Team, Values
+from klc.compiler.schedule.lower.vectorise import Step, Vectoriser, Workplace
+from klc.compiler.schedule.lower.vectors import lane_numbers, shift_up, take
+from klc.compiler.schedule.widths import WARP
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import (
@@ -38,7 +40,6 @@ from klc.lang.ir.traverse import defined_in, find
 from klc.lang.ir.values import TRUE, Buffer, Cell, Value
 
 _UNROLLED_ROWS = 4
-_INTERLEAVE = 32
 
 
 class LaneLoop:
@@ -51,9 +52,10 @@ class LaneLoop:
         self._builder = place.builder
         self._scalar = Vectoriser(place)
         self._length = self._scalar.mapped(loop.extents[-1])
-        self._lane_step = min(spread.columns, _INTERLEAVE) if spread.interleaved else 1
+        self._lane_step = min(spread.columns, WARP) if spread.interleaved else 1
+        is_one_row = spread.columns == team.size
         self._column = (
-            self._and(team.rank, spread.columns - 1) if spread.columns < team.size else team.rank
+            team.rank if is_one_row else low_part(place.builder, team.rank, spread.columns)
         )
         self._head = ZERO
         """How many lanes lie before the row."""
@@ -97,11 +99,11 @@ class LaneLoop:
         if threads == 1 or not shape:
             self._nest(shape, ())
             return
-        rows = product(Poly.of(builder.relate(Opcode.MAX, extent, 0)) for extent in shape)
-        own = builder.relate(Opcode.SHR, self._team.rank, self._spread.columns.bit_length() - 1)
+        rows = count_of(builder, shape)
+        own = high_part(builder, self._team.rank, self._spread.columns)
 
         def take_row(turn: Poly | int) -> None:
-            row = Poly.of(own) + turn * threads
+            row = own + turn * threads
             builder.branch(
                 builder.relate(Opcode.LT, row, rows), lambda: self._row(unflatten(row, shape))
             )
@@ -126,18 +128,17 @@ class LaneLoop:
         self._scalar.bind(self._loop.indices[:-1], index)
         if spread.peel is not None:
             start = self._scalar.mapped(spread.peel.start)
-            excess = self._and(start, spread.width * spread.peel.size - 1)
-            size_bits = spread.peel.size.bit_length() - 1
-            self._head = Poly.of(self._builder.relate(Opcode.SHR, excess, size_bits))
+            excess = low_part(self._builder, start, spread.width * spread.peel.size)
+            self._head = high_part(self._builder, excess, spread.peel.size)
         if spread.steps is None:
             self._rounds()
         else:
             # A peeled head loads lane by lane and must wait, so the other loads are issued first.
-            start = int(spread.peel is not None)
-            for step in (*range(start, spread.steps), *range(start)):
+            heads = int(spread.peel is not None)
+            for step in (*range(heads, spread.steps), *range(heads)):
                 self._advance(Poly.of(step))
         if index:
-            self._bank()
+            bank_all(self._accumulators)
 
     def _rounds(self) -> None:
         builder, spread, unroll = self._builder, self._spread, self._spread.unroll
@@ -161,16 +162,7 @@ class LaneLoop:
                 ]
                 is_interior = builder.all_of(*ends[0], *ends[1])
                 builder.branch(is_interior, all_at_once, one_by_one, expected=True)
-            last = RUN // unroll - 1
-            builder.branch(
-                builder.relate(Opcode.EQ, self._and(Poly.of(index), last), last),
-                self._bank,
-                expected=False,
-            )
-
-    def _bank(self) -> None:
-        for accumulator in self._accumulators:
-            accumulator.bank()
+            bank_now_and_then(builder, self._accumulators, Poly.of(index), unroll)
 
     # Steps
 
@@ -183,7 +175,7 @@ class LaneLoop:
     def _first(self, step: Poly) -> Poly:
         """The iteration that lane 0 of this thread takes."""
         spread = self._spread
-        within = self._and(self._column, self._lane_step - 1)
+        within = low_part(self._builder, self._column, self._lane_step)
         own = (self._column - within) * spread.width + within
         return step * spread.columns * spread.width + own - self._head
 
@@ -277,7 +269,7 @@ class LaneLoop:
             self._scalar.prefetch(load, spread.width)
 
     def _planes(self, first: Poly) -> Planes:
-        builder, lane = self._builder, self._and(self._column, PLANE - 1)
+        builder, lane = self._builder, low_part(self._builder, self._column, PLANE)
         present = builder.relate(Opcode.MIN, self._length - (first - lane), PLANE)
         if not self._place.context.target.is_gpu:
             return VectorPlanes(builder, builder.cast(present, Elem.I32))
@@ -327,9 +319,6 @@ class LaneLoop:
     def _set(self, cells: Sequence[Cell], values: Values) -> None:
         for cell, value in zip(cells, values, strict=True):
             self._builder.set(cell, value)
-
-    def _and(self, poly: Poly, mask: int) -> Poly:
-        return Poly.of(self._builder.relate(Opcode.AND, poly, mask))
 
 
 def _expected_ranges(loop: Forall) -> list[Compute]:

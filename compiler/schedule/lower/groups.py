@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from klc.compiler.schedule.lane_loops import LaneLoop
-from klc.compiler.schedule.layout import Layout, Spread
-from klc.compiler.schedule.meetings import Meet
-from klc.compiler.schedule.team import Team
-from klc.compiler.schedule.tiles import Tiles
-from klc.compiler.schedule.vectorise import Vectoriser, Workplace
+from klc.compiler.schedule.layout.spreads import Layout, Spread
+from klc.compiler.schedule.lower.lane_loops import LaneLoop
+from klc.compiler.schedule.lower.meetings import Meet
+from klc.compiler.schedule.lower.team import Team
+from klc.compiler.schedule.lower.tiles import Tiles
+from klc.compiler.schedule.lower.vectorise import Vectoriser, Workplace
 from klc.lang.ir.ops import Allocate, Atomic, Block, For, Forall, Load, Op, Print, Store, While
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import operands, walk

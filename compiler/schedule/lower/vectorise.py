@@ -12,13 +12,14 @@ from dataclasses import dataclass, field, replace
 
 from klc.compiler.lane import Global, Place, Prefetch, Private, Read, Table, Update, Write
 from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.distribute.mapping import lane_tile_shape
 from klc.compiler.schedule.geometry import packed_strides
 from klc.compiler.schedule.loops import Touch
-from klc.compiler.schedule.mapping import lane_tile_shape
-from klc.compiler.schedule.masks import MaskedLowering
-from klc.compiler.schedule.planes import Planes
-from klc.compiler.schedule.storage import Anchor, Storage, locate
-from klc.compiler.schedule.vectors import lane_numbers, pack, take
+from klc.compiler.schedule.lower.masks import MaskedLowering
+from klc.compiler.schedule.lower.planes import Planes
+from klc.compiler.schedule.lower.shared_divisor import divide_by_shared
+from klc.compiler.schedule.lower.storage import Anchor, Storage, locate
+from klc.compiler.schedule.lower.vectors import lane_numbers, pack, take
 from klc.compiler.schedule.widths import CACHE_LINE
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
@@ -68,6 +69,8 @@ class Vectoriser(MaskedLowering):
         match op:
             case Compute() if op in self._step.granted:
                 self.replacements[op.result] = TRUE
+            case Compute(opcode=Opcode.DIV) if self._shares_divisor(op):
+                self.replacements[op.result] = divide_by_shared(self.builder, *self.mapped(op.args))
             case Allocate():
                 self._storage[op.buffer] = self._lane_tile(op.buffer)
             case Load():
@@ -89,6 +92,13 @@ class Vectoriser(MaskedLowering):
         start = storage.offset(self.mapped(load.index))
         for line in range(0, count * size, CACHE_LINE):
             self.builder.emit(Prefetch(locate(self.builder, storage.memory, start + line, size)))
+
+    def _shares_divisor(self, op: Compute) -> bool:
+        """LLVM itself multiplies by the reciprocal under `@fast`, or of a power of two."""
+        dividend, divisor = self.mapped(op.args)
+        is_power_of_two = abs(math.frexp(divisor.constant or 0)[0]) == 0.5
+        is_typical = self._step.is_typical and not op.fast and not is_power_of_two
+        return is_typical and dividend.lanes > 1 and divisor.lanes == 1
 
     def _lane_tile(self, tile: Buffer) -> Storage:
         """The lanes' copies are interleaved, so a subscript that they share is one wide access."""

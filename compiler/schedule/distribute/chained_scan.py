@@ -12,10 +12,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from klc.compiler.schedule.chunks import clipped
 from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.distribute.partials import allocate
+from klc.compiler.schedule.extents import clipped, greater, low_part
 from klc.compiler.schedule.loops import ordered_step
-from klc.compiler.schedule.partials import allocate
+from klc.compiler.targets import PerDevice
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import (
@@ -34,8 +35,7 @@ from klc.lang.ir.rewriter import Rewriter, apply
 from klc.lang.ir.values import Value, constant
 from klc.lang.source import Span
 
-_RADIX = {False: 32, True: 128}
-"""On a CPU (False) and a GPU (True)."""
+_RADIX = PerDevice(cpu=32, gpu=128)
 _LAG = 3
 """The latest bands are read chunk by chunk, since their own posts come a round trip later."""
 _FLAG = constant(Elem.U64, 1 << 32)
@@ -47,8 +47,8 @@ def chained_scan(builder: Builder, loop: Forall, size: int, context: Context) ->
     """A loop that clears the board, and then the grid that does the work of `loop`."""
     scan = ordered_step(loop)
     assert isinstance(scan, Prefix)
-    [length], operator, radix = loop.extents, scan.operator, _RADIX[context.target.is_gpu]
-    chunks = Poly.of(builder.relate(Opcode.MAX, length.ceil_div(size), 0))
+    [length], operator, radix = loop.extents, scan.operator, _RADIX.on(context.target)
+    chunks = greater(builder, length.ceil_div(size), 0)
     board = _Board(builder, operator, chunks, radix, loop.span)
     copier = Rewriter(builder)
     with builder.block() as loops:
@@ -88,7 +88,7 @@ class _Board:
     def share(self, chunk: Poly, total: tuple[Value, ...]) -> tuple[Value, ...]:
         """Posts a chunk's total, and gives that of all the chunks before it."""
         builder, radix, band = self._builder, self._radix, chunk // self._radix
-        place = Poly.of(builder.relate(Opcode.AND, chunk, radix - 1))
+        place = low_part(builder, chunk, radix)
 
         def post_band() -> None:
             others = self._gather(place, lambda k: chunk - place + k)
@@ -96,7 +96,7 @@ class _Board:
 
         self._post(chunk, total)
         builder.branch(builder.relate(Opcode.EQ, place, radix - 1), post_band)
-        bands = Poly.of(builder.relate(Opcode.MAX, band - _LAG, 0))
+        bands = greater(builder, band - _LAG, 0)
 
         def position(k: Poly) -> Poly:
             first = builder.index(self._chunks), builder.index(bands * (radix - 1))

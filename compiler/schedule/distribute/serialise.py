@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from klc.compiler.passes.cost import cost
 from klc.compiler.passes.unroll import should_unroll
-from klc.compiler.schedule.accumulator import RUN, Accumulator, drifts
+from klc.compiler.schedule.accumulator import RUN, Accumulator, bank_all, bank_now_and_then, drifts
 from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.extents import lesser
 from klc.compiler.schedule.loops import ordered_step, reductions, replace_loops
-from klc.lang.ir.ops import Accumulate, Block, For, Forall, Op, Opcode, Prefix, While
+from klc.lang.ir.ops import Accumulate, Block, For, Forall, Op, Prefix, While
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter, apply
 from klc.lang.ir.traverse import contains
@@ -75,7 +76,7 @@ class _Serialiser(Rewriter):
             self.bind([loop.indices[axis]], [position])
             self._axis(axis + 1)
             if not is_innermost:
-                self._bank()
+                bank_all(self._accumulators)
 
         size = product(loop.extents[axis:]).constant
         if size is not None and should_unroll(size, loop.body):
@@ -85,7 +86,7 @@ class _Serialiser(Rewriter):
             self._counted(extent // _UNROLL, _UNROLL, iteration)
             whole = extent // _UNROLL * _UNROLL
             # The minimum only matters for a negative extent, which has no iterations.
-            with builder.loop(Poly.of(builder.relate(Opcode.MIN, extent - whole, extent))) as rest:
+            with builder.loop(lesser(builder, extent - whole, extent)) as rest:
                 iteration(whole + Poly.of(rest))
         else:
             self._counted(extent, 1, iteration)
@@ -95,13 +96,7 @@ class _Serialiser(Rewriter):
         with builder.loop(rounds, span=self._loop.span) as index:
             for offset in range(unroll):
                 iteration(Poly.of(index) * unroll + offset)
-            last = RUN // unroll - 1
-            in_run = builder.relate(Opcode.AND, Poly.of(index), last)
-            builder.branch(builder.relate(Opcode.EQ, Poly.of(in_run), last), self._bank)
-
-    def _bank(self) -> None:
-        for accumulator in self._accumulators:
-            accumulator.bank()
+            bank_now_and_then(builder, self._accumulators, Poly.of(index), unroll)
 
     def _is_cheap_reduction(self) -> bool:
         body = self._loop.body

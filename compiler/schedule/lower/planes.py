@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from klc.compiler.lane import Ballot, Shuffle
-from klc.compiler.schedule.vectors import lane_bits, lane_numbers, pick, take
+from klc.compiler.schedule.lower.vectors import lane_bits, lane_numbers, pick, take
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.operators import builtin

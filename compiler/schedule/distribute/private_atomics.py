@@ -7,8 +7,8 @@ from functools import partial, reduce
 
 from klc.compiler.schedule.assumptions import powers_of_two
 from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.distribute.partials import allocate
 from klc.compiler.schedule.loops import touches
-from klc.compiler.schedule.partials import allocate
 from klc.lang.elements import Elem
 from klc.lang.ir.operators import builtin
 from klc.lang.ir.ops import Access, Allocate, Atomic, Forall, If, Op, Opcode, Store
@@ -57,9 +57,8 @@ def with_private_copies(grid: Forall, updates: list[Atomic], context: Context) -
         copy = allocate(builder, buffer.name, buffer.elem, shape, access.span)
         with builder.forall(shape[1:], access.span, construct="elementwise") as indices:
             for way in range(ways):
-                builder.emit(
-                    Store(copy, tuple(map(Poly.of, (way, *indices))), identities[op], access)
-                )
+                index = (Poly.of(way), *map(Poly.of, indices))
+                builder.emit(Store(copy, index, identities[op], access))
         privatiser.copies[buffer] = copy
         context.note(access.span, f"each group updates its own copy of `{buffer.name}`")
     privatiser.inline(grid.body)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from klc.compiler.schedule.assumptions import powers_of_two
-from klc.compiler.schedule.chunks import clipped, count_of
 from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.distribute.mapping import with_lane_axis_last
+from klc.compiler.schedule.distribute.partials import Partials
+from klc.compiler.schedule.extents import clipped, count_of, greater, lesser
 from klc.compiler.schedule.loops import is_ordered, is_pinned, reductions, touches
-from klc.compiler.schedule.mapping import with_lane_axis_last
-from klc.compiler.schedule.partials import Partials
+from klc.compiler.targets import PerDevice
 from klc.lang.ir.ops import (
     Access,
     AccumulateAt,
@@ -17,7 +18,6 @@ from klc.lang.ir.ops import (
     Declare,
     Forall,
     Load,
-    Opcode,
     Plane,
     Prefix,
     Print,
@@ -29,8 +29,8 @@ from klc.lang.ir.traverse import contains, defined_in
 
 _SHORT = 64
 """A reduction this short is never split."""
-_BUSY_LANES = {False: 1 << 12, True: 1 << 19}
-"""How many lanes keep a CPU (False) or a GPU (True) busy."""
+_BUSY_LANES = PerDevice(cpu=1 << 12, gpu=1 << 19)
+"""How many lanes keep a CPU or a GPU busy."""
 _SHORTEST_PIECE = 16
 _CPU_ROWS = 8
 """How many rows a CPU reads side by side: few enough streams for its prefetcher."""
@@ -47,7 +47,7 @@ def split_columns(loop: Forall, context: Context) -> Block | None:
         return None
     if not context.target.is_gpu and splitter.reads_once(context):
         return splitter.by_rows()
-    busy, lanes = _BUSY_LANES[context.target.is_gpu], product(loop.extents)
+    busy, lanes = _BUSY_LANES.on(context.target), product(loop.extents)
     if assumptions.exceeds(lanes, busy // 2):
         return None
     size = assumptions.magnitude(lanes, powers_of_two(4, busy))
@@ -96,8 +96,8 @@ class _Splitter(Rewriter):
         builder, loop = self.builder, self._loop
         [(cells, operator)] = reductions(self._reduction).items()
         length = count_of(builder, (self.length,))
-        wanted = Poly.of(builder.relate(Opcode.MAX, length // _SHORTEST_PIECE, 1))
-        pieces = Poly.of(builder.relate(Opcode.MIN, wanted, most))
+        wanted = greater(builder, length // _SHORTEST_PIECE, 1)
+        pieces = lesser(builder, wanted, most)
         partials = Partials(builder, operator, (pieces, *loop.extents), loop.span)
         with self.like(loop, (pieces, *loop.extents)) as indices:
             piece = Poly.of(indices[0])

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from klc.compiler.lane import Barrier, Place, Read, Receive, Send, Shared, Shuffle, Write
+from klc.compiler.schedule.extents import high_part
+from klc.compiler.schedule.widths import WARP
 from klc.lang.elements import Elem, wide
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode, Operator
@@ -16,7 +18,6 @@ from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import apply
 from klc.lang.ir.values import Value, constant
 
-WARP = 32
 Values = tuple[Value, ...]
 
 
@@ -34,7 +35,7 @@ class Team:
             constant(Elem.U32, (1 << within_warp) - 1),
             builder.cast(self._first_lane, Elem.U32),
         )
-        self._warp = Poly.of(builder.relate(Opcode.SHR, rank, WARP.bit_length() - 1))
+        self._warp = high_part(builder, rank, WARP)
 
     @contextmanager
     def repeating(self) -> Iterator[None]:

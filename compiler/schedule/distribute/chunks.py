@@ -11,11 +11,12 @@ from dataclasses import replace
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.assumptions import powers_of_two, round_up_to_power_of_two
 from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.extents import clipped, count_of, greater
 from klc.compiler.schedule.loops import ordered_step, reductions
 from klc.compiler.schedule.widths import BLOCK_THREADS, lane_width
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import PLANE, Forall, Index, Load, Opcode
-from klc.lang.ir.poly import ONE, Poly, product, unflatten
+from klc.lang.ir.ops import PLANE, Forall, Index, Load
+from klc.lang.ir.poly import ONE, Poly, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import find
 
@@ -37,16 +38,6 @@ def chunk_size(loop: Forall, context: Context) -> int:
     if (ordered := ordered_step(loop)) is not None:
         return _GPU_SCAN_CHUNK * 4 // max(4, *(e.size for e in ordered.operator.elems))
     return BLOCK_THREADS * width * (_GPU_REDUCTION_STEPS if reductions(loop) else 1)
-
-
-def clipped(builder: Builder, size: Poly | int, piece: Poly, whole: Poly) -> Poly:
-    """The length of piece number `piece`, when `whole` is cut into pieces of `size`."""
-    return Poly.of(builder.relate(Opcode.MIN, size, whole - piece * size))
-
-
-def count_of(builder: Builder, extents: Index) -> Poly:
-    """How many indices lie inside `extents`, of which any may be negative."""
-    return product(Poly.of(builder.relate(Opcode.MAX, extent, 0)) for extent in extents)
 
 
 def chunk(builder: Builder, loop: Forall, size: int, context: Context) -> Forall:
@@ -84,8 +75,8 @@ def _chunk_shape(
     if len(loop.extents) == 1:
         return ONE, size
     if not context.target.is_gpu:
-        length = Poly.of(builder.relate(Opcode.MAX, columns, 1))
-        return Poly.of(builder.relate(Opcode.MAX, Poly.of(size) // length, 1)), size
+        length = greater(builder, columns, 1)
+        return greater(builder, Poly.of(size) // length, 1), size
     widest = size // _HALO_ROWS if _shares_rows(loop, context) else size
     short = context.assumptions.bound(columns, powers_of_two(1, widest // 2))
     return (Poly.of(size // short), None) if short else (Poly.of(size // widest), widest)

@@ -12,25 +12,33 @@ from dataclasses import replace
 
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.assumptions import round_up_to_power_of_two
-from klc.compiler.schedule.chained_scan import chained_scan
-from klc.compiler.schedule.chunks import chunk, chunk_size
-from klc.compiler.schedule.columns import split_columns
 from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.distribute.chained_scan import chained_scan
+from klc.compiler.schedule.distribute.chunks import chunk, chunk_size
+from klc.compiler.schedule.distribute.columns import split_columns
+from klc.compiler.schedule.distribute.mapping import (
+    flatten_nest,
+    group_body,
+    lane_loop,
+    wants_groups,
+)
+from klc.compiler.schedule.distribute.partials import run_grid
+from klc.compiler.schedule.distribute.private_atomics import small_atomics, with_private_copies
+from klc.compiler.schedule.distribute.serialise import in_order
+from klc.compiler.schedule.distribute.staging import stage_crosswise_loads
+from klc.compiler.schedule.distribute.tensor_reductions import privatise_tensors
 from klc.compiler.schedule.loops import is_ordered, ordered_step, reductions, replace_loops
-from klc.compiler.schedule.mapping import flatten_nest, group_body, lane_loop, wants_groups
-from klc.compiler.schedule.partials import run_grid
-from klc.compiler.schedule.private_atomics import small_atomics, with_private_copies
-from klc.compiler.schedule.serialise import in_order
-from klc.compiler.schedule.staging import stage_crosswise_loads
-from klc.compiler.schedule.tensor_reductions import privatise_tensors
+from klc.compiler.targets import PerDevice
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Block, Forall, If, Prefix, While
+from klc.lang.ir.ops import Block, For, Forall, If, Prefix, While
 from klc.lang.ir.poly import product
 from klc.lang.ir.traverse import contains, find, walk
 
+_TOO_FEW_TO_SHARE = 1 << 16
+"""So few long iterations need a thread each to fill a GPU."""
 _FEW_GROUPS = 8
-_LONG_ROW = {False: 1 << 18, True: 1 << 21}
-"""A few rows this long are better taken in turn by all of a CPU (False) or a GPU (True)."""
+_LONG_ROW = PerDevice(cpu=1 << 18, gpu=1 << 21)
+"""A few rows this long are better taken in turn by all of a CPU or a GPU."""
 
 
 def distribute(block: Block, context: Context) -> Block:
@@ -52,7 +60,11 @@ def _launches(loop: Forall, context: Context, may_split: int) -> Block:
     if may_split and (stages := split_columns(loop, context)) is not None:
         return _spread(privatise_tensors(stages, context), context, may_split - 1)
     loop = lane_loop(loop, context)
-    size, total = chunk_size(loop, context), product(loop.extents)
+    total = product(loop.extents)
+    has_long_lanes = context.target.is_gpu and loop.simd is None and contains(loop.body, For)
+    if has_long_lanes and context.assumptions.at_most(total, _TOO_FEW_TO_SHARE):
+        loop = replace(loop, simd=1)
+    size = chunk_size(loop, context)
     saves_launch = total.constant is not None or bool(reductions(loop)) or is_ordered(loop)
     if saves_launch and context.assumptions.at_most(total, size):
         return (loop,)
@@ -75,7 +87,7 @@ def _grid(builder: Builder, loop: Forall, size: int, context: Context) -> Forall
 
 def _has_few_long_rows(loop: Forall, context: Context) -> bool:
     """Loops under a condition are left to groups: in device scope the host might have to wait."""
-    assumptions, long = context.assumptions, _LONG_ROW[context.target.is_gpu]
+    assumptions, long = context.assumptions, _LONG_ROW.on(context.target)
     inner = find(loop.body, Forall)
     return (
         assumptions.at_most(product(loop.extents), _FEW_GROUPS)

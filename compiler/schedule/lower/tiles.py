@@ -9,8 +9,8 @@ from klc.compiler.lane import Global, Private, Shared
 from klc.compiler.schedule.assumptions import powers_of_two
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.geometry import SCRATCH_ALIGNMENT, packed_strides
-from klc.compiler.schedule.layout import Layout
-from klc.compiler.schedule.storage import Storage
+from klc.compiler.schedule.layout.spreads import Layout
+from klc.compiler.schedule.lower.storage import Storage
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.facts import Facts

@@ -1,103 +1,37 @@
-"""Layouts for a GPU: part of a warp, a block or a cluster for each group, by the size of its rows.
-
-Nothing here depends on an address if the launch combines values, since that would let addresses
-change the bits of a result.
-"""
+"""How the threads of a GPU group share the loops over one extent, given its size and alignment."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.assumptions import powers_of_two, round_up_to_power_of_two
 from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.layout import Layout, Peel, Spread
+from klc.compiler.schedule.layout.spreads import Peel, Spread
 from klc.compiler.schedule.loops import Touch, is_ordered, reductions, touches, uses_planes
-from klc.compiler.schedule.narrow_extremes import narrow_extremes
-from klc.compiler.schedule.reuse import keep_rows
-from klc.compiler.schedule.team import WARP
-from klc.compiler.schedule.widths import BLOCK_THREADS, adjacent_accesses, lane_width
-from klc.lang.ir.ops import Allocate, Atomic, Check, Compute, Forall, Load, Opcode
+from klc.compiler.schedule.widths import BLOCK_THREADS, WARP, adjacent_accesses, lane_width
+from klc.lang.ir.ops import Allocate, Atomic, Compute, Forall, Load, Opcode
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Buffer
 
-_LARGEST_BLOCK = 1024
-_LARGEST_CLUSTER = 8
-_SHARED_BLOCK = 128
-"""The size of a block whose groups are no larger than a warp."""
-_REGISTER_BYTES = 160
-"""How much of its rows one thread holds."""
-_CLUSTER_REGISTER_BYTES = 256
-"""A cluster's exchanges are slow, so there each thread takes more."""
-_REGISTERS = 65536
-_LEAST_REGISTERS = 64
-_WORKING_REGISTERS = 16
+LARGEST_BLOCK = 1024
+CLUSTER_BLOCK = 128
+"""The least block of a cluster. Small ones let many rows, in different phases, run together."""
 _MOST_STEPS = 10
-_FEW_GROUPS = 64
-"""So few groups cannot fill the device unless each is as large as it can be."""
 _CHEAP = 96
 _UNROLL = 4
-_REREAD_THREADS = 1024
-_CLUSTER_BLOCK = 128
-"""The least block of a cluster. Small ones let many rows, in different phases, share a unit."""
 
 
-def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
-    most = _most_threads(grid, context) if not contains(grid.body, Allocate) else _LARGEST_BLOCK
-    longest = most * (_CLUSTER_REGISTER_BYTES if most > _LARGEST_BLOCK else _REGISTER_BYTES) // 5
-    kept = keep_rows(
-        narrow_extremes(grid.body),
-        lambda length: context.assumptions.at_most(length, longest),
-        lambda load, loop: True,
-    )
-    grid = replace(grid, body=kept)
-    families = _families(grid, most, context)
-    combines = any(reductions(loop) or is_ordered(loop) for loop in find(kept, Forall))
-    for family in families:
-        family.align(grid, by_address=not combines)
-    is_few = context.assumptions.at_most(product(grid.extents), _FEW_GROUPS)
-    threads = max((family.threads_wanted(is_few) for family in families), default=1)
-    spreads: dict[Forall, Spread] = {}
-    registers: dict[Buffer, Spread] = {}
-    for family in families:
-        spread = family.spread(threads)
-        spreads.update(dict.fromkeys(family.loops, spread))
-        if spread.steps is not None:
-            registers.update(dict.fromkeys(family.tiles, spread))
-    block = _CLUSTER_BLOCK if registers else _LARGEST_BLOCK
-    cluster = min(max(threads // block, 1), _LARGEST_CLUSTER) if most > _LARGEST_BLOCK else 1
-    is_alone = threads > WARP or product(grid.extents) == 1
-    groups = 1 if is_alone else _SHARED_BLOCK // threads
-    layout = Layout(spreads, threads, cluster, groups, registers)
-    held = sum(family.registers_held(spreads[family.loops[0]]) for family in families)
-    fitting = _REGISTERS // (
-        layout.block_threads * max(_LEAST_REGISTERS, held + _WORKING_REGISTERS)
-    )
-    return grid, replace(layout, resident=max(fitting, 1) if held else 1)
+def register_room(in_cluster: bool) -> int:
+    """How many bytes of its rows a thread holds. A cluster's exchanges are slow, so there, more."""
+    return 256 if in_cluster else 160
 
 
-def _most_threads(grid: Forall, context: Context) -> int:
-    """A cluster makes each exchange just once, and no block may stop before the others."""
-    loops = find(grid.body, Forall)
-    inside = {op for loop in loops for op in touches(loop.body)}
-    is_simple = (
-        context.target.has_clusters
-        and not any(is_ordered(loop) or contains(loop.body, Check) for loop in loops)
-        and all(loop in grid.body for loop in loops)
-        and not any(
-            isinstance(op, Atomic) or op.access.unordered
-            for op in touches(grid.body)
-            if op not in inside
-        )
-    )
-    return _LARGEST_BLOCK // 2 * _LARGEST_CLUSTER if is_simple else _LARGEST_BLOCK
-
-
-def _families(grid: Forall, most_threads: int, context: Context) -> list[_Family]:
+def families_of(grid: Forall, most_threads: int, context: Context) -> list[Family]:
     by_extent: dict[object, list[Forall]] = defaultdict(list)
     for loop in find(grid.body, Forall):
         is_row = len(loop.extents) == 1 and not uses_planes(loop)
@@ -119,12 +53,12 @@ def _families(grid: Forall, most_threads: int, context: Context) -> list[_Family
         private = {op.buffer for loop in loops for op in find(loop.body, Allocate)}
         held = [tile for tile in tiles if tile not in private and own.issuperset(uses[tile])]
         width = max(lane_width(loop, context) for loop in loops)
-        families.append(_Family(context, loops, held, width, most_threads))
+        families.append(Family(context, loops, held, width, most_threads))
     return families
 
 
 @dataclass
-class _Family:
+class Family:
     """Loops over one extent. They share a spread, so that tiles can pass in registers."""
 
     context: Context
@@ -181,7 +115,7 @@ class _Family:
         is_row_of_input = assumptions.is_known(self._length)
         if not self.tiles and not is_few:
             # The fewer rows are under way, the likelier that a second pass finds one in cache.
-            most = _REREAD_THREADS if len(self.loops) > 1 and is_row_of_input else BLOCK_THREADS
+            most = LARGEST_BLOCK if len(self.loops) > 1 and is_row_of_input else BLOCK_THREADS
 
         def capacity(threads: int) -> int:
             if not (self.tiles or combines):
@@ -240,8 +174,7 @@ class _Family:
 
     def _elements_held(self, threads: int) -> int:
         """How many iterations each of so many threads can take."""
-        is_cluster = threads > _CLUSTER_BLOCK and self.most_threads > _LARGEST_BLOCK
-        room = _CLUSTER_REGISTER_BYTES if is_cluster else _REGISTER_BYTES
+        room = register_room(threads > CLUSTER_BLOCK and self.most_threads > LARGEST_BLOCK)
         return max(room // self._live_bytes // self.width, 1) * self.width
 
     @cached_property

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from klc.compiler.schedule.chunks import clipped
 from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.distribute.partials import allocate
+from klc.compiler.schedule.extents import clipped
 from klc.compiler.schedule.loops import is_pinned
-from klc.compiler.schedule.partials import allocate
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Check, Forall, Index, Load, Op, Opcode, Store
 from klc.lang.ir.poly import Poly

@@ -8,19 +8,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from klc.compiler.schedule.chunks import clipped, count_of
 from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.distribute.partials import Partials
+from klc.compiler.schedule.extents import clipped, count_of, greater, lesser
 from klc.compiler.schedule.loops import replace_loops, uses_planes
-from klc.compiler.schedule.partials import Partials
-from klc.lang.ir.ops import AccumulateAt, Allocate, Block, Forall, Index, Op, Opcode, Store
+from klc.compiler.targets import PerDevice
+from klc.lang.ir.ops import AccumulateAt, Allocate, Block, Forall, Index, Op, Store
 from klc.lang.ir.poly import ONE, Poly, unflatten
 from klc.lang.ir.rewriter import Rewriter, apply
 from klc.lang.ir.traverse import contains, find
 from klc.lang.ir.values import Buffer
 
-_COPIES = {False: 64, True: 1024}
-"""How many copies of a large tensor keep a CPU (False) or a GPU (True) busy."""
-_COPIED_ELEMENTS = {False: 1 << 12, True: 1 << 19}
+_COPIES = PerDevice(cpu=64, gpu=1024)
+"""How many copies of a large tensor keep a CPU or a GPU busy."""
+_COPIED_ELEMENTS = PerDevice(cpu=1 << 12, gpu=1 << 19)
 """A small tensor gets more copies, up to this many elements in all."""
 _SHORTEST_PIECE = 16
 
@@ -106,14 +107,10 @@ class _Privatiser(Rewriter):
         self.copy(op)
 
     def _piece_count(self, total: Poly) -> Poly:
-        builder, on_gpu = self.builder, self._context.target.is_gpu
-
-        def extreme(opcode: Opcode, left: Poly, right: Poly | int) -> Poly:
-            return Poly.of(builder.relate(opcode, left, right))
-
+        builder, target = self.builder, self._context.target
         size = sum((count_of(builder, buffer.shape) for buffer in self._updates), ONE)
-        most = extreme(Opcode.MAX, Poly.of(_COPIED_ELEMENTS[on_gpu]) // size, _COPIES[on_gpu])
-        return extreme(Opcode.MIN, extreme(Opcode.MAX, total // _SHORTEST_PIECE, 1), most)
+        most = greater(builder, Poly.of(_COPIED_ELEMENTS.on(target)) // size, _COPIES.on(target))
+        return lesser(builder, greater(builder, total // _SHORTEST_PIECE, 1), most)
 
     def _fold(self, op: AccumulateAt, grid: Index) -> None:
         """The total is one more term, which any loop further out may reduce in its turn."""

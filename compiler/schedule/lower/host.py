@@ -8,10 +8,12 @@ from klc.compiler.lane import Fetch, Global, Launch, Plan, Read, Release, Reserv
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.geometry import SCRATCH_ALIGNMENT, packed_strides
-from klc.compiler.schedule.launches import Host, run_launch
-from klc.compiler.schedule.scalars import ScalarLowering
-from klc.compiler.schedule.scratch import bytes_for
-from klc.compiler.schedule.storage import Storage, locate
+from klc.compiler.schedule.lower.cpu_launch import CpuLaunch
+from klc.compiler.schedule.lower.gpu_launch import GpuLaunch
+from klc.compiler.schedule.lower.launches import Host
+from klc.compiler.schedule.lower.scalars import ScalarLowering
+from klc.compiler.schedule.lower.scratch import bytes_for
+from klc.compiler.schedule.lower.storage import Storage, locate
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Allocate, Block, Forall, Load, Op
@@ -71,7 +73,8 @@ class _HostLowering(ScalarLowering):
     def visit(self, op: Op) -> None:
         match op:
             case Forall():
-                self.launches.append(run_launch(self.host, op, self._name, len(self.launches)))
+                lowering = (GpuLaunch if self.context.target.is_gpu else CpuLaunch)(self.host, op)
+                self.launches.append(lowering.run(self._name, len(self.launches)))
             case Allocate():
                 self._storage[op.buffer] = self._allocate(op.buffer)
             case Load():

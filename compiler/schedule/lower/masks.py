@@ -13,8 +13,8 @@ from functools import partial
 
 from klc.compiler.lane import Fail, Poll
 from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.scalars import ScalarLowering
-from klc.compiler.schedule.vectors import any_lane, lane_bits, pick, take
+from klc.compiler.schedule.lower.scalars import ScalarLowering
+from klc.compiler.schedule.lower.vectors import any_lane, lane_bits, pick, take
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder

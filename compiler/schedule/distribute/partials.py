@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from klc.compiler.schedule.chunks import count_of
+from klc.compiler.schedule.extents import count_of
 from klc.compiler.schedule.loops import reductions
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder

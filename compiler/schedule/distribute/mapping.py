@@ -11,6 +11,7 @@ from dataclasses import replace
 from klc.compiler.passes.cost import cost
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.distribute.serialise import in_order, serialise
 from klc.compiler.schedule.loops import (
     Touch,
     is_ordered,
@@ -20,7 +21,6 @@ from klc.compiler.schedule.loops import (
     touches,
     uses_planes,
 )
-from klc.compiler.schedule.serialise import in_order, serialise
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.errors import CompileError
 from klc.lang.ir.ops import Allocate, Block, Compute, For, Forall, Load, Store

@@ -1,0 +1,1 @@
+"""Who does what: rewrites tensor IR into grids of groups and loops of lanes."""

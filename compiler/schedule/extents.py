@@ -1,0 +1,35 @@
+"""Integer operations that polynomials lack. Each writes a value, and gives it as a polynomial."""
+
+from __future__ import annotations
+
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Index, Opcode
+from klc.lang.ir.poly import Poly, product
+
+
+def lesser(builder: Builder, left: Poly | int, right: Poly | int) -> Poly:
+    return Poly.of(builder.relate(Opcode.MIN, left, right))
+
+
+def greater(builder: Builder, left: Poly | int, right: Poly | int) -> Poly:
+    return Poly.of(builder.relate(Opcode.MAX, left, right))
+
+
+def low_part(builder: Builder, number: Poly, power_of_two: int) -> Poly:
+    """`number % power_of_two`, as a single atom of known range."""
+    return Poly.of(builder.relate(Opcode.AND, number, power_of_two - 1))
+
+
+def high_part(builder: Builder, number: Poly, power_of_two: int) -> Poly:
+    """`number // power_of_two`."""
+    return Poly.of(builder.relate(Opcode.SHR, number, power_of_two.bit_length() - 1))
+
+
+def clipped(builder: Builder, size: Poly | int, piece: Poly, whole: Poly) -> Poly:
+    """The length of piece number `piece`, when `whole` is cut into pieces of `size`."""
+    return lesser(builder, size, whole - piece * size)
+
+
+def count_of(builder: Builder, extents: Index) -> Poly:
+    """How many indices lie inside `extents`, of which any may be negative."""
+    return product(greater(builder, extent, 0) for extent in extents)

@@ -1,0 +1,1 @@
+"""How the iterations of one grid fall on threads, lanes and registers."""

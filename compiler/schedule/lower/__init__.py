@@ -1,0 +1,1 @@
+"""From grids with layouts to lane IR."""
