@@ -13,7 +13,7 @@ from rich.text import Text
 from klc.cli import array_files, pictures, tables
 from klc.cli.errors import UsageError
 from klc.cli.options import assignments, listed
-from klc.cli.terminal import show_table
+from klc.cli.terminal import line_width, show_table
 from klc.cli.values import ELEM_OF_DTYPE, Array
 from klc.cli.writing import Content
 from klc.lang.signature import Signature
@@ -58,29 +58,32 @@ def print_json(outputs: Mapping[str, Array]) -> None:
 
 
 def show_outputs(outputs: Mapping[str, Array], written: Mapping[str, Path]) -> None:
-    if outputs:
-        show_table(
-            (
-                name,
-                Text(type_of(array), "cyan"),
-                f"written to {written[name]}" if name in written else _corners(array),
-            )
-            for name, array in outputs.items()
+    if not outputs:
+        return
+    types = {name: _type_of(array) for name, array in outputs.items()}
+    room = line_width() - sum(max(map(len, column)) + 2 for column in (types, types.values()))
+    show_table(
+        (
+            name,
+            Text(types[name], "cyan"),
+            f"written to {written[name]}" if name in written else _corners(array, room),
         )
+        for name, array in outputs.items()
+    )
 
 
-def type_of(array: Array) -> str:
+def _type_of(array: Array) -> str:
     return f"{ELEM_OF_DTYPE[array.dtype]}{list(array.shape) or ''}"
 
 
-def _corners(array: Array) -> str:
+def _corners(array: Array, room: int) -> str:
     def spelled(number: Any) -> str:
         value = number.item()
         return f"{value:.6g}" if isinstance(value, float) else str(value).lower()
 
     def formatted(formatter: Callable[[Any], str]) -> str:
         return np.array2string(
-            array, max_line_width=72, threshold=MOST_SHOWN, formatter={"all": formatter}
+            array, max_line_width=room, threshold=MOST_SHOWN, formatter={"all": formatter}
         )
 
     if array.ndim < 2:

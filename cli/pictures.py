@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from klc.cli.errors import DataError
+from klc.cli.terminal import counted, warn
 from klc.lang.signature import Parameter
 
 CHANNELS = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
@@ -32,7 +33,7 @@ def read(path: Path, parameter: Parameter) -> NDArray[Any]:
 
 
 def write(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
-    """`u16` grey has 16 bits. Other integers must be 0 to 255; floats and `bool` 0 to 1."""
+    """`u16` grey has 16 bits. Other integers run from 0 to 255; floats and `bool` from 0 to 1."""
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNELS)):
@@ -41,16 +42,23 @@ def write(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
             f" {list(array.shape)}"
         )
     if array.dtype != np.uint16 or array.ndim == 3:
-        white = 255 if array.dtype.kind in "iu" else 1
-        values = array.astype(np.float64)
-        levels = np.rint(values * (255 / white))
-        if not (levels.min() >= 0 and levels.max() <= 255):
-            raise DataError(
-                f"a .png takes {array.dtype.name} from 0 to {white}, but `{name}` runs from"
-                f" {values.min():g} to {values.max():g}; scale it in the kernel, or use .npy"
-            )
-        array = levels.astype(np.uint8)
+        array = _levels(name, array)
     Image.fromarray(np.ascontiguousarray(array)).save(file, "PNG")
+
+
+def _levels(name: str, array: NDArray[Any]) -> NDArray[np.uint8]:
+    white = 255 if array.dtype.kind in "iu" else 1
+    values = array.astype(np.float64)
+    if np.isnan(values).any():
+        raise DataError(f"a .png cannot show the NaN in `{name}`; replace it, or use .npy")
+    # One step of slack on each side keeps the scaling finite, and what is outside, outside.
+    levels = np.rint(values.clip(-1, white + 1) * (255 / white))
+    if outside := np.count_nonzero((levels < 0) | (levels > 255)):
+        warn(
+            f"a .png takes {array.dtype.name} from 0 to {white}, but `{name}` runs from"
+            f" {values.min():g} to {values.max():g}; clipped {counted(outside, 'value')}"
+        )
+    return levels.clip(0, 255).astype(np.uint8)
 
 
 def _pixels(path: Path) -> NDArray[Any]:

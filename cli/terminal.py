@@ -35,6 +35,11 @@ def _harmless(part: str | Text) -> str | Text:
     return part if isinstance(part, Text) else "\n".join(map(printable, part.split("\n")))
 
 
+def line_width() -> int:
+    """Of standard output."""
+    return _console().width
+
+
 def show(*parts: str | Text) -> None:
     """One line on standard output."""
     _console().print(*map(_harmless, parts), soft_wrap=True)
@@ -65,6 +70,10 @@ def show_table(rows: Iterable[Iterable[str | Text]]) -> None:
 def tell(*parts: str | Text) -> None:
     """One line on standard error."""
     _console(stderr=True).print(*map(_harmless, parts), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    tell(Text("warning:", "bold yellow"), text)
 
 
 def tell_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:

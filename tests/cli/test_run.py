@@ -44,6 +44,10 @@ def test_the_table(klc):
     ]
 
 
+def test_a_pipe_gets_whole_rows(klc):
+    assert len(klc("run ops.kl same x=randn(2,40)").stdout.splitlines()) == 2
+
+
 def test_a_large_result_shows_its_corners(klc):
     assert klc("run ops.kl same x=arange(1000)").stdout == "y  i64[1000]  [0 1 2 ... 997 998 999]\n"
 
@@ -114,16 +118,26 @@ def test_other_programs_read_what_is_written(klc):
     ],
 )
 def test_pictures(klc, value, pixels):
-    klc(f"run ops.kl same x={value} --out y.png")
+    assert klc(f"run ops.kl same x={value} --out y.png").stderr == ""
     with Image.open("y.png") as picture:
         assert np.array(picture).tolist() == pixels
 
 
 @pytest.mark.parametrize(
+    ("value", "span"),
+    [("[[-1,51,256]]", "-1 to 256"), ("[[-inf,0.2,1e308]] T=f64", "-inf to 1e+308")],
+)
+def test_a_picture_is_clipped_with_a_warning(klc, value, span):
+    warning = klc(f"run ops.kl same x={value} --out y.png").stderr
+    assert warning.startswith("warning:") and f"from {span}; clipped 2 values" in warning
+    with Image.open("y.png") as picture:
+        assert np.array(picture).tolist() == [[0, 51, 255]]
+
+
+@pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("same x=[[0,256]] --out y=old.png", "runs from 0 to 256"),
-        ("same x=[[nan]] --out y=old.png", "from 0 to 1"),
+        ("same x=[[nan]] --out y=old.png", "cannot show the NaN"),
         ("same x=zeros(1,1,1) --out y=old.csv", "at most 2 axes"),
         ("both x=[1] --out y=old.csv --out total=old.png", "a .png is [H, W]"),
         ("both x=[1] --out y=old.csv --out total=none/t.npy", "none/t.npy: No such file"),
