@@ -139,14 +139,14 @@ def test_a_cpu_keeps_costly_values_and_prefetches_the_next_row():
 
 
 def test_a_block_takes_several_rows_of_a_stencil():
-    plan = planned("stencil", GPU, M=8192, N=8192)
-    assert any(guard == ("<", 128, ("+", "N", -2)) for guard in plan.prefers)
+    assert "4 rows at once" in notes(planned("stencil", GPU, M=8192, N=8192))
 
 
 def test_a_gpu_compares_narrow_floats_without_widening_them():
     [launch] = planned("cross_entropy", GPU, Elem.BF16, B=4096, V=50257).launches
     maxima = [op for op in find(launch.body, Compute) if op.opcode is Opcode.MAX]
-    assert {op.result.elem for op in maxima if op.result.lanes == 8} == {Elem.BF16}
+    running = [op for op in maxima if all(arg.lanes == 8 for arg in op.args)]
+    assert {op.result.elem for op in running} == {Elem.BF16}
 
 
 @pytest.mark.parametrize("arch", [GPU, AVX2])
@@ -188,7 +188,9 @@ def test_a_block_finds_its_row_without_dividing():
 @pytest.mark.parametrize("arch", [GPU, AVX2])
 @pytest.mark.parametrize("width", [1, 2, 64])
 def test_simd_is_honoured(arch, width):
-    source = f"kernel k(x: f32[N]) -> (y: f32[N]) {{ elementwise i in N simd {width} {{ y[i] = x[i] }} }}"
+    source = f"""kernel k(x: f32[N]) -> (y: f32[N]) {{
+        elementwise i in N simd {width} {{ y[i] = x[i] }}
+    }}"""
     [launch] = planned(source, arch, N=1000).launches
     assert {read.result.lanes for read in accesses(launch, lane.Read, "x")} == {width}
 

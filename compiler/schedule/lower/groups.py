@@ -78,6 +78,8 @@ def _describe(spread: Spread, threads: int) -> str:
     parts = [f"width {spread.width}"]
     if threads > 1:
         parts.append(f"{threads} threads")
+    if threads > spread.columns:
+        parts.append(f"{threads // spread.columns} rows at once")
     if spread.steps is not None and spread.steps > 1:
         parts.append(f"{spread.steps} steps, unrolled")
     flags = {"interleaved": spread.interleaved, "peeled to alignment": spread.peel}
