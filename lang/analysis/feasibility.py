@@ -26,7 +26,7 @@ def is_feasible(
                 return False
             continue
         common = math.gcd(*(factor for atoms, factor in equation.terms.items() if atoms))
-        if equation.terms.get((), 0) % common:
+        if equation.offset % common:
             return False
         equation //= common
         if digits := _digits(equation, known):

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from klc.lang.elements import Elem, int_range
 from klc.lang.ir.intervals import Interval, interval_of, interval_product
@@ -24,19 +25,34 @@ _CANDIDATES = 5
 """How many of an atom's oldest constraints a proof tries, and how many of its newest."""
 _RELATED_ATOMS = 24
 _CHOICE_DEPTH = 4
+"""How many `min`s and `max`es a proof looks through. Each doubles its cases."""
 _INTERVAL_DEPTH = 16
+
+
+class _Constraint(NamedTuple):
+    """`poly >= 0`, where `poly` is `scale * atom + rest` for the atom that it is filed under."""
+
+    poly: Poly
+    scale: Poly
+    rest: Poly
+
+    @staticmethod
+    def on(atom: Atom, poly: Poly) -> _Constraint:
+        return _Constraint(poly, *poly.split(atom))
 
 
 class Facts:
     """Constraints `poly >= 0`, each filed under its newest atom, and known divisors."""
 
     def __init__(self) -> None:
-        self._constraints: dict[Atom, list[Poly]] = {}
+        self._constraints: dict[Atom, list[_Constraint]] = {}
         self._divisors: dict[Atom, list[int]] = {}
-        self._undo: list[list[Poly] | list[int]] = []
-        self._intervals: dict[Atom, Interval] = {}
-        """Kept until the constraints change."""
+        self._undo: list[list[_Constraint] | list[int]] = []
         self._fuel = 0
+        # These are kept until the constraints change.
+        self._intervals: dict[Atom, Interval] = {}
+        self._usable: dict[Atom, list[_Constraint]] = {}
+        self._verdicts: dict[Poly, bool] = {}
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -47,17 +63,22 @@ class Facts:
         finally:
             while len(self._undo) > mark:
                 self._undo.pop().pop()
-                self._intervals.clear()
+                self._forget_conclusions()
+
+    def _forget_conclusions(self) -> None:
+        for conclusions in self._intervals, self._usable, self._verdicts:
+            conclusions.clear()
 
     # Learning
 
     def assume_nonnegative(self, poly: Poly) -> None:
         if poly.constant is None:
-            known = self._constraints.setdefault(_newest(poly), [])
-            if poly in known[:_CANDIDATES] or poly in known[-_CANDIDATES:]:
+            atom = _newest(poly)
+            if any(poly == each.poly for each in self._candidates(atom)):
                 return
-            known.append(poly)
-            self._intervals.clear()
+            known = self._constraints.setdefault(atom, [])
+            known.append(_Constraint.on(atom, poly))
+            self._forget_conclusions()
             self._undo.append(known)
             for factor in _positive_factors(poly):
                 self.assume_nonnegative(Poly.of(factor) - 1)
@@ -115,8 +136,10 @@ class Facts:
     # Asking
 
     def nonnegative(self, poly: Poly) -> bool:
-        self._fuel = _FUEL
-        return self._prove(poly)
+        if poly not in self._verdicts:
+            self._fuel = _FUEL
+            self._verdicts[poly] = self._prove(poly, _CHOICE_DEPTH)
+        return self._verdicts[poly]
 
     def at_most(self, low: Poly | int, high: Poly | int) -> bool:
         return self.nonnegative(Poly.of(high) - low)
@@ -158,8 +181,7 @@ class Facts:
     def upper_bounds(self, atom: Atom) -> Iterator[Poly]:
         """Polynomials over older atoms that `atom` does not exceed."""
         self._fuel = _FUEL
-        for constraint in self._constraints_on(atom):
-            scale, rest = constraint.split(atom)
+        for _, scale, rest in self._constraints_on(atom):
             if scale.constant is not None and scale.constant < 0:
                 yield rest // -scale.constant
 
@@ -169,7 +191,7 @@ class Facts:
         found: dict[Poly, None] = {}
         for atom in itertools.islice(atoms, _RELATED_ATOMS):
             self._fuel = _FUEL
-            for constraint in self._constraints_on(atom):
+            for constraint, _, _ in self._constraints_on(atom):
                 found[constraint] = None
                 atoms += [each for each in dict.fromkeys(constraint.atoms()) if each not in atoms]
         return tuple(found)
@@ -191,8 +213,7 @@ class Facts:
         else:
             low, high = self._quotient_interval(atom, depth)
         if depth:
-            for constraint in self._candidates(atom):
-                scale, rest = constraint.split(atom)
+            for _, scale, rest in self._candidates(atom):
                 if step := scale.constant:
                     room = self._interval(rest, depth - 1)[1] // abs(step)
                     low, high = (max(low, -room), high) if step > 0 else (low, min(high, room))
@@ -225,20 +246,34 @@ class Facts:
             return math.lcm(divisor, (common & -common) or 1)
         return divisor
 
-    def _candidates(self, atom: Atom) -> list[Poly]:
+    def _candidates(self, atom: Atom) -> list[_Constraint]:
         """The first constraints, which are a loop's own, and the newest."""
         known = self._constraints.get(atom, [])
         return (
             known if len(known) <= 2 * _CANDIDATES else known[:_CANDIDATES] + known[-_CANDIDATES:]
         )
 
-    def _constraints_on(self, atom: Atom) -> Iterator[Poly]:
-        """Polynomials that are at least 0, with `atom` as their newest."""
-        yield from reversed(self._candidates(atom))
+    def _constraints_on(self, atom: Atom) -> list[_Constraint]:
+        """Those with `atom` as their newest. Of two that differ by a constant, the tighter."""
+        if (usable := self._usable.get(atom)) is not None:
+            return usable
+        defining = [_Constraint.on(atom, poly) for poly in self._by_definition(atom)]
+        tightest: dict[Poly, _Constraint] = {}
+        for each in (*reversed(self._candidates(atom)), *defining):
+            other = tightest.setdefault(key := each.poly - each.poly.offset, each)
+            if each.poly.offset < other.poly.offset:
+                tightest[key] = each
+        usable = list(tightest.values())
+        if self._fuel > 0:
+            self._usable[atom] = usable
+        return usable
+
+    def _by_definition(self, atom: Atom) -> Iterator[Poly]:
+        """Polynomials that are at least 0 because of what `atom` is."""
         this = Poly.of(atom)
         if isinstance(atom, Quotient):
             operands = atom.numerator, atom.denominator
-            if all(map(self.cannot_wrap, operands)) and self._prove(atom.denominator - 1):
+            if all(map(self.cannot_wrap, operands)) and self._is_positive(atom.denominator):
                 remainder = atom.numerator - atom.denominator * this
                 yield remainder
                 yield atom.denominator - 1 - remainder
@@ -247,7 +282,7 @@ class Facts:
             yield from (c - this for c in _choices(atom, Opcode.MIN) if self.cannot_wrap(c))
             yield from (this - c for c in _choices(atom, Opcode.MAX) if self.cannot_wrap(c))
             for modulus in _choices(atom, Opcode.MOD)[1:]:
-                if self.cannot_wrap(modulus) and self._prove(modulus - 1):
+                if self.cannot_wrap(modulus) and self._is_positive(modulus):
                     yield this
                     yield modulus - 1 - this
             low, high = interval_of(atom)
@@ -256,32 +291,41 @@ class Facts:
         if high < _GREATEST:
             yield high - this
 
-    def _prove(self, goal: Poly) -> bool:
+    def _is_positive(self, poly: Poly, sign: int = 1) -> bool:
+        """Of `poly * sign`, within the proof that is under way."""
+        if (number := poly.constant) is not None:
+            return number * sign > 0
+        return self._prove(poly * sign - 1, _CHOICE_DEPTH)
+
+    def _prove(self, goal: Poly, depth: int) -> bool:
         """Eliminates the newest atom against each constraint that bounds it on the right side."""
-        if goal.constant is not None:
-            return goal.constant >= 0
+        if (number := goal.constant) is not None:
+            return number >= 0
         self._fuel -= 1
         if self._fuel < 0:
             return False
         atom = _newest(goal)
-        if goal in self._candidates(atom):
+        if any(goal == each.poly for each in self._candidates(atom)):
             return True
+        opcode = atom.definition.opcode if isinstance(atom, Value) and atom.definition else None
+        if opcode in (Opcode.MIN, Opcode.MAX) and (depth := depth - 1) < 0:
+            return self.interval(goal)[0] >= 0
         slope, _ = goal.split(atom)
-        for sign in 1, -1:
-            if not self._prove(slope * sign):
-                continue
-            for constraint in self._constraints_on(atom):
-                scale = constraint.split(atom)[0] * sign
-                # Among integers, `scale * goal > -scale` already gives `goal >= 0`.
-                if self._prove(scale - 1) and self._prove(
-                    scale * (goal + 1) - 1 - slope * sign * constraint
-                ):
-                    return True
-            break
-        choices = _choices(atom, Opcode.MIN) or _choices(atom, Opcode.MAX)
-        return bool(choices) and all(
-            self.cannot_wrap(choice) and self._prove(goal + slope * (choice - Poly.of(atom)))
-            for choice in choices
+        sign = next((each for each in (1, -1) if self._prove(slope * each, depth)), 0)
+        for constraint, scale, _ in self._constraints_on(atom) if sign else ():
+            # Among integers, `scale * goal > -scale` already gives `goal >= 0`.
+            if self._is_positive(scale, sign) and self._prove(
+                (scale * (goal + 1) - slope * constraint) * sign - 1, depth
+            ):
+                return True
+            if self._fuel < 0:
+                return False
+        # A `min` is one of its operands. From above, its constraints have said as much.
+        if opcode not in (Opcode.MIN, Opcode.MAX) or sign == (-1 if opcode is Opcode.MIN else 1):
+            return False
+        return all(
+            self.cannot_wrap(choice) and self._prove(goal + slope * (choice - Poly.of(atom)), depth)
+            for choice in _choices(atom, opcode)
         )
 
 
@@ -307,7 +351,7 @@ def _newest(poly: Poly) -> Atom:
 
 def _positive_factors(constraint: Poly) -> Monomial:
     """The dimensions that cannot be 0, if `constraint` says that their product is positive."""
-    if len(constraint.terms) == 2 and constraint.terms.get((), 0) < 0:
+    if len(constraint.terms) == 2 and constraint.offset < 0:
         atoms = max(constraint.terms, key=len)
         if len(atoms) > 1 and all(isinstance(atom, Dimension) for atom in atoms):
             return atoms

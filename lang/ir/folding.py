@@ -88,9 +88,9 @@ def _neutral(opcode: Opcode, left: Value, right: Value) -> Value | None:
 def _ordered(opcode: Opcode, left: Value, right: Value, facts: Facts) -> Value | None:
     """Comparisons and choices that the known ranges decide."""
     a, b = Poly.of(left), Poly.of(right)
-    if opcode is Opcode.IN_RANGE and facts.in_range(a, b) and _is_exact(b, facts):
+    if opcode is Opcode.IN_RANGE and facts.in_range(a, b) and is_exact(b, facts):
         return TRUE
-    if not (_is_exact(a, facts) and _is_exact(b, facts)):
+    if not (is_exact(a, facts) and is_exact(b, facts)):
         return None
     match opcode:
         case Opcode.MIN | Opcode.MAX:
@@ -110,7 +110,7 @@ def _ordered(opcode: Opcode, left: Value, right: Value, facts: Facts) -> Value |
     return None
 
 
-def _is_exact(poly: Poly, facts: Facts) -> bool:
+def is_exact(poly: Poly, facts: Facts) -> bool:
     """Whether the run computes `poly` without wrapping.
 
     A product of different dimensions is taken to count elements, and so to fit.
@@ -135,14 +135,16 @@ def polynomial(opcode: Opcode, args: tuple[Value, ...], facts: Facts) -> Poly | 
             poly = a - b
         case Opcode.MUL, [a, b]:
             poly = a * b
+        case Opcode.SHL, [a, b] if b.constant is not None and 0 <= b.constant < 63:
+            poly = a * (1 << b.constant)
         case Opcode.NEG, [a]:
             poly = -a
         case Opcode.FLOORDIV, [a, b] if b.constant is None or (
-            b.constant > 0 and (_is_exact(a, facts) or not a.divide(b)[0].terms)
+            b.constant > 0 and (is_exact(a, facts) or not a.divide(b)[0].terms)
         ):
             poly = a // b
         case Opcode.MOD, [a, b] if (
-            facts.at_most(1, b) and _is_exact(a, facts) and _is_exact(b, facts)
+            facts.at_most(1, b) and is_exact(a, facts) and is_exact(b, facts)
         ):
             poly = a % b
         case _:

@@ -64,6 +64,11 @@ class Poly:
         return None if any(self.terms) else self.terms.get((), 0)
 
     @property
+    def offset(self) -> int:
+        """Its constant term."""
+        return self.terms.get((), 0)
+
+    @property
     def atom(self) -> Atom | None:
         """The atom that it is, if it is no more than that."""
         match list(self.terms.items()):
@@ -151,9 +156,12 @@ class Poly:
         return self.substitute(lambda value: bindings.get(value, Poly.of(value)))
 
     def __add__(self, other: Poly | int) -> Poly:
+        return self._plus(other, 1)
+
+    def _plus(self, other: Poly | int, scale: int) -> Poly:
         terms = dict(self.terms)
-        for monomial, factor in Poly.of(other).terms.items():
-            terms[monomial] = terms.get(monomial, 0) + factor
+        for monomial, factor in [((), other)] if isinstance(other, int) else other.terms.items():
+            terms[monomial] = terms.get(monomial, 0) + factor * scale
         return Poly(terms)
 
     __radd__ = __add__
@@ -162,12 +170,14 @@ class Poly:
         return self * -1
 
     def __sub__(self, other: Poly | int) -> Poly:
-        return self + -other
+        return self._plus(other, -1)
 
     def __rsub__(self, other: int) -> Poly:
         return -self + other
 
     def __mul__(self, other: Poly | int) -> Poly:
+        if other == 1:
+            return self
         if isinstance(other, int):
             return Poly({monomial: factor * other for monomial, factor in self.terms.items()})
         terms: dict[Monomial, int] = {}
