@@ -26,9 +26,8 @@ class _Loader:
         if vars(module).setdefault("__loaded__", False):
             assert module.__spec__ is not None
             fresh = vars(self.create_module(module.__spec__))
-            vars(module).update(
-                {name: fresh[name] for name in (*fresh["__all__"], "__all__", "__unit__")}
-            )
+            renewed = (*fresh["__all__"], "__all__", "__doc__", "__unit__")
+            vars(module).update({name: fresh[name] for name in renewed})
         vars(module)["__loaded__"] = True
 
 

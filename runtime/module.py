@@ -14,9 +14,10 @@ class Module(ModuleType):
     """The kernels of one file, by name."""
 
     def __init__(self, name: str, unit: Unit) -> None:
-        super().__init__(name)
-        vars(self).update({kernel: Kernel(unit, kernel) for kernel in unit.signatures})
-        vars(self).update(__all__=list(unit.signatures), __unit__=unit)
+        kernels = {kernel: Kernel(unit, kernel) for kernel in unit.signatures}
+        entries = [f"The KL kernels of {name}.", *(each.__doc__ or "" for each in kernels.values())]
+        super().__init__(name, "\n\n".join(entries))
+        vars(self).update(kernels, __all__=list(kernels), __unit__=unit)
 
     def __getattr__(self, name: str) -> Kernel:
         kernels = listed(vars(self)["__all__"]) or "none"

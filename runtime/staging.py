@@ -15,7 +15,7 @@ import numpy as np
 from klc.compiler.variant import ADDRESS_MODULUS
 from klc.lang.errors import DeviceError
 from klc.runtime import cuda, failures
-from klc.runtime.arrays.numpy import aligned_empty
+from klc.runtime.arrays.numpy import AlignedEmpty
 from klc.runtime.arrays.view import View
 from klc.runtime.binding import Call
 
@@ -72,7 +72,7 @@ def _same_views(call: Call) -> list[list[str]]:
 @contextmanager
 def _packed(view: View, is_read: bool, is_written: bool) -> Iterator[View]:
     original = view.as_bits()
-    copy = aligned_empty(view.shape, original.dtype, view.size)
+    copy = AlignedEmpty(view.shape, original.dtype)()
     if is_read:
         copy[...] = original
     yield View.packed(copy.ctypes.data, view.elem, view.shape, copy)

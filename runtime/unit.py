@@ -29,12 +29,12 @@ if TYPE_CHECKING:
 Folders = Iterable[str | os.PathLike[str]]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Unit:
     bundle: Bundle
     signatures: Mapping[str, Signature]
     tests: Mapping[str, Signature]
-    prebuilt: Mapping[str, Sequence[Variant]] = field(default_factory=dict, repr=False)
+    prebuilt: Mapping[str, Sequence[Variant]] = field(default_factory=dict)
     """Variants from a `.klm`, under `klc.runtime.variants.request_key`."""
 
     @cached_property

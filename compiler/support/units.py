@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from klc.compiler.llvm import toolchain
-from klc.compiler.support import Unit, cpu, cuda, describe, entry, pool
+from klc.compiler.support import Unit, allocate, cpu, cuda, describe, entry, pool
 from klc.compiler.support.words import Module, Symbol
 from klc.compiler.targets import TARGETS
 
 PUBLIC: dict[Unit, tuple[Symbol, ...]] = {
     "cpu": (cpu.run_on_cpu, cpu.on_interrupt, cpu.INTERRUPT, pool.POOL, pool.forget_helpers),
     "cuda": (cuda.run_on_gpu, cuda.prepare_gpu),
-    "entry": (entry.fast_entry, describe.describe_for_python, describe.INTERPRETER),
+    "entry": (
+        entry.fast_entry,
+        allocate.aligned_array,
+        describe.describe_for_python,
+        describe.INTERPRETER,
+    ),
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -41,5 +42,13 @@ def _empty(elem: Elem, shape: Shape, gpu: int | None) -> Any:
 
 def _empty_on_stream(elem: Elem, shape: Shape, place: Place) -> Any:
     """CuPy reuses memory in the order of the stream that it was taken on."""
-    with cupy.cuda.Device(place.gpu), cupy.cuda.ExternalStream(place.stream, place.gpu):
+    with cupy.cuda.Device(place.gpu), _stream_at(place):
         return _empty(elem, shape, place.gpu)
+
+
+def _stream_at(place: Place) -> Any:
+    # CuPy 14 brings `from_external`, and deprecates the older way.
+    if not hasattr(cupy.cuda.Stream, "from_external"):
+        return cupy.cuda.ExternalStream(place.stream, place.gpu)
+    handle = SimpleNamespace(__cuda_stream__=lambda: (0, place.stream))
+    return cupy.cuda.Stream.from_external(handle)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Callable
 from functools import cache, partial
@@ -28,7 +27,7 @@ class NumPy(Framework):
         return View(address, elem, array.shape, array.strides, not read_only, array)
 
     def allocator(self, elem: Elem, shape: Shape, place: Place) -> Callable[[], Any]:
-        return partial(aligned_empty, shape, elem.dtype, math.prod(shape) * elem.size)
+        return AlignedEmpty(shape, elem.dtype)
 
 
 NUMPY = NumPy()
@@ -43,12 +42,20 @@ def elem_of(dtype: np.dtype[Any]) -> Elem:
     return elem_named(dtype.name)
 
 
-def aligned_empty(shape: Shape, dtype: np.dtype[Any], size: int) -> NDArray[Any]:
-    """An array of `size` bytes on a cache line. NumPy advises huge pages for a large one."""
-    memory = np.empty(size + ADDRESS_MODULUS, np.uint8)
-    # Several times quicker than `memory.ctypes.data`, which would be most of a small call.
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
-    return np.ndarray(shape, dtype, memory, -address % ADDRESS_MODULUS)
+class AlignedEmpty:
+    """Makes arrays that start on a cache line. NumPy advises huge pages for a large one.
+
+    It works in two steps, which the fast entry takes without Python.
+    """
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+        size = math.prod(shape) * dtype.itemsize + ADDRESS_MODULUS
+        self.padded = partial(np.empty, size, np.dtype(np.uint8))
+        self.view = partial(np.ndarray, shape, dtype)
+
+    def __call__(self) -> NDArray[Any]:
+        memory = self.padded()
+        return self.view(memory, -memory.ctypes.data % ADDRESS_MODULUS)
 
 
 def number_from(value: object) -> Number | None:
@@ -93,7 +100,7 @@ def literal_numbers(literal: object) -> tuple[Shape, list[Number]]:
 
 
 def array_of(shape: Shape, numbers: list[Number], elem: Elem) -> NDArray[Any]:
-    array = aligned_empty(shape, elem.dtype, len(numbers) * elem.size)
+    array = AlignedEmpty(shape, elem.dtype)()
     array.reshape(-1)[:] = np.array([fitted(number, elem) for number in numbers], elem.dtype)
     return array
 

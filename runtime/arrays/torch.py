@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from klc.lang.elements import Elem, plain
-from klc.runtime.arrays.numpy import aligned_empty
+from klc.runtime.arrays.numpy import AlignedEmpty
 from klc.runtime.arrays.view import DTYPE_NAMES, Framework, Place, Shape, View, elem_named
 from klc.runtime.errors import Misfit
 
@@ -90,7 +90,7 @@ def _address_of(tensor: Any) -> int:
 
 
 def _on_huge_pages(shape: Shape, dtype: Any, size: int) -> Any:
-    storage = torch.from_numpy(aligned_empty((size,), np.dtype(np.uint8), size)).untyped_storage()
+    storage = torch.from_numpy(AlignedEmpty((size,), np.dtype(np.uint8))()).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from klc.compiler.support.records import MAX_LEAVES, Kind, Record
 from klc.lang.elements import FLOAT_FORMATS, Elem, Number, int_range
 from klc.lang.formula import names_in
+from klc.runtime.arrays.numpy import AlignedEmpty
 from klc.runtime.native.executable import Executable, Failure, slot_bits
 from klc.runtime.native.interpreter import KINDS, can_read, native_function, table
 from klc.runtime.native.readers import cupy_stream
@@ -194,6 +195,12 @@ def _scalar_patch(slot: int, leaf: int, elem: Elem) -> _Patch:
     return _Patch(slot, leaf, elem.size, form.precision, form.min_exponent)
 
 
+def _quickened(allocate: Callable[[], object]) -> Callable[[], object]:
+    if isinstance(allocate, AlignedEmpty):
+        return native_function("aligned_array", (allocate.padded, allocate.view))
+    return allocate
+
+
 def _record(leaves: _Leaves, call: Replay) -> tuple[bytes, object]:
     executable, variant = call.executable, call.executable.variant
     guarded = set().union(*map(names_in, variant.needs + variant.prefers))
@@ -216,7 +223,7 @@ def _record(leaves: _Leaves, call: Replay) -> tuple[bytes, object]:
         for tensor in call.tensors.values()
         if tensor.written and not isinstance(tensor.place, Fresh)
     }
-    allocators = [result.allocate for result in leaves.fresh]
+    allocators = [_quickened(result.allocate) for result in leaves.fresh]
     columns = {
         "key": leaves.key,
         "slots": executable.pack(call.slots),

@@ -4,6 +4,7 @@ import array
 import inspect
 import pickle
 import re
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -53,6 +54,12 @@ def test_a_scalar_result_is_a_0d_array_and_can_be_passed_on(ops, device):
 
 def test_results_are_aligned_to_a_cache_line(ops):
     assert all(ops.plus_one(f32(n)).ctypes.data % 64 == 0 for n in range(20, 30))
+    x = f32(5)
+    repeated = [ops.plus_one(x) for _ in range(20)]
+    assert len({y.ctypes.data for y in repeated}) == 20
+    assert all(y.ctypes.data % 64 == 0 and (y == x + 1).all() for y in repeated)
+    memory = weakref.ref(repeated.pop().base)
+    assert memory() is None
 
 
 def test_a_dimension_is_solved_from_an_expression(ops):
@@ -186,6 +193,7 @@ def test_a_kernel_describes_itself(ops):
     assert inspect.signature(ops.scale).parameters["by"].default == 2
     assert "Adds one to every element." in inspect.getdoc(ops.plus_one)
     assert "kernel add(a: f32[*S], b: f32[*S])" in repr(ops.add)
+    assert ops.plus_one.__doc__ in ops.__doc__
 
 
 def test_any_name_can_be_a_kernel_or_a_parameter():

@@ -133,6 +133,7 @@ def test_an_operator_compiles_into_one_graph(ops, torch):
     assert torch.equal(compiled(x), (x * 2 + 1) * 3)
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_cupy(ops, cupy):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         x = cupy.arange(1 << 22, dtype=cupy.float32)[::-2]
