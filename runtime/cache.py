@@ -20,7 +20,7 @@ from klc.lang.folders import cache_folder
 from klc.runtime.files import replacing
 
 _CODE_FOLDERS = ("compiler", "grammar", "lang", "runtime", "stdlib")
-_CODE_SUFFIXES = (".py", ".kl", ".json", ".lark", ".ll")
+_CODE_SUFFIXES = (".py", ".kl", ".json", ".lark")
 _ENTRY_FOLDERS = "entries/" + "[0-9a-f]" * 32
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from klc.compiler.targets import TARGETS
 from klc.lang.errors import DeviceError
 from klc.runtime import cuda
 from klc.runtime.arguments import Device
@@ -12,15 +11,8 @@ SIMULATED_ARCH = "sm_90"
 OLDEST_GPU_ARCH = "sm_80"
 
 
-def arch_for(target: Device, arch: str | None = None) -> str:
-    """Checks `arch` against `target`. None and `native` mean what this machine has."""
-    if arch not in (None, "native"):
-        fitting = [name for name, known in TARGETS.items() if known.is_gpu == (target != "cpu")]
-        if arch not in fitting:
-            raise DeviceError(
-                f"{arch!r} is not an architecture for {target}; choose from {', '.join(fitting)}"
-            )
-        return arch
+def arch_for(target: Device) -> str:
+    """What this machine has. With no GPU, `cuda` means code that runs on any."""
     if target != "cuda":
         return host_arch() if target == "cpu" else SIMULATED_ARCH
     try:

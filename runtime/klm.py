@@ -143,7 +143,7 @@ class _Reader:
         }
         for unit, family, member in code["services"]:
             if family == TARGETS[host_arch()].family:
-                offer(unit, support.fingerprint(), self._read(member))
+                offer(unit, self._read(member))
         return Unit(bundle, dict(signatures), dict(tests), prebuilt)
 
     def _read(self, member: str, limit: int = MAX_MODULE_BYTES) -> bytes:

@@ -62,7 +62,7 @@ def export(
 
     modules: list[str] = []
     variants = [(each, _variants(program, each, target, host, modules)) for each in chosen]
-    text = glue(prefix, variants, host.family, target.is_gpu)
+    text = glue(prefix, variants, host, target.is_gpu)
     code = toolchain.object_code(host, text, *modules)
     return Export(_link(linker, code) if linker else code, header(prefix, chosen, target))
 

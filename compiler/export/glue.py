@@ -18,9 +18,10 @@ from klc.compiler.support.words import (
     Routine,
     Symbol,
     Word,
-    build_body,
+    define_function,
     give,
 )
+from klc.compiler.targets import Target
 from klc.lang.elements import Elem
 
 
@@ -31,15 +32,13 @@ class _Public(Symbol):
     types: tuple[str, ...]
     build: Callable[..., Operand | None]
 
-    def define(self, module: Module, linkage: str) -> str:
+    def define(self, module: Module, linkage: str) -> None:
         names = [f"%p{index}" for index in range(len(self.types))]
         listed = "".join(f", {kind} {name}" for kind, name in zip(self.types, names, strict=True))
-
-        body = build_body(module, lambda: self.build(Word("%status"), *names))
         checked, words = f'@"kl.checked.{self.name}"', ctypes.sizeof(CStatus) // 4
-        return f"""
-define internal i64 {checked}(i64 %status{listed}) nounwind {body}
-
+        header = f"internal i64 {checked}(i64 %status{listed}) nounwind"
+        define_function(module, header, lambda: self.build(Word("%status"), *names))
+        module.add(f"""
 define void @"{self.name}"(ptr sret([{words} x i32]) %out{listed}) nounwind {{
   store i64 0, ptr %out, align 4  ; the code, and an empty message
   %status = ptrtoint ptr %out to i64
@@ -47,17 +46,17 @@ define void @"{self.name}"(ptr sret([{words} x i32]) %out{listed}) nounwind {{
   %code = trunc i64 %wide to i32
   store i32 %code, ptr %out
   ret void
-}}"""
+}}""")
 
 
 def glue(
-    prefix: str, variants: Sequence[tuple[Function, Sequence[Compiled]]], family: str, on_gpu: bool
+    prefix: str, variants: Sequence[tuple[Function, Sequence[Compiled]]], host: Target, on_gpu: bool
 ) -> str:
     sites = {s.key: s for _, each in variants for one in each for s in one.variant.sites}
     explain = Routine("kl.explain", 2, partial(say_failure, sites=sites.values()))
     publics = [_kernel(function, compiled, explain, on_gpu) for function, compiled in variants]
     publics.append(_control(prefix, explain, on_gpu))
-    module = Module(family)
+    module = Module(host)
     module.publish(*publics)
     return str(module)
 

@@ -9,9 +9,6 @@ They come in *units*, compiled apart so that a process pays only for those it us
 
 from __future__ import annotations
 
-import hashlib
-from functools import cache
-from pathlib import Path
 from typing import Literal
 
 Unit = Literal["cpu", "cuda", "entry"]
@@ -22,11 +19,3 @@ def compile_unit(unit: Unit, arch: str) -> bytes:
     from klc.compiler.support.units import build
 
     return build(unit, arch)
-
-
-@cache
-def fingerprint() -> str:
-    """Changes whenever units that were compiled earlier might not fit this klc."""
-    folder = Path(__file__).parent
-    paths = [*sorted(folder.glob("*.py")), folder.parent / "abi.py"]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:32]

@@ -38,7 +38,7 @@ def length(sequence: Word) -> Word:
 
 
 def float_bits(number: Word) -> Word:
-    current_module().add("PyFloat_AsDouble", "declare double @PyFloat_AsDouble(i64)")
+    current_module().add("declare double @PyFloat_AsDouble(i64)")
     value = instruction("call double @PyFloat_AsDouble(i64 {})", number)
     return Word(instruction("bitcast double {} to i64", value))
 

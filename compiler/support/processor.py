@@ -24,7 +24,7 @@ X86_STATUS_FLAGS = 0x3F
 
 
 def _is_x86() -> bool:
-    return current_module().family == "x86_64"
+    return current_module().target.family == "x86_64"
 
 
 def pause() -> None:
@@ -54,7 +54,7 @@ def _set_float_mode(mode: Operand) -> None:
 @contextmanager
 def ieee_arithmetic() -> Iterator[None]:
     """Sets the default mode and restores the caller's. Writing it is slow, and seldom needed."""
-    wanted, found = IEEE_MODES[current_module().family], _float_mode()
+    wanted, found = IEEE_MODES[current_module().target.family], _float_mode()
     with when(found != wanted):
         _set_float_mode(wanted)
     yield

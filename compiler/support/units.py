@@ -22,7 +22,7 @@ PUBLIC: dict[Unit, tuple[Symbol, ...]] = {
 def build(unit: Unit, arch: str) -> bytes:
     family = TARGETS[arch].family
     baseline = next(target for target in TARGETS.values() if target.family == family)
-    module = Module(family)
+    module = Module(baseline)
     module.publish(*PUBLIC[unit])
     # Optimising would treble the time to compile, for a few nanoseconds a call.
     return toolchain.object_code(baseline, str(module), optimise=False)

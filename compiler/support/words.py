@@ -1,4 +1,4 @@
-"""A small structured builder of LLVM IR in which every value is one 64-bit word.
+"""A small language over `klc.compiler.llvm.writer` in which every value is one 64-bit word.
 
 The wheel holds no C, so native services are written as Python functions that *emit* code:
 
@@ -16,23 +16,27 @@ Addresses are words too, and the C calling conventions of our hosts pass both al
 from __future__ import annotations
 
 import ctypes
-import hashlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from klc.compiler.llvm import writer
+from klc.compiler.llvm.writer import I1, Code, Reg, Type
+from klc.compiler.targets import Target
+
 Operand: TypeAlias = "Word | int"
 
+_UNTRACKED = Type("unknown")
+"""Templates spell their own types, so the writer need not know them."""
 
-class Module:
-    """Gathers the text of each symbol the first time that it is mentioned."""
 
-    def __init__(self, family: str) -> None:
-        self.family = family
-        self._definitions: dict[str, str] = {}
+class Module(writer.Module):
+    """Defines each symbol the first time that it is mentioned."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
         self._mentioned: set[str] = set()
         self._public: set[str] = set()
 
@@ -45,41 +49,18 @@ class Module:
     def mention(self, symbol: Symbol) -> str:
         if symbol.name not in self._mentioned:
             self._mentioned.add(symbol.name)
-            linkage = "dso_local" if symbol.name in self._public else "internal"
-            self.add(symbol.name, symbol.define(self, linkage))
+            symbol.define(self, "dso_local" if symbol.name in self._public else "internal")
         return f'@"{symbol.name}"'
 
-    def add(self, name: str, definition: str) -> None:
-        self._definitions[name] = definition
 
-    def __str__(self) -> str:
-        return "\n".join(self._definitions.values())
-
-
-class Body:
-    """The instructions of the function being built. It ends by returning 0, if it gets there."""
-
-    def __init__(self, module: Module) -> None:
-        self.module = module
-        self.allocations: list[str] = []
-        self.lines: list[str] = []
-        self._numbers = itertools.count()
-
-    def fresh(self) -> str:
-        return f"%n{next(self._numbers)}"
-
-    def place(self, label: str) -> None:
-        self.lines.append(f"{label[1:]}:")
-
-    def __str__(self) -> str:
-        return "\n".join(["{", *self.allocations, *self.lines, "ret i64 0", "}"])
-
-
-_body: ContextVar[Body] = ContextVar("body")
+_code: ContextVar[Code] = ContextVar("code")
+"""The function being built."""
 
 
 def current_module() -> Module:
-    return _body.get().module
+    module = _code.get().module
+    assert isinstance(module, Module)
+    return module
 
 
 def _text(operand: Operand | str) -> str:
@@ -90,15 +71,12 @@ def _text(operand: Operand | str) -> str:
 
 def statement(template: str, *operands: Operand | str) -> None:
     """Emits one line of raw IR."""
-    line = template.format(*map(_text, operands))
-    _body.get().lines.append(line)
+    _code.get().do(template.format(*map(_text, operands)))
 
 
 def instruction(template: str, *operands: Operand | str) -> str:
     """Emits one raw instruction of any type, and gives the name of its result."""
-    name = _body.get().fresh()
-    statement(f"{name} = {template}", *operands)
-    return name
+    return _code.get().let(_UNTRACKED, template.format(*map(_text, operands))).text
 
 
 def pointer(address: Operand) -> str:
@@ -172,12 +150,12 @@ def flag(bit: str) -> Word:
     return Word(instruction("zext i1 {} to i64", bit))
 
 
-def _bit(condition: Operand) -> str:
-    return instruction("icmp ne i64 {}, 0", condition)
+def _bit(condition: Operand) -> Reg:
+    return Reg(I1, instruction("icmp ne i64 {}, 0", condition))
 
 
 def choose(condition: Operand, if_true: Operand, if_false: Operand) -> Word:
-    return Word(instruction("select i1 {}, i64 {}, i64 {}", _bit(condition), if_true, if_false))
+    return Word(instruction("select {}, i64 {}, i64 {}", str(_bit(condition)), if_true, if_false))
 
 
 def least(left: Word, right: Operand) -> Word:
@@ -190,14 +168,8 @@ def greatest(left: Word, right: Operand) -> Word:
 
 def intrinsic(name: str, result: str, *arguments: tuple[str, Operand | str]) -> str:
     """Calls `llvm.NAME` on (type, value) pairs."""
-    types = ", ".join(kind for kind, _ in arguments)
-    current_module().add(f"llvm.{name}", f"declare {result} @llvm.{name}({types})")
-    listed = ", ".join(f"{kind} {_text(value)}" for kind, value in arguments)
-    call = f"call {result} @llvm.{name}({listed})"
-    if result == "void":
-        statement("{}", call)
-        return ""
-    return instruction("{}", call)
+    operands = [Reg(Type(kind), _text(value)) for kind, value in arguments]
+    return _code.get().intrinsic(name, Type(result), *operands).text
 
 
 # Memory
@@ -226,10 +198,7 @@ def atomic(operation: str, address: Operand, value: Operand) -> Word:
 
 
 def _allocate(words: int) -> str:
-    body = _body.get()
-    name = body.fresh()
-    body.allocations.append(f"{name} = alloca [{words} x i64], align 16")
-    return name
+    return _code.get().allocate(f"[{words} x i64]", align=16).text
 
 
 def stack(words: Operand) -> Word:
@@ -288,36 +257,15 @@ def local(layout: type[ctypes.Structure], **fields: Operand) -> View:
 # Control
 
 
-def _branch(condition: Operand, if_true: str | None = None, if_false: str | None = None) -> None:
-    """Goes on with the next instruction on the side that has no label."""
-    body = _body.get()
-    onward = body.fresh()
-    statement(
-        "br i1 {}, label {}, label {}", _bit(condition), if_true or onward, if_false or onward
-    )
-    body.place(onward)
-
-
-@contextmanager
-def when(condition: Operand) -> Iterator[None]:
-    body = _body.get()
-    after = body.fresh()
-    _branch(condition, if_false=after)
-    yield
-    statement("br label {}", after)
-    body.place(after)
+def when(condition: Operand) -> AbstractContextManager[None]:
+    return _code.get().when(_bit(condition))
 
 
 @contextmanager
 def loop() -> Iterator[Callable[[Operand], None]]:
     """Repeats for ever. Yields `leave_if(condition)`."""
-    body = _body.get()
-    top, after = body.fresh(), body.fresh()
-    statement("br label {}", top)
-    body.place(top)
-    yield lambda condition: _branch(condition, if_true=after)
-    statement("br label {}", top)
-    body.place(after)
+    with _code.get().loop() as only_while:
+        yield lambda condition: only_while(_bit(word(condition) == 0))
 
 
 @contextmanager
@@ -332,8 +280,9 @@ def each(stop: Operand, start: Operand = 0) -> Iterator[Word]:
 
 def give(value: Operand = 0) -> None:
     """Returns from the function."""
+    code = _code.get()
     statement("ret i64 {}", value)
-    _body.get().place(_body.get().fresh())
+    code.start(code.label())
 
 
 def give_if(condition: Operand, value: Operand = 0) -> None:
@@ -348,7 +297,7 @@ def give_if(condition: Operand, value: Operand = 0) -> None:
 class Symbol:
     name: str
 
-    def define(self, module: Module, linkage: str) -> str:
+    def define(self, module: Module, linkage: str) -> None:
         raise NotImplementedError
 
     @property
@@ -356,15 +305,16 @@ class Symbol:
         return Word(f"ptrtoint (ptr {current_module().mention(self)} to i64)")
 
 
-def build_body(module: Module, build: Callable[[], Operand | None]) -> str:
-    body = Body(module)
-    outer = _body.set(body)
+def define_function(module: Module, header: str, build: Callable[[], Operand | None]) -> None:
+    """The function returns what `build` gives, or else 0."""
+    code = Code(module)
+    outer = _code.set(code)
     try:
-        if (result := build()) is not None:
-            give(result)
+        result = build()
+        statement("ret i64 {}", 0 if result is None else result)
     finally:
-        _body.reset(outer)
-    return str(body)
+        _code.reset(outer)
+    code.define(header)
 
 
 @dataclass(frozen=True)
@@ -372,11 +322,11 @@ class Routine(Symbol):
     arity: int
     build: Callable[..., Operand | None]
 
-    def define(self, module: Module, linkage: str) -> str:
+    def define(self, module: Module, linkage: str) -> None:
         parameters = [f"%p{index}" for index in range(self.arity)]
-        body = build_body(module, lambda: self.build(*map(Word, parameters)))
         listed = ", ".join(f"i64 {name}" for name in parameters)
-        return f'define {linkage} i64 @"{self.name}"({listed}) nounwind {body}'
+        header = f'{linkage} i64 @"{self.name}"({listed}) nounwind'
+        define_function(module, header, lambda: self.build(*map(Word, parameters)))
 
     def __call__(self, *arguments: Operand) -> Word:
         assert len(arguments) == self.arity, self.name
@@ -400,9 +350,9 @@ class External(Symbol):
     def _parameters(self) -> str:
         return ", ".join(["i64"] * self.arity + ["..."] * self.variadic)
 
-    def define(self, module: Module, linkage: str) -> str:
+    def define(self, module: Module, linkage: str) -> None:
         visibility = "hidden" if self.hidden else "default"
-        return f'declare {visibility} i64 @"{self.name}"({self._parameters()}) nobuiltin'
+        module.add(f'declare {visibility} i64 @"{self.name}"({self._parameters()}) nobuiltin')
 
     def __call__(self, *arguments: Operand) -> Word:
         assert self.variadic or len(arguments) == self.arity, self.name
@@ -415,9 +365,9 @@ class Global(Symbol):
 
     layout: type[ctypes.Structure]
 
-    def define(self, module: Module, linkage: str) -> str:
+    def define(self, module: Module, linkage: str) -> None:
         size = ctypes.sizeof(self.layout)
-        return f'@"{self.name}" = {linkage} global [{size} x i8] zeroinitializer, align 128'
+        module.add(f'@"{self.name}" = {linkage} global [{size} x i8] zeroinitializer, align 128')
 
     def __call__(self) -> View:
         return View(self.layout, self.address)
@@ -425,8 +375,5 @@ class Global(Symbol):
 
 def string(text: str) -> Word:
     """The address of a constant C string."""
-    data = text.encode(errors="backslashreplace") + b"\0"
-    name = "kl.text." + hashlib.sha256(data).hexdigest()[:16]
-    escaped = "".join(f"\\{byte:02X}" for byte in data)
-    current_module().add(name, f'@{name} = private constant [{len(data)} x i8] c"{escaped}"')
-    return Word(f"ptrtoint (ptr @{name} to i64)")
+    address = current_module().data(text.encode(errors="backslashreplace") + b"\0")
+    return Word(f"ptrtoint ({address} to i64)")

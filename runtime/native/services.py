@@ -18,10 +18,9 @@ _offered: dict[support.Unit, bytes] = {}
 _images: dict[support.Unit, Image] = {}
 
 
-def offer(unit: support.Unit, fingerprint: str, object_code: bytes) -> None:
-    """Saves compiling a unit, if this code for our family of CPUs is up to date."""
-    if fingerprint == support.fingerprint():
-        _offered[unit] = object_code
+def offer(unit: support.Unit, object_code: bytes) -> None:
+    """Saves compiling a unit. The code must be this klc's, and for our family of CPUs."""
+    _offered[unit] = object_code
 
 
 def symbol(unit: support.Unit, name: str) -> int:

@@ -22,7 +22,7 @@ from klc.runtime.native import services
 def variant_of():
     def build(entry, *slots):
         target = TARGETS[host_arch()]
-        module = Module(target.family)
+        module = Module(target)
         module.publish(Routine(ENTRY, 2, entry))
         code = toolchain.object_code(target, str(module), optimise=False)
         launches = (LaunchInfo("first", "first", 128),)
