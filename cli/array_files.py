@@ -16,8 +16,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from klc.cli.errors import DataError
-from klc.cli.options import listed
 from klc.lang.elements import Elem
+from klc.lang.phrases import listed
 
 MOST_KEYS_SHOWN = 20
 EIGHT_BIT_FLOATS = {"F8_E4M3": Elem.F8E4M3, "F8_E5M2": Elem.F8E5M2}
@@ -73,7 +73,7 @@ def _chosen(path: Path, key: str | None, keys: Sequence[str]) -> str:
         return key
     if key is None and len(keys) == 1:
         return keys[0]
-    held = listed(keys[:MOST_KEYS_SHOWN]) + (", ..." if len(keys) > MOST_KEYS_SHOWN else "")
+    held = listed(keys if len(keys) <= MOST_KEYS_SHOWN else [*keys[:MOST_KEYS_SHOWN], "..."])
     fault = f"choose an array, as {path}:KEY" if key is None else f"{path} has no array `{key}`"
     raise DataError(f"{fault}; the keys are: {held}")
 

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from klc.cli.errors import DataError, UsageError
-from klc.cli.options import assignments, generics_from, kernel_named, listed
+from klc.cli.options import assignments, generics_from, kernel_named
 from klc.cli.values import Value, parse_value
 from klc.lang.elements import Elem, Number
+from klc.lang.phrases import listed
 from klc.lang.signature import Parameter, Signature
 from klc.runtime.errors import Misfit, argument_error
 from klc.runtime.generics import choose_types, concrete
@@ -94,5 +95,5 @@ def _usual_kernel(unit: Unit, file: Path) -> str:
     if not unit.signatures:
         raise DataError(f"{file} has no kernel")
     if len(unit.signatures) > 1:
-        raise UsageError(f"name a kernel after {file}: {listed(unit.signatures)}")
+        raise UsageError(f"name a kernel after {file}: {listed(unit.signatures, 'or')}")
     return next(iter(unit.signatures))

@@ -11,10 +11,11 @@ import typer
 
 from klc.cli.errors import DataError, UsageError
 from klc.cli.options import Includes, Paths, source_files, source_of
-from klc.cli.terminal import FAULT, counted, show, show_markdown, tell, tell_diagnostics, tell_error
+from klc.cli.terminal import FAULT, show, show_markdown, tell, tell_diagnostics, tell_error
 from klc.cli.writing import write_together
 from klc.lang.diagnostics import Diagnostic
 from klc.lang.errors import CompileError
+from klc.lang.phrases import counted
 
 JSON_FIELDS = ("severity", "code", "message", "file", "line", "column")
 

@@ -10,8 +10,9 @@ from typing import Annotated
 import typer
 
 import klc
-from klc.cli.terminal import counted, show, show_table
+from klc.cli.terminal import show, show_table
 from klc.lang.errors import DeviceError
+from klc.lang.phrases import counted
 
 PACKAGES = ("llvmlite", "numpy", "cuda-bindings")
 

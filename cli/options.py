@@ -12,6 +12,7 @@ import typer
 from klc.cli.errors import UsageError
 from klc.lang.elements import ELEMS, Elem, Number
 from klc.lang.imports import read_source
+from klc.lang.phrases import listed
 from klc.lang.signature import Signature, TypeGeneric
 from klc.lang.source import Source
 
@@ -114,7 +115,3 @@ def generics_from(
             raise UsageError(f"`{name}` must be {wanted}, but got `{text}`")
         chosen[name] = value
     return chosen
-
-
-def listed(names: Iterable[object]) -> str:
-    return ", ".join(f"`{name}`" for name in names) or "none"

@@ -12,10 +12,11 @@ from rich.text import Text
 
 from klc.cli import array_files, pictures, tables
 from klc.cli.errors import UsageError
-from klc.cli.options import assignments, listed
+from klc.cli.options import assignments
 from klc.cli.terminal import line_width, show_table
 from klc.cli.values import ELEM_OF_DTYPE, Array
 from klc.cli.writing import Content
+from klc.lang.phrases import listed
 from klc.lang.signature import Signature
 
 WRITERS = {

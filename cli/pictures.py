@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from klc.cli.errors import DataError
-from klc.cli.terminal import counted, warn
+from klc.cli.terminal import warn
+from klc.lang.phrases import counted
 from klc.lang.signature import Parameter
 
 CHANNELS = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
@@ -53,12 +54,12 @@ def _levels(name: str, array: NDArray[Any]) -> NDArray[np.uint8]:
         raise DataError(f"a .png cannot show the NaN in `{name}`; replace it, or use .npy")
     # One step of slack on each side keeps the scaling finite, and what is outside, outside.
     levels = np.rint(values.clip(-1, white + 1) * (255 / white))
-    if outside := np.count_nonzero((levels < 0) | (levels > 255)):
+    if outside := int(np.count_nonzero((levels < 0) | (levels > 255))):
         warn(
             f"a .png takes {array.dtype.name} from 0 to {white}, but `{name}` runs from"
             f" {values.min():g} to {values.max():g}; clipped {counted(outside, 'value')}"
         )
-    return levels.clip(0, 255).astype(np.uint8)
+    return np.asarray(levels.clip(0, 255), np.uint8)
 
 
 def _pixels(path: Path) -> NDArray[Any]:

@@ -140,7 +140,3 @@ def progress(steps: int | None = None) -> Iterator[Callable[[str], None]]:
     ) as bar:
         task = bar.add_task("", total=steps, completed=-1)
         yield lambda step: bar.update(task, description=printable(step), advance=1)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

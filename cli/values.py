@@ -18,7 +18,6 @@ from klc.cli.errors import DataError
 from klc.cli.literals import GeneratorCall, Nested, parse_literal
 from klc.lang.elements import ELEMS, FLOAT_FORMATS, Elem, int_range
 from klc.lang.signature import Parameter
-from klc.runtime.arrays.numpy import array_from
 
 Array = NDArray[Any]
 
@@ -132,8 +131,19 @@ def _fitted(numbers: Array, elem: Elem) -> Array:
         place = f" at {index}" if index else ""
         raise DataError(f"{numbers[tuple(index)]}{place} does not fit {elem}, which {holds}")
     if elem.is_float:
-        return array_from(numbers.astype(np.float64), elem)
+        return rounded(numbers.astype(np.float64), elem)
     return numbers.astype(elem.dtype)
+
+
+def rounded(values: NDArray[np.float64], elem: Elem) -> Array:
+    """Rounds once, where `ml_dtypes` would round through `f32` and fail to saturate."""
+    form = FLOAT_FORMATS[str(elem)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        last_place = np.maximum(np.frexp(values)[1] - 1, form.min_exponent) - form.precision + 1
+        values = np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)
+        if form.saturates:
+            values = np.clip(values, -form.largest, form.largest)
+        return np.asarray(values).astype(elem.dtype)
 
 
 def _generated(call: GeneratorCall, random: np.random.Generator) -> Value:

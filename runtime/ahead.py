@@ -17,13 +17,12 @@ from klc.compiler.llvm.lock import COMPILING
 from klc.compiler.targets import TARGETS
 from klc.compiler.variant import Request, Variant
 from klc.lang.elements import Elem, Number
-from klc.lang.errors import ArgumentError
 from klc.lang.formula import names_in
 from klc.lang.signature import ConstGeneric, Generics, Signature
 from klc.runtime.arguments import sort_arguments
 from klc.runtime.arrays.view import View
 from klc.runtime.binding import bind
-from klc.runtime.errors import Misfit, argument_error, listed
+from klc.runtime.errors import Misfit, argument_error
 from klc.runtime.generics import concrete, given_generics
 from klc.runtime.host import archs_within, host_arch
 from klc.runtime.shapes import Extents, names_checked, solve
@@ -91,8 +90,6 @@ def build_module(
     """
     from klc.runtime.klm import write_module
 
-    if unknown := [name for name in kernels if name not in unit.signatures]:
-        raise ArgumentError(f"there is no kernel {listed(unknown)}, only {listed(unit.signatures)}")
     unit, defines = unit_from_bundle(unit.bundle.anonymous()), defines or {}
     cpus = [arch for arch in archs if not TARGETS[arch].is_gpu] or [host_arch()]
     baselines = list(dict.fromkeys(archs_within(cpu)[-1] for cpu in cpus))

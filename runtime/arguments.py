@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from klc.lang.phrases import counted, listed
 from klc.lang.signature import Signature
-from klc.runtime.errors import Misfit, listed
+from klc.runtime.errors import Misfit
 
 OPTIONS = ("out", "device", "stream")
 
@@ -34,7 +35,7 @@ def sort_arguments(
 ) -> Arguments:
     names = [parameter.name for parameter in signature.parameters]
     if len(args) > len(names):
-        raise Misfit(f"takes {_count(len(names), 'argument')}, but got {len(args)}")
+        raise Misfit(f"takes {counted(len(names), 'argument')}, but got {len(args)}")
     values = dict(zip(names, args, strict=False))
     positions: dict[str, Position] = {name: index for index, name in enumerate(values)}
     generics = {}
@@ -82,7 +83,7 @@ def _outs(signature: Signature, out: object) -> list[tuple[Position, object]]:
         outs = [(("out", index), array) for index, array in enumerate(out)]
     if len(outs) != len(signature.results):
         raise Misfit(
-            f"has {_count(len(signature.results), 'result')}, but `out` holds {len(outs)}; "
+            f"has {counted(len(signature.results), 'result')}, but `out` holds {len(outs)}; "
             "several go in a tuple"
         )
     return outs
@@ -100,7 +101,3 @@ def _handle(stream: Any) -> int | None:
     if type(handle) is not int or not 0 <= handle < 2**64:
         raise Misfit(f"`stream` must be a CUDA stream or its handle, but got {stream!r}")
     return handle
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

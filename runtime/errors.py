@@ -30,10 +30,6 @@ def spelled(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def listed(names: Iterable[object]) -> str:
-    return ", ".join(f"`{name}`" for name in names)
-
-
 class LocatedKernelError(KernelError):
     """A `KernelError` that knows its place in the source."""
 

@@ -11,9 +11,7 @@ from string import Formatter
 from klc.compiler.variant import Site
 from klc.runtime import cuda
 from klc.runtime.errors import LocatedKernelError
-
-Failure = tuple[int, ...]
-"""The failure record from its site on."""
+from klc.runtime.native.executable import Failure
 
 _sites: dict[int, Site] = {}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from types import ModuleType
 
-from klc.runtime.errors import listed
+from klc.lang.phrases import listed
 from klc.runtime.kernel import Kernel
 from klc.runtime.unit import Unit
 
@@ -20,7 +20,7 @@ class Module(ModuleType):
         vars(self).update(kernels, __all__=list(kernels), __unit__=unit)
 
     def __getattr__(self, name: str) -> Kernel:
-        kernels = listed(vars(self)["__all__"]) or "none"
+        kernels = listed(vars(self)["__all__"])
         raise AttributeError(f"{self.__name__} has no kernel {name!r}; it has {kernels}")
 
     def __repr__(self) -> str:

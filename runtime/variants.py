@@ -22,10 +22,10 @@ from klc.runtime import cache, codec, cuda, failures
 from klc.runtime.binding import Call
 from klc.runtime.errors import Misfit
 from klc.runtime.host import archs_within
+from klc.runtime.native.executable import CpuExecutable, Failure
 from klc.runtime.unit import Unit
 
 if TYPE_CHECKING:
-    from klc.runtime.native.executable import CpuExecutable
     from klc.runtime.native.gpu import GpuExecutable
 
 Slots = Mapping[str, Number]
@@ -35,7 +35,7 @@ class Code(NamedTuple):
     """Code that is ready to run, and the calls that it is for."""
 
     guards: tuple[Formula, ...]
-    run: Callable[..., failures.Failure | None]
+    run: Callable[..., Failure | None]
     """Takes the slots, and on a GPU the stream."""
     executable: CpuExecutable | GpuExecutable | None
     """None in the simulator."""
@@ -115,8 +115,6 @@ class Store:
         failures.register(variant.sites)
         executable: CpuExecutable | GpuExecutable
         if call.place.gpu is None:
-            from klc.runtime.native.executable import CpuExecutable
-
             executable = CpuExecutable(variant)
         else:
             from klc.runtime.native.gpu import GpuExecutable

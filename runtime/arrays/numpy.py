@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from klc.compiler.variant import ADDRESS_MODULUS
-from klc.lang.elements import FLOAT_FORMATS, Elem, Number, int_range, plain
+from klc.lang.elements import Elem, Number, int_range
 from klc.runtime.arrays.view import Framework, Place, Shape, View, elem_named
 from klc.runtime.errors import Misfit
 
@@ -51,7 +51,7 @@ class AlignedEmpty:
     def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
         size = math.prod(shape) * dtype.itemsize + ADDRESS_MODULUS
         self.padded = partial(np.empty, size, np.dtype(np.uint8))
-        self.view = partial(np.ndarray, shape, dtype)
+        self.view: Callable[[NDArray[Any], int], NDArray[Any]] = partial(np.ndarray, shape, dtype)
 
     def __call__(self) -> NDArray[Any]:
         memory = self.padded()
@@ -103,29 +103,6 @@ def array_of(shape: Shape, numbers: list[Number], elem: Elem) -> NDArray[Any]:
     array = AlignedEmpty(shape, elem.dtype)()
     array.reshape(-1)[:] = np.array([fitted(number, elem) for number in numbers], elem.dtype)
     return array
-
-
-def array_from(value: object, elem: Elem) -> NDArray[Any]:
-    """Numbers, nested lists or an array, converted to `elem` by the rules of KL's casts."""
-    elem = plain(elem)
-    given = np.asarray(value)
-    if given.dtype.kind == "f" and elem.is_float:
-        return _rounded(given.astype(np.float64), elem)
-    if given.dtype.kind in "iub" and (elem.size >= 4 or not elem.is_float):
-        return given.astype(elem.dtype)
-    numbers = [elem.constant(number) for number in np.array(value, dtype=object).ravel()]
-    return np.array(numbers, elem.dtype).reshape(given.shape)
-
-
-def _rounded(values: NDArray[np.float64], elem: Elem) -> NDArray[Any]:
-    """Rounds once, where `ml_dtypes` would round through `f32` and fail to saturate."""
-    form = FLOAT_FORMATS[str(elem)]
-    with np.errstate(over="ignore", invalid="ignore"):
-        last_place = np.maximum(np.frexp(values)[1] - 1, form.min_exponent) - form.precision + 1
-        values = np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)
-        if form.saturates:
-            values = np.clip(values, -form.largest, form.largest)
-        return np.asarray(values).astype(elem.dtype)
 
 
 def _from_buffer(exporter: Any) -> NDArray[Any]:

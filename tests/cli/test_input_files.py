@@ -55,7 +55,7 @@ def test_keys(klc, save):
     else:
         save(name := "x.npz", **arrays)
     assert klc.json(f"run ops.kl matrix x={name}:layer.0:w") == {"y": TABLE}
-    klc.refuses(f"run ops.kl matrix x={name}:b", "no array `b`; the keys are: `a`, `layer.0:w`")
+    klc.refuses(f"run ops.kl matrix x={name}:b", "no array `b`; the keys are: `a` and `layer.0:w`")
     klc.refuses(f"run ops.kl matrix x={name}", f"{name}:KEY")
 
 

@@ -1,4 +1,4 @@
-"""The wheel, built and installed with no network, works away from the checkout."""
+"""The package, built and installed with no network, works away from the checkout."""
 
 import os
 import shutil
@@ -17,22 +17,27 @@ FOLDERS = PROJECT["tool"]["setuptools"]["package-dir"]
 # The editor extension is installed from the checkout.
 NOT_SHIPPED = {"__pycache__", "vscode"}
 
+pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+
 
 def pip(*words):
     command = [sys.executable, "-m", "pip", "--disable-pip-version-check", *words]
-    subprocess.run([*command, "--quiet", "--no-deps", "--no-index"], check=True)
+    subprocess.run([*command, "--quiet", "--no-cache-dir", "--no-deps", "--no-index"], check=True)
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    # A build leaves files in its source tree, so it gets a copy.
-    tree = tmp_path_factory.mktemp("tree")
+    """Built from a git URL, so it holds only what a clone would."""
+    tree, dist = tmp_path_factory.mktemp("tree"), tmp_path_factory.mktemp("dist")
     for folder in FOLDERS.values():
-        shutil.copytree(ROOT / folder, tree / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+        shutil.copytree(ROOT / folder, tree / folder, ignore=shutil.ignore_patterns("node_modules"))
+    for name in (".gitignore", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tree)
-    pip("wheel", tree, "--no-build-isolation", "--wheel-dir", tree / "dist")
-    (built,) = (tree / "dist").iterdir()
+    git = ["git", "-C", tree, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=Test"]):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    pip("wheel", f"git+{tree.as_uri()}", "--no-build-isolation", "--wheel-dir", dist)
+    (built,) = dist.iterdir()
     return built
 
 

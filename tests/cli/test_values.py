@@ -5,6 +5,9 @@ import math
 import numpy as np
 import pytest
 
+from klc import Elem
+from klc.cli.values import rounded
+
 
 @pytest.mark.parametrize(
     ("words", "shown"),
@@ -93,3 +96,13 @@ def test_a_bad_value_is_refused_with_its_cause(klc, words, cause):
 def test_nothing_is_evaluated(klc, folder):
     klc.refuses("""run ops.kl same "x=[open('made','w').write('')]" """, "is not a value")
     assert not (folder / "made").exists()
+
+
+@pytest.mark.parametrize("elem", [e for e in Elem if e.is_float and not e.is_atomic], ids=str)
+def test_whole_arrays_round_as_single_constants_do(elem):
+    rng = np.random.default_rng(0)
+    floats = rng.standard_normal(200) * 10.0 ** rng.integers(-45, 45, 200)
+    awkward = [0.0, -0.0, np.inf, -np.inf, np.nan, 259, 257, 1 + 2**-8 + 2**-40, 464, 65520, 3e9]
+    values = np.array([*floats, *awkward])
+    expected = [elem.constant(value) for value in values.tolist()]
+    np.testing.assert_array_equal(rounded(values, elem).tolist(), expected)

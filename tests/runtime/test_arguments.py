@@ -9,10 +9,8 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
 
 import klc
-from klc.runtime.arrays.numpy import array_from
 
 
 def f32(*shape):
@@ -219,13 +217,3 @@ def test_threads_are_counted_and_checked(python):
         with pytest.raises(klc.ArgumentError, match="number of threads"):
             klc.set_num_threads(count)
     assert python("import klc; print(klc.get_num_threads())", KLC_NUM_THREADS="5") == "5"
-
-
-@pytest.mark.parametrize("elem", [elem for elem in klc.Elem if not elem.is_atomic], ids=str)
-def test_whole_arrays_convert_as_single_constants_do(elem):
-    rng = np.random.default_rng(0)
-    floats = rng.standard_normal(200) * 10.0 ** rng.integers(-45, 45, 200)
-    awkward = [0.0, -0.0, np.inf, -np.inf, np.nan, 259, 257, 1 + 2**-8 + 2**-40, 464, 65520, 3e9]
-    for values in (np.array([*floats, *awkward]), rng.integers(-(2**62), 2**62, 50)):
-        expected = [elem.constant(value) for value in values.tolist()]
-        assert_array_equal(np.array(array_from(values, elem).tolist()), np.array(expected))

@@ -19,8 +19,8 @@ from klc.runtime.unit import open_unit
 VERSION_1 = Path(__file__).with_name("version1")
 
 
-def build(path, archs, **options):
-    build_module(open_unit(VERSION_1 / "weighted.kl"), path, archs, defines={"T": "f32"}, **options)
+def build(path, archs):
+    build_module(open_unit(VERSION_1 / "weighted.kl"), path, archs, defines={"T": "f32"})
     return path
 
 
@@ -103,12 +103,6 @@ def test_a_build_is_repeatable_and_names_no_folder(built, tmp_path):
         manifest = json.loads(archive.read("manifest.json"))
     assert [source["path"] for source in manifest["sources"]] == ["weighted.kl", "weights.kl"]
     assert build(tmp_path / "again.klm", manifest["targets"]).read_bytes() == built.read_bytes()
-
-
-def test_an_unknown_kernel_is_refused_and_nothing_is_written(tmp_path):
-    with pytest.raises(klc.ArgumentError, match="no kernel `wrong`, only `weighted`"):
-        build(tmp_path / "never.klm", ["sm_80"], kernels=["wrong"])
-    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(
