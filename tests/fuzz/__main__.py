@@ -16,10 +16,10 @@ from collections import Counter
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from fuzz.draw import draw_program
+from fuzz.draw import draw_case
 from fuzz.mutants import compile_mutant, draw_mutant
 from fuzz.shrink import shrink
-from fuzz.trial import Outcome, Trial, described
+from fuzz.trial import Outcome, Trial
 
 FORK = multiprocessing.get_context("fork")
 
@@ -91,9 +91,7 @@ class Campaign:
     def program(self, seed):
         chance = random.Random(seed)
         return (
-            draw_mutant(chance)
-            if self.options.mutants
-            else draw_program(chance, self.options.length)
+            draw_mutant(chance) if self.options.mutants else draw_case(chance, self.options.length)
         )
 
     def _answer(self, seed, device):
@@ -143,7 +141,7 @@ class Campaign:
         path.parent.mkdir(parents=True, exist_ok=True)
         command = f"python -m fuzz --seed {seed} --length {self.options.length} --devices {device}"
         mode, text = (
-            ("mutants", program) if self.options.mutants else ("shrink", described(program))
+            ("mutants", program) if self.options.mutants else ("shrink", str(Trial(program)))
         )
         notes = [
             f"{command} --programs 1 --{mode}",
@@ -173,7 +171,7 @@ def main():
         os.environ["KLC_CACHE_DIR"] = cache
         os.environ.setdefault("KLC_NUM_THREADS", "3")
         # Workers then start with the compiler loaded.
-        Trial(draw_program(random.Random(0), 200)).run("cpu")
+        Trial(draw_case(random.Random(0), 200)).run("cpu")
         campaign.run()
         for device, counts in campaign.counts.items():
             print(f"{device}: " + ", ".join(f"{n} {kind}" for kind, n in counts.most_common()))

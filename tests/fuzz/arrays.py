@@ -37,7 +37,9 @@ class Layout:
         strides, pitch = [0] * values.ndim, values.itemsize
         for axis in self.order:
             strides[axis] = pitch * self.steps[axis]
-            pitch = abs(strides[axis]) * max(values.shape[axis], 1) + self.padding * values.itemsize
+            if strides[axis]:
+                pitch = abs(strides[axis]) * max(values.shape[axis], 1)
+                pitch += self.padding * values.itemsize
         reaches = [
             stride * max(size - 1, 0) for stride, size in zip(strides, values.shape, strict=True)
         ]

@@ -4,34 +4,62 @@ A parallel body sees each outer variable in one way: read-only, through the part
 owns, or as a sink that it only updates. So no program has a race.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
+from random import Random
 
 import numpy as np
 
 from fuzz.draw_expressions import Expressions
 from fuzz.draw_views import below, length, linear, mirrored, number
 from fuzz.elements import BINARY, FLOATS, INTEGERS, WORKING, wide
-from fuzz.expressions import Extent, Name, constant, listed, volume
+from fuzz.expressions import Extent, Name, constant, listed, sizes, volume
 from fuzz.program import Program
-from fuzz.scope import Draft, Scope, place_of, stretched
-from fuzz.statements import Assign, Call, Declare, For, If, Jump, Parallel, Scatter, Update, While
+from fuzz.scope import Draft, Scope, draw_lengths, place_of, stretched
+from fuzz.statements import (
+    Assign,
+    Call,
+    Declare,
+    For,
+    If,
+    Jump,
+    Parallel,
+    Scatter,
+    Update,
+    While,
+    Window,
+)
 
 _UFUNCS = BINARY | {"min": np.minimum, "max": np.maximum}
 _DEEPEST = 3
 _MOST_TRIPS = 40
+_QUICK = 20_000
 
 
-def draw_program(random, longest):
-    """Compile time follows the length of the source, which is at most `longest` characters."""
-    while len(str(program := _draw_any(random))) > longest:
-        pass
-    return program
+def draw_case(random, longest):
+    """Programs with the same source and different sizes.
+
+    Compile time follows the length of the source, which is at most `longest` characters.
+    """
+    while True:
+        seed, lengths = random.getrandbits(64), draw_lengths(random)
+        first = _draw_program(seed, lengths)
+        if len(source := str(first)) <= longest:
+            break
+    nearby = [[max(0, n + random.choice([0, 0, -1, 1, 4, n])) for n in lengths] for _ in range(2)]
+    unrelated = [draw_lengths(random) for _ in range(3)]
+    quick = [each for each in unrelated if math.prod(each) <= _QUICK]
+    others = (
+        _draw_program(seed, each) for each in [*nearby[: 1 + (max(lengths) < _QUICK)], *quick]
+    )
+    return (first, *(each for each in others if str(each) == source))
 
 
-def _draw_any(random):
-    draft = Draft(random)
-    top = Statements(Scope(draft))
+def _draw_program(seed, lengths):
+    random = Random(seed)
+    draft = Draft(random, lengths)
+    top = Statements(Scope(draft, jumps=("return",) * draft.chance(0.15)))
     body = top.block(random.choice([0, 0, 1, 1, 2, 3]))
     body += tuple(top.parallel() if draft.chance(0.6) else top.result())
     body += top.reveal()
@@ -54,6 +82,8 @@ class Statements(Expressions):
                 forms |= {self.parallel: 2.5}
             if scope.level == "device":
                 forms |= {self.result: 2}
+            if scope.level in ("device", "group"):
+                forms |= {self.window: 1.2}
             if scope.sinks:
                 forms |= {self.contribution: 2}
             if scope.jumps:
@@ -142,6 +172,20 @@ class Statements(Expressions):
         elems = [wide(target.elem) if draft.chance(0.7) else target.elem for target in targets]
         values = [draw(elem, t.shape, self.depth()) for elem, t in zip(elems, targets, strict=True)]
         return [Assign(tuple(targets), tuple(values))]
+
+    def window(self):
+        """Writes a part of a row whose ends come from data."""
+        draft, scope = self.draft, self.scope
+        rows = [p for p in scope.places if p.is_writable and p.shape and 0 not in sizes(p.shape)]
+        if not rows or not scope.affords((place := draft.random.choice(rows)).shape[-1:]):
+            return []
+        place = place.narrowed({k: self.index(e, 0) for k, e in enumerate(place.shape[:-1])})
+        ends = [below(self.tensor("i64", (), 1), stretched(place.shape[0], 1, 1)) for _ in range(2)]
+        form = draft.random.choice(list(Window.FORMS))
+        elem = "i64" if form == "scan" else wide(place.elem)
+        value = self.tensor(elem, place.shape, self.depth() - 1)
+        draft.unread.add(place.variable.name)
+        return [Window(draft.name("w"), form, place.select(), tuple(ends), value)]
 
     def _nested(self, scope):
         """A short block that ends in an effect."""
@@ -248,6 +292,7 @@ class Statements(Expressions):
         ]
         inner.places += parts
         made, shared = self._sink(inner) if draft.chance(0.35) else ([], None)
+        may_widen = not inner.has_planes
         body = Statements(inner)
         statements = body.block(random.choice([0, 1, 1, 2, 3]) or inner.has_planes)
         if shared:
@@ -257,7 +302,11 @@ class Statements(Expressions):
         if not shared or draft.chance(0.6):
             statements += tuple(body._write([part.select() for part in parts]))
         statements += body._reveal_into(parts[0])
-        simd = f" simd {random.choice([1, 2, 4, 8, 16, 32, 64])}" if draft.chance(0.15) else ""
+        simd = (
+            f" simd {random.choice([1, 2, 4, 8, 16, 32, 64])}"
+            if may_widen and draft.chance(0.2)
+            else ""
+        )
         return [
             *before,
             *made,

@@ -1,14 +1,13 @@
 """A whole random program: one kernel, the sizes to call it with, and what it must give."""
 
 import dataclasses
-import math
 import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from fuzz.elements import FLOATS, STORED, cast, held
-from fuzz.expressions import SCALAR, Extent, Frame, Name, sizes
+from fuzz.expressions import LEAD, SCALAR, Extent, Frame, Name, sizes
 from fuzz.folds import USER_OPERATORS
 from fuzz.statements import Call, Statement, braced, run
 
@@ -35,10 +34,20 @@ class Parameter:
         shape = f"[{'*' * self.is_batched}{shape}]" if shape else ""
         return f"{'mut ' * (self.role == 'mut')}{self.variable}: {elem}{shape}"
 
+    @property
+    def repeated_axis(self):
+        """An axis along which an input does not vary, so that its stride can be zero."""
+        axis = self.seed % 16
+        return axis if self.role == "in" and axis < len(self.variable.shape) else None
+
     def initial(self):
         elem, shape = self.variable.elem, sizes(self.variable.shape)
         if self.is_result:
             return np.zeros(shape, held(elem))
+        varying = [1 if axis == self.repeated_axis else size for axis, size in enumerate(shape)]
+        return np.broadcast_to(self._values(elem, varying), shape)
+
+    def _values(self, elem, shape):
         random = np.random.default_rng(self.seed)
         if elem == "bool":
             return np.asarray(random.random(shape) < random.choice([0.02, 0.5, 0.5, 0.98]))
@@ -75,7 +84,9 @@ class Program:
         binders = []
         for extent in (each for each in self.dimensions if each.text in words):
             is_batch = extent.text == "B"
-            filler = Parameter(Name("u8", (extent,), extent.text.lower()), "in", 0, False, is_batch)
+            filler = Parameter(
+                Name("u8", (extent,), extent.text.lower()), "in", 15, False, is_batch
+            )
             binders.append(next((each for each in used if self._binds(each, extent)), filler))
         return list(dict.fromkeys([*binders, *used]))
 
@@ -97,29 +108,26 @@ class Program:
         operators = [text.strip() for name, text in USER_OPERATORS.items() if name in kernel]
         return "\n\n".join([*operators, *functions.values(), kernel]) + "\n"
 
-    def as_passed(self, parameter, values):
-        """`values` in the type and shape that a caller sees."""
-        if parameter.is_batched:
-            assert values.shape[0] == math.prod(self.batch)
-            values = values.reshape(self.batch + values.shape[1:])
-        return np.asarray(values).astype(STORED[parameter.variable.elem])
+    def argument(self, parameter):
+        with np.errstate(all="ignore"):
+            return self._as_passed(parameter, parameter.initial())
 
     def evaluate(self):
-        """Each parameter's values before the call and after it."""
+        """Each parameter's values after the call."""
+        values = {extent.text: np.full(SCALAR, extent.size) for extent in self.dimensions}
         with np.errstate(all="ignore"):
-            before = {each: np.asarray(each.initial()) for each in self.parameters}
-            values = {
-                p.variable.name: v.reshape(SCALAR + v.shape).copy() for p, v in before.items()
-            }
-            values |= {extent.text: np.full(SCALAR, extent.size) for extent in self.dimensions}
+            for each in self.parameters:
+                values[each.variable.name] = np.expand_dims(
+                    each.initial(), tuple(range(LEAD))
+                ).copy()
             run(self.body, Frame(values))
-            return {
-                each: [
-                    self.as_passed(each, array)
-                    for array in (start, values[each.variable.name].reshape(start.shape))
-                ]
-                for each, start in before.items()
-            }
+            return {p: self._as_passed(p, values[p.variable.name]) for p in self.parameters}
+
+    def _as_passed(self, parameter, values):
+        """`values` in the type and shape that a caller sees."""
+        shape = sizes(parameter.variable.shape)
+        shape = self.batch + shape[1:] if parameter.is_batched else shape
+        return values.reshape(shape).astype(STORED[parameter.variable.elem], order="C")
 
 
 def children(node):

@@ -14,7 +14,18 @@ BUDGET = 560_000
 _TINY = (0, 1, 1, 2, 3, 3, 4, 5, 7, 8, 9, 13, 16, 17, 31, 32, 33)
 _MEDIUM = (48, 63, 64, 65, 77, 100, 128, 130, 255, 256, 257, 300, 512, 513, 1000, 1024, 1185, 2050)
 _LARGE = (4096, 4099, 8192, 8200, 16_400, 20_000, 32_768, 40_001, 65_536, 70_001, 140_000, 270_003)
+_LONGEST_IN_A_LANE = 300
+"""The simulator takes a step for each iteration of a serial loop."""
 _CONSTANTS = (2, 2, 3, 3, 4, 4, 5, 8, 16, 33)
+
+
+def draw_lengths(random):
+    """Of the three dimensions. The first is the one that may be long."""
+    first, others = random.choices(
+        [(_TINY, _TINY), (_MEDIUM, _TINY + _MEDIUM[:12]), (_LARGE, (1, 2, 2, 3, 4, 5, 9))],
+        [4, 3, 3],
+    )[0]
+    return [random.choice(first), *random.choices(others, k=2)]
 
 
 @dataclass(frozen=True)
@@ -55,21 +66,19 @@ def place_of(variable, is_writable=False):
 class Draft:
     """What belongs to the whole program while it is drawn."""
 
-    def __init__(self, random):
+    def __init__(self, random, lengths):
         self.random = random
         self.parameters = []
         self.unread = set()
         self._numbers = itertools.count()
         self.elems = [random.choice(WORKING), *random.choices(list(STORED), k=2)]
-        self.scale = self.weighted({_TINY: 5, _MEDIUM: 3, _LARGE: 2})
-        others = {_TINY: _TINY, _MEDIUM: _TINY + _MEDIUM[:12], _LARGE: (1, 2, 2, 3, 4, 5, 9)}
-        lengths = [random.choice(self.scale), *random.choices(others[self.scale], k=2)]
         names = random.sample("MNKB", 3)
         self.dimensions = tuple(map(Extent, names, lengths))
         self.batch = self._factors(lengths[names.index("B")]) if "B" in names else ()
 
     def _factors(self, size):
-        factor = self.random.choice([k for k in range(1, 12) if size % k == 0])
+        factors = [k for k in range(1, 12) if size % k == 0]
+        factor = factors[int(self.random.random() * len(factors))]
         return self.random.choice([(size,), (factor, size // factor), (size // factor, 1, factor)])
 
     def chance(self, probability):
@@ -128,6 +137,8 @@ class Scope:
             if not constant_only:
                 pool += [*draft.dimensions, *draft.dimensions, draft.dimensions[0], *known[-3:]]
             pool = [extent for extent in pool if self.affords((*beside, *chosen, extent))]
+            if self.level == "lane":
+                pool = [each for each in pool if volume((*chosen, each)) <= _LONGEST_IN_A_LANE]
             chosen += (draft.random.choice(pool),) if pool else ()
         return chosen
 

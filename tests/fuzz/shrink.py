@@ -1,32 +1,31 @@
 """Makes a failing program smaller, by dropping statements and simplifying expressions."""
 
+import itertools
 from dataclasses import replace
 
 from fuzz.expressions import Expression, Formula, Literal, Name, Subscript
 from fuzz.program import children, nodes
 from fuzz.statements import Declare, For, If, Jump, Statement, While
 
-_LOAD_BEARING = ("targets", "target", "parameters", "indices", "start", "shape")
+_LOAD_BEARING = ("targets", "target", "parameters", "indices", "start", "shape", "ends")
 """Fields that the meaning of a program, or its freedom from races, rests on."""
 
 
-def shrink(program, still_fails):
-    """Takes each simpler body that `still_fails`, until there is none."""
+def shrink(case, still_fails):
+    """Takes each simpler case that `still_fails`, until there is none."""
     skipped, is_smaller = 0, False
     while True:
-        for body in list(_simpler(program.body))[skipped:]:
-            candidate = replace(program, body=body)
-            if (
-                len(str(candidate)) < len(str(program))
-                and _is_closed(candidate)
-                and still_fails(candidate)
-            ):
-                program, is_smaller = candidate, True
+        choices = zip(*(_simpler(program.body) for program in case), strict=False)
+        for bodies in itertools.islice(choices, skipped, None):
+            simpler = tuple(replace(p, body=body) for p, body in zip(case, bodies, strict=True))
+            is_shorter = len(str(simpler[0])) < len(str(case[0]))
+            if is_shorter and _is_closed(simpler[0]) and still_fails(simpler):
+                case, is_smaller = simpler, True
                 break
             skipped += 1
         else:
             if not is_smaller:
-                return program
+                return case
             skipped, is_smaller = 0, False
 
 

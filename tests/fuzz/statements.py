@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from fuzz.expressions import (
     Extent,
     Frame,
     Name,
+    Rearranged,
     Subscript,
     listed,
     sizes,
@@ -105,6 +107,47 @@ class Scatter(Statement):
     def run(self, frame):
         array, index, values = _pending_write(self.target, self.target.parts[0], frame)
         array[index] = values
+
+
+@dataclass(frozen=True)
+class Window(Statement):
+    """Writes the part of a row between two bounds that are known only at run time."""
+
+    FORMS: ClassVar = {
+        "copy": "{row}[{w}_a:{w}_b] = {value}[{w}_a:{w}_b]",
+        "scan": "{row}[{w}_a:{w}_b] = {row.elem}(cumsum({value}[{w}_a:{w}_b]))",
+        "tile": "var {w} = {value}[{w}_a:{w}_b]\n{w} = {w}[::-1]\n{row}[{w}_a:{w}_b] = {w}",
+    }
+
+    name: str
+    form: str
+    target: Subscript
+    ends: tuple[Expression, Expression]
+    value: Expression
+
+    def __str__(self):
+        bounds = "let ({w}_a, {w}_b) = (min({0}, {1}), max({0}, {1}))\n" + self.FORMS[self.form]
+        return bounds.format(*self.ends, w=self.name, row=self.target, value=self.value)
+
+    def run(self, frame):
+        merged = Rearranged(
+            self.target.elem,
+            self.target.shape,
+            "",
+            self._merge,
+            (self.target, self.value, *self.ends),
+        )
+        Assign((self.target,), (merged,)).run(frame)
+
+    def _merge(self, old, new, *ends):
+        at, start, stop = np.arange(old.shape[-1]), np.minimum(*ends), np.maximum(*ends)
+        inside = (start[..., None] <= at) & (at < stop[..., None])
+        if self.form == "scan":
+            new = np.where(inside, new, 0).cumsum(-1)
+        elif self.form == "tile":
+            mirror = np.where(inside, (start + stop - 1)[..., None] - at, 0)
+            new = np.take_along_axis(*np.broadcast_arrays(new, mirror), -1)
+        return np.where(inside, cast(self.target.elem, new), old)
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,17 @@
 import os
 import random
 import signal
-from dataclasses import replace
 
 import hypothesis
 import pytest
 from hypothesis import strategies
 
 from fuzz.__main__ import Worker
-from fuzz.draw import draw_program
+from fuzz.draw import draw_case
 from fuzz.program import nodes
 from fuzz.shrink import shrink
 from fuzz.statements import Parallel
-from fuzz.trial import Outcome, Trial, described
+from fuzz.trial import Outcome, Trial
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -29,17 +28,17 @@ def test_random_programs_agree_with_numpy(device, seed):
     )
     @hypothesis.given(strategies.randoms(use_true_random=True))
     def agrees(chance):
-        program = draw_program(chance, 600)
-        outcome = Trial(program).run(device)
-        assert not outcome.is_failure, f"{outcome.detail}\n{described(program)}"
+        trial = Trial(draw_case(chance, 600))
+        outcome = trial.run(device)
+        assert not outcome.is_failure, f"{outcome.detail}\n{trial}"
 
     agrees()
 
 
 def test_one_wrong_bit_is_noticed():
-    trial = Trial(draw_program(random.Random(1), 150))
+    trial = Trial(draw_case(random.Random(1), 150))
     assert trial.run("cpu").kind == "agreed"
-    after = next(after for each, (_, after) in trial.values.items() if each.role != "in")
+    after = next(after for each, after in trial.calls[0].expected.items() if each.role != "in")
     after.reshape(-1).view("u1")[0] ^= 1
     assert trial.run("cpu").kind == "wrong"
 
@@ -62,10 +61,10 @@ def test_a_worker_may_die(answer, kind):
 
 
 def test_shrinking_keeps_only_what_matters():
-    def has_loop(program):
-        return any(isinstance(node, Parallel) for node in nodes(program.body))
+    def has_loop(case):
+        return any(isinstance(node, Parallel) for node in nodes(case[0].body))
 
-    programs = (draw_program(random.Random(seed), 800) for seed in range(100))
-    program = next(each for each in programs if has_loop(each) and len(each.body) > 2)
-    small = shrink(program, has_loop)
-    assert small.body == (replace(small.body[0], body=()),)
+    cases = (draw_case(random.Random(seed), 800) for seed in range(100))
+    case = next(each for each in cases if has_loop(each) and len(each[0].body) > 2)
+    [loop] = shrink(case, has_loop)[0].body
+    assert loop.body == ()

@@ -1,13 +1,19 @@
 """Runs one program on one device, and says how that differs from what NumPy makes of it."""
 
+import contextlib
+import functools
+import itertools
 import random
+from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import klc
 from fuzz.arrays import FILLER, draw_layout
 from fuzz.elements import bits
+from klc.compiler import pipeline
 
 _DOCUMENTED_REFUSALS = {"lane-tile-size"}
 """Whether a lane must hold a tensor is for the compiler to say, so the generator cannot tell."""
@@ -23,74 +29,130 @@ class Outcome(NamedTuple):
         return self.kind not in ("agreed", "compiled", "refused")
 
 
+class _NeedsOtherCode(BaseException):
+    pass
+
+
 class Trial:
-    def __init__(self, program):
-        self.program = program
-        self.values = program.evaluate()
+    """Compiles for the first of a case's programs, and calls that code at the others' sizes too.
+
+    A compiled module does the same: it runs code wherever that is right, even if it is not tuned.
+    """
+
+    def __init__(self, case):
+        self.calls = [Call(program, number) for number, program in enumerate(case)]
+        self._source = str(case[0])
         self._kernel = None
 
     def run(self, device):
+        plan, plans = pipeline.plan, []
+
+        def plan_once(*arguments):
+            if plans:
+                raise _NeedsOtherCode
+            plans.append(replace(plan(*arguments), prefers=()))
+            return plans[0]
+
         try:
-            self._kernel = self._kernel or klc.compile(str(self.program)).main
-            return self._compare(device)
+            self._kernel = self._kernel or klc.compile(self._source).main
+            with mock.patch.object(pipeline, "plan", plan_once):
+                for call in self.calls:
+                    with contextlib.suppress(_NeedsOtherCode):
+                        if (outcome := call.compare(self._kernel, device)).is_failure:
+                            return outcome._replace(detail=f"call {call.number}, {outcome.detail}")
         except klc.CompileError as error:
             code = next(each.code for each in error.diagnostics if each.severity == "error")
             return Outcome("refused" if code in _DOCUMENTED_REFUSALS else code, str(error))
         except klc.Error as error:
             return Outcome(type(error).__name__, str(error))
-
-    def _compare(self, device):
-        placed = {
-            parameter: layout.place(_disguised(parameter, self.values[parameter][0]))
-            for parameter in self.values
-            if (layout := _layout(self.program, parameter))
-        }
-        arrays = {parameter: array for parameter, (array, _) in placed.items()}
-        results = [parameter for parameter in self.values if parameter.is_result]
-        arguments = [
-            arrays.get(parameter, before[()])
-            for parameter, (before, _) in self.values.items()
-            if not parameter.is_result
-        ]
-        out = tuple(map(arrays.get, results))
-        returned = self._kernel(
-            *arguments, out=out[0] if len(out) == 1 else out or None, device=device
-        )
-        arrays.update(
-            zip(results, [returned] if len(results) == 1 else returned or (), strict=True)
-        )
-        for parameter, array in arrays.items():
-            if parameter.role != "in" and (wrong := _difference(array, self.values[parameter][1])):
-                return Outcome("wrong", f"{parameter.variable}: {wrong}")
-        for parameter, (array, memory) in placed.items():
-            if parameter.role == "in" and _difference(array, self.values[parameter][0]):
-                return Outcome("spill", f"the input {parameter.variable} changed")
-            array.view(f"u{array.itemsize}")[...] = int.from_bytes([FILLER] * array.itemsize)
-            if (memory != FILLER).any():
-                return Outcome(
-                    "spill", f"bytes between the elements of {parameter.variable} changed"
-                )
         return Outcome("agreed")
 
-
-def described(program):
-    """The source of `program`, after comments that say how it is called."""
-    sizes = ", ".join(f"{extent} = {extent.size}" for extent in program.dimensions)
-    layouts = [f"# {each.variable}: {_layout(program, each)}" for each in program.parameters]
-    return "\n".join([f"# {sizes}; *B is {program.batch}", *layouts, str(program)])
+    def __str__(self):
+        """The source, after comments that say how it is called."""
+        return "".join(map(str, self.calls)) + self._source
 
 
-def _layout(program, parameter):
-    """None for a scalar argument, and for a result that klc is to allocate."""
-    chance, variable = random.Random(parameter.seed), parameter.variable
-    rank = len(variable.shape) + (len(program.batch) - 1) * parameter.is_batched
-    if chance.random() < 0.4 if parameter.is_result else rank == 0:
-        return None
-    return draw_layout(chance, rank, bits(variable.elem) // 8)
+class Call:
+    def __init__(self, program, number):
+        self.program, self.number = program, number
+        self.layouts = {each: self._layout(each) for each in program.parameters}
+
+    def __str__(self):
+        sizes = ", ".join(f"{extent} = {extent.size}" for extent in self.program.dimensions)
+        lines = [f"call {self.number}: {sizes}; *B is {self.program.batch}"]
+        lines += [f"  {each.variable}: {layout}" for each, layout in self.layouts.items() if layout]
+        return "".join(f"# {line}\n" for line in lines)
+
+    @functools.cached_property
+    def expected(self):
+        return self.program.evaluate()
+
+    def _layout(self, parameter):
+        """None for a scalar argument, and for a result that klc is to allocate."""
+        chance = random.Random(parameter.seed + (self.number % 3 == 2))
+        spare = (len(self.program.batch) - 1) * parameter.is_batched
+        rank = len(parameter.variable.shape) + spare
+        if chance.random() < 0.4 if parameter.is_result else rank == 0:
+            return None
+        layout = draw_layout(chance, rank, bits(parameter.variable.elem) // 8)
+        steps = (
+            0 if max(axis - spare, 0) == parameter.repeated_axis else step
+            for axis, step in enumerate(layout.steps)
+        )
+        return replace(layout, steps=tuple(steps))
+
+    def compare(self, kernel, device):
+        given = {each: _disguised(each, self.program.argument(each)) for each in self.layouts}
+        placed = {
+            each: layout.place(given[each]) for each, layout in self.layouts.items() if layout
+        }
+        arrays = {each: array for each, (array, _) in placed.items()}
+        overwritten = self._invoke(kernel, device, given, arrays)
+        for parameter, array in arrays.items():
+            wanted = given[parameter] if parameter.role == "in" else self.expected[parameter]
+            if parameter is not overwritten and (wrong := _difference(array, wanted)):
+                return Outcome("wrong", f"{parameter.variable}: {wrong}")
+        for parameter, (array, memory) in placed.items():
+            array.view(f"u{array.itemsize}")[...] = int.from_bytes([FILLER] * array.itemsize)
+            if (memory != FILLER).any():
+                return Outcome("spill", f"a gap in {parameter.variable} was written")
+        return Outcome("agreed")
+
+    def _invoke(self, kernel, device, given, arrays):
+        """Puts the results in `arrays`. Gives the input, if any, that took one in place."""
+        results = [each for each in given if each.is_result]
+        arguments = [arrays.get(each, given[each][()]) for each in given if not each.is_result]
+
+        def call(outputs):
+            out = tuple(map(outputs.get, results))
+            returned = kernel(
+                *arguments, out=out[0] if len(out) == 1 else out or None, device=device
+            )
+            arrays.update(
+                zip(results, [returned] if len(out) == 1 else returned or (), strict=True)
+            )
+
+        for result, source in itertools.product(results, list(arrays)):
+            if _may_share(result, source):
+                try:
+                    call(arrays | {result: arrays[source]})
+                    return source
+                except klc.ArgumentError as error:
+                    if "after writing over it" not in str(error):
+                        raise
+                    break
+        return call(arrays)
+
+
+def _may_share(result, source):
+    alike = replace(source.variable, name=result.variable.name) == result.variable
+    return alike and source.role == "in" and source.repeated_axis is None and source.seed % 3 == 0
 
 
 def _disguised(parameter, values):
-    """Results must start as zeros whatever `out=` held."""
+    """Results start as zeros whatever `out=` held, and any byte but zero is true."""
+    if parameter.role == "in" and values.dtype == bool and values.ndim:
+        return (values.view(np.uint8) * np.uint8(parameter.seed % 255 + 1)).view(bool)
     return np.full_like(values, 77) if parameter.is_result else values
 
 
