@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import axes, enter
 from klc.lang.ir.facts import Facts
-from klc.lang.ir.folding import holds
+from klc.lang.ir.folding import holds, is_exact
 from klc.lang.ir.ops import AccumulateAt, Atomic, Block, Clear, For, Forall, If, Load, Op, Store
 from klc.lang.ir.poly import ONE, ZERO, Poly, flatten, product
 from klc.lang.ir.traverse import blocks, defined_in
@@ -118,6 +118,10 @@ class _Coverage:
     def _swept(
         self, boxes: list[_Box], loop: For | Forall, remaining: dict[Value, Poly]
     ) -> list[_Box]:
+        # A loop whose extent wraps stops early.
+        extents = (extent for extent in axes(loop).values() if extent not in self._buffer.shape)
+        if not all(is_exact(extent, self._facts) for extent in extents):
+            return []
         local = defined_in(loop.body)
         boxes = [box for box in boxes if not any(run.values() & local for run in box)]
         while remaining and boxes:

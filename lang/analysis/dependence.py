@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache
 
 from klc.lang.analysis.effects import effects
-from klc.lang.analysis.feasibility import is_feasible
+from klc.lang.analysis.feasibility import assuming, is_feasible
+from klc.lang.analysis.overflow import is_exact
 from klc.lang.analysis.places import Loop, axes
 from klc.lang.analysis.touches import Survey, Touch
+from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import Allocate, Compute, Declare, Element, For, Generate, Get, Load, While
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import definitions, operands, walk
 from klc.lang.ir.values import Value
+
+_MAX_STEP = 1 << 15
+"""With a longer step, a loop could run until its subscripts wrap."""
+_MAX_WRITES = 64
+"""Between a tensor's definition and its use. Any more are taken to spoil it."""
 
 
 class Dependence:
@@ -22,6 +29,7 @@ class Dependence:
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
         self._changing = cache(_changing)
+        self.inexact = cache(_inexact)
 
     def inside(self, loop: Loop, touches: Sequence[Touch]) -> Sequence[Touch]:
         """Those of `touches`, which are in order, that happen in `loop`."""
@@ -32,22 +40,28 @@ class Dependence:
         """The quick proof that each iteration keeps to elements of its own.
 
         For each index there is an axis where all subscripts move with it alone, and differ by
-        constants that span less than a step.
+        whole sweeps of the loop and by constants that span less than a step.
         """
-        changing = self._changing(loop)
+        changing, extents = self._changing(loop), axes(loop)
         separated = set()
         for first, *others in zip(*(touch.index for touch in touches), strict=True):
             moving = changing.intersection(first.values())
-            offsets = [gap for other in others if (gap := (other - first).constant) is not None]
-            if len(moving) == 1 and len(offsets) == len(others):
-                [index] = moving
+            if len(moving) == 1 and (index := moving.pop()) in extents:
                 step = abs((first.slope(index) or ZERO).constant or 0)
-                if max([0, *offsets]) - min([0, *offsets]) < step:
+                sweep = extents[index] * step
+                offsets = [0, *(_offset(other - first, sweep) for other in others)]
+                known = [offset for offset in offsets if offset is not None]
+                if known == offsets and max(known) - min(known) < step <= _MAX_STEP:
                     separated.add(index)
-        return not isinstance(loop, While) and separated.issuperset(axes(loop))
+        return not isinstance(loop, While) and separated.issuperset(extents)
 
-    def collide(self, write: Touch, other: Touch, loop: Loop) -> bool:
-        """In different iterations of `loop`; in a `For`, with `write` in the earlier one."""
+    def collide(
+        self, write: Touch, other: Touch, loop: Loop, trusted: Container[Poly] = ()
+    ) -> bool:
+        """In different iterations of `loop`; in a `For`, with `write` in the earlier one.
+
+        The subscripts that are `trusted` are taken not to wrap.
+        """
         if self.is_partitioned(loop, (write, other)):
             return False
         mentioned = {value for poly in write.index + write.known for value in poly.values()}
@@ -58,34 +72,70 @@ class Dependence:
         }
         later = [Poly.of(index) - twins[index] - 1 for index in axes(loop)]
         earlier = [] if isinstance(loop, For) else [-gap - 2 for gap in later]
-        return is_feasible(
-            [a.at(twins) - b for a, b in zip(write.index, other.index, strict=True)],
-            [*other.known, *(poly.at(twins) for poly in write.known)],
-            [ZERO] if isinstance(loop, While) else later + earlier,
-        )
+        orders = [ZERO] if isinstance(loop, While) else later + earlier
+        return self._meet(write, other, twins, orders, trusted)
 
     def spoiler(self, read: Touch, writes: Sequence[Touch], since: int) -> Touch | None:
         """A write that can change what `read` finds, between position `since` and the read."""
         positions = self.survey.positions
         crossed = [loop for loop in read.loops if positions[loop].start > since]
         end = positions[crossed[0]].stop if crossed else read.position
-        for write in _between(writes, since, end):
-            if write.position < read.position and _overlap(write, read):
+        between = _between(writes, since, end)
+        if len(between) > _MAX_WRITES:
+            return between[0]
+        for write in between:
+            if write.position < read.position and self._meet(write, read, {}, [ZERO]):
                 return write
             if any(loop in write.loops and self.collide(write, read, loop) for loop in crossed):
                 return write
         return None
 
+    def _meet(
+        self,
+        write: Touch,
+        other: Touch,
+        twins: Mapping[Value, Poly],
+        orders: Sequence[Poly],
+        trusted: Container[Poly] = (),
+    ) -> bool:
+        """`write` sees the `twins` of some values. An axis that may wrap tells nothing."""
+        gaps = [a.at(twins) - b for a, b in zip(write.index, other.index, strict=True)]
+        if any(0 < abs(gap.constant or 0) < 1 << 64 for gap in gaps):
+            return False
+        known = [*other.known, *(poly.at(twins) for poly in write.known)]
+        doubtful = [
+            subscript
+            for touch in (write, other)
+            for subscript in self.inexact(touch)
+            if subscript not in trusted
+        ]
+        if doubtful:
+            facts = assuming(known)
+            gaps = [
+                gap
+                for gap, a, b in zip(gaps, write.index, other.index, strict=True)
+                if not (a in doubtful or b in doubtful) or facts.cannot_wrap(gap)
+            ]
+        return is_feasible(gaps, known, orders)
+
+
+def _offset(gap: Poly, sweep: Poly) -> int | None:
+    """The constant that `gap` is, but for a multiple of `sweep`."""
+    if gap.constant is None and Facts().cannot_wrap(gap):
+        sweeps, rest = gap.divide(sweep)
+        return None if sweeps.constant is None else rest.constant
+    return gap.constant
+
+
+def _inexact(touch: Touch) -> list[Poly]:
+    """The subscripts that may have wrapped."""
+    facts, pairs = assuming(touch.known), zip(touch.index, touch.op.buffer.shape, strict=True)
+    return [subscript for subscript, extent in pairs if not is_exact(subscript, extent, facts)]
+
 
 def _between(touches: Sequence[Touch], start: int, stop: int) -> Sequence[Touch]:
     low, high = (bisect_left(touches, at, key=lambda touch: touch.position) for at in (start, stop))
     return touches[low:high]
-
-
-def _overlap(first: Touch, second: Touch) -> bool:
-    """In the same iteration of the loops that hold both."""
-    gaps = [a - b for a, b in zip(first.index, second.index, strict=True)]
-    return is_feasible(gaps, first.known + second.known, [ZERO])
 
 
 def _changing(loop: Loop) -> set[Value]:

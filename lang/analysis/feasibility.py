@@ -39,7 +39,7 @@ def is_feasible(
     return any(not _is_contradictory([*known, option]) for option in options)
 
 
-def _assuming(nonnegatives: Iterable[Poly]) -> Facts:
+def assuming(nonnegatives: Iterable[Poly]) -> Facts:
     facts = Facts()
     for poly in dict.fromkeys(nonnegatives):
         facts.assume_nonnegative(poly)
@@ -49,7 +49,7 @@ def _assuming(nonnegatives: Iterable[Poly]) -> Facts:
 def _is_contradictory(nonnegatives: list[Poly]) -> bool:
     if any((poly.constant or 0) < 0 for poly in nonnegatives):
         return True
-    facts = _assuming(nonnegatives)
+    facts = assuming(nonnegatives)
     return any(facts.at_most(poly, -1) for poly in dict.fromkeys(reversed(nonnegatives)))
 
 
@@ -57,7 +57,7 @@ def _digits(equation: Poly, known: list[Poly]) -> list[Poly]:
     """`[q, r]`, if the equation is `q * stride + r` and `r` is smaller than the stride."""
     slopes = dict.fromkeys(equation.split(atom)[0] for atom in equation.atoms())
     strides = [slope for slope in slopes if slope.constant not in (1, -1)]
-    facts = _assuming(known if strides else ())
+    facts = assuming(known if strides else ())
     for stride in dict.fromkeys(each for slope in strides for each in (slope, -slope)):
         leading = max(stride.terms, key=lambda atoms: (len(atoms), [atom.age for atom in atoms]))
         quotient, _ = equation.divide(Poly({leading: stride.terms[leading]}))

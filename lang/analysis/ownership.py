@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice
 
 from klc.lang.analysis.dependence import Dependence
 from klc.lang.analysis.effects import effects
+from klc.lang.analysis.overflow import Magnitudes
 from klc.lang.analysis.touches import Touch, survey
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.ir.ops import Accumulate, AccumulateAt, Atomic, Block, Clear, Forall, Get, Load, Set
+from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import find, walk
 from klc.lang.ir.values import Buffer, Cell
 from klc.lang.source import Span
@@ -17,24 +21,61 @@ from klc.lang.source import Span
 _REDUCTION_HINT = (
     "a reduction only updates `{0}`, with one operator, as in `{0} += ...`; read it after the loop"
 )
+_MAX_PAIRS = 4096
+"""Of accesses to one buffer in one loop, that each need a proof of their own."""
 
 
-def data_races(block: Block) -> list[Diagnostic]:
-    """One error for each cell or buffer that two iterations of a user's loop could fight over."""
-    loops = [loop for loop in find(block, Forall) if loop.construct]
-    if not loops:
+class Ownership:
+    def __init__(self, block: Block) -> None:
+        self.guards: dict[Forall, dict[Poly, Buffer]] = defaultdict(dict)
+        """What must be checked at run time for the proofs to hold."""
+        loops = [loop for loop in find(block, Forall) if loop.construct]
+        self._dependence = Dependence(survey(block if loops else ()))
+        self._magnitudes = cache(Magnitudes)
+        found: dict[Span, Diagnostic] = {}
+        for loop in loops:
+            written = effects((loop,)).writes
+            races = list(_cell_races(loop, {cell for cell in written if isinstance(cell, Cell)}))
+            buffers = (buffer for buffer in written if isinstance(buffer, Buffer))
+            for buffer in sorted(buffers, key=lambda buffer: buffer.span.start):
+                races += self._buffer_race(loop, buffer)
+            for race in races:
+                found.setdefault(race.span, race)
+        self.races = sorted(found.values(), key=lambda race: race.span.start)
+        """One error for each cell or buffer that two iterations of a loop could fight over."""
+
+    def _buffer_race(self, loop: Forall, buffer: Buffer) -> list[Diagnostic]:
+        dependence, positions = self._dependence, self._dependence.survey.positions
+        touches = [
+            touch
+            for touch in dependence.inside(loop, dependence.survey.touches[buffer])
+            # A tensor that was defined before the loop keeps the value that it had then.
+            if not touch.through or positions[touch.through[0]].start > positions[loop].start
+        ]
+        if dependence.is_partitioned(loop, touches):
+            return []
+        pairs = list(islice(_rivals(touches), _MAX_PAIRS + 1))
+        if len(pairs) > _MAX_PAIRS:
+            message = f"this loop has more than {_MAX_PAIRS} pairs of accesses to `{buffer.name}`"
+            hint = "write them with a loop or a slice, or give each index an axis of its own"
+            return [Diagnostic("program-limit", message, (Label(loop.span),), hint)]
+        for write, other in pairs:
+            if dependence.collide(write, other, loop) and not self._guard(write, other, loop):
+                return [_collision(loop, write, other)]
         return []
-    dependence = Dependence(survey(block))
-    found: dict[Span, Diagnostic] = {}
-    for loop in loops:
-        written = effects((loop,)).writes
-        races = list(_cell_races(loop, {cell for cell in written if isinstance(cell, Cell)}))
-        for buffer in written:
-            if isinstance(buffer, Buffer):
-                races += _buffer_race(loop, buffer, dependence)
-        for race in races:
-            found.setdefault(race.span, race)
-    return sorted(found.values(), key=lambda race: race.span.start)
+
+    def _guard(self, write: Touch, other: Touch, loop: Forall) -> bool:
+        """Asks for checks against overflow, if nothing else could make the two collide."""
+        bounds = {
+            subscript: magnitude
+            for touch in (write, other)
+            for subscript in self._dependence.inexact(touch)
+            if (magnitude := self._magnitudes(loop).of(subscript)) is not None
+        }
+        if not bounds or self._dependence.collide(write, other, loop, trusted=bounds):
+            return False
+        self.guards[loop] |= dict.fromkeys(bounds.values(), write.op.buffer)
+        return True
 
 
 def _race(message: str, hint: str, first: Label, second: Label) -> Diagnostic:
@@ -74,37 +115,21 @@ def _broken_reduction(name: str, update: Span, other: Span, clash: str) -> Diagn
     )
 
 
-def _buffer_race(loop: Forall, buffer: Buffer, dependence: Dependence) -> list[Diagnostic]:
-    positions = dependence.survey.positions
-    touches = [
-        touch
-        for touch in dependence.inside(loop, dependence.survey.touches[buffer])
-        # A tensor that was defined before the loop keeps the value that it had then.
-        if not touch.through or positions[touch.through[0]].start > positions[loop].start
-    ]
-    if dependence.is_partitioned(loop, touches):
-        return []
-    distinct = list({_identity(touch): touch for touch in reversed(touches)}.values())[::-1]
-    for write, other in _pairs(distinct):
-        if not _are_compatible(write, other) and dependence.collide(write, other, loop):
-            return [_collision(loop, write, other)]
-    return []
-
-
-def _identity(touch: Touch) -> object:
-    """Equal for accesses that collide with the same others."""
-    op = touch.op
-    operator = op.operator.name if isinstance(op, AccumulateAt) else None
-    return type(op), touch.writes, operator, _is_unordered(touch), touch.index, touch.known
-
-
-def _pairs(touches: Sequence[Touch]) -> Iterator[tuple[Touch, Touch]]:
-    for number, touch in enumerate(touches):
-        for earlier in touches[: number + 1]:
-            if touch.writes:
-                yield touch, earlier
-            elif earlier.writes:
-                yield earlier, touch
+def _rivals(touches: Sequence[Touch]) -> Iterator[tuple[Touch, Touch]]:
+    """Each write with each access that it must not meet, leaving out those that are alike."""
+    kinds: dict[object, dict[object, Touch]] = defaultdict(dict)
+    for touch in touches:
+        op = touch.op
+        operator = op.operator.name if isinstance(op, AccumulateAt) else None
+        alike = kinds[type(op), touch.writes, operator, _is_unordered(touch)]
+        if alike.setdefault((touch.index, touch.known), touch) is not touch:
+            continue
+        for kind in kinds.values():
+            for earlier in kind.values():
+                write, other = (touch, earlier) if touch.writes else (earlier, touch)
+                if not write.writes or _are_compatible(write, other):
+                    break
+                yield write, other
 
 
 def _is_unordered(touch: Touch) -> bool:

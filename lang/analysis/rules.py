@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from klc.lang.analysis.ownership import data_races
+from klc.lang.analysis.overflow import guarded
+from klc.lang.analysis.ownership import Ownership
 from klc.lang.analysis.uniformity import divergent_plane_operations
 from klc.lang.diagnostics import Diagnostic
 from klc.lang.ir.ops import Kernel
 
 
-def violations(kernel: Kernel) -> list[Diagnostic]:
-    """The data races and divergent plane operations of a kernel that no pass has touched."""
-    return data_races(kernel.body) + divergent_plane_operations(kernel.body)
+def enforce(kernel: Kernel) -> tuple[Kernel, list[Diagnostic]]:
+    """A freshly elaborated kernel with the checks that its proofs rest on, and its violations."""
+    ownership = Ownership(kernel.body)
+    violations = ownership.races + divergent_plane_operations(kernel.body)
+    return guarded(kernel, ownership.guards), violations

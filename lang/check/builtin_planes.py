@@ -9,10 +9,11 @@ from klc.lang.check.builtins import Invocation, builtin
 from klc.lang.check.context import Context, Scope
 from klc.lang.check.items import Element, Item, Scalar
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import PLANE, Plane, PlaneKind
+from klc.lang.ir.ops import PLANE, Opcode, Plane, PlaneKind
 from klc.lang.ir.values import Value
 
 _KINDS: dict[str, PlaneKind] = {f"plane_{kind}": kind for kind in get_args(PlaneKind)}
+_KINDS["plane_elect"] = "lane"
 
 
 def _emit(cx: Context, call: Invocation, elem: Elem, *args: Value) -> Scalar:
@@ -39,7 +40,13 @@ def _emit(cx: Context, call: Invocation, elem: Elem, *args: Value) -> Scalar:
     "", plane_lane="This iteration's position in its plane.", plane_elect="True in lane 0 alone."
 )
 def _identify(cx: Context, call: Invocation) -> Item:
-    return _emit(cx, call, Elem.I64 if call.name == "plane_lane" else Elem.BOOL)
+    lane = _emit(cx, call, Elem.I64)
+    if cx.place.plane_loop and cx.place.plane_step is not None:
+        # So that one lane of each plane is seen to own `y[i // 32]`.
+        lane.value.poly = cx.place.plane_step % PLANE
+    if call.name == "plane_lane":
+        return lane
+    return Scalar(cx.builder.compute(Opcode.EQ, lane.value, cx.builder.index(0)))
 
 
 @builtin(

@@ -14,7 +14,7 @@ from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Check, Op
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.values import Value
+from klc.lang.ir.values import Cell, Value
 from klc.lang.machine import Machine
 from klc.lang.source import Span
 from klc.lang.syntax import ast
@@ -55,6 +55,8 @@ class Place:
     """How many parallel loops surround it."""
     plane_loop: ast.ParallelLoop | None = None
     """The `elementwise` whose planes it is in."""
+    plane_step: Poly | None = None
+    """The iteration along that loop's last axis, counted from 0."""
     label: str = ""
     """From `@trace`."""
     is_reachable: bool = True
@@ -117,6 +119,8 @@ class Context:
         self.warnings: list[Diagnostic] = []
         self.inlined_expressions = 0
         self.refused_constants: set[ast.Const] = set()
+        self.variable_cells: set[Cell] = set()
+        """Those of the user's variables, which only an assignment by name can change."""
         self.unrounded: list[Variable] = []
         """Narrow variables that a parallel loop, still open, accumulates into."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 from klc.lang.check import (
@@ -16,7 +16,7 @@ from klc.lang.check import (
     statements,
 )
 from klc.lang.check.context import Context, Scope
-from klc.lang.check.items import Scalar
+from klc.lang.check.items import Scalar, Variable, leaves
 from klc.lang.check.patterns import AxisPattern
 from klc.lang.check.tensors import polys
 from klc.lang.ir.ops import Index, Opcode
@@ -27,6 +27,42 @@ from klc.lang.syntax import ast
 WIDTHS = 1, 2, 4, 8, 16, 32, 64
 
 Loop = ast.For | ast.ParallelLoop
+
+
+class _Clobbers:
+    """The cells that a loop may assign. Any other holds inside it what it held before."""
+
+    def __init__(self, cx: Context, body: ast.Block) -> None:
+        self._variables = cx.variable_cells
+        self._assigned = {
+            leaf.cell
+            for name in _assigned_names(body)
+            if (binding := cx.frame.find(name))
+            for leaf in leaves(binding.item)
+            if isinstance(leaf, Variable)
+        }
+
+    def __contains__(self, cell: object) -> bool:
+        return cell in self._assigned or cell not in self._variables
+
+
+def _assigned_names(node: ast.Node) -> Iterator[str]:
+    match node:
+        case ast.Assign():
+            yield from _target_names(node.target)
+        case (
+            ast.Block() | ast.If() | ast.Attributed() | ast.While() | ast.For() | ast.ParallelLoop()
+        ):
+            for child in node.children():
+                yield from _assigned_names(child)
+
+
+def _target_names(node: ast.Node) -> Iterator[str]:
+    """Those that are assigned, and not those that only pick an element."""
+    if isinstance(node, ast.Name):
+        yield node.name
+    for child in [node.base] if isinstance(node, ast.Index) else node.children():
+        yield from _target_names(child)
 
 
 def while_loop(cx: Context, node: ast.While) -> bool:
@@ -49,7 +85,7 @@ def while_loop(cx: Context, node: ast.While) -> bool:
             regions.append(region)
             statements.block(cx, node.body)
 
-    builder.repeat(head, body, cx.site(node.condition))
+    builder.repeat(head, body, cx.site(node.condition), _Clobbers(cx, node.body))
     is_endless = tests[0].is_static and tests[0].value is TRUE and not regions[0].is_broken
     return not is_endless
 
@@ -74,16 +110,18 @@ def parallel_loop(cx: Context, node: ast.ParallelLoop) -> None:
     inner = outer.scope if is_private else Scope.GROUP if node.kind == "parallel" else Scope.LANE
     has_planes = node.kind == "elementwise" and outer.scope is not Scope.LANE
     extents, names = tuple(axis.count for axis in axes), patterns.index_names(parts)
+    clobbers = _Clobbers(cx, node.body)
 
     def write() -> None:
         with (
             cx.builder.forall(
-                extents, cx.site(node.domain), names, node.kind, simd, outer.label
+                extents, cx.site(node.domain), names, node.kind, simd, outer.label, clobbers
             ) as steps,
             cx.moved(
                 scope=inner,
                 depth=outer.depth + 1,
                 plane_loop=node if has_planes else None,
+                plane_step=polys(steps)[-1] if steps else None,
                 label="",
             ),
         ):
@@ -129,12 +167,12 @@ def _in_order(
     axes: Sequence[domains.Axis],
     running: Cell | None,
 ) -> None:
-    builder, span = cx.builder, cx.site(node.domain)
+    builder, span, clobbers = cx.builder, cx.site(node.domain), _Clobbers(cx, node.body)
 
     def write() -> None:
         with ExitStack() as nest:
             steps = [
-                nest.enter_context(builder.loop(axis.count, name, running, span))
+                nest.enter_context(builder.loop(axis.count, name, running, span, clobbers))
                 for axis, name in zip(axes, patterns.index_names(parts), strict=True)
             ]
             _body(cx, node, parts, axes, polys(steps), running)

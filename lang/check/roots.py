@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from klc.lang.analysis.ownership import data_races
+from klc.lang.analysis.ownership import Ownership
 from klc.lang.check import (
     attributes,
     bodies,
@@ -85,7 +85,7 @@ def function(cx: Context, node: ast.Function, names: Sequence[ast.Name], choice:
             with cx.recovering():
                 operators.identity_of(cx, node, trait)
         bodies.function(cx, node, {})
-    cx.diagnostics += data_races(_written(cx))
+    cx.diagnostics += Ownership(_written(cx)).races
 
 
 class _Header:

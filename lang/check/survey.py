@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from klc.lang.analysis.rules import violations
+from klc.lang.analysis.rules import enforce
 from klc.lang.check import choices, names, reports, roots, types
 from klc.lang.check.context import Context, Frame, LimitError, RefusedError
 from klc.lang.check.items import Callee
@@ -62,7 +62,8 @@ class Survey:
                 case ast.Function():
                     roots.function(cx, node, self._dimensions[node], generics)
             if kernel is not None and self._recorder is None:
-                cx.diagnostics += violations(kernel)
+                kernel, violations = enforce(kernel)
+                cx.diagnostics += violations
         return kernel, faults
 
     def of_file(self, tree: ast.Module, every_type: bool) -> list[Diagnostic]:

@@ -40,6 +40,7 @@ def named(item: Item, name: str) -> Item:
 
 def scalar(cx: Context, name: str, initial: Scalar) -> Variable:
     cell = cx.builder.declare(cx.builder.cast(initial.value, wide(initial.kind)), name)
+    cx.variable_cells.add(cell)
     return Variable(cell, initial.kind, cx.place.depth)
 
 

@@ -209,7 +209,7 @@ class Facts:
         if atom in self._intervals:
             return self._intervals[atom]
         if isinstance(atom, Value):
-            low, high = interval_of(atom)
+            low, high = self._value_interval(atom, depth)
         else:
             low, high = self._quotient_interval(atom, depth)
         if depth:
@@ -220,11 +220,18 @@ class Facts:
             self._intervals[atom] = low, high
         return low, high
 
+    def _value_interval(self, atom: Value, depth: int) -> Interval:
+        low, high = interval_of(atom)
+        for opcode, pick in ((Opcode.MIN, min), (Opcode.MAX, max)) if depth else ():
+            if choices := _choices(atom, opcode):
+                fitted = (_fitted(self._interval(each, depth // 2)) for each in choices)
+                least, most = map(pick, zip(*fitted, strict=True))
+                return max(low, least), min(high, most)
+        return low, high
+
     def _quotient_interval(self, atom: Quotient, depth: int) -> Interval:
-        low, high = self._interval(atom.numerator, depth)
+        low, high = _fitted(self._interval(atom.numerator, depth))
         least, most = self._interval(atom.denominator, depth)
-        if low < _LEAST or high > _GREATEST:
-            low, high = _LEAST, _GREATEST
         if least < 0 or most > _GREATEST:
             return _LEAST, _GREATEST
         corners = [n // d if d else 0 for n in (low, high) for d in (least, max(least, 1), most)]
@@ -343,6 +350,11 @@ def conjuncts(condition: Value, truth: bool) -> Iterator[tuple[Value, bool]]:
             pending += [(part, truth) for part in reversed(op.args)]
         else:
             yield claim
+
+
+def _fitted(exact: Interval) -> Interval:
+    """Bounds of what the run computes, which may have wrapped."""
+    return exact if exact[0] >= _LEAST and exact[1] <= _GREATEST else (_LEAST, _GREATEST)
 
 
 def _newest(poly: Poly) -> Atom:

@@ -9,7 +9,7 @@ from passes.interpreter import CheckFailedError, Interpreter
 from klc.compiler.passes.in_place import merge_aliases
 from klc.compiler.passes.zero_fill import fill_with_zeros
 from klc.compiler.variant import AliasRefusedError
-from klc.lang.analysis.rules import violations
+from klc.lang.analysis.rules import enforce
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Bounds, Clear, Kernel, Opcode, Store
@@ -112,7 +112,7 @@ def test_a_loop_that_is_accepted_has_no_race(rng):
         nest = Nest(rng, y, y)
         nest.loop([], "elementwise")
         kernel = nest.kernel()
-        if violations(kernel):
+        if enforce(kernel)[1]:
             continue
         for sizes in SIZES:
             visitors, written = defaultdict(set), set()

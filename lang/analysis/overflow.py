@@ -1,0 +1,103 @@
+"""Subscripts that may wrap, and the checks that let a proof of ownership take them as exact.
+
+A polynomial equals its subscript only modulo 2^64, so `y[i * stride]` can meet one element twice.
+Where only the run knows the stride, a check ahead of the loop rules that out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from klc.lang.analysis.places import axes
+from klc.lang.elements import Elem
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.facts import Facts
+from klc.lang.ir.intervals import interval_of
+from klc.lang.ir.ops import Block, Check, Forall, Kernel, Op, Opcode
+from klc.lang.ir.poly import ZERO, Atom, Poly, Quotient, product
+from klc.lang.ir.traverse import blocks, defined_in, walk, with_blocks
+from klc.lang.ir.values import Buffer, Value, constant
+from klc.lang.signature import EXTENT_LIMIT
+
+_REACH = 3 << 62
+"""A subscript of less magnitude that is in range once it has wrapped was in range before."""
+_NARROW = 1 << 32
+
+Guards = Mapping[Forall, Mapping[Poly, Buffer]]
+"""For each loop, the magnitudes that must be within reach, and whose subscripts they bound."""
+
+
+def is_exact(subscript: Poly, extent: Poly, facts: Facts) -> bool:
+    """Whether an access that happens has just this subscript."""
+    return max(map(abs, facts.interval(subscript))) < _REACH or facts.in_range(subscript, extent)
+
+
+class Magnitudes:
+    """Bounds the subscripts in a loop by polynomials over the absolute values of outer atoms."""
+
+    def __init__(self, loop: Forall) -> None:
+        self._inside = defined_in((loop,))
+        self._extents = {i: n for op in walk((loop,)) for i, n in axes(op).items()}
+
+    def of(self, poly: Poly) -> Poly | None:
+        """None if the bound would be so loose that a sound call could fail it."""
+        total = ZERO
+        for monomial, factor in poly.terms.items():
+            parts = [part for atom in monomial if (part := self._of_atom(atom)) is not None]
+            if len(parts) == len(monomial):
+                total += product(parts) * abs(factor)
+            elif len(monomial) == 1:
+                total += self._ceiling(monomial[0]) * abs(factor)
+            else:
+                return None
+        return total if total.offset < _REACH else None
+
+    def _of_atom(self, atom: Atom) -> Poly | None:
+        if self._inside.isdisjoint(Poly.of(atom).values()):
+            return Poly.of(atom)
+        if isinstance(atom, Quotient):
+            found = self.of(atom.numerator)
+        else:
+            found = self.of(self._extents[atom]) if atom in self._extents else None
+        if found is not None and found.offset <= _NARROW:
+            return found
+        return Poly.of(ceiling) if (ceiling := self._ceiling(atom)) <= _NARROW else None
+
+    def _ceiling(self, atom: Atom) -> int:
+        if isinstance(atom, Quotient):
+            return 1 << 63
+        # No run lasts for more iterations than a tensor can have elements.
+        return EXTENT_LIMIT if atom in self._extents else max(map(abs, interval_of(atom)))
+
+
+def guarded(kernel: Kernel, guards: Guards) -> Kernel:
+    def rewrite(block: Block) -> Block:
+        ops: list[Op] = []
+        for op in block:
+            if isinstance(op, Forall) and op in guards:
+                ops += _checks(op, guards[op])
+            ops.append(with_blocks(op, list(map(rewrite, blocks(op)))))
+        return tuple(ops)
+
+    return replace(kernel, body=rewrite(kernel.body)) if guards else kernel
+
+
+def _checks(loop: Forall, magnitudes: Mapping[Poly, Buffer]) -> list[Op]:
+    """In `f64`, which cannot wrap."""
+    builder = Builder()
+
+    def size(atom: Atom) -> Value:
+        return builder.compute(Opcode.ABS, builder.cast(builder.index(Poly.of(atom)), Elem.F64))
+
+    for magnitude, buffer in magnitudes.items():
+        total = constant(Elem.F64, 0)
+        for monomial, factor in magnitude.terms.items():
+            term = constant(Elem.F64, factor)
+            for atom in monomial:
+                term = builder.compute(Opcode.MUL, term, size(atom))
+            total = builder.compute(Opcode.ADD, total, term)
+        fits = builder.compute(Opcode.LT, total, constant(Elem.F64, _REACH))
+        message = f"the subscripts of `{buffer.name}` in this loop could overflow, and so collide"
+        builder.emit(Check(fits, message, (), loop.span))
+    return builder.ops
