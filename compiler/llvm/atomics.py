@@ -21,7 +21,7 @@ def update(code: Code, kind: AtomicKind, elem: Elem, pointer: Reg, args: Sequenc
             code.do(f"store atomic {args[0]}, {pointer} {order}, align {type.size}")
             return args[0]
         case "cas":
-            return code.bitcast(exchange_if(code, pointer, args[0], args[1], order)[0], type)
+            return code.bitcast(exchange_if(code, pointer, args[0], args[1])[0], type)
         case "min" | "max" if elem.is_float:
             return _extreme(code, Opcode(kind), elem, pointer, args[0])
         case "min" | "max":
@@ -33,12 +33,10 @@ def update(code: Code, kind: AtomicKind, elem: Elem, pointer: Reg, args: Sequenc
     return code.let(type, f"atomicrmw {name} {pointer}, {args[0]} {order}")
 
 
-def exchange_if(
-    code: Code, pointer: Reg, expected: Reg, desired: Reg, order: str
-) -> tuple[Reg, Reg]:
+def exchange_if(code: Code, pointer: Reg, expected: Reg, desired: Reg) -> tuple[Reg, Reg]:
     """Compares bits. Gives the old bits, and whether they were replaced."""
     old, new = code.as_integer(expected), code.as_integer(desired)
-    instruction = f"cmpxchg {pointer}, {old}, {new} {order} monotonic"
+    instruction = f"cmpxchg {pointer}, {old}, {new} {_order(code)} monotonic"
     pair = code.let(Type(f"{{{old.type}, i1}}"), instruction)
     return code.let(old.type, f"extractvalue {pair}, 0"), code.let(I1, f"extractvalue {pair}, 1")
 
@@ -54,7 +52,7 @@ def _extreme(code: Code, opcode: Opcode, elem: Elem, pointer: Reg, value: Reg) -
         old = code.load(value.type, seen)
         new = floats.compute(code, opcode, (old, value), fast=False)
         only_while(code.compare("ne", code.as_integer(old), code.as_integer(new)))
-        found, was_replaced = exchange_if(code, pointer, old, new, _order(code))
+        found, was_replaced = exchange_if(code, pointer, old, new)
         only_while(code.op("xor", was_replaced, True))
         code.store(found, seen)
     return old

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from klc.compiler.llvm import floats, narrow_floats, vectors
 from klc.compiler.llvm.representation import type_of
 from klc.compiler.llvm.writer import Code, Reg, Type, literal
@@ -17,6 +19,8 @@ def cast(code: Code, value: Reg, source: Elem, result: Elem) -> Reg:
     if result.is_int:
         if source.is_float:
             return _saturate(code, value, result)
+        if code.target.is_gpu and result.size < 4 <= source.size and value.type.lanes > 1:
+            value = vectors.piecewise(code, 1, partial(_opaque, code), code.resize(value, 32))
         return code.resize(value, 8 * result.size, source.is_signed)
     if result.size < 4:
         return narrow_floats.narrow(code, _to_odd_f32(code, value, source), result)
@@ -24,6 +28,14 @@ def cast(code: Code, value: Reg, source: Elem, result: Elem) -> Reg:
         name = "fpext" if result is Elem.F64 else "fptrunc"
         return code.convert(name, value, type_of(result).scalar)
     return _from_integer(code, value, source, result)
+
+
+def _opaque(code: Code, word: Reg) -> Reg:
+    """Stops LLVM from narrowing the arithmetic behind `word` to `add.s16x2`.
+
+    With driver 580, that gave a wrong upper half for a constant whose lower half was zero.
+    """
+    return code.asm(word.type, "mov.b32 $0, $1;", "=r,r", word)
 
 
 def _lacks_wide_conversions(code: Code, type: Type) -> bool:

@@ -46,10 +46,15 @@ class Mailboxes:
 
     def open(self, thread: Reg) -> None:
         """The start of the kernel."""
-        with self._code.when(self._code.compare("eq", thread, 0)):
+        is_first = self._code.compare("eq", thread, 0)
+        with self._code.when(is_first):
+            for counter in self._counters.values():
+                self._do("mbarrier.init.shared::cta.b64 [$0], 1;", counter)
+        # The whole warp issues that instruction, so racecheck wants this before the next.
+        self._do("bar.warp.sync 0xffffffff;")
+        with self._code.when(is_first):
             for memory, size in self._sizes.items():
                 counter = self._counters[memory]
-                self._do("mbarrier.init.shared::cta.b64 [$0], 1;", counter)
                 self._do(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", counter)
             self._do("fence.mbarrier_init.release.cluster;")
         self._code.intrinsic("nvvm.barrier.cluster.arrive.relaxed", VOID)

@@ -204,7 +204,9 @@ class Worker(ABC):
         if memory not in self._memories:
             match memory:
                 case lane.Table():
-                    base = code.module.data(encode(memory.contents, memory.elem).tobytes())
+                    # LLVM may widen a load of the last elements, as far as alignment allows.
+                    data = encode(memory.contents, memory.elem).tobytes()
+                    base = code.module.data(data + bytes(-len(data) % 64))
                 case lane.Private():
                     base = code.allocate(f"[{memory.size} x i8]", 16 if code.target.is_gpu else 64)
                 case lane.Shared():
@@ -273,7 +275,7 @@ class Worker(ABC):
         with code.when(code.op("xor", self._is_claimed(), True)):
             claimed = code.advance(record, 8 * FailureField.CLAIMED)
             free, taken = literal(I64, 0), literal(I64, 1)
-            with code.when(atomics.exchange_if(code, claimed, free, taken, "monotonic")[1]):
+            with code.when(atomics.exchange_if(code, claimed, free, taken)[1]):
                 for field, value in enumerate(values, FailureField.VALUES):
                     code.store(value, code.advance(record, 8 * field))
                 code.do("fence seq_cst")

@@ -16,7 +16,7 @@ BLOCK_THREADS = 256
 """The usual size of a GPU block."""
 CACHE_LINE = 64
 _QUICK = 40
-_STRIDED_WIDTH = 4
+_STRIDED_WIDTH = 8
 _PRIVATE_BYTES = 128 * 1024
 
 

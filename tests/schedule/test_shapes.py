@@ -85,3 +85,9 @@ def test_product(kernels, device):
 def test_middle_axis(kernels, device):
     for x in integers((3, 200, 70)), integers((200, 70, 3)), integers((2, 0, 3)):
         np.testing.assert_equal(kernels.sum_middle(x, device=device), x.sum(1))
+
+
+def test_narrow_positions_through_a_strided_view(kernels, device):
+    y = np.zeros((70_000, 3), np.uint16)
+    kernels.positions(y[:, 1], device=device)
+    np.testing.assert_equal(y, np.arange(70_000).astype(np.uint16)[:, None] * [0, 1, 0])

@@ -21,7 +21,7 @@ _COPY_BYTES = 32 * 1024
 _UPDATES_PER_ELEMENT = 64
 """A copy must be cleared and folded back, so it pays only if it is updated this often."""
 _CPU_WAYS = 4
-_MERGEABLE = ("add", "and", "or", "xor", "min", "max")
+MERGEABLE = ("add", "and", "or", "xor", "min", "max")
 
 
 def small_atomics(loop: Forall, context: Context) -> tuple[list[Atomic], int]:
@@ -36,7 +36,7 @@ def small_atomics(loop: Forall, context: Context) -> tuple[list[Atomic], int]:
             for op in accesses
             if op.buffer is buffer
         )
-        if buffer in own or not is_blind or first.kind not in _MERGEABLE:
+        if buffer in own or not is_blind or first.kind not in MERGEABLE:
             continue
         size = _bounded_size(buffer, context)
         if size is not None and size * buffer.elem.size <= room:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from klc.compiler.lane import Global, Place, Prefetch, Private, Read, Table, Update, Write
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.distribute.mapping import lane_tile_shape
+from klc.compiler.schedule.distribute.private_atomics import MERGEABLE
 from klc.compiler.schedule.geometry import packed_strides
 from klc.compiler.schedule.loops import Touch
 from klc.compiler.schedule.lower.masks import MaskedLowering
@@ -164,7 +165,7 @@ class Vectoriser(MaskedLowering):
             place = Place(storage.memory, offset, builder.index(0), elem.size)
             args = tuple(take(builder, arg, [lane]) for arg in self.mapped(op.args))
             old = Value(elem)
-            if storage.is_private:
+            if storage.is_private and op.kind in MERGEABLE:
                 builder.emit(Read(old, place))
                 builder.emit(Write(place, builder.compute(Opcode(op.kind), old, *args), 1))
             else:
