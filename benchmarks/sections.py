@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -43,9 +43,8 @@ def _compile_peers_side_by_side(rows: list[Row], session: Session) -> None:
     peers = [peer for peer in session.peers if peer in COMPILING]
     jobs = [(row, peer) for row in rows for peer in peers if takes_on(peer, row)]
     count = min(session.threads * 3 // 4, len(jobs) // 2)
-    pending = iter(jobs)
 
-    def drain() -> None:
+    def drain(pending: Iterable[tuple[Row, str]]) -> None:
         worker = Worker(session.timeout)
         for row, peer in pending:
             # A peer that fails will fail again when it is timed, and is reported then.
@@ -54,9 +53,12 @@ def _compile_peers_side_by_side(rows: list[Row], session: Session) -> None:
         worker.stop()
 
     if count > 1:
+        # The first use of `torch.compile` probes the machine and builds headers that all share.
+        drain(jobs[: len(peers)])
+        rest = iter(jobs[len(peers) :])
         with ThreadPoolExecutor(count) as pool:
             for _ in range(count):
-                pool.submit(drain)
+                pool.submit(drain, rest)
 
 
 def calls(session: Session) -> Iterator[Line]:
