@@ -54,9 +54,13 @@ class Layout:
         return array, memory
 
 
+def contiguous(rank, at_start=False):
+    return Layout(tuple(range(rank))[::-1], (1,) * rank, 0, at_start)
+
+
 def guarded(values, at_start=False):
     """A contiguous copy of `values` that touches a guard page."""
-    return Layout(tuple(range(values.ndim))[::-1], (1,) * values.ndim, 0, at_start).place(values)[0]
+    return contiguous(values.ndim, at_start).place(values)[0]
 
 
 def draw_layout(random, rank, size):

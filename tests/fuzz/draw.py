@@ -63,7 +63,7 @@ def _draw_program(seed, lengths):
     body = top.block(random.choice([0, 0, 1, 1, 2, 3]))
     body += tuple(top.parallel() if draft.chance(0.6) else top.result())
     body += top.reveal()
-    return Program(draft.dimensions, draft.batch, tuple(draft.parameters), body)
+    return Program(draft.dimensions, draft.batch, draft.is_plain, tuple(draft.parameters), body)
 
 
 class Statements(Expressions):
@@ -272,7 +272,7 @@ class Statements(Expressions):
         inner = scope.inner(
             level="group" if keyword == "parallel" else "lane",
             jumps=("continue",),
-            has_planes=keyword == "elementwise" and draft.chance(0.25),
+            has_planes=keyword == "elementwise" and draft.chance(0.3),
             axes=scope.axes + count,
             repeats=scope.repeats * volume(shape),
             nesting=1,
@@ -291,7 +291,7 @@ class Statements(Expressions):
             replace(p, is_writable=False) for p in scope.places if p.variable != target.variable
         ]
         inner.places += parts
-        made, shared = self._sink(inner) if draft.chance(0.35) else ([], None)
+        made, shared = self._sink(inner) if draft.chance(0.45) else ([], None)
         may_widen = not inner.has_planes
         body = Statements(inner)
         statements = body.block(random.choice([0, 1, 1, 2, 3]) or inner.has_planes)
@@ -383,7 +383,7 @@ class Statements(Expressions):
         """Lets `inner` update something shared. Gives its declaration, and its place after."""
         draft, elem = self.draft, self.draft.elem(WORKING)
         kind = draft.random.choice(
-            ["reduction"] * 2 + ["atomic", "unordered"] * (self.scope.level == "device")
+            ["reduction"] * 3 + ["atomic", "atomic", "unordered"] * (self.scope.level == "device")
         )
         names = ["+", "+", "-", "min", "max"] + ["&", "|", "^"] * (elem not in FLOATS)
         name = draft.random.choice(names + ["*"] * (kind == "reduction" and elem not in FLOATS))

@@ -96,6 +96,9 @@ class Expressions(Views, Folds):
         places = scope.places + shared
         unread = [place for place in scope.places if place.variable.name in draft.unread]
         alike = [place for place in places if place.shape == shape]
+        if draft.is_plain and scope.level != "function":
+            known = {extent for _, extent in scope.indices}.union(shape)
+            places = [place for place in places if known.issuperset(place.shape)]
         if not shape and scope.indices and draft.chance(0.15):
             return converted(draft.random.choice(scope.indices)[0], elem)
         if scope.level != "function" and not shape and draft.chance(0.04):

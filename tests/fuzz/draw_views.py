@@ -58,7 +58,7 @@ class Views:
         draft, source = self.draft, place.shape
         if not source:
             return None if shape else place.select()
-        if source == shape and draft.chance(0.55):
+        if source == shape and draft.chance(0.9 if draft.is_plain else 0.5):
             return (
                 place.variable
                 if shape == place.variable.shape and not is_written
@@ -70,10 +70,10 @@ class Views:
         pairs = list(zip(source, groups, strict=True))
         fits = all(self._fits(*pair) for pair in pairs)
         mode = "{}"
-        if not fits or draft.chance(0.15):
+        if not fits or draft.chance(0.04 if draft.is_plain else 0.15):
             may_clamp = not is_written and 0 not in sizes(place.variable.shape)
             mode = CLAMPED if may_clamp and draft.chance(0.4) else PADDED
-        elif draft.chance(0.08):
+        elif draft.chance(0.1):
             mode = draft.random.choice(_HINTS)
         if mode == CLAMPED and place.is_writable and source != place.variable.shape:
             mode = PADDED
@@ -143,7 +143,7 @@ class Views:
         draft, room = self.draft, extent.size - wanted.size
         if extent == wanted:
             backwards = Slice(mirrored(number(0), extent), extent, -1, "::-1")
-            return backwards if draft.chance(0.4) else whole(extent)
+            return backwards if draft.chance(0.1 if draft.is_plain else 0.4) else whole(extent)
         if extent.text == f"2 * {wanted}":
             start = draft.random.randrange(2) if wanted.size else 0
             return Slice(number(start), wanted, 2, f"{start}::2")

@@ -72,6 +72,8 @@ class Program:
     dimensions: tuple[Extent, ...]
     batch: tuple[int, ...]
     """The caller's axes that `*B` stands for."""
+    is_plain: bool
+    """Whether its arrays are to be contiguous, as most real ones are."""
     declared: tuple[Parameter, ...]
     body: tuple[Statement, ...]
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from fuzz.elements import STORED, WORKING
@@ -21,10 +22,13 @@ _CONSTANTS = (2, 2, 3, 3, 4, 4, 5, 8, 16, 33)
 
 def draw_lengths(random):
     """Of the three dimensions. The first is the one that may be long."""
-    first, others = random.choices(
-        [(_TINY, _TINY), (_MEDIUM, _TINY + _MEDIUM[:12]), (_LARGE, (1, 2, 2, 3, 4, 5, 9))],
-        [4, 3, 3],
-    )[0]
+    scales = {
+        (_TINY, _TINY): 3,
+        (_MEDIUM, _TINY + _MEDIUM[:12]): 3,
+        (_MEDIUM[8:], _MEDIUM[4:14]): 1,
+        (_LARGE, (1, 2, 2, 3, 4, 5, 9, 17, 70)): 3,
+    }
+    first, others = random.choices(list(scales), list(scales.values()))[0]
     return [random.choice(first), *random.choices(others, k=2)]
 
 
@@ -70,6 +74,9 @@ class Draft:
         self.random = random
         self.parameters = []
         self.unread = set()
+        self.is_plain = self.chance(0.4)
+        """Whether to prefer whole, contiguous tensors, which take the compiler's fastest paths."""
+        self._bias = defaultdict(lambda: random.choice([0.1, 1, 1, 5]))
         self._numbers = itertools.count()
         self.elems = [random.choice(WORKING), *random.choices(list(STORED), k=2)]
         names = random.sample("MNKB", 3)
@@ -85,7 +92,9 @@ class Draft:
         return self.random.random() > 1 - probability
 
     def weighted(self, weights):
-        return self.random.choices(list(weights), list(weights.values()))[0]
+        """Picks a method. Each program has its own favourites, so rare forms also come together."""
+        biased = [weight * self._bias[form.__name__] for form, weight in weights.items()]
+        return self.random.choices(list(weights), biased)[0]
 
     def name(self, prefix):
         return f"{prefix}_{next(self._numbers)}"

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 import klc
-from fuzz.arrays import FILLER, draw_layout
+from fuzz.arrays import FILLER, contiguous, draw_layout
 from fuzz.elements import bits
 from klc.compiler import pipeline
 
@@ -95,6 +95,8 @@ class Call:
         if chance.random() < 0.4 if parameter.is_result else rank == 0:
             return None
         layout = draw_layout(chance, rank, bits(parameter.variable.elem) // 8)
+        if self.program.is_plain and chance.random() < 0.9:
+            layout = contiguous(rank, layout.at_start)
         steps = (
             0 if max(axis - spare, 0) == parameter.repeated_axis else step
             for axis, step in enumerate(layout.steps)
