@@ -7,19 +7,39 @@ from collections.abc import Callable
 from functools import cache
 
 from klc.lang.analysis.dependence import Dependence
-from klc.lang.analysis.effects import effects
+from klc.lang.analysis.effects import Effects, effects
 from klc.lang.analysis.touches import survey
 from klc.lang.ir.ops import Block, Compute, Forall, Index, Load, Op, Store
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import find
+from klc.lang.ir.traverse import blocks, find, with_blocks
 from klc.lang.ir.values import Buffer, Role, Value
 
 _REACH = 64
 """How many operations, arithmetic aside, may lie between the two loops."""
 
 
-def absorb_producers(block: Block, merge: Callable[[Forall, Forall], Forall | None]) -> Block:
-    """Offers `merge` each loop with the earlier ones that feed it and could be moved down to it."""
+def in_device_scope(block: Block, rewrite: Callable[[Block], Block]) -> Block:
+    """Rewrites `block`, and first each block in it that no `Forall` holds."""
+    return rewrite(
+        tuple(
+            op
+            if isinstance(op, Forall)
+            else with_blocks(op, [in_device_scope(each, rewrite) for each in blocks(op)])
+            for op in block
+        )
+    )
+
+
+def _feeds(producer: Effects, consumer: Effects) -> bool:
+    return bool(producer.writes & consumer.reads)
+
+
+def absorb_producers(
+    block: Block,
+    merge: Callable[[Forall, Forall], Forall | None],
+    are_related: Callable[[Effects, Effects], bool] = _feeds,
+) -> Block:
+    """Offers `merge` each loop with the related earlier ones that could be moved down to it."""
     effects_of = cache(lambda op: effects((op,)))
     merged: dict[Op, Op | None] = {}
     earlier: list[Op] = []
@@ -35,7 +55,7 @@ def absorb_producers(block: Block, merge: Callable[[Forall, Forall], Forall | No
             made = effects_of(producer)
             if (
                 isinstance(producer, Forall)
-                and made.writes & effects_of(consumer).reads
+                and are_related(made, effects_of(consumer))
                 and all(made.commutes_with(effects_of(each)) for each in passed)
                 and (both := merge(producer, consumer))
             ):

@@ -8,35 +8,24 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from klc.compiler.passes.producers import Forwarder, absorb_producers, may_interleave
-from klc.lang.ir.ops import (
-    AccumulateAt,
-    Allocate,
-    Block,
-    Forall,
-    Kernel,
-    Plane,
-    Prefix,
+from klc.compiler.passes.producers import (
+    Forwarder,
+    absorb_producers,
+    in_device_scope,
+    may_interleave,
 )
-from klc.lang.ir.traverse import blocks, contains, find, with_blocks
+from klc.lang.ir.ops import AccumulateAt, Allocate, Forall, Kernel, Plane, Prefix
+from klc.lang.ir.traverse import contains, find
 
 _MAX_LOOPS = 16
 """In one nest. Each merge copies the nest so far."""
 
 
 def nest_rows(kernel: Kernel) -> Kernel:
-    return replace(kernel, body=_nested(kernel.body)) if contains(kernel.body, Allocate) else kernel
-
-
-def _nested(block: Block) -> Block:
-    """For a block in device scope."""
-    ops = tuple(
-        with_blocks(op, list(map(_nested, blocks(op))))
-        if blocks(op) and not isinstance(op, Forall)
-        else op
-        for op in block
-    )
-    return absorb_producers(ops, _merged)
+    if not contains(kernel.body, Allocate):
+        return kernel
+    body = in_device_scope(kernel.body, lambda block: absorb_producers(block, _merged))
+    return replace(kernel, body=body)
 
 
 def _merged(producer: Forall, consumer: Forall) -> Forall | None:

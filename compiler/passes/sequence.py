@@ -12,6 +12,8 @@ from klc.compiler.passes.fuse import fuse
 from klc.compiler.passes.rows import nest_rows
 from klc.compiler.passes.scans import fuse_scans
 from klc.compiler.passes.selects import convert_branches
+from klc.compiler.passes.sink import sink_reads
+from klc.compiler.passes.statements import merge_statements
 from klc.compiler.passes.unroll import unroll_loops
 from klc.compiler.passes.zero_fill import fill_with_zeros
 from klc.lang.ir.ops import Kernel
@@ -27,6 +29,7 @@ PASSES: list[tuple[str, Callable[[Kernel], Kernel]]] = [
     # Before fusion, which copies code, and must not mistake a polynomial's loop for a reduction.
     ("unroll", unroll_loops),
     ("find needed elements", _remove_dead_code),
+    ("sink", sink_reads),
     ("fuse", fuse),
     # Before bounds, since the prover can read `a & b` but not a branch that sets a flag.
     ("selects", convert_branches),
@@ -36,5 +39,6 @@ PASSES: list[tuple[str, Callable[[Kernel], Kernel]]] = [
     ("scans", fuse_scans),
     ("rows", nest_rows),
     ("copies", elide_copies),
+    ("statements", merge_statements),
     ("dead code", _remove_dead_code),
 ]

@@ -6,14 +6,14 @@ or would check elements that nothing needs.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Block, Element, Generate, Index, Load, Op, Opcode
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks, defined_in, with_blocks
-from klc.lang.ir.values import Buffer, Lazy, constant
+from klc.lang.ir.values import Buffer, Dimension, Lazy, constant
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,23 @@ class Slab:
     reader: Generate
     buffer: Buffer
     subscripts: tuple[Poly | None, ...]
-    """Those that are the same for every element of `reader`. None takes the whole axis."""
+    """Those that are the same for every needed element of `reader`. None takes the whole axis."""
 
     @staticmethod
-    def under(load: Load, reader: Generate) -> Slab:
+    def under(load: Load, reader: Generate, needed: Iterable[Index]) -> Slab:
+        """`needed` are the elements of `reader` that anything takes."""
         inside = defined_in((reader,))
-        subscripts = (each if inside.isdisjoint(each.values()) else None for each in load.index)
-        return Slab(reader, load.buffer, tuple(subscripts))
+        uses = [dict(zip(reader.indices, index, strict=True)) for index in needed]
+
+        def fixed(subscript: Poly) -> Poly | None:
+            if inside.isdisjoint(subscript.values()):
+                return subscript
+            match list({subscript.at(use) for use in uses}):
+                case [only] if all(isinstance(value, Dimension) for value in only.values()):
+                    return only
+            return None
+
+        return Slab(reader, load.buffer, tuple(map(fixed, load.index)))
 
     @property
     def shape(self) -> Index:

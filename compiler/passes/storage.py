@@ -144,7 +144,8 @@ class _Chooser:
         """Stores the tensor of least rank, unless a slab is the better copy."""
         fit = filter(self._checks_only_needed, cures)
         best = min(fit, key=lambda op: _rank(op.tensor.shape), default=None)
-        slab = Slab.under(load, cures[-1])
+        needed = (copy.index for copy in self._demands.copies[cures[-1].tensor])
+        slab = Slab.under(load, cures[-1], needed)
         # In a parallel loop, a whole axis may be far more than one iteration reads.
         is_parallel = any(
             isinstance(op, Forall) for op, _, _ in self._demands.definitions[slab.reader]

@@ -119,8 +119,8 @@ class _Coverage:
         self, boxes: list[_Box], loop: For | Forall, remaining: dict[Value, Poly]
     ) -> list[_Box]:
         # A loop whose extent wraps stops early.
-        extents = (extent for extent in axes(loop).values() if extent not in self._buffer.shape)
-        if not all(is_exact(extent, self._facts) for extent in extents):
+        known = *self._buffer.shape, product(self._buffer.shape)
+        if not all(each in known or is_exact(each, self._facts) for each in axes(loop).values()):
             return []
         local = defined_in(loop.body)
         boxes = [box for box in boxes if not any(run.values() & local for run in box)]

@@ -28,6 +28,9 @@ def mapping(body, result="M, N"):
         "let old = x\nfor i in M { x[i, :] = old[i, :] + 1 }",
         "x = x - sum(x, axis = 1)[:, None]",
         "x = cumsum(x)",
+        "(x[0, :], x[1, :]) = (x[1, :], x[0, :])",
+        "let m = 3 * x[0, :] + v\nx[0, :] = m\nx[1, :] -= m",
+        "var t = x * 2\nt += 1\nx = t * t",
     ],
 )
 def test_writes_that_spoil_no_read_need_no_copy(body):
@@ -41,19 +44,33 @@ def test_writes_that_spoil_no_read_need_no_copy(body):
         ("x[:, 1:] = x[:, :N - 1]", ["M, N - 1"]),
         ("x[1:M - 1, :] = x[:M - 2, :] + x[2:, :]", ["M - 2, N"]),
         ("x = x - x[0, :]", ["N"]),
-        ("let old = x[0, :]\nx[0, :] = v\nlet both = old + x[0, :]\nx[1, :] = both", ["N"]),
+        ("let old = x[0, :]\nx[0, :] = v\nlet both = old + x[0, :]\nx[1, ::-1] = both", ["N"]),
+        ("let old = x * 2\nx += 1\nx[0, :] = old[1, :]", ["N"]),
         ("x = min(x, x[:, 1][:, None] + x[1, :])", ["M", "N"]),
         ("x = x - sum(x, axis = 0)", ["N"]),
-        ("let old = x[0, :]\nx[0, :] = v\nx[1, :] = old", ["N"]),
+        ("let old = x[0, :]\nx[0, :] = v\nx[1, :] = old[::-1]", ["N"]),
         ("let old = x[0, :]\nfor k in M { x[0, :] += old }", ["N"]),
         ("let old = x[0, :]\nvar k = 0\nwhile k < M { x[0, :] += old; k += 1 }", ["N"]),
         ("let old = x\nelementwise (i, j) in (M, 1..N) { x[i, j] = old[i, j - 1] }", ["M, N"]),
         ("parallel i in M { x[i, :] = x[i, ::-1] }", ["N"]),
-        ("(x[0, :], x[1, :]) = (x[1, :], x[0, :])", ["N"]),
     ],
 )
 def test_a_spoiled_read_is_copied_once_and_no_larger_than_needed(body, copies):
     assert temporaries(lowered(in_place(body))) == copies
+
+
+@pytest.mark.parametrize(
+    ("body", "loops", "stores"),
+    [
+        ("y += x\ny *= x\nelementwise (i, j) in (M, N) { y[i, j] -= i }", "M,N", 1),
+        ("y = x + 1\ny[0, 0] = sum(y)", "M,N", 2),
+        ("y = x\nelementwise (i, j) in (M, N) { if i > j { y[i, j] = 0 } }\ny += 1", "M,N", 3),
+        ("var t = x + 1\ny = t[::-1]", "M,N M,N", 2),
+    ],
+)
+def test_statements_over_the_same_elements_share_a_loop(body, loops, stores):
+    kernel = lowered(mapping(body))
+    assert (nest(kernel.body), len(find(kernel.body, Store))) == (loops, stores)
 
 
 def test_a_tensor_keeps_the_value_that_a_variable_had():
@@ -163,6 +180,25 @@ def test_nested_choices_do_not_multiply_the_code_without_end(step):
 )
 def test_only_needed_elements_are_checked(body):
     assert outcome(lowered(in_place(body))) != "a check failed"
+
+
+@pytest.mark.parametrize(
+    ("use", "checks"),
+    [
+        ("y[j] = where(j + 1 < N, next, 0)", 0),
+        ("if j + 1 >= N { continue }\ny[j] = next", 0),
+        ("if j + 1 < N { y[j] = next }\nif j + 2 < N { y[j] += next }", 0),
+        ("if j + 1 < N { y[j] = next }\ny[j] += next", 1),
+    ],
+)
+def test_a_scalar_is_checked_only_where_it_is_needed(use, checks):
+    body = f"elementwise j in N {{\nlet next = 2 * v[j + 1]\n{use}\n}}"
+    assert len(find(optimised(elaborated(mapping(body, "N"))).body, Check)) == checks
+
+
+def test_a_read_does_not_move_past_a_write():
+    kernel = lowered(in_place("let old = x[2, 2]\nx = 7\nif M > 2 { x[0, 0] = old }"))
+    assert any(isinstance(op, Load) for op in kernel.body)
 
 
 def test_a_needed_element_is_checked_in_the_users_terms():

@@ -72,7 +72,7 @@ def test_a_result_that_is_wholly_written_is_not_filled(shape, body):
         ("2 * N", "elementwise i in N { y[2 * i] = 1 }"),
         ("2 * N + 1", "elementwise d in N { y[d] = 1; y[d + N + 1] = 2 }"),
         ("N", "elementwise i in N { if x[0, i] > 1 { y[i] = 1 } }"),
-        ("N", "elementwise i in N { y[i] += 1 }"),
+        ("N", "elementwise i in N { y[N - 1 - i] += 1 }"),
         ("N", "for i in N { y[i] = 1; if x[0, i] > 1 { break } }"),
         ("N", "for k in M { y = x[k, :] }"),
         ("N", "for i in N { y[i] = y[N - 1 - i] + 1 }"),
@@ -83,6 +83,11 @@ def test_a_result_that_is_wholly_written_is_not_filled(shape, body):
 )
 def test_zeros_that_can_be_seen_are_written(shape, body):
     assert fills(lowered(writing(shape, body))) == ["y"]
+
+
+def test_a_loop_whose_extent_may_wrap_covers_nothing():
+    source = writing("N", "for i in N * N * N { padded(y)[i] = 1 }")
+    assert fills(lowered(source)) == ["y"]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +174,7 @@ def test_results_that_may_not(name):
 
 
 @pytest.mark.parametrize(
-    "body", ["y = x\ny += x", "y += x", "y[0, :] = x[0, :]", "y = x - x[0, :]"]
+    "body", ["y = x\ny += x[::-1]", "y[1:] += x[1:]", "y[0, :] = x[0, :]", "y = x - x[0, :]"]
 )
 def test_a_parameter_that_is_read_late_is_not_overwritten(body):
     with pytest.raises(AliasRefusedError):

@@ -78,6 +78,19 @@ def errors(body):
             "parallel i in M { var t = x; sweep j in t { t[0] = j }; z[i, :] = t }",
             "parallel i in M { var t = x; sweep j in t { t[j] = j }; z[i, :] = t }",
         ),
+        (
+            "parallel a in 0..N step 8 { y[a : min(a + 9, N)] = 1 }",
+            "parallel a in 0..N step 8 { y[a : min(a + 8, N)] = 1 }",
+        ),
+        (
+            "var h = s\nwhile h > 0 { sweep i in h + 1 { y[i] += y[i + h] }; h >>= 1 }",
+            "var h = s\nwhile h > 0 { sweep i in h { y[i] += y[i + h] }; h >>= 1 }",
+        ),
+        (
+            "elementwise i in N { if plane_elect() { y[i // 64] = 1 } }",
+            "elementwise i in N { if plane_elect() { y[i // 32] = 1 } }",
+        ),
+        ("elementwise i in N { y[i >> 1] = 1 }", "elementwise i in N { y[i << 1] = 1 }"),
         ("elementwise i in N { total = x[i] }", "elementwise i in N { total += x[i] }"),
         (
             "elementwise i in N { total += 1; y[i] = total }",

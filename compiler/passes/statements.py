@@ -1,0 +1,107 @@
+"""Merges device-scope statements that go over the same elements into one pass through memory.
+
+`(x, y) = (c * x + y, c * y - x)` then needs no temporary, and neither does a `var` or a kernel's
+result that is only written and read element for element.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from klc.compiler.passes.producers import absorb_producers, in_device_scope, may_interleave
+from klc.lang.analysis.effects import Effects, effects
+from klc.lang.ir.ops import (
+    Accumulate,
+    Assume,
+    Block,
+    Check,
+    Compute,
+    Declare,
+    Forall,
+    Get,
+    If,
+    Kernel,
+    Load,
+    Op,
+    Set,
+    Store,
+)
+from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.traverse import blocks, walk
+from klc.lang.ir.values import Buffer
+
+_MAX_OPERATIONS = 256
+"""In a loop that is merged. Each merge copies the loop so far."""
+_PLAIN = Compute | Load | Store | Declare | Get | Set | If | Check | Assume
+
+
+def merge_statements(kernel: Kernel) -> Kernel:
+    def merge_in(block: Block) -> Block:
+        return absorb_producers(block, _merged, _share_a_buffer)
+
+    return replace(kernel, body=in_device_scope(kernel.body, merge_in))
+
+
+def _share_a_buffer(first: Effects, second: Effects) -> bool:
+    shared = (first.reads | first.writes) & (second.reads | second.writes)
+    return any(isinstance(state, Buffer) for state in shared)
+
+
+def _merged(first: Forall, second: Forall) -> Forall | None:
+    is_alike = (first.extents, first.label) == (second.extents, second.label)
+    if not (is_alike and _is_plain(first) and _is_plain(second)):
+        return None
+    writer = _Merger()
+    names = [index.name for index in second.indices]
+    with writer.builder.forall(second.extents, second.span, names, label=second.label) as indices:
+        for loop in first, second:
+            writer.bind(loop.indices, indices)
+            writer.append(loop.body)
+    [both] = writer.builder.ops
+    assert isinstance(both, Forall)
+    return both if may_interleave(first, second, [both]) else None
+
+
+def _is_plain(loop: Forall) -> bool:
+    """Whether it is a short body for each element, with no layout of its own."""
+    if loop.simd or loop.construct == "parallel" or len(loop.body) > _MAX_OPERATIONS:
+        return False
+    return all(
+        isinstance(op, _PLAIN) or (isinstance(op, Accumulate) and op.operator.commutative)
+        for op in walk(loop.body)
+    )
+
+
+class _Merger(Rewriter):
+    """Gives a load the value that was just stored, and drops a store that is overwritten."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stores: dict[object, Store] = {}
+        """For each buffer, the last store, if it always runs and nothing has seen it since."""
+
+    def append(self, body: Block) -> None:
+        for op in body:
+            for written in effects((op,)).writes if blocks(op) else ():
+                self._stores.pop(written, None)
+            if isinstance(op, Store) and (overwritten := self._store_under(op)):
+                self.builder.ops.remove(overwritten)
+            self.visit(op)
+            if isinstance(op, Store):
+                copy = self.builder.ops[-1]
+                assert isinstance(copy, Store)
+                self._stores[op.buffer] = copy
+
+    def visit(self, op: Op) -> None:
+        if isinstance(op, Load) and (store := self._store_under(op)):
+            self.replacements[op.result] = store.value
+        else:
+            self.copy(op)
+
+    def _store_under(self, op: Load | Store) -> Store | None:
+        """The last store, if it is to the same element. Any other is forgotten."""
+        store = self._stores.get(op.buffer)
+        if store and store.index != self.mapped(op.index):
+            del self._stores[op.buffer]
+            return None
+        return store
