@@ -20,7 +20,7 @@ from klc.runtime.arguments import Arguments, Device
 from klc.runtime.arrays.frameworks import framework_of
 from klc.runtime.arrays.numpy import NUMPY, array_of, fitted, literal_numbers, number_from
 from klc.runtime.arrays.view import ELEMS_BY_DTYPE_NAME, HOST, Framework, Place, Shape, View
-from klc.runtime.errors import Misfit, spelled
+from klc.runtime.errors import Misfit, described, spelled
 from klc.runtime.generics import choose_types, concrete, given_generics
 from klc.runtime.overlap import find_aliases
 from klc.runtime.shapes import Extents, solve
@@ -137,7 +137,7 @@ def _classify(
                 framework = framework_of(value)
                 arrays[name] = Array(value, framework, framework.gpu_of(value))
             elif parameter.mutable or is_result:
-                raise Misfit(f"is written, so it must be an array, but got {_kind_of(value)}")
+                raise Misfit(f"is written, so it must be an array, but got {described(value)}")
             else:
                 literals[name] = literal_numbers(value)
     return arrays, literals
@@ -148,16 +148,12 @@ def _number(value: Any) -> Number:
     if (number := number_from(value)) is not None:
         return number
     if getattr(value, "shape", None) != ():
-        raise Misfit(f"must be a number, but got {_kind_of(value)}")
+        raise Misfit(f"must be a number, but got {described(value)}")
     framework = framework_of(value)
     if framework.gpu_of(value) is not None:
         raise Misfit("is a scalar, and reading it from the GPU would wait; pass `.item()`")
     view = framework.view(value, HOST)
     return _number(view.as_bits().view(view.elem.dtype).item())
-
-
-def _kind_of(value: object) -> str:
-    return f"a value of type {type(value).__name__}"
 
 
 def _scalar(parameter: Parameter, literal: _Literal | None, elem: Elem) -> Number:

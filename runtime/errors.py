@@ -30,6 +30,12 @@ def spelled(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+def described(value: object) -> str:
+    shape = getattr(value, "shape", None)
+    extents = f" and shape {spelled(shape)}" if isinstance(shape, tuple) else ""
+    return f"a value of type {type(value).__name__}{extents}"
+
+
 class LocatedKernelError(KernelError):
     """A `KernelError` that knows its place in the source."""
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from klc.lang.elements import ELEMS, Elem, Number, plain, wide
 from klc.lang.signature import ConstGeneric, GenericElem, Generics, Signature, TypeGeneric
 from klc.runtime.arrays.numpy import number_from
@@ -104,7 +102,7 @@ def _suited_to(numbers: Sequence[Number]) -> tuple[Elem, ...]:
 
 def _elem_from(value: object) -> Elem | None:
     """An `Elem`, its spelling, or a framework's dtype."""
-    if isinstance(value, type) and issubclass(value, np.generic):
+    if isinstance(value, type):
         value = value.__name__
     text = str(value)
     return ELEMS.get(text) or ELEMS_BY_DTYPE_NAME.get(text.removeprefix("torch."))

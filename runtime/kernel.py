@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections import namedtuple
 from collections.abc import Callable
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from klc.lang.signature import Signature
@@ -21,6 +21,7 @@ from klc.runtime.native.memo import Memo
 from klc.runtime.replays import replay_of
 from klc.runtime.threads import apply_thread_setting
 from klc.runtime.unit import Unit
+from klc.runtime.untraced import Untraced
 from klc.runtime.variants import Store
 
 
@@ -36,7 +37,7 @@ class Kernel:
         self._unit = unit
         self._signature = unit.signatures.get(name) or unit.tests[name]
         self._store = Store(unit)
-        self._memo = Memo(self._general_call)
+        self._memo = Memo(Untraced(self._general_call))
         self.__call__ = self._memo.entry
         self.__name__ = self.__qualname__ = name
         self.__doc__ = f"{self._signature.text}\n\n{self._signature.doc}".strip()
@@ -77,7 +78,7 @@ class Kernel:
             raise argument_error(signature, fault) from None
 
         names = tuple(result.name for result in signature.results)
-        pack = partial(_results, names) if len(names) > 1 else None
+        pack = _results_type(names) if len(names) > 1 else None
         if replay := replay_of(call, arguments, ready, pack):
             self._memo.remember(args, kwargs, replay)
             self.__call__ = self._memo.entry

@@ -26,7 +26,7 @@ def find_aliases(
         view = views[name]
         called = f"the output for `{name}`" if name in outs else f"`{name}`"
         if not view.writable:
-            raise Misfit(f"{called} is written, but the array is read-only, as JAX's always are")
+            raise Misfit(f"{called} is written, but the array is read-only")
         if _overlaps_itself(view):
             raise Misfit(f"{called} is written, but some of its elements share their memory")
         for other_name, other in views.items():

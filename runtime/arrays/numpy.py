@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from klc.compiler.variant import ADDRESS_MODULUS
 from klc.lang.elements import Elem, Number, int_range
 from klc.runtime.arrays.view import Framework, Place, Shape, View, elem_named
-from klc.runtime.errors import Misfit
+from klc.runtime.errors import Misfit, described
 
 
 class NumPy(Framework):
@@ -51,7 +51,7 @@ class AlignedEmpty:
     def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
         size = math.prod(shape) * dtype.itemsize + ADDRESS_MODULUS
         self.padded = partial(np.empty, size, np.dtype(np.uint8))
-        self.view: Callable[[NDArray[Any], int], NDArray[Any]] = partial(np.ndarray, shape, dtype)
+        self.view = partial(np.ndarray, shape, dtype)  # type: ignore[arg-type]
 
     def __call__(self) -> NDArray[Any]:
         memory = self.padded()
@@ -89,12 +89,14 @@ def literal_numbers(literal: object) -> tuple[Shape, list[Number]]:
         nested = np.array(literal, dtype=object)
     except ValueError:
         raise Misfit("must be nested lists of equal lengths") from None
+    except (TypeError, RuntimeError):
+        raise Misfit("is a list of tensors; stack them into one") from None
     numbers = []
     for item in nested.ravel():
         if (number := number_from(item)) is None:
             if isinstance(item, list | tuple | np.ndarray):
                 raise Misfit("must be nested lists of equal lengths")
-            raise Misfit(f"must hold numbers, but holds a {type(item).__name__}")
+            raise Misfit(f"must hold numbers, but holds {described(item)}")
         numbers.append(number)
     return nested.shape, numbers
 
@@ -109,6 +111,6 @@ def _from_buffer(exporter: Any) -> NDArray[Any]:
     try:
         return np.asarray(memoryview(exporter))
     except TypeError:
-        raise Misfit(f"must be an array, but got a {type(exporter).__name__}") from None
+        raise Misfit(f"must be an array, but got {described(exporter)}") from None
     except (ValueError, BufferError, NotImplementedError) as error:
         raise Misfit(f"has a buffer that cannot be read: {error}") from None

@@ -14,6 +14,7 @@ from klc.lang.elements import Elem, plain
 from klc.runtime.arrays.numpy import AlignedEmpty
 from klc.runtime.arrays.view import DTYPE_NAMES, Framework, Place, Shape, View, elem_named
 from klc.runtime.errors import Misfit
+from klc.runtime.untraced import Untraced
 
 _HUGE_PAGES_FROM = 4 << 20
 """From this size NumPy advises huge pages, which PyTorch's allocator does not."""
@@ -58,7 +59,7 @@ class Torch(Framework):
         dtype, size = dtype_of(elem), math.prod(shape) * elem.size
         if place.gpu is None:
             if size >= _HUGE_PAGES_FROM:
-                return partial(_on_huge_pages, shape, dtype, size)
+                return Untraced(partial(_on_huge_pages, shape, dtype, size))
             return partial(torch.empty, shape, dtype=dtype, device=torch.device("cpu"))
         device = torch.device("cuda", place.gpu)
         empty = partial(torch.empty, shape, dtype=dtype, device=device)

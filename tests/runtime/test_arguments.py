@@ -121,7 +121,7 @@ REFUSALS = {
     "type complex64": lambda ops: ops.plus_one(np.zeros(2, np.complex64)),
     "byte order": lambda ops: ops.plus_one(np.zeros(2, ">f4")),
     "masked array": lambda ops: ops.plus_one(np.ma.zeros(2)),
-    "`x` must be an array, but got a str": lambda ops: ops.plus_one("text"),
+    "`x` must be an array, but got a value of type str": lambda ops: ops.plus_one("text"),
     "equal lengths": lambda ops: ops.plus_one([[1, 2], [3]]),
     "must hold numbers": lambda ops: ops.plus_one([1, None]),
     "must be an integer (i64), but got the float 2.0": lambda ops: ops.head(f32(3), 2.0),

@@ -158,6 +158,28 @@ def test_torch_compile_keeps_one_graph_for_every_size(ops, torch):
     assert counter.frame_count == 1
 
 
+# Dynamo warns of each cached function that it traces, and a call of a kernel meets several.
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_torch_compile_breaks_its_graph_at_a_plain_kernel_and_traces_none_of_klc(torch):
+    from torch._dynamo.testing import CompileCounter
+
+    double = klc.compile("kernel double(x: f32[N]) -> (y: f32[N]) { y = (3 - 1) * x }").double
+    step = torch.compile(lambda x: double(x + 1) - 1, backend=(counter := CompileCounter()))
+    for _ in range(3):
+        assert step(torch.arange(3.0)).tolist() == [1, 3, 5]
+    assert counter.frame_count == 2
+
+
+def test_a_generic_may_be_a_frameworks_dtype(ops, torch, jax):
+    for dtype in (np.float16, np.dtype("f2"), torch.float16, jax.numpy.float16):
+        assert ops.plus_one([1], T=dtype).dtype == np.float16
+
+
+def test_a_list_of_tensors_that_require_grad_is_refused(ops, torch):
+    with pytest.raises(klc.ArgumentError, match="stack them"):
+        ops.plus_one([torch.ones(2, requires_grad=True)] * 2)
+
+
 def test_jax_arrays_are_never_written(ops, jax):
     x = jax.numpy.ones(3)
     for call in (lambda: ops.scale(x), lambda: ops.plus_one(x, out=x)):
