@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from klc.cli.errors import UsageError
+from klc.compiler.support.layout import MAX_THREADS
 from klc.lang.elements import ELEMS, Elem, Number
 from klc.lang.imports import read_source
 from klc.lang.phrases import listed
@@ -53,7 +54,7 @@ Includes = Annotated[
     ),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Seed of the random generators.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. By default, all.")]
+Threads = Annotated[int | None, typer.Option(min=1, max=MAX_THREADS, help="How many CPU threads.")]
 
 
 def source_files(paths: Iterable[Path]) -> Iterator[Path]:
@@ -84,7 +85,8 @@ def assignments(words: Iterable[str], form: str) -> dict[str, str]:
     for word in words:
         name, _, text = word.partition("=")
         if not name.isidentifier() or not text:
-            raise UsageError(f"expected {form}, but got `{word}`")
+            cure = "; quote a value that has spaces" if pairs and "=" not in word else ""
+            raise UsageError(f"expected {form}, but got `{word}`{cure}")
         if name in pairs:
             raise UsageError(f"`{name}` is given twice")
         pairs[name] = text

@@ -48,7 +48,7 @@ def write(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
 
 
 def _levels(name: str, array: NDArray[Any]) -> NDArray[np.uint8]:
-    white = 255 if array.dtype.kind in "iu" else 1
+    kind, white = ("integers", 255) if array.dtype.kind in "iu" else ("floats", 1)
     values = array.astype(np.float64)
     if np.isnan(values).any():
         raise DataError(f"a .png cannot show the NaN in `{name}`; replace it, or use .npy")
@@ -56,7 +56,7 @@ def _levels(name: str, array: NDArray[Any]) -> NDArray[np.uint8]:
     levels = np.rint(values.clip(-1, white + 1) * (255 / white))
     if outside := int(np.count_nonzero((levels < 0) | (levels > 255))):
         warn(
-            f"a .png takes {array.dtype.name} from 0 to {white}, but `{name}` runs from"
+            f"a .png takes {kind} from 0 to {white}, but `{name}` runs from"
             f" {values.min():g} to {values.max():g}; clipped {counted(outside, 'value')}"
         )
     return np.asarray(levels.clip(0, 255), np.uint8)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from klc.cli.errors import UsageError
 from klc.cli.options import Device, Includes, Paths, source_files
 from klc.cli.terminal import FAULT, progress, show, tell_error
 from klc.lang.errors import DeviceError, Error
@@ -61,6 +62,8 @@ def test(
                     else:
                         show(PASSED, title)
                         passed += 1
+    if only and not passed + failed:
+        raise UsageError(f"no test has `{only}` in its name")
     show(Text(f"{passed} passed, {failed} failed", "bold red" if failed else "bold green"))
     if failed:
         raise typer.Exit(FAULT)

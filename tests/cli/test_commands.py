@@ -75,6 +75,7 @@ def test_tests_pass_and_fail_one_by_one(klc, device):
 def test_tests_are_found_in_folders_and_a_bad_file_stops_no_other(klc, folder):
     (folder / "deep").mkdir()
     Path("deep/sums.kl").write_text(TESTS)
+    klc.refuses("test ops.kl -k nothing", "no test has `nothing` in its name", status=2)
     command = "test . -k add --target cpu --target sim"
     assert klc(command).stdout.endswith("up (sim)\n2 passed, 0 failed\n")
     Path("bad.kl").write_text(TWO_ERRORS)

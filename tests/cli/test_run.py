@@ -69,6 +69,8 @@ def test_a_large_result_shows_its_corners(klc):
         ("same x=1 --trace ops.kl", "named twice"),
         ("same x=1 --target tpu", "tpu"),
         ("same x=1 --threads 0", "--threads"),
+        ("same x=1 --threads 5000", "--threads"),
+        ("same x=[1, 2]", "quote a value that has spaces"),
     ],
 )
 def test_wrong_usage(klc, words, cause):
