@@ -80,6 +80,8 @@ def test_matrix_kernels(kernels, device, name):
 def test_product(kernels, device):
     for x in integers((3, 2)), integers((70, 77)), integers((77, 70)).T, integers((2, 5000)):
         np.testing.assert_equal(kernels.gram(x, device=device), x @ x.T)
+    x = integers((83, 83))
+    np.testing.assert_equal(kernels.square(x, device=device), x @ x)
 
 
 def test_middle_axis(kernels, device):

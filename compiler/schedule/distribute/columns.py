@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from klc.compiler.schedule.assumptions import powers_of_two
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.distribute.mapping import with_lane_axis_last
@@ -32,6 +34,8 @@ _SHORT = 64
 _BUSY_LANES = PerDevice(cpu=1 << 12, gpu=1 << 19)
 """How many lanes keep a CPU or a GPU busy."""
 _SHORTEST_PIECE = 16
+_LONGEST_PRODUCT = 8192
+"""A product adds its bands of rows in order, which is accurate enough up to this length."""
 _CPU_ROWS = 8
 """How many rows a CPU reads side by side: few enough streams for its prefetcher."""
 
@@ -41,12 +45,18 @@ def split_columns(loop: Forall, context: Context) -> Block | None:
     at = next((at for at, op in enumerate(loop.body) if isinstance(op, Forall)), None)
     if at is None or is_pinned(loop) or is_ordered(loop):
         return None
-    splitter = _Splitter(with_lane_axis_last(loop, context), at)
+    loop = with_lane_axis_last(loop, context)
+    splitter = _Splitter(loop, at)
     assumptions = context.assumptions
     if not splitter.is_possible() or assumptions.at_most(splitter.length, _SHORT):
         return None
-    if not context.target.is_gpu and splitter.reads_once(context):
-        return splitter.by_rows()
+    if not context.target.is_gpu and splitter.has_long_rows(context):
+        if splitter.reads_once(context):
+            return splitter.by_rows()
+        if len(loop.indices) > 1 and assumptions.bound(splitter.length, [_LONGEST_PRODUCT]):
+            row = replace(loop, indices=loop.indices[-1:], extents=loop.extents[-1:])
+            body = _Splitter(row, at).by_rows()
+            return (replace(loop, indices=loop.indices[:-1], extents=loop.extents[:-1], body=body),)
     busy, lanes = _BUSY_LANES.on(context.target), product(loop.extents)
     if assumptions.exceeds(lanes, busy // 2):
         return None
@@ -77,18 +87,25 @@ class _Splitter(Rewriter):
             and not contains(self._reduction.body, Store, Atomic, Print, Prefix, Plane)
         )
 
-    def reads_once(self, context: Context) -> bool:
-        """Whether it streams through its input, rather than reuse it as a product does."""
+    def has_long_rows(self, context: Context) -> bool:
+        """Whether each step of the reduction moves to another long row of some input."""
         [operator] = reductions(self._reduction).values()
         return (
             len(operator.elems) == 1
             and operator.commutative
             and context.assumptions.exceeds(self._loop.extents[-1], _SHORT)
             and any(
-                all(context.geometry.step(access, index) != 0 for index in self._loop.indices)
+                context.geometry.is_adjacent(access, self._loop.indices[-1])
                 and context.geometry.step(access, self._reduction.indices[0]) != 0
                 for access in touches(self._reduction.body)
             )
+        )
+
+    def reads_once(self, context: Context) -> bool:
+        """Whether it streams through its input, rather than reuse it as a product does."""
+        return any(
+            all(context.geometry.step(access, index) != 0 for index in self._loop.indices)
+            for access in touches(self._reduction.body)
         )
 
     def in_pieces(self, most: int, interleave: bool) -> Block:

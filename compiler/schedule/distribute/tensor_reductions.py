@@ -24,6 +24,8 @@ _COPIES = PerDevice(cpu=64, gpu=1024)
 _COPIED_ELEMENTS = PerDevice(cpu=1 << 12, gpu=1 << 19)
 """A small tensor gets more copies, up to this many elements in all."""
 _SHORTEST_PIECE = 16
+_LONGEST_PIECE = 256
+"""A piece adds its terms one after another, so a longer one would let a float sum drift."""
 
 
 def privatise_tensors(block: Block, context: Context) -> Block:
@@ -110,6 +112,7 @@ class _Privatiser(Rewriter):
         builder, target = self.builder, self._context.target
         size = sum((count_of(builder, buffer.shape) for buffer in self._updates), ONE)
         most = greater(builder, Poly.of(_COPIED_ELEMENTS.on(target)) // size, _COPIES.on(target))
+        most = greater(builder, most, total // _LONGEST_PIECE)
         return lesser(builder, greater(builder, total // _SHORTEST_PIECE, 1), most)
 
     def _fold(self, op: AccumulateAt, grid: Index) -> None:

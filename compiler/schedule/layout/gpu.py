@@ -74,7 +74,7 @@ def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
 
 
 def _may_cluster(grid: Forall, context: Context) -> bool:
-    """A cluster makes each exchange just once, and no block may stop before the others."""
+    """A cluster makes each exchange just once, and no block may stop before the last one."""
     loops = find(grid.body, Forall)
     inside = {op for loop in loops for op in touches(loop.body)}
     alone = [op for op in touches(grid.body) if op not in inside]
@@ -82,6 +82,7 @@ def _may_cluster(grid: Forall, context: Context) -> bool:
         context.target.has_clusters
         and not contains(grid.body, Allocate)
         and all(loop in grid.body for loop in loops)
-        and not any(is_ordered(loop) or contains(loop.body, Check) for loop in loops)
+        and not any(map(is_ordered, loops))
+        and not (loops and contains(grid.body[: grid.body.index(loops[-1]) + 1], Check))
         and not any(isinstance(op, Atomic) or op.access.unordered for op in alone)
     )
