@@ -16,12 +16,12 @@ from collections import Counter
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from fuzz.draw import draw_case
-from fuzz.mutants import compile_mutant, draw_mutant
+from fuzz.mutants import Mutant
 from fuzz.shrink import shrink
-from fuzz.trial import Outcome, Trial
+from fuzz.trial import Outcome, RecklessTrial, Trial
 
 FORK = multiprocessing.get_context("fork")
+KINDS = {"sound": Trial, "reckless": RecklessTrial, "mutant": Mutant}
 
 
 def parse_arguments():
@@ -35,11 +35,8 @@ def parse_arguments():
     add("--seconds", type=float, default=float("inf"), help="start no program after this long")
     add("--patience", type=int, default=30, help="seconds after which a program has hung")
     add("--failures", type=Path, default=Path("build/fuzz"), help="where reproducers go")
-    mode = parser.add_mutually_exclusive_group().add_argument
-    mode("--shrink", action="store_true", help="afterwards make each reproducer small: slow")
-    mode(
-        "--mutants", action="store_true", help="compile damaged copies of our own programs instead"
-    )
+    add("--kind", choices=KINDS, default="sound", help="of program")
+    add("--shrink", action="store_true", help="afterwards make each reproducer small: slow")
     return parser.parse_args()
 
 
@@ -88,18 +85,15 @@ class Campaign:
         self.failures = {}
         self._latest = None, None
 
-    def program(self, seed):
-        chance = random.Random(seed)
-        return (
-            draw_mutant(chance) if self.options.mutants else draw_case(chance, self.options.length)
-        )
+    def _trial(self, seed):
+        """A worker keeps the latest, which it may be asked to run on another device."""
+        if self._latest[0] != seed:
+            kind = KINDS[self.options.kind]
+            self._latest = seed, kind.draw(random.Random(seed), self.options.length)
+        return self._latest[1]
 
     def _answer(self, seed, device):
-        if self.options.mutants:
-            return compile_mutant(self.program(seed), device)
-        if self._latest[0] != seed:
-            self._latest = seed, Trial(self.program(seed))
-        return self._latest[1].run(device)
+        return self._trial(seed).run(device)
 
     def _requests(self, seeds, deadline):
         """One worker's share: it takes a program through all its devices."""
@@ -130,38 +124,35 @@ class Campaign:
                 self.counts[device][outcome.kind] += 1
                 if outcome.is_failure:
                     self.failures.setdefault(seed, (device, outcome))
-                    self.save(seed, device, outcome, self.program(seed))
+                    self.save(seed, device, outcome, self._trial(seed))
                 # A fault on a GPU spoils its context for the rest of the process.
                 if outcome.kind in ("crash", "hang", "DeviceError"):
                     worker = worker.stop()
                 advance(worker, requests)
 
-    def save(self, seed, device, outcome, program):
-        path = self.options.failures / f"{seed}-{device}.kl"
+    def save(self, seed, device, outcome, trial):
+        options = self.options
+        path = options.failures / f"{seed}-{device}.kl"
         path.parent.mkdir(parents=True, exist_ok=True)
-        command = f"python -m fuzz --seed {seed} --length {self.options.length} --devices {device}"
-        mode, text = (
-            ("mutants", program) if self.options.mutants else ("shrink", str(Trial(program)))
+        flags = f"--kind {options.kind} --length {options.length} --seed {seed} --devices {device}"
+        notes = (
+            f"python -m fuzz {flags} --programs 1\n{outcome.kind}: {outcome.detail}".splitlines()
         )
-        notes = [
-            f"{command} --programs 1 --{mode}",
-            *f"{outcome.kind}: {outcome.detail}".splitlines(),
-        ]
-        path.write_text("".join(f"# {line}\n" for line in notes) + text)
+        path.write_text("".join(f"# {line}\n" for line in notes) + str(trial))
         print(f"{path}: {notes[1][:200]}", flush=True)
 
-    def shrink_failures(self):
-        for seed, (device, outcome) in self.failures.items():
+    def shrink_failure(self, seed, device, outcome):
+        kind = KINDS[self.options.kind]
 
-            def alone(program, device=device):
-                worker = Worker(lambda: Trial(program).run(device), self.options.patience)
-                worker.connection.send(())
-                outcome = worker.outcome()
-                worker.stop()
-                return outcome
+        def run_apart(case):
+            worker = Worker(lambda: kind(case).run(device), self.options.patience)
+            worker.connection.send(())
+            result = worker.outcome()
+            worker.stop()
+            return result
 
-            small = shrink(self.program(seed), lambda p, kind=outcome.kind: alone(p).kind == kind)
-            self.save(seed, device, alone(small), small)
+        small = shrink(self._trial(seed).case, lambda case: run_apart(case).kind == outcome.kind)
+        self.save(seed, device, run_apart(small), kind(small))
 
 
 def main():
@@ -171,13 +162,14 @@ def main():
         os.environ["KLC_CACHE_DIR"] = cache
         os.environ.setdefault("KLC_NUM_THREADS", "3")
         # Workers then start with the compiler loaded.
-        Trial(draw_case(random.Random(0), 200)).run("cpu")
+        Trial.draw(random.Random(0), 200).run("cpu")
         campaign.run()
         for device, counts in campaign.counts.items():
             print(f"{device}: " + ", ".join(f"{n} {kind}" for kind, n in counts.most_common()))
         print(f"{len(campaign.failures)} programs failed, in {time.monotonic() - started:.0f} s")
-        if options.shrink:
-            campaign.shrink_failures()
+        if options.shrink and options.kind != "mutant":
+            for seed, (device, outcome) in campaign.failures.items():
+                campaign.shrink_failure(seed, device, outcome)
     return bool(campaign.failures)
 
 

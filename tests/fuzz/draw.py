@@ -115,13 +115,14 @@ class Statements(Expressions):
         return self._declare("let", self.plane_operation(self.depth() - 1))
 
     def _new_output(self, shape):
-        role = "mut" if shape and self.draft.chance(0.3) else "result"
+        role = "mut" if shape and self.draft.chance(0.5) else "result"
         return place_of(self.draft.parameter(role, self.draft.elem(), shape), True)
 
     def result(self):
         place = self._new_output(self.scope.extents(self.draft.random.choice([0, 1, 1, 2, 2, 3])))
+        statements = self._write([place.select()])
         self.scope.places.append(place)
-        return self._write([place.select()])
+        return statements
 
     def reveal(self):
         """Copies each variable that nothing has read into a result."""
@@ -162,16 +163,20 @@ class Statements(Expressions):
         return self.view(place, tuple(shape), 1, is_written=True)
 
     def _write(self, targets):
+        statement = self._write_of(targets)
+        self.draft.unread.update(target.base.name for target in targets)
+        return [statement]
+
+    def _write_of(self, targets):
         draft, first = self.draft, targets[0]
-        draft.unread.update(target.base.name for target in targets)
         if len(targets) == 1 and first.elem == wide(first.elem) != "bool" and draft.chance(0.25):
             name = draft.random.choice("+-*/" if first.elem in FLOATS else "+-*&|^")
             operand = self.operand(first.elem, first.shape, self.depth())
-            return [Update(f"{{}} {name}= {{}}", _UFUNCS[name], first, operand)]
+            return Update(f"{{}} {name}= {{}}", _UFUNCS[name], first, operand)
         draw = self.operand if draft.chance(0.2) else self.tensor
         elems = [wide(target.elem) if draft.chance(0.7) else target.elem for target in targets]
         values = [draw(elem, t.shape, self.depth()) for elem, t in zip(elems, targets, strict=True)]
-        return [Assign(tuple(targets), tuple(values))]
+        return Assign(tuple(targets), tuple(values))
 
     def window(self):
         """Writes a part of a row whose ends come from data."""

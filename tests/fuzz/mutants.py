@@ -44,7 +44,7 @@ def _corpus():
     return found
 
 
-def draw_mutant(random):
+def _draw_source(random):
     declarations, test = random.choice(_corpus())
     if random.random() < 0.5:
         header, body = test.split("\n", 1)
@@ -70,14 +70,19 @@ def _slipped(text, random):
     return text[: old.start()] + random.choice(others) + text[old.end() :]
 
 
-def compile_mutant(text, device):
-    program = Program(source_from_text(text), search_path(()))
-    target = "cpu" if device == "cpu" else "cuda"
-    try:
-        for test in program.tests:
-            compile_variant(program, Request(test, {}, target, _ARCHS[device], _ARCHS["cpu"]))
-    except CompileError:
-        return Outcome("refused")
-    except InternalError as error:
-        return Outcome("InternalError", str(error))
-    return Outcome("compiled" if program.tests else "refused")
+class Mutant(str):
+    @classmethod
+    def draw(cls, random, _longest=None):
+        return cls(_draw_source(random))
+
+    def run(self, device):
+        program = Program(source_from_text(str(self)), search_path(()))
+        target = "cpu" if device == "cpu" else "cuda"
+        try:
+            for test in program.tests:
+                compile_variant(program, Request(test, {}, target, _ARCHS[device], _ARCHS["cpu"]))
+        except CompileError:
+            return Outcome("refused")
+        except InternalError as error:
+            return Outcome("InternalError", str(error))
+        return Outcome("compiled" if program.tests else "refused")

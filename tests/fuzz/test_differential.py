@@ -13,11 +13,11 @@ from fuzz.draw import draw_case
 from fuzz.program import nodes
 from fuzz.shrink import shrink
 from fuzz.statements import Parallel
-from fuzz.trial import Outcome, Trial
+from fuzz.trial import Outcome, RecklessTrial, Trial
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_programs_agree_with_numpy(device, seed):
+@pytest.mark.parametrize(("kind", "seed"), [(Trial, 0), (Trial, 1), (RecklessTrial, 2)])
+def test_random_programs(device, kind, seed):
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=10,
@@ -27,16 +27,16 @@ def test_random_programs_agree_with_numpy(device, seed):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.given(strategies.randoms(use_true_random=True))
-    def agrees(chance):
-        trial = Trial(draw_case(chance, 600))
+    def holds(chance):
+        trial = kind.draw(chance, 600)
         outcome = trial.run(device)
         assert not outcome.is_failure, f"{outcome.detail}\n{trial}"
 
-    agrees()
+    holds()
 
 
 def test_one_wrong_bit_is_noticed():
-    trial = Trial(draw_case(random.Random(1), 150))
+    trial = Trial.draw(random.Random(1), 150)
     assert trial.run("cpu").kind == "agreed"
     after = next(after for each, after in trial.calls[0].expected.items() if each.role != "in")
     after.reshape(-1).view("u1")[0] ^= 1

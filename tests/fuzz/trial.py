@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import random
+import re
 from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
@@ -12,21 +13,18 @@ import numpy as np
 
 import klc
 from fuzz.arrays import FILLER, contiguous, draw_layout
+from fuzz.draw import draw_case
 from fuzz.elements import bits
 from klc.compiler import pipeline
-
-_DOCUMENTED_REFUSALS = {"lane-tile-size"}
-"""Whether a lane must hold a tensor is for the compiler to say, so the generator cannot tell."""
 
 
 class Outcome(NamedTuple):
     kind: str
-    """`agreed`, `compiled`, `refused`, or the kind of failure."""
     detail: str = ""
 
     @property
     def is_failure(self):
-        return self.kind not in ("agreed", "compiled", "refused")
+        return self.kind not in ("agreed", "passed", "stopped", "compiled", "refused")
 
 
 class _NeedsOtherCode(BaseException):
@@ -39,10 +37,18 @@ class Trial:
     A compiled module does the same: it runs code wherever that is right, even if it is not tuned.
     """
 
+    refusals = ("lane-tile-size",)
+    """Only the compiler can say whether a lane must hold a tensor."""
+
     def __init__(self, case):
+        self.case = case
         self.calls = [Call(program, number) for number, program in enumerate(case)]
         self._source = str(case[0])
         self._kernel = None
+
+    @classmethod
+    def draw(cls, chance, longest):
+        return cls(draw_case(chance, longest))
 
     def run(self, device):
         plan, plans = pipeline.plan, []
@@ -58,18 +64,36 @@ class Trial:
             with mock.patch.object(pipeline, "plan", plan_once):
                 for call in self.calls:
                     with contextlib.suppress(_NeedsOtherCode):
-                        if (outcome := call.compare(self._kernel, device)).is_failure:
+                        if (outcome := self._check(call, device)).is_failure:
                             return outcome._replace(detail=f"call {call.number}, {outcome.detail}")
         except klc.CompileError as error:
             code = next(each.code for each in error.diagnostics if each.severity == "error")
-            return Outcome("refused" if code in _DOCUMENTED_REFUSALS else code, str(error))
+            return Outcome("refused" if code in self.refusals else code, str(error))
         except klc.Error as error:
             return Outcome(type(error).__name__, str(error))
-        return Outcome("agreed")
+        return outcome
+
+    def _check(self, call, device):
+        return call.compare(self._kernel, device)
 
     def __str__(self):
         """The source, after comments that say how it is called."""
         return "".join(map(str, self.calls)) + self._source
+
+
+class RecklessTrial(Trial):
+    """Strips what keeps subscripts in range. A check may then fail, but no access may stray."""
+
+    refusals = (*Trial.refusals, "index-out-of-range", "negative-index")
+
+    def __init__(self, case):
+        super().__init__(case)
+        unwrapped = re.sub(r" % ([MNKB])\)", r" % (\1 + 2) - 1)", self._source)
+        modes = r"(?:clamped|unchecked|padded)\((\w+)(?:, \w+\(1\))?\)"
+        self._source = re.sub(modes, r"\1", unwrapped)
+
+    def _check(self, call, device):
+        return call.contain(self._kernel, device)
 
 
 class Call:
@@ -104,21 +128,28 @@ class Call:
         return replace(layout, steps=tuple(steps))
 
     def compare(self, kernel, device):
-        given = {each: _disguised(each, self.program.argument(each)) for each in self.layouts}
-        placed = {
-            each: layout.place(given[each]) for each, layout in self.layouts.items() if layout
-        }
+        given, placed = self._arguments()
         arrays = {each: array for each, (array, _) in placed.items()}
         overwritten = self._invoke(kernel, device, given, arrays)
         for parameter, array in arrays.items():
             wanted = given[parameter] if parameter.role == "in" else self.expected[parameter]
             if parameter is not overwritten and (wrong := _difference(array, wanted)):
                 return Outcome("wrong", f"{parameter.variable}: {wrong}")
-        for parameter, (array, memory) in placed.items():
-            array.view(f"u{array.itemsize}")[...] = int.from_bytes([FILLER] * array.itemsize)
-            if (memory != FILLER).any():
-                return Outcome("spill", f"a gap in {parameter.variable} was written")
-        return Outcome("agreed")
+        return _spill(placed) or Outcome("agreed")
+
+    def contain(self, kernel, device):
+        given, placed = self._arguments()
+        try:
+            self._invoke(kernel, device, given, {each: placed[each][0] for each in placed})
+        except klc.KernelError:
+            return _spill(placed) or Outcome("stopped")
+        return _spill(placed) or Outcome("passed")
+
+    def _arguments(self):
+        """Each parameter's values, and for most an array of them with the bytes that it lies in."""
+        given = {each: _disguised(each, self.program.argument(each)) for each in self.layouts}
+        layouts = self.layouts.items()
+        return given, {each: layout.place(given[each]) for each, layout in layouts if layout}
 
     def _invoke(self, kernel, device, given, arrays):
         """Puts the results in `arrays`. Gives the input, if any, that took one in place."""
@@ -144,6 +175,14 @@ class Call:
                         raise
                     break
         return call(arrays)
+
+
+def _spill(placed):
+    for parameter, (array, memory) in placed.items():
+        array.view(f"u{array.itemsize}")[...] = int.from_bytes([FILLER] * array.itemsize)
+        if (memory != FILLER).any():
+            return Outcome("spill", f"a gap in {parameter.variable} was written")
+    return None
 
 
 def _may_share(result, source):
