@@ -195,6 +195,7 @@ def _export(
     output: Path,
 ) -> Path:
     from klc.compiler.export import export
+    from klc.runtime.ahead import generic_choices
     from klc.runtime.host import host_arch
 
     header = output.with_suffix(".h")
@@ -202,10 +203,7 @@ def _export(
         raise UsageError(
             f"{output} is the header's name; give -o a name like kernels{SUFFIXES[emit]}"
         )
-    kernels = {
-        signature.name: {g.name: generics[g.name] for g in signature.generics if g.name in generics}
-        for signature in signatures
-    }
+    kernels = {signature.name: generic_choices(signature, generics) for signature in signatures}
     host = host_arch() if TARGETS[arch].is_gpu else arch
     with progress() as begin:
         begin(str(output))

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ class Export(NamedTuple):
 
 def export(
     program: Program,
-    kernels: Mapping[str, Generics],
+    kernels: Mapping[str, Sequence[Generics]],
     arch: str,
     host_arch: str,
     output: Path,
@@ -53,8 +53,8 @@ def export(
     prefix = identifier(stem.removeprefix("lib") or stem if shared else stem)
     chosen = [
         function
-        for name, generics in kernels.items()
-        for function in functions(prefix, program.signatures[name], generics)
+        for name, choices in kernels.items()
+        for function in functions(prefix, program.signatures[name], choices)
     ]
     names = Counter([control_name(prefix, target.is_gpu), *(function.name for function in chosen)])
     if clashes := [name for name, count in names.items() if count > 1]:

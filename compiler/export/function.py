@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from klc.compiler.variant import ADDRESS_MODULUS, Variant
 from klc.lang.elements import Elem, Number, plain, wide
 from klc.lang.errors import Error
-from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature
+from klc.lang.signature import Generics, Parameter, Signature
 
 GENERAL_BATCH_RANK = 4
 """How many axes of a batch, once those that step evenly are merged, the general variant takes."""
@@ -81,28 +80,9 @@ def control_name(prefix: str, on_gpu: bool) -> str:
     return f"{prefix}_synchronize" if on_gpu else f"{prefix}_set_num_threads"
 
 
-def functions(prefix: str, signature: Signature, given: Generics) -> Iterator[Function]:
-    """One function for each choice of the types that `given` leaves open."""
-    fixed: dict[str, Elem | Number] = dict(given)
-    open_types: dict[str, tuple[Elem, ...]] = {}
-    for generic in signature.generics:
-        if not isinstance(generic, ConstGeneric):
-            if generic.name not in given:
-                open_types[generic.name] = generic.allowed
-            elif given[generic.name] not in generic.allowed:
-                raise ExportError(
-                    f"`{generic.name}` of `{signature.name}` must be one of "
-                    f"{', '.join(map(str, generic.allowed))}, not {given[generic.name]}"
-                )
-        elif generic.name in given:
-            continue
-        elif generic.default is not None:
-            fixed[generic.name] = generic.default
-        else:
-            raise ExportError(
-                f"`{signature.name}` needs a value for `{generic.name}`: "
-                f"pass -D {generic.name}=VALUE"
-            )
-    for types in itertools.product(*open_types.values()):
-        name = identifier("_".join([prefix, signature.name, *map(str, types)]))
-        yield Function(name, signature, fixed | dict(zip(open_types, types, strict=True)))
+def functions(prefix: str, signature: Signature, choices: Sequence[Generics]) -> Iterator[Function]:
+    """One function for each choice of generics, named after those in which the choices differ."""
+    for generics in choices:
+        varying = [v for name, v in generics.items() if any(each[name] != v for each in choices)]
+        name = identifier("_".join([prefix, signature.name, *map(str, varying)]))
+        yield Function(name, signature, generics)

@@ -75,3 +75,19 @@ def test_faulty_source_leaves_the_old_output(klc, kind):
     Path("out.klm").write_text("old")
     klc.refuses(f"compile bad.kl --emit {kind} -o out.klm", "bad.kl:2:")
     assert Path("out.klm").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("defines", "cause"),
+    [
+        ("-D T=i8 -D K=2", "`T` must be f32 or f64"),
+        ("", "-D K=4"),
+        ("-D K=2", "combinations of types, and the limit is 256"),
+    ],
+)
+def test_the_generics_of_an_export_are_checked(klc, defines, cause):
+    Path("f.kl").write_text(
+        "kernel f[T: f32 | f64, U: any, V: any, const K](x: T[K], _u: U, _v: V) -> (y: T[K]) {\n"
+        "    y = x\n}\n"
+    )
+    klc.refuses(f"compile f.kl --emit object {defines}", cause)

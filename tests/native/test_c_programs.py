@@ -139,7 +139,9 @@ int main(void) {
 def test_a_failure_on_the_gpu_is_reported_once(run, cc, mock_driver, tmp_path):
     source = "kernel pick(x: f32[N], k: i64) -> (y: f32[N]) { y = x[arange(N) * k] }"
     program = Program(source_from_text(source, "pick.kl"), search_path([]))
-    code, header = export(program, {"pick": {}}, "sm_80", host_arch(), Path("pick.o"), shared=False)
+    code, header = export(
+        program, {"pick": [{}]}, "sm_80", host_arch(), Path("pick.o"), shared=False
+    )
     (site,) = pipeline.plan(program, Request("pick", {}, "cuda", "sm_80", host_arch())).sites
     (tmp_path / "pick.o").write_bytes(code)
     (tmp_path / "pick.h").write_text(header)

@@ -2,7 +2,6 @@
 
 import ctypes
 import subprocess
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -13,9 +12,9 @@ from klc.compiler.export.status import Code, CStatus
 from klc.compiler.export.tensors import dlpack_code
 from klc.compiler.support.layout import DLTensor
 from klc.lang.elements import Elem
-from klc.lang.errors import Error
 from klc.lang.imports import search_path, source_from_text
 from klc.lang.program import Program
+from klc.runtime.ahead import generic_choices
 from klc.runtime.host import host_arch
 
 SOURCE = """
@@ -37,7 +36,7 @@ kernel positive(a: f16, n: u64, on: bool) -> (y: bool) requires a > 0, n > 1 { y
 def path(cc, tmp_path_factory):
     program = Program(source_from_text(SOURCE, "kernels.kl"), search_path([]))
     path, arch = tmp_path_factory.mktemp("export") / "libk.so", host_arch()
-    kernels = {name: {} for name in program.signatures}
+    kernels = {name: generic_choices(each, {}) for name, each in program.signatures.items()}
     path.write_bytes(export(program, kernels, arch, arch, path, shared=True).code)
     return path
 
@@ -195,16 +194,6 @@ def test_scalars_of_each_float_type(call, elem):
         passed = (ctypes.c_double if elem is Elem.F64 else ctypes.c_float)(value)
         assert call(f"echo_{elem}", passed, y) == OK
         assert repr(float(y)) == repr(elem.constant(passed.value))
-
-
-@pytest.mark.parametrize(
-    ("generics", "message"), [({"T": Elem.I8, "K": 2}, "one of f32, f64"), ({}, "-D K=VALUE")]
-)
-def test_generics_are_checked(generics, message):
-    source = source_from_text("kernel f[T: f32 | f64, const K](x: T[K]) -> (y: T[K]) { y = x }")
-    program, arch = Program(source, search_path([])), host_arch()
-    with pytest.raises(Error, match=message):
-        export(program, {"f": generics}, arch, arch, Path("f.o"), shared=False)
 
 
 def test_the_thread_count_is_checked(call):
