@@ -8,7 +8,7 @@ A page runs in a scratch folder with a copy of `samples/`. The words after a blo
       norun         except these, which install something or need a GPU
       needs=A,B     and these, where one of those programs is missing
     rust            is saved under the name in its first line, `// NAME.rs`
-    text output     is what the block before it prints
+    text output     is what the block before it prints; for a refused program, how that starts
 """
 
 import ast
