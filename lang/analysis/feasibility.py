@@ -29,6 +29,9 @@ def is_feasible(
         if equation.offset % common:
             return False
         equation //= common
+        if (atom := _common_atom(equation)) is not None:
+            factors = Poly.of(atom), equation.split(atom)[0]
+            return any(is_feasible([*pending, each], known, options) for each in factors)
         if digits := _digits(equation, known):
             pending += digits
         elif solution := _solved(equation):
@@ -37,6 +40,13 @@ def is_feasible(
         else:
             known += equation, -equation
     return any(not _is_contradictory([*known, option]) for option in options)
+
+
+def _common_atom(equation: Poly) -> Atom | None:
+    """One that divides every term, and is not the whole."""
+    first, *others = equation.terms
+    shared = (atom for atom in first if all(atom in monomial for monomial in others))
+    return next(shared, None) if others else None
 
 
 def assuming(nonnegatives: Iterable[Poly]) -> Facts:

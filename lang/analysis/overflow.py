@@ -1,7 +1,7 @@
 """Subscripts that may wrap, and the checks that let a proof of ownership take them as exact.
 
 A polynomial equals its subscript only modulo 2^64, so `y[i * stride]` can meet one element twice.
-Where only the run knows the stride, a check ahead of the loop rules that out.
+Where only the run knows the stride, a check rules that out.
 """
 
 from __future__ import annotations
@@ -16,15 +16,16 @@ from klc.lang.ir.facts import Facts
 from klc.lang.ir.intervals import interval_of
 from klc.lang.ir.ops import Block, Check, Forall, Kernel, Op, Opcode
 from klc.lang.ir.poly import ZERO, Atom, Poly, Quotient, product
-from klc.lang.ir.traverse import blocks, defined_in, walk, with_blocks
+from klc.lang.ir.traverse import blocks, defined_in, definitions, walk, with_blocks
 from klc.lang.ir.values import Buffer, Value, constant
 from klc.lang.signature import EXTENT_LIMIT
+from klc.lang.source import Span
 
 _REACH = 3 << 62
 """A subscript of less magnitude that is in range once it has wrapped was in range before."""
 _NARROW = 1 << 32
 
-Guards = Mapping[Forall, Mapping[Poly, Buffer]]
+Guards = Mapping[Op, Mapping[Poly, Buffer]]
 """For each loop, the magnitudes that must be within reach, and whose subscripts they bound."""
 
 
@@ -34,10 +35,14 @@ def is_exact(subscript: Poly, extent: Poly, facts: Facts) -> bool:
 
 
 class Magnitudes:
-    """Bounds the subscripts in a loop by polynomials over the absolute values of outer atoms."""
+    """Bounds the subscripts in a loop by polynomials over absolute values.
+
+    Those are of atoms that are defined outside the loop, or directly in its body.
+    """
 
     def __init__(self, loop: Forall) -> None:
-        self._inside = defined_in((loop,))
+        nested = tuple(op for op in loop.body if blocks(op))
+        self._inside = defined_in(nested).union(loop.indices)
         self._extents = {i: n for op in walk((loop,)) for i, n in axes(op).items()}
 
     def of(self, poly: Poly) -> Poly | None:
@@ -75,29 +80,36 @@ def guarded(kernel: Kernel, guards: Guards) -> Kernel:
     def rewrite(block: Block) -> Block:
         ops: list[Op] = []
         for op in block:
-            if isinstance(op, Forall) and op in guards:
-                ops += _checks(op, guards[op])
-            ops.append(with_blocks(op, list(map(rewrite, blocks(op)))))
+            inner = list(map(rewrite, blocks(op)))
+            for magnitude, buffer in guards.get(op, {}).items():
+                assert isinstance(op, Forall)
+                [body], check = inner, _check(magnitude, buffer, op.span)
+                needed = set(magnitude.values())
+                after = [at for at, each in enumerate(body, 1) if needed & set(definitions(each))]
+                if after:
+                    inner = [(*body[: after[-1]], *check, *body[after[-1] :])]
+                else:
+                    ops += check
+            ops.append(with_blocks(op, inner))
         return tuple(ops)
 
     return replace(kernel, body=rewrite(kernel.body)) if guards else kernel
 
 
-def _checks(loop: Forall, magnitudes: Mapping[Poly, Buffer]) -> list[Op]:
+def _check(magnitude: Poly, buffer: Buffer, span: Span) -> list[Op]:
     """In `f64`, which cannot wrap."""
     builder = Builder()
 
     def size(atom: Atom) -> Value:
         return builder.compute(Opcode.ABS, builder.cast(builder.index(Poly.of(atom)), Elem.F64))
 
-    for magnitude, buffer in magnitudes.items():
-        total = constant(Elem.F64, 0)
-        for monomial, factor in magnitude.terms.items():
-            term = constant(Elem.F64, factor)
-            for atom in monomial:
-                term = builder.compute(Opcode.MUL, term, size(atom))
-            total = builder.compute(Opcode.ADD, total, term)
-        fits = builder.compute(Opcode.LT, total, constant(Elem.F64, _REACH))
-        message = f"the subscripts of `{buffer.name}` in this loop could overflow, and so collide"
-        builder.emit(Check(fits, message, (), loop.span))
+    total = constant(Elem.F64, 0)
+    for monomial, factor in magnitude.terms.items():
+        term = constant(Elem.F64, factor)
+        for atom in monomial:
+            term = builder.compute(Opcode.MUL, term, size(atom))
+        total = builder.compute(Opcode.ADD, total, term)
+    fits = builder.compute(Opcode.LT, total, constant(Elem.F64, _REACH))
+    message = f"the subscripts of `{buffer.name}` in this loop could overflow, and so collide"
+    builder.emit(Check(fits, message, (), span))
     return builder.ops

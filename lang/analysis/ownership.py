@@ -12,10 +12,22 @@ from klc.lang.analysis.effects import effects
 from klc.lang.analysis.overflow import Magnitudes
 from klc.lang.analysis.touches import Touch, survey
 from klc.lang.diagnostics import Diagnostic, Label
-from klc.lang.ir.ops import Accumulate, AccumulateAt, Atomic, Block, Clear, Forall, Get, Load, Set
+from klc.lang.ir.ops import (
+    Accumulate,
+    AccumulateAt,
+    Atomic,
+    Block,
+    Clear,
+    Forall,
+    Get,
+    Load,
+    Op,
+    Opcode,
+    Set,
+)
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import find, walk
-from klc.lang.ir.values import Buffer, Cell
+from klc.lang.ir.values import Buffer, Cell, Dimension, Value
 from klc.lang.source import Span
 
 _REDUCTION_HINT = (
@@ -27,7 +39,7 @@ _MAX_PAIRS = 4096
 
 class Ownership:
     def __init__(self, block: Block) -> None:
-        self.guards: dict[Forall, dict[Poly, Buffer]] = defaultdict(dict)
+        self.guards: dict[Op, dict[Poly, Buffer]] = defaultdict(dict)
         """What must be checked at run time for the proofs to hold."""
         loops = [loop for loop in find(block, Forall) if loop.construct]
         self._dependence = Dependence(survey(block if loops else ()))
@@ -150,6 +162,21 @@ def _are_compatible(write: Touch, other: Touch) -> bool:
     return _is_unordered(write) and _is_unordered(other)
 
 
+def _unknown_stride(loop: Forall, write: Touch) -> Poly | None:
+    """A stride that is made of more than dimensions, so that the prover knows little of it."""
+    slopes = (subscript.slope(index) for subscript in write.index for index in loop.indices)
+    for slope in filter(None, slopes):
+        if not all(isinstance(value, Dimension) for value in slope.values()):
+            return slope
+    return None
+
+
+def _is_narrow_arithmetic(value: Value) -> bool:
+    cast = value.definition
+    op = cast.args[0].definition if cast and cast.opcode is Opcode.CAST else None
+    return op is not None and op.result.elem.is_int and op.opcode in (Opcode.ADD, Opcode.MUL)
+
+
 def _collision(loop: Forall, write: Touch, other: Touch) -> Diagnostic:
     name = write.op.buffer.name
     here, there = (
@@ -163,9 +190,14 @@ def _collision(loop: Forall, write: Touch, other: Touch) -> Diagnostic:
             return _broken_reduction(name, *spans, clash)
     if isinstance(write.op, Atomic) or isinstance(other.op, Atomic):
         hint = "make both accesses atomic, with `atomic_load` or `atomic_store`"
+    elif stride := _unknown_stride(loop, write):
+        hint = f"if the stride `{stride}` is long enough, say so with `requires` or `assert`"
+    elif any(map(_is_narrow_arithmetic, (v for each in write.index for v in each.values()))):
+        hint = "32-bit arithmetic may wrap: compute the subscript in `i64`, as indices are"
     elif other.writes or other.index == write.index:
         hint = (
-            f"give each iteration its own elements, make the elements of `{name}` atomic, "
+            f"give each iteration its own elements, reduce into a `var` or a whole tensor, "
+            f"make the elements of `{name}` atomic, "
             f"or write through `unordered({name})` if any one writer may win"
         )
     else:

@@ -119,6 +119,11 @@ class Facts:
                     for low, high in (left, right), (right, left):
                         if self.at_most(low, high):
                             self._assume_order(low, high, strict=True)
+                            return
+                    # Whatever its sign, no factor of a product that is not 0 is 0.
+                    if len(terms := (left - right).terms) == 1:
+                        for factor in map(Poly.of, *terms):
+                            self.assume_nonnegative(factor * factor - 1)
 
     def _assume_order(self, low: Poly, high: Poly, strict: bool) -> None:
         if self.interval(low)[1] <= _GREATEST and self.interval(high)[0] >= _LEAST:
@@ -320,6 +325,9 @@ class Facts:
         slope, _ = goal.split(atom)
         sign = next((each for each in (1, -1) if self._prove(slope * each, depth)), 0)
         for constraint, scale, _ in self._constraints_on(atom) if sign else ():
+            # A square eliminates nothing, unless it cancels.
+            if scale != slope and atom in scale.atoms():
+                continue
             # Among integers, `scale * goal > -scale` already gives `goal >= 0`.
             if self._is_positive(scale, sign) and self._prove(
                 (scale * (goal + 1) - slope * constraint) * sign - 1, depth

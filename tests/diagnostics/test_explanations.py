@@ -37,7 +37,7 @@ def raised_codes():
     for node in nodes:
         if isinstance(node, ast.FunctionDef):
             names = [each.arg for each in node.args.args if each.arg != "self"]
-            if "code" in names:
+            if "code" in names and node.name != "__init__":
                 takers[node.name] = names.index("code")
             options = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
             given += [default for each, default in options if each.arg == "code" and default]

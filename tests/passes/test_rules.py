@@ -90,6 +90,22 @@ def errors(body):
             "elementwise i in N { if plane_elect() { y[i // 64] = 1 } }",
             "elementwise i in N { if plane_elect() { y[i // 32] = 1 } }",
         ),
+        (
+            "elementwise i in N // s { y[s * i + s] += y[s * i] }",
+            "elementwise i in N // (2 * s) { y[2 * s * i + s] += y[2 * s * i] }",
+        ),
+        (
+            "elementwise i in 0..N step s { y[i] += y[i + s] }",
+            "elementwise i in 0..N step 2 * s { y[i] += y[i + s] }",
+        ),
+        (
+            "elementwise i in N { let w = x[i]; for j in w { y[i * w + j] = 1 } }",
+            "elementwise i in N { let w = x[0]; for j in w { y[i * w + j] = 1 } }",
+        ),
+        (
+            "assert N * N > 0\nelementwise (a, b, c) in (2, N, N) { y[(a + b) * N + c] = 1 }",
+            "assert N * N > 0\nelementwise (a, b, c) in (2, N, N) { y[(a * N + b) * N + c] = 1 }",
+        ),
         ("elementwise i in N { y[i >> 1] = 1 }", "elementwise i in N { y[i << 1] = 1 }"),
         ("elementwise i in N { total = x[i] }", "elementwise i in N { total += x[i] }"),
         (
@@ -119,6 +135,19 @@ def test_a_race_shows_both_accesses():
     [error] = errors("elementwise i in 1..N { y[i] = y[i - 1] }")
     assert [label.span.text for label in error.labels] == ["y[i]", "y[i - 1]"]
     assert "let before = y" in error.hint
+
+
+@pytest.mark.parametrize(
+    ("subscript", "advice"), [("i * s", "the stride `s`"), ("i32(i) * 4", "32-bit")]
+)
+def test_a_race_says_what_stopped_the_proof(subscript, advice):
+    [error] = errors(f"elementwise i in N {{ y[{subscript}] = 1 }}")
+    assert advice in error.hint
+
+
+def test_too_many_pairs_of_accesses_are_refused():
+    writes = "\n".join(f"y[i + {k} * D] = 1" for k in range(100))
+    assert [e.code for e in errors(f"elementwise i in N {{ {writes} }}")] == ["program-limit"]
 
 
 def plane_errors(body):
