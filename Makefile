@@ -7,7 +7,7 @@ LINKS := build/typecheck/klc
 .PHONY: demo test lint fuzz bench clean
 
 demo: $(VENV)/.has-base
-	$(BIN)/klc run samples/softmax.kl softmax 'x=randn(4,8)'
+	$(BIN)/klc run samples/softmax.kl softmax 'x=randn(3,5)'
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -q -n auto $(PYTEST_FLAGS)

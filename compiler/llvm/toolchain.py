@@ -29,16 +29,19 @@ _FEATURES = {
     "sm_90": "+ptx81",  # The first version with `st.async`.
 }
 
+HUGE_FUNCTION = 20_000
+"""LLVM's optimiser is quadratic in a function's lines, so past this it runs only linear passes."""
+
 
 def object_code(target: Target, *modules: str, optimise: bool = True) -> bytes:
     with _prepared(target, modules, optimise) as module:
-        return bytes(_machine(target).emit_object(module))
+        return bytes(_machine(target, _is_huge(modules)).emit_object(module))
 
 
 def assembly(target: Target, *modules: str) -> str:
     """For a GPU, this is PTX."""
     with _prepared(target, modules, optimise=True) as module:
-        return str(_machine(target).emit_assembly(module))
+        return str(_machine(target, _is_huge(modules)).emit_assembly(module))
 
 
 def optimised(target: Target, *modules: str) -> str:
@@ -47,8 +50,13 @@ def optimised(target: Target, *modules: str) -> str:
         return str(module)
 
 
+def _is_huge(texts: tuple[str, ...]) -> bool:
+    functions = (function for text in texts for function in text.split("\ndefine "))
+    return any(function.count("\n") > HUGE_FUNCTION for function in functions)
+
+
 @cache
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(target: Target, in_haste: bool = False) -> llvm.TargetMachine:
     if TARGETS.get(target.arch) != target:
         raise InternalError(f"LLVM was asked for the unknown architecture {target.arch!r}")
     llvm.initialize_all_targets()
@@ -56,6 +64,7 @@ def _machine(target: Target) -> llvm.TargetMachine:
     return llvm.Target.from_triple(_TRIPLES[target.family]).create_target_machine(
         cpu="generic" if target.family == "aarch64" else target.arch,
         features=_FEATURES.get(target.arch, ""),
+        opt=0 if in_haste and not target.is_gpu else 2,
         reloc="pic",
         codemodel="small",
     )
@@ -77,7 +86,7 @@ def _prepared(target: Target, texts: tuple[str, ...], optimise: bool) -> Iterato
         except RuntimeError as error:
             raise InternalError(f"LLVM refused the generated code: {error}") from None
         if optimise:
-            _optimise(module, target)
+            (_tidy if _is_huge(texts) else _optimise)(module, target)
         yield module
 
 
@@ -91,3 +100,15 @@ def _optimise(module: llvm.ModuleRef, target: Target) -> None:
             builder.getModulePassManager() as passes,
         ):
             passes.run(module, builder)
+
+
+def _tidy(module: llvm.ModuleRef, target: Target) -> None:
+    with (
+        llvm.create_pipeline_tuning_options(speed_level=0) as tuning,
+        llvm.create_pass_builder(_machine(target), tuning) as builder,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        passes.add_always_inliner_pass()
+        passes.add_sroa_pass()
+        passes.add_aggressive_dce_pass()
+        passes.run(module, builder)

@@ -7,7 +7,7 @@ from klc.compiler.schedule.loops import Touch
 from klc.compiler.targets import Target
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Index, Kernel
-from klc.lang.ir.poly import ZERO, Poly
+from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.values import Buffer, Value
 
 SCRATCH_ALIGNMENT = 64
@@ -43,6 +43,11 @@ class Geometry:
 
     def strides(self, buffer: Buffer) -> Index:
         return self._strides.get(buffer) or packed_strides(buffer.shape, buffer.elem.size)
+
+    def packed_bytes(self, buffer: Buffer) -> Poly | None:
+        """The size of `buffer`, if its elements are known to fill that many bytes."""
+        is_packed = self.strides(buffer) == packed_strides(buffer.shape, buffer.elem.size)
+        return product(buffer.shape) * buffer.elem.size if is_packed else None
 
     def offset(self, access: Touch) -> Poly:
         return dot(access.index, self.strides(access.buffer))

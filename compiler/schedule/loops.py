@@ -21,6 +21,8 @@ from klc.lang.ir.ops import (
 from klc.lang.ir.traverse import blocks, contains, find, walk, with_blocks
 from klc.lang.ir.values import Cell
 
+_BULKY = 1500
+
 Touch = Load | Store | Atomic | AccumulateAt
 
 
@@ -77,3 +79,8 @@ def replace_loops(block: Block, change: Callable[[Forall], Block]) -> Block:
         else:
             ops.append(with_blocks(op, [replace_loops(inner, change) for inner in blocks(op)]))
     return tuple(ops)
+
+
+def is_bulky(loop: Forall) -> bool:
+    """Whether its body is so long that each further copy of it would slow compiling badly."""
+    return sum(1 for _ in walk(loop.body)) > _BULKY

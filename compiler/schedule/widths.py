@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.loops import Touch, is_ordered, reductions, touches, uses_planes
+from klc.compiler.schedule.loops import (
+    Touch,
+    is_bulky,
+    is_ordered,
+    reductions,
+    touches,
+    uses_planes,
+)
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import PLANE, Allocate, Atomic, Compute, For, Forall, Print, While
-from klc.lang.ir.poly import product
+from klc.lang.ir.ops import PLANE, Allocate, Atomic, Compute, For, Forall, Load, Print, While
+from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, find
 
 WARP = 32
@@ -30,6 +37,15 @@ def adjacent_accesses(loop: Forall, context: Context) -> list[Touch]:
         and not isinstance(access, Atomic)
         and context.geometry.is_adjacent(access, loop.indices[-1])
     ]
+
+
+def shares_rows(loop: Forall, context: Context) -> bool:
+    """Whether neighbouring rows of `loop` read the same data, as a stencil's do."""
+    if len(loop.indices) < 2:
+        return False
+    row, offset = loop.indices[-2], context.geometry.offset
+    loads = {(op.buffer, offset(op)) for op in find(loop.body, Load) if offset(op).mentions(row)}
+    return any((buffer, at.at({row: Poly.of(row) + 1})) in loads for buffer, at in loads)
 
 
 def lane_width(loop: Forall, context: Context) -> int:
@@ -56,7 +72,7 @@ def _thread_width(loop: Forall, context: Context) -> int:
     inner = find(loop.body, For)
     differing = varying(loop.body, loop.indices[-1:]) if inner else set()
     is_uneven = any(each.count in differing for each in inner)
-    if is_uneven or contains(loop.body, While, Allocate, Print):
+    if is_uneven or is_bulky(loop) or contains(loop.body, While, Allocate, Print):
         return 1
     serial = [access for each in inner for access in touches(each.body)]
     if not accesses or (inner and not any(access in serial for access in accesses)):
@@ -66,7 +82,7 @@ def _thread_width(loop: Forall, context: Context) -> int:
         )
         return _STRIDED_WIDTH if is_strided and not contains(loop.body, Atomic) else 1
     sizes = [access.buffer.elem.size for access in accesses]
-    widest = context.target.vector_bytes
+    widest = context.target.vector_bytes * (2 if shares_rows(loop, context) else 1)
     return min(widest // min(sizes), 4 * widest // max(sizes))
 
 
@@ -80,7 +96,7 @@ def _vector_width(loop: Forall, context: Context) -> int:
     size = max([4, *(elem.size for elem in computed + stored)])
     register = context.target.vector_bytes // size
     assumptions, length = context.assumptions, loop.extents[-1]
-    if assumptions.follows_data(length) or assumptions.at_most(length, register):
+    if is_bulky(loop) or assumptions.follows_data(length) or assumptions.at_most(length, register):
         return register
     # Lanes wait for the slowest in a `while`, and for each other in a scan.
     is_coupled = is_ordered(loop) or contains(loop.body, While)

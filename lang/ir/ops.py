@@ -335,7 +335,7 @@ class Prefix(Op):
 
 
 PlaneKind = Literal[
-    "lane", "elect", "ballot", "all", "any",
+    "lane", "ballot", "all", "any",
     "broadcast", "shuffle", "shuffle_xor", "shuffle_up", "shuffle_down",
     "sum", "prod", "min", "max",
     "inclusive_sum", "exclusive_sum", "inclusive_prod", "exclusive_prod",

@@ -94,6 +94,14 @@ def test_rows_of_any_length_stream():
     assert not find(plan.body, lane.Reserve)
 
 
+def test_a_few_long_columns_are_not_left_to_a_few_lanes():
+    source = """kernel k(x: f32[N, K]) -> (y: f32[N, K]) {
+        parallel k in K { y[:, k] = x[:, k] - max(x[:, k]) - min(x[:, k]) }
+    }"""
+    [launch] = planned(source, GPU, N=100_000, K=4).launches
+    assert launch.threads * launch.cluster > 1024
+
+
 def test_one_long_row_takes_the_whole_device():
     for arch in GPU, AVX2:
         assert len(planned("softmax", arch, B=1, N=1 << 26).launches) > 3
@@ -139,7 +147,7 @@ def test_a_cpu_keeps_costly_values_and_prefetches_the_next_row():
 
 
 def test_a_block_takes_several_rows_of_a_stencil():
-    assert "4 rows at once" in notes(planned("stencil", GPU, M=8192, N=8192))
+    assert "8 rows at once" in notes(planned("stencil", GPU, M=8192, N=8192))
 
 
 def test_a_gpu_compares_narrow_floats_without_widening_them():

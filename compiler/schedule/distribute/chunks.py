@@ -12,20 +12,24 @@ from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.assumptions import powers_of_two, round_up_to_power_of_two
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.extents import clipped, count_of, greater
-from klc.compiler.schedule.loops import ordered_step, reductions
-from klc.compiler.schedule.widths import BLOCK_THREADS, lane_width
+from klc.compiler.schedule.loops import is_pinned, ordered_step, reductions
+from klc.compiler.schedule.widths import BLOCK_THREADS, lane_width, shares_rows
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import PLANE, Forall, Index, Load
+from klc.lang.ir.ops import PLANE, Forall, Index, While
 from klc.lang.ir.poly import ONE, Poly, unflatten
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import find
+from klc.lang.ir.traverse import contains
 
 TASK_COST = 1 << 18
 """The work of one CPU task, in the units of `cost`: enough to hide handing it out."""
 _LARGEST_CPU_CHUNK = 1 << 15
 _GPU_REDUCTION_STEPS = 16
-_HALO_ROWS = 4
+_HALO_ROWS = 8
 """A block takes this many rows of a stencil, so that its first-level cache serves the overlap."""
+_PATCH_COLUMNS = 8
+"""A warp waits for its slowest thread, and those of a compact patch tend to agree."""
+_UNEVEN_STEPS = 4
+"""A thread takes several iterations of a column, and works out what they share just once."""
 _GPU_SCAN_CHUNK = 4096
 
 
@@ -37,7 +41,8 @@ def chunk_size(loop: Forall, context: Context) -> int:
         return max(min(size, _LARGEST_CPU_CHUNK), PLANE, width)
     if (ordered := ordered_step(loop)) is not None:
         return _GPU_SCAN_CHUNK * 4 // max(4, *(e.size for e in ordered.operator.elems))
-    return BLOCK_THREADS * width * (_GPU_REDUCTION_STEPS if reductions(loop) else 1)
+    steps = _GPU_REDUCTION_STEPS if reductions(loop) else 1
+    return BLOCK_THREADS * width * (_UNEVEN_STEPS if _takes_patches(loop) else steps)
 
 
 def chunk(builder: Builder, loop: Forall, size: int, context: Context) -> Forall:
@@ -77,13 +82,12 @@ def _chunk_shape(
     if not context.target.is_gpu:
         length = greater(builder, columns, 1)
         return greater(builder, Poly.of(size) // length, 1), size
-    widest = size // _HALO_ROWS if _shares_rows(loop, context) else size
+    widest = size // _HALO_ROWS if shares_rows(loop, context) else size
+    if _takes_patches(loop):
+        widest = _PATCH_COLUMNS
     short = context.assumptions.bound(columns, powers_of_two(1, widest // 2))
     return (Poly.of(size // short), None) if short else (Poly.of(size // widest), widest)
 
 
-def _shares_rows(loop: Forall, context: Context) -> bool:
-    """Whether neighbouring rows of `loop` read the same data, as a stencil's do."""
-    row, offset = loop.indices[-2], context.geometry.offset
-    loads = {(op.buffer, offset(op)) for op in find(loop.body, Load) if offset(op).mentions(row)}
-    return any((buffer, at.at({row: Poly.of(row) + 1})) in loads for buffer, at in loads)
+def _takes_patches(loop: Forall) -> bool:
+    return len(loop.extents) > 1 and contains(loop.body, While) and not is_pinned(loop)

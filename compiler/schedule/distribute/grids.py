@@ -27,7 +27,13 @@ from klc.compiler.schedule.distribute.private_atomics import small_atomics, with
 from klc.compiler.schedule.distribute.serialise import in_order
 from klc.compiler.schedule.distribute.staging import stage_crosswise_loads
 from klc.compiler.schedule.distribute.tensor_reductions import privatise_tensors
-from klc.compiler.schedule.loops import is_ordered, ordered_step, reductions, replace_loops
+from klc.compiler.schedule.loops import (
+    is_ordered,
+    is_pinned,
+    ordered_step,
+    reductions,
+    replace_loops,
+)
 from klc.compiler.targets import PerDevice
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Block, For, Forall, If, Prefix, While
@@ -36,6 +42,8 @@ from klc.lang.ir.traverse import contains, find, walk
 
 _TOO_FEW_TO_SHARE = 1 << 16
 """So few long iterations need a thread each to fill a GPU."""
+_FEW_LANES = PerDevice(cpu=8, gpu=512)
+_LONG_LOOP = 4096
 _FEW_GROUPS = 8
 _LONG_ROW = PerDevice(cpu=1 << 18, gpu=1 << 21)
 """A few rows this long are better taken in turn by all of a CPU or a GPU."""
@@ -50,15 +58,25 @@ def _spread(block: Block, context: Context, may_split: int = 3) -> Block:
 
 
 def _launches(loop: Forall, context: Context, may_split: int) -> Block:
-    builder = Builder()
     if wants_groups(loop, context):
-        if is_ordered(loop) or _has_few_long_rows(loop, context):
-            return _spread(in_order(loop, context), context)
-        grid = replace(loop, body=group_body(loop, context), construct="parallel")
-        folds = run_grid(builder, grid)
-        return (*builder.ops, *_spread(tuple(folds), context))
+        return _by_groups(loop, context)
     if may_split and (stages := split_columns(loop, context)) is not None:
         return _spread(privatise_tensors(stages, context), context, may_split - 1)
+    if _starves_lanes(loop, context):
+        return _by_groups(loop, context)
+    return _by_lanes(loop, context)
+
+
+def _by_groups(loop: Forall, context: Context) -> Block:
+    if is_ordered(loop) or _has_few_long_rows(loop, context):
+        return _spread(in_order(loop, context), context)
+    builder = Builder()
+    folds = run_grid(builder, replace(loop, body=group_body(loop, context), construct="parallel"))
+    return (*builder.ops, *_spread(tuple(folds), context))
+
+
+def _by_lanes(loop: Forall, context: Context) -> Block:
+    builder = Builder()
     loop = lane_loop(loop, context)
     total = product(loop.extents)
     has_long_lanes = context.target.is_gpu and loop.simd is None and contains(loop.body, For)
@@ -83,6 +101,16 @@ def _grid(builder: Builder, loop: Forall, size: int, context: Context) -> Forall
         return chunk(builder, loop, size, context)
     size = round_up_to_power_of_two(max(16 * size, worthwhile))
     return with_private_copies(chunk(builder, loop, size, context), updates, context)
+
+
+def _starves_lanes(loop: Forall, context: Context) -> bool:
+    """Whether it has too few iterations to keep the device busy, with long loops inside them."""
+    assumptions, inner = context.assumptions, find(loop.body, Forall)
+    return (
+        not is_pinned(loop)
+        and any(assumptions.exceeds(product(each.extents), _LONG_LOOP) for each in inner)
+        and assumptions.at_most(product(loop.extents), _FEW_LANES.on(context.target))
+    )
 
 
 def _has_few_long_rows(loop: Forall, context: Context) -> bool:

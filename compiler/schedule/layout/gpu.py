@@ -32,8 +32,8 @@ _SHARED_BLOCK = 128
 _REGISTERS = 65536
 """Of a multiprocessor."""
 _LEAST_REGISTERS = 64
-_WORKING_REGISTERS = 16
-"""What a thread needs beside its tiles."""
+_WORKING_REGISTERS, _ROOMY_REGISTERS = 16, 28
+"""What a thread needs beside its tiles, and what it would like."""
 _FEW_GROUPS = 64
 """So few groups cannot fill the device unless each is as large as it can be."""
 
@@ -68,7 +68,9 @@ def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
     groups = 1 if is_alone else _SHARED_BLOCK // threads
     layout = Layout(spreads, threads, cluster, groups, registers)
     if held := sum(family.registers_held(spreads[family.loops[0]]) for family in families):
-        each = max(_LEAST_REGISTERS, held + _WORKING_REGISTERS)
+        # Small blocks lose little to a few more registers, and then do not spill.
+        is_roomy = cluster > 1 and layout.block_threads == CLUSTER_BLOCK
+        each = max(_LEAST_REGISTERS, held + (_ROOMY_REGISTERS if is_roomy else _WORKING_REGISTERS))
         layout = replace(layout, resident=max(_REGISTERS // (layout.block_threads * each), 1))
     return grid, layout
 

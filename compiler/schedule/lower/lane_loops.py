@@ -14,7 +14,7 @@ from functools import partial
 from klc.compiler.schedule.accumulator import RUN, Accumulator, bank_all, bank_now_and_then, drifts
 from klc.compiler.schedule.extents import count_of, high_part, low_part
 from klc.compiler.schedule.layout.spreads import Spread
-from klc.compiler.schedule.loops import ordered_step, reductions, touches, uses_planes
+from klc.compiler.schedule.loops import is_bulky, ordered_step, reductions, touches, uses_planes
 from klc.compiler.schedule.lower.planes import Planes, VectorPlanes, WarpPlanes
 from klc.compiler.schedule.lower.storage import Anchor, Storage
 from klc.compiler.schedule.lower.team import Team, Values
@@ -30,14 +30,16 @@ from klc.lang.ir.ops import (
     Compute,
     Forall,
     Get,
+    Load,
     Opcode,
     Operator,
     Prefix,
     Set,
+    Store,
 )
 from klc.lang.ir.poly import ZERO, Poly, product, unflatten
 from klc.lang.ir.traverse import defined_in, find
-from klc.lang.ir.values import TRUE, Buffer, Cell, Value
+from klc.lang.ir.values import TRUE, Buffer, Cell, Role, Value
 
 _UNROLLED_ROWS = 4
 
@@ -207,15 +209,19 @@ class LaneLoop:
         is_ragged = spread.width > 1 and (
             spread.peel or spread.interleaved or builder.facts.divisor(self._length) % spread.width
         )
-        if is_ragged and self._tiles and all(op.buffer in self._tiles for op in touches(body)):
-            # In registers a mask is cheap, and a warp on an edge would run both versions.
+        # In registers a mask is cheap, and a warp on an edge would run both versions.
+        in_registers = self._tiles and all(op.buffer in self._tiles for op in touches(body))
+        if is_ragged and (in_registers or is_bulky(self._loop)):
             is_whole = builder.decided(self._is_whole(step)) is TRUE
             builder.branch(
                 has_lanes, lambda: self._run(body, step, TRUE if is_whole else self._mask(first))
             )
         elif is_ragged:
+            is_interior = builder.all_of(self._is_whole(step), self._meets_expectations(step))
+            if is_interior is not TRUE and (stays_inside := self._may_overread(step)) is not None:
+                is_interior = builder.all_of(has_lanes, stays_inside)
             builder.branch(
-                builder.all_of(self._is_whole(step), self._meets_expectations(step)),
+                is_interior,
                 interior,
                 lambda: builder.branch(has_lanes, lambda: self._run(body, step, self._mask(first))),
                 expected=True,
@@ -228,6 +234,25 @@ class LaneLoop:
                     self._meets_expectations(step), interior, edge, expected=True
                 ),
             )
+
+    def _may_overread(self, step: Poly) -> Value | None:
+        """A loop that only fills registers may read past its row, if it stays in the tensor."""
+        geometry, index = self._place.context.geometry, self._loop.indices[-1]
+        match self._loop.body:
+            case (Load(buffer=source) as load, Store(buffer=tile)) if (
+                tile in self._tiles
+                and source.role is Role.INPUT
+                and geometry.is_adjacent(load, index)
+            ):
+                if (size := geometry.packed_bytes(source)) is None:
+                    return None
+                ends = (geometry.offset(load).at({index: end}) for end in self._ends(step))
+                inside = (
+                    self._builder.relate(Opcode.IN_RANGE, self._scalar.mapped(end), size)
+                    for end in ends
+                )
+                return self._builder.all_of(*inside)
+        return None
 
     def _mask(self, first: Poly) -> Value:
         builder, spread = self._builder, self._spread

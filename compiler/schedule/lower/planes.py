@@ -48,8 +48,6 @@ class Planes(ABC):
         match kind:
             case "lane":
                 return lane
-            case "elect":
-                return compute(Opcode.EQ, self.lane, _i32(0))
             case "ballot":
                 return self.ballot(args[0])
             case "any":
