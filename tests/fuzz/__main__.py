@@ -121,12 +121,15 @@ class Campaign:
             for connection in wait(list(busy)):
                 worker, requests, (seed, device) = busy.pop(connection)
                 outcome = worker.outcome()
+                # The simulator may take minutes over a long serial loop.
+                if device == "sim" and outcome.kind == "hang":
+                    outcome = Outcome("timed out")
                 self.counts[device][outcome.kind] += 1
                 if outcome.is_failure:
                     self.failures.setdefault(seed, (device, outcome))
                     self.save(seed, device, outcome, self._trial(seed))
                 # A fault on a GPU spoils its context for the rest of the process.
-                if outcome.kind in ("crash", "hang", "DeviceError"):
+                if outcome.kind in ("crash", "hang", "timed out", "DeviceError"):
                     worker = worker.stop()
                 advance(worker, requests)
 

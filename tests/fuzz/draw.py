@@ -394,6 +394,8 @@ class Statements(Expressions):
         name = draft.random.choice(names + ["*"] * (kind == "reduction" and elem not in FLOATS))
         template = f"{{0}} {name}= {{1}}"
         if kind == "reduction":
+            if elem == "i32" and not name.isalpha() and draft.chance(0.5):
+                elem = draft.random.choice(["i8", "u16"])
             shape = inner.extents(draft.chance(0.35), constant_only=inner.level == "lane")
             start = self.summand(elem, shape, 1)
             place = place_of(Name(elem, shape, draft.name("r")))

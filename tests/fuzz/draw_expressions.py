@@ -17,6 +17,7 @@ from fuzz.expressions import (
     Literal,
     Name,
     Rearranged,
+    along,
     listed,
     sizes,
     volume,
@@ -56,7 +57,8 @@ class Expressions(Views, Folds):
             forms |= {self.binary: 8, self.unary: 1.5, self.choice: 2}
             forms |= {self.comparison: 16} if elem == "bool" else {self.call: 0.6, self.bits: 1}
         if self.scope.level != "function":
-            forms |= {self.lazy_view: 0.8, self.guarded_read: 0.3}
+            forms |= {self.lazy_view: 0.8, self.guarded_read: 0.5}
+            forms |= {self.counting: 4 if elem in ("i64", "bool") else 1}
             if shape:
                 forms |= {self.rearrangement: 1.5, self.comprehension: 1}
             if elem == wide(elem):
@@ -132,6 +134,39 @@ class Expressions(Views, Folds):
             source.reverse()
         place = place_of(draft.parameter("in", elem, tuple(source)))
         return self.view(place, shape, depth)
+
+    def counting(self, elem, shape, depth):
+        """Arithmetic on indices and extents alone, which the compiler reasons about."""
+        draft, scope = self.draft, self.scope
+        if shape and draft.chance(0.7):
+            axis = draft.random.randrange(len(shape))
+            spare = len(shape) - 1 - axis
+            template = f"broadcast(arange({shape[axis]})[:{', None' * spare}], {listed(shape)})"
+            values = along(LEAD + axis, shape[axis].size, LEAD + len(shape))
+            found = Formula("i64", shape, template, lambda: values, ())
+        elif scope.indices and draft.chance(0.8):
+            found = draft.random.choice(scope.indices)[0]
+        else:
+            found = length(draft.random.choice(draft.dimensions))
+        if found.shape != shape:
+            return None
+        for _ in range(depth + 1):
+            found = converted(found, draft.random.choice(["i64"] * 5 + [*WORDS, "u8", "i16"]))
+            working = wide(found.elem)
+            others = [
+                self.literal(working, False),
+                converted(self.counting("i64", (), -1), working),
+            ]
+            name = draft.random.choice(elements.operators(working))
+            operands = found, draft.random.choice(others)
+            function = _working_in(working, BINARY[name])
+            found = Formula(
+                working, shape, infix(name), function, operands[:: draft.random.choice([1, 1, -1])]
+            )
+        if elem == "bool":
+            name, limit = draft.random.choice(list(COMPARISONS)), self.counting(found.elem, (), 0)
+            return Formula(elem, shape, infix(name), COMPARISONS[name], (found, limit))
+        return converted(found, elem)
 
     def conversion(self, elem, shape, depth):
         return converted(self.tensor(self.draft.elem(), shape, depth - 1), elem)

@@ -109,7 +109,7 @@ COMPARISONS = {
     "==": np.equal,
     "!=": np.not_equal,
 }
-INTEGER_UNARY = {"-": np.negative, "~": np.invert, "abs": np.abs}
+INTEGER_UNARY = {"-": np.negative, "~": np.invert, "abs": np.abs, "sign": np.sign}
 FLOAT_UNARY = {
     "-": np.negative,
     "abs": np.abs,

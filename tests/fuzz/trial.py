@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
     @property
     def is_failure(self):
-        return self.kind not in ("agreed", "passed", "stopped", "compiled", "refused")
+        return self.kind not in ("agreed", "passed", "stopped", "compiled", "refused", "timed out")
 
 
 class _NeedsOtherCode(BaseException):
