@@ -97,19 +97,19 @@ def guarded(kernel: Kernel, guards: Guards) -> Kernel:
 
 
 def _check(magnitude: Poly, buffer: Buffer, span: Span) -> list[Op]:
-    """In `f64`, which cannot wrap."""
     builder = Builder()
+    message = f"the subscripts of `{buffer.name}` in this loop could overflow, and so collide"
+    builder.emit(Check(is_below(builder, magnitude, _REACH), message, (), span))
+    return builder.ops
 
-    def size(atom: Atom) -> Value:
-        return builder.compute(Opcode.ABS, builder.cast(builder.index(Poly.of(atom)), Elem.F64))
 
+def is_below(builder: Builder, poly: Poly, limit: int) -> Value:
+    """Whether the absolute values of its terms sum to less, in `f64`, which cannot wrap."""
     total = constant(Elem.F64, 0)
-    for monomial, factor in magnitude.terms.items():
+    for monomial, factor in poly.terms.items():
         term = constant(Elem.F64, factor)
         for atom in monomial:
-            term = builder.compute(Opcode.MUL, term, size(atom))
-        total = builder.compute(Opcode.ADD, total, term)
-    fits = builder.compute(Opcode.LT, total, constant(Elem.F64, _REACH))
-    message = f"the subscripts of `{buffer.name}` in this loop could overflow, and so collide"
-    builder.emit(Check(fits, message, (), span))
-    return builder.ops
+            number = builder.cast(builder.index(Poly.of(atom)), Elem.F64)
+            term = builder.compute(Opcode.MUL, term, number)
+        total = builder.compute(Opcode.ADD, total, builder.compute(Opcode.ABS, term))
+    return builder.compute(Opcode.LT, total, constant(Elem.F64, limit))

@@ -26,7 +26,7 @@ from klc.lang.ir.ops import (
     Set,
 )
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import find, walk
+from klc.lang.ir.traverse import defined_in, find, walk
 from klc.lang.ir.values import Buffer, Cell, Dimension, Value
 from klc.lang.source import Span
 
@@ -162,6 +162,13 @@ def _are_compatible(write: Touch, other: Touch) -> bool:
     return _is_unordered(write) and _is_unordered(other)
 
 
+def _accumulates_in_place(loop: Forall, write: Touch) -> bool:
+    """Whether every iteration reads the buffer, and writes the same place in it."""
+    inside = defined_in((loop,)).difference(*(op.indices for op in find(loop.body, Forall)))
+    is_fixed = all(inside.isdisjoint(subscript.values()) for subscript in write.index)
+    return is_fixed and write.op.buffer in effects((loop,)).reads
+
+
 def _unknown_stride(loop: Forall, write: Touch) -> Poly | None:
     """A stride that is made of more than dimensions, so that the prover knows little of it."""
     slopes = (subscript.slope(index) for subscript in write.index for index in loop.indices)
@@ -190,14 +197,18 @@ def _collision(loop: Forall, write: Touch, other: Touch) -> Diagnostic:
             return _broken_reduction(name, *spans, clash)
     if isinstance(write.op, Atomic) or isinstance(other.op, Atomic):
         hint = "make both accesses atomic, with `atomic_load` or `atomic_store`"
+    elif _accumulates_in_place(loop, write):
+        hint = (
+            f"reduce into a `var` and store it after the loop, or make the elements of `{name}` "
+            "atomic: only a variable or a whole tensor can be a reduction"
+        )
     elif stride := _unknown_stride(loop, write):
         hint = f"if the stride `{stride}` is long enough, say so with `requires` or `assert`"
     elif any(map(_is_narrow_arithmetic, (v for each in write.index for v in each.values()))):
         hint = "32-bit arithmetic may wrap: compute the subscript in `i64`, as indices are"
     elif other.writes or other.index == write.index:
         hint = (
-            f"give each iteration its own elements, reduce into a `var` or a whole tensor, "
-            f"make the elements of `{name}` atomic, "
+            f"give each iteration its own elements, make the elements of `{name}` atomic, "
             f"or write through `unordered({name})` if any one writer may win"
         )
     else:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from klc.lang.check import newcomers
 from klc.lang.check.context import Context
 from klc.lang.check.items import Item
-from klc.lang.check.wording import counted, listed, suggestion
+from klc.lang.check.wording import suggestion
+from klc.lang.phrases import counted, listed
 from klc.lang.syntax import ast
 
 

@@ -10,9 +10,10 @@ from klc.lang.check.builtin_shapes import tensor_argument
 from klc.lang.check.builtins import Invocation, builtin
 from klc.lang.check.context import Context
 from klc.lang.check.items import Edge, Element, Item, Open, Palette, Tensor, Untyped, View
-from klc.lang.check.wording import described, listed
+from klc.lang.check.wording import described
 from klc.lang.ir.ops import CacheHint
 from klc.lang.ir.values import constant
+from klc.lang.phrases import listed
 
 
 @builtin(

@@ -10,10 +10,11 @@ from klc.lang.check.builtin_scalars import element_type
 from klc.lang.check.builtins import Invocation, builtin
 from klc.lang.check.context import Context
 from klc.lang.check.items import Element, Item, Scalar, Tensor, shape_of
-from klc.lang.check.wording import counted, described, extent_text, shape_text, source_text
+from klc.lang.check.wording import described, extent_text, shape_text, source_text
 from klc.lang.ir.ops import Index, Opcode
 from klc.lang.ir.poly import product
 from klc.lang.ir.values import constant
+from klc.lang.phrases import counted
 from klc.lang.syntax import ast
 
 

@@ -139,6 +139,10 @@ def inline(
     cx: Context, callee: Declared, frame: Frame, given: Mapping[str, Given], at: ast.Node
 ) -> Item:
     builder, node = cx.builder, callee.node
+    cx.inlined_calls += 1
+    if cx.inlined_calls > limits.INLINED_CALLS:
+        message = f"this makes more than {limits.INLINED_CALLS:,} calls"
+        raise cx.limit(message, limits.INLINING_HINT)
     batches = parameters.bind(cx, frame, node, given, at)
     was_fast, builder.fast = builder.fast, builder.fast or attributes.find(node, "fast") is not None
     try:

@@ -117,7 +117,7 @@ class Context:
         self.place = Place()
         self.diagnostics: list[Diagnostic] = []
         self.warnings: list[Diagnostic] = []
-        self.inlined_expressions = 0
+        self.inlined_expressions = self.inlined_calls = 0
         self.refused_constants: set[ast.Const] = set()
         self.variable_cells: set[Cell] = set()
         """Those of the user's variables, which only an assignment by name can change."""

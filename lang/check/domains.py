@@ -11,6 +11,7 @@ from klc.lang.check.items import Item, Scalar, Tensor
 from klc.lang.check.patterns import AxisPattern
 from klc.lang.check.wording import extent_text, source_text
 from klc.lang.elements import Elem
+from klc.lang.ir.folding import is_exact
 from klc.lang.ir.ops import Assume, Index, Opcode
 from klc.lang.ir.poly import ONE, ZERO, Poly
 from klc.lang.ir.values import TRUE, Value, constant
@@ -45,7 +46,17 @@ def of_loop(cx: Context, node: ast.Expr, takes_tensor: bool = False) -> list[Axi
     if is_refused:
         raise RefusedError
     integers.require_shape(cx, tuple(axis.count for axis in axes), node)
-    return axes
+    return [_as_computed(cx, axis) for axis in axes]
+
+
+def _as_computed(cx: Context, axis: Axis) -> Axis:
+    """Hides the factors of a count that may wrap, since dividing them out would undo the wrap."""
+    builder = cx.builder
+    has_factors = any(atoms and abs(factor) > 1 for atoms, factor in axis.count.terms.items())
+    if not has_factors or axis.guard is not TRUE or is_exact(axis.count, builder.facts):
+        return axis
+    count = Poly.of(builder.relate(Opcode.MAX, axis.count, 0))
+    return replace(axis, count=count, limits=_limits(axis, are_hidden=True))
 
 
 def of_comprehension(cx: Context, node: ast.Expr) -> list[Axis]:

@@ -180,5 +180,5 @@ def _count_inlined(cx: Context) -> None:
     if cx.inlined_expressions > limits.INLINED_EXPRESSIONS:
         raise cx.limit(
             f"inlining the calls here takes more than {limits.INLINED_EXPRESSIONS:,} expressions",
-            "every call is inlined: repeat work with a loop, not with calls that multiply",
+            limits.INLINING_HINT,
         )

@@ -8,8 +8,9 @@ from klc.lang.check import constants, conversions, newcomers, parameters, types
 from klc.lang.check.arguments import Given
 from klc.lang.check.context import Context, Frame, RefusedError
 from klc.lang.check.items import Callee, Item, Kind, Open, Scalar, Untyped
-from klc.lang.check.wording import described, listed, source_text, suggestion
+from klc.lang.check.wording import described, source_text, suggestion
 from klc.lang.elements import ELEMS, Elem, wide
+from klc.lang.phrases import listed
 from klc.lang.syntax import ast
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from klc.lang.check import attributes, dimensions, generics, names, patterns, types
 from klc.lang.check.context import Context
 from klc.lang.check.items import Callee
-from klc.lang.check.wording import listed
+from klc.lang.phrases import listed
 from klc.lang.syntax import ast
 
 RESERVED = "out", "device", "stream"

@@ -13,7 +13,8 @@ IMPORT_DEPTH = 64
 NESTING = 256
 """Blocks inside blocks, once calls are inlined. Each early exit nests what follows it."""
 INLINED_EXPRESSIONS = 250_000
-"""In one kernel."""
+INLINED_CALLS = 25_000
+"""Both in one kernel."""
 STACKED_RESHAPES = 4
 """In one view, with other views between them. Each multiplies the size of an index."""
 TUPLE_ITEMS = 1024
@@ -24,6 +25,8 @@ EVALUATION_STEPS = 1_000_000
 """Operations run to find the value of one constant."""
 TYPE_CHOICES = 256
 """Past this many combinations of a declaration's types, each generic is varied alone."""
+
+INLINING_HINT = "every call is inlined: repeat work with a loop, not with calls that multiply"
 
 _PYTHON_FRAMES = 20_000
 _lock = threading.Lock()

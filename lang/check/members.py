@@ -6,8 +6,9 @@ from klc.lang.check import builtins, constants, integers, names, newcomers
 from klc.lang.check.context import Context
 from klc.lang.check.items import Declared, Element, Item, Tensor, Untyped, Variable, shape_of
 from klc.lang.check.modules import Module
-from klc.lang.check.wording import counted, described, source_text, suggestion
+from klc.lang.check.wording import described, source_text, suggestion
 from klc.lang.ir.poly import product
+from klc.lang.phrases import counted
 from klc.lang.syntax import ast
 
 _QUERIES = "shape", "size", "rank"

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from klc.lang.check.context import Context
 from klc.lang.check.items import Item, Tensor
-from klc.lang.check.wording import counted, described, source_text
+from klc.lang.check.wording import described, source_text
+from klc.lang.phrases import counted
 from klc.lang.syntax import ast
 
 AxisPattern = ast.Name | ast.RunPattern

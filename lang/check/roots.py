@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from klc.lang.analysis.overflow import is_below
 from klc.lang.analysis.ownership import Ownership
 from klc.lang.check import (
     attributes,
@@ -37,6 +38,9 @@ from klc.lang.signature import EXTENT_LIMIT, Generics
 from klc.lang.syntax import ast
 
 _CAN_WRAP = Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.NEG, Opcode.SHL
+_NEED_EXACT_OPERANDS = Opcode.FLOORDIV, Opcode.MOD, Opcode.SHR, Opcode.MIN, Opcode.MAX
+_SAFE_MAGNITUDE = (1 << 63) - (1 << 20)
+"""It leaves room for rounding."""
 
 
 def test(cx: Context, node: ast.Test) -> ops.Kernel:
@@ -175,6 +179,10 @@ class _Header:
             exact = integers.integer(cx, expressions.value(cx, node), "an extent", node)
         agrees = builder.relate(Opcode.EQ, extent, integers.as_index(cx, exact.value))
         cx.check(agrees, f"`{escaped(source_text(node))}` overflows `{scalar.kind}`", node)
+        for part in _must_not_wrap(exact.value):
+            if not builder.facts.cannot_wrap(part):
+                message = f"a part of `{escaped(source_text(node))}` overflows `i64`"
+                cx.check(is_below(builder, part, _SAFE_MAGNITUDE), message, node)
         if not (builder.facts.nonnegative(extent) and builder.facts.at_most(extent, EXTENT_LIMIT)):
             builder.emit(Assume(builder.relate(Opcode.IN_RANGE, extent, EXTENT_LIMIT)))
         return extent
@@ -191,6 +199,15 @@ class _Header:
             owner.name.span,
             self.dimensions.get(batch.name) if batch else None,
         )
+
+
+def _must_not_wrap(value: Value) -> Iterator[Poly]:
+    """The operands of its quotients and choices, where a wrap would not cancel out."""
+    if (op := value.definition) is not None:
+        for arg in op.args:
+            yield from _must_not_wrap(arg)
+            if op.opcode in _NEED_EXACT_OPERANDS and arg.elem is Elem.I64:
+                yield Poly.of(arg)
 
 
 def _assume(cx: Context, holds: Scalar, requirement: ast.Expr, node: ast.Kernel) -> None:

@@ -9,10 +9,11 @@ from klc.lang.check import expressions, integers, tensors, views
 from klc.lang.check.context import Context, RefusedError
 from klc.lang.check.conversions import is_integer, settled
 from klc.lang.check.items import Item, Scalar, Tensor, View
-from klc.lang.check.wording import counted, described, extent_text, source_text, type_text
+from klc.lang.check.wording import described, extent_text, source_text, type_text
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Index, Opcode
 from klc.lang.ir.poly import ONE, ZERO, Poly
+from klc.lang.phrases import counted
 from klc.lang.syntax import ast
 
 

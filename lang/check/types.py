@@ -9,9 +9,10 @@ from typing import TypeAlias, assert_never
 from klc.lang.check import expressions, integers, names, tensors, views
 from klc.lang.check.context import Context, Frame, RefusedError
 from klc.lang.check.items import Element, Item, Operand, shape_of
-from klc.lang.check.wording import described, listed, shape_text
+from klc.lang.check.wording import described, shape_text
 from klc.lang.elements import ELEMS, Elem, plain, wide
 from klc.lang.ir.ops import Index
+from klc.lang.phrases import listed
 from klc.lang.syntax import ast
 
 CLASSES = {

@@ -77,15 +77,6 @@ def described(item: Item) -> str:
     return item.description
 
 
-def counted(count: int, singular: str, plural: str = "") -> str:
-    return f"{count} {singular if count == 1 else plural or singular + 's'}"
-
-
-def listed(names: Iterable[object], conjunction: str = "and") -> str:
-    *others, last = [f"`{name}`" for name in names]
-    return f"{', '.join(others)} {conjunction} {last}" if others else last
-
-
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A hint that names the likeliest intended spelling, or nothing."""
     import difflib

@@ -122,6 +122,7 @@ def _rounded(numbers: Array, elem: Elem) -> Array:
 
 def _bits_of(numbers: Array, elem: Elem) -> Array:
     """The bits of the narrow floats that equal these `f32` numbers."""
+    bits: Array
     match elem:
         case Elem.F16:
             bits = numbers.astype(np.float16).view(np.uint16)
@@ -192,7 +193,9 @@ def _extreme(choose: np.ufunc, merge_signs: np.ufunc) -> Callable[[Array, Array]
 
     def meaning(a: Array, b: Array) -> Array:
         bits = _unsigned(a.itemsize)
-        return np.where(a == b, merge_signs(a.view(bits), b.view(bits)).view(a.dtype), choose(a, b))
+        merged = merge_signs(a.view(bits), b.view(bits)).view(a.dtype)
+        chosen: Array = np.where(a == b, merged, choose(a, b))
+        return chosen
 
     return meaning
 

@@ -98,7 +98,8 @@ class Automaton:
         start, depth = marks[0][0], max(depth for _, depth in marks)
         value = shape(parts)
         if isinstance(value, lark.Tree) and not value.data.startswith("_"):
-            depth += 1
+            # An arm of `else if` is one level, though it takes two rules.
+            depth += value.data != "otherwise"
             if depth > MAX_DEPTH:
                 raise self._too_deep(start, self._last_end)
             span = self._faults.span(start, self._last_end)

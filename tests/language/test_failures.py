@@ -35,6 +35,7 @@ kernel odd_extent(x: f32[N], k: i64) -> (s: f32) { s = halves(x[:k]) }
 kernel requirement(x: f32[N], k: i64) -> (s: f32) { s = at_least_two(x[:k]) }
 kernel wraps_past(x: f32[N], k: u32) -> (s: f32) requires k - 1 < N { s = x[k - 1] }
 kernel wraps_shape(x: f32[N], k: u32) -> (y: f32[(k - 2) // 2 + 5]) { y = 1 }
+kernel wraps_inside(x: f32[N], k: i64) -> (y: f32[k * k // k // 2 ** 31]) { y = 1 }
 kernel pitch(mut x: f32[N], k: i64) requires k > 0 { elementwise i in 5 { padded(x)[i * k] = 1 } }
 kernel leap(x: f32[N], k: i64) -> (y: f32[N]) { elementwise i in k { padded(y)[i << 62] = x[0] } }
 kernel assertion(x: f32[N], k: i64) { assert k < N, "k is {too} large" }
@@ -65,6 +66,7 @@ CASES = [
     ("requirement", 2, 1, "requires `N >= 2`"),
     ("wraps_past", 1, 0, "[4294967295]"),
     ("wraps_shape", 2, 0, "overflows `u32`"),
+    ("wraps_inside", 2**31, 2**33, "overflows `i64`"),
     ("pitch", 2**60, 2**62, "could overflow"),
     ("leap", 2, 5, "could overflow"),
     ("assertion", 3, 4, "k is {too} large"),

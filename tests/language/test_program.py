@@ -153,6 +153,7 @@ PAST_A_LIMIT = {
     "new axes": f"kernel k(x: f32[N]) {{ print(x[{'None, ' * 16}]) }}",
     "call depth": chain(70, "g{0}(x)"),
     "call growth": chain(40, "g{0}(g{0}(x))"),
+    "inlined text": "fn f(x: f32) {" + "let _ = x\n" * 200 + "}\nfn g() {" + "f(1)\n" * 60 + "}",
     "nesting": "kernel k(x: f32) {\n"
     + "".join(f"if x > {n} {{ return }}\n" for n in range(300))
     + "print(x) }",
@@ -171,10 +172,13 @@ PAST_A_LIMIT = {
 def test_past_a_limit(name, monkeypatch):
     # Reaching the real limit on inlining takes several seconds.
     monkeypatch.setattr(limits, "INLINED_EXPRESSIONS", 10_000)
+    monkeypatch.setattr(limits, "INLINED_CALLS", 1000)
     assert codes(PAST_A_LIMIT[name]) == ["program-limit"]
 
 
 def test_inside_the_limits():
+    arms = " else ".join(f"if k == {n} {{ print({n}) }}" for n in range(190))
+    assert codes(f"kernel switch(k: i64) {{ {arms} }}") == []
     assert codes(chain(60, "g{0}(x) + 1")) == []
     assert codes(f"kernel k(x: f32[{', '.join(['1'] * 16)}]) {{ print(sum(x)) }}") == []
     assert codes("const K = 2 ** 4000 // 2 ** 3999\nconst L = 1.0001 ** 100_000") == []

@@ -81,6 +81,10 @@ class Writer:
             f"{vector}[{{row}}] = {{0}}",
             f"({vector}, {matrix}[{{row}}]) = ({{1}}, {vector})",
             f"{matrix} = mirrored({{2}})",
+            f"elementwise i in N {{{{ if v[i] > 1 {{{{ {vector}[i] += w[i] }}}} }}}}",
+            f"elementwise i in N {{{{ let r = z[i] + a[0, v[i] // 2]\n"
+            f"{vector}[i] += 1; w[i] = where(v[i] % 2 == 0, r, s) }}}}",
+            f"{vector} += w; w = z - {vector}; z += {{1}}",
             f"let {name} = {{1}}\n"
             f"elementwise i in N {{{{ {vector}[i] += padded({name})[i - 1] }}}}",
             f"parallel i in N {{{{ var t = cumsum({matrix}[i]); t += t[::-1]; {matrix}[i] = t }}}}",

@@ -138,10 +138,10 @@ def test_a_race_shows_both_accesses():
 
 
 @pytest.mark.parametrize(
-    ("subscript", "advice"), [("i * s", "the stride `s`"), ("i32(i) * 4", "32-bit")]
+    ("subscript", "advice"), [("i * s", "the stride `s`"), ("i32(i) * 4", "32-bit"), ("0", "`var`")]
 )
 def test_a_race_says_what_stopped_the_proof(subscript, advice):
-    [error] = errors(f"elementwise i in N {{ y[{subscript}] = 1 }}")
+    [error] = errors(f"elementwise i in N {{ y[{subscript}] += 1 }}")
     assert advice in error.hint
 
 
