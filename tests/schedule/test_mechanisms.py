@@ -83,6 +83,11 @@ def test_short_rows_share_a_warp_or_a_vector():
     assert "strided load of `x`" in notes(planned("softmax", AVX2, B=4096, N=3))
 
 
+def test_a_cpu_takes_a_short_row_in_a_straight_line():
+    [launch] = planned("softmax", AVX512, B=4096, N=64).launches
+    assert [loop.index.name for loop in find(launch.body, For)] == ["group"]
+
+
 def test_odd_rows_peel_to_alignment():
     [launch] = planned("softmax", GPU, Elem.BF16, B=4096, N=4099).launches
     assert {read.place.align for read in accesses(launch, lane.Read, "x")} == {16}
@@ -98,7 +103,7 @@ def test_a_few_long_columns_are_not_left_to_a_few_lanes():
     source = """kernel k(x: f32[N, K]) -> (y: f32[N, K]) {
         parallel k in K { y[:, k] = x[:, k] - max(x[:, k]) - min(x[:, k]) }
     }"""
-    [launch] = planned(source, GPU, N=100_000, K=4).launches
+    launch = planned(source, GPU, N=100_000, K=4).launches[-1]
     assert launch.threads * launch.cluster > 1024
 
 

@@ -28,7 +28,7 @@ _HALO_ROWS = 8
 """A block takes this many rows of a stencil, so that its first-level cache serves the overlap."""
 _PATCH_COLUMNS = 8
 """A warp waits for its slowest thread, and those of a compact patch tend to agree."""
-_UNEVEN_STEPS = 4
+_UNEVEN_STEPS = 2
 """A thread takes several iterations of a column, and works out what they share just once."""
 _GPU_SCAN_CHUNK = 4096
 

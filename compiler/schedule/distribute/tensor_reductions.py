@@ -90,10 +90,12 @@ class _Privatiser(Rewriter):
         for buffer, op in self._updates.items():
             shape = (*grid, *buffer.shape)
             self._copies[buffer] = Partials(builder, op.operator, shape, op.access.span)
-            with builder.forall(shape, op.access.span, label=loop.label) as indices:
-                self._copies[buffer].store(tuple(map(Poly.of, indices)), op.operator.identity)
         with self.like(loop, grid) as indices:
             self._copy = tuple(map(Poly.of, indices))
+            for buffer, op in self._updates.items():
+                with builder.forall(buffer.shape, op.access.span) as element:
+                    index = (*self._copy, *map(Poly.of, element))
+                    self._copies[buffer].store(index, op.operator.identity)
             with builder.loop(clipped(builder, each, self._copy[0], total)) as step:
                 position = self._copy[0] * each + Poly.of(step)
                 self.bind(loop.indices, [*unflatten(position, loop.extents[:dealt]), *indices[1:]])

@@ -24,8 +24,9 @@ _WORTH_PEELING = 1024
 _TINY = 8
 _UNROLL = 8
 """A scalar loop this cheap would spend half its time on counting."""
-_PREFETCHED_ROWS = (512, _KEPT_ROW)
-"""Longer than the first and at most the second. The hardware keeps up with shorter rows."""
+_PREFETCHED = (512, _KEPT_ROW)
+"""Rows longer than the first and at most the second. The hardware keeps up with shorter ones."""
+_SHORT_STEPS = 4
 
 
 def cpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
@@ -38,7 +39,10 @@ def cpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
 
     grid = replace(grid, body=keep_rows(grid.body, fits, is_scattered))
     read = {access.buffer for access in touches(grid.body) if not isinstance(access, Store)}
-    spreads = {loop: _spread(loop, read, context) for loop in find(grid.body, Forall)}
+    spreads = {
+        loop: _unrolled(_spread(loop, read, context), loop, context)
+        for loop in find(grid.body, Forall)
+    }
     ahead = Value(Elem.I64, "ahead")
     prefetches = _prefetches(grid, ahead, context)
     for loop, loads in prefetches.items():
@@ -52,10 +56,7 @@ def _prefetches(grid: Forall, ahead: Value, context: Context) -> dict[Forall, tu
     later = [loop for loop in later if loop.extents == first.extents]
     length, row, local = first.extents[-1], grid.indices[-1], defined_in(grid.body)
     is_row = len(first.extents) == 1 and context.assumptions.is_known(length)
-    if (
-        not (later and is_row)
-        or context.assumptions.magnitude(length, _PREFETCHED_ROWS) != _KEPT_ROW
-    ):
+    if not (later and is_row) or context.assumptions.magnitude(length, _PREFETCHED) != _KEPT_ROW:
         return {}
     host = max(later, key=lambda loop: cost(loop.body))
     moved = {first.indices[0]: Poly.of(host.indices[0]), row: Poly.of(row) + Poly.of(ahead)}
@@ -70,6 +71,19 @@ def _prefetches(grid: Forall, ahead: Value, context: Context) -> dict[Forall, tu
         )
     )
     return {host: loads} if loads else {}
+
+
+def _unrolled(spread: Spread, loop: Forall, context: Context) -> Spread:
+    """A short row takes its steps in a straight line, so that the next row can overlap it."""
+    length, width = loop.extents[-1], spread.width
+    if len(loop.extents) > 1 or spread.peel or width == 1:
+        return spread
+    bound = context.assumptions.bound(length, range(width, width * _SHORT_STEPS + 1, width))
+    if bound is None:
+        return spread
+    for value in length.values():
+        context.assumptions.learn_divisor(value, width)
+    return replace(spread, steps=bound // width)
 
 
 def _spread(loop: Forall, read: set[Buffer], context: Context) -> Spread:
