@@ -15,21 +15,17 @@ from typing import Literal
 
 from klc.compiler.abi import ENTRY
 from klc.compiler.lane import Plan
+from klc.compiler.limits import check_limits
 from klc.compiler.passes.in_place import merge_aliases
 from klc.compiler.passes.sequence import PASSES
 from klc.compiler.schedule.scheduler import schedule
 from klc.compiler.targets import TARGETS
 from klc.compiler.variant import AliasRefusedError, LaunchInfo, Request, Variant
 from klc.lang.check.limits import deep_recursion
-from klc.lang.diagnostics import Diagnostic, Label
-from klc.lang.errors import CompileError, Error, InternalError
+from klc.lang.errors import Error, InternalError
 from klc.lang.ir.ops import Kernel
-from klc.lang.ir.traverse import walk
 from klc.lang.machine import Machine
 from klc.lang.program import Program
-
-MAX_OPERATIONS = 300_000
-"""Of lane IR, in one kernel."""
 
 
 def optimise(program: Program, request: Request) -> Kernel:
@@ -49,11 +45,7 @@ def plan(program: Program, request: Request) -> Plan:
     kernel = optimise(program, request)
     with _stage("schedule", request):
         planned = schedule(kernel, request)
-    bodies = planned.body, *(launch.body for launch in planned.launches)
-    if sum(1 for body in bodies for _ in walk(body)) > MAX_OPERATIONS:
-        message = f"this kernel comes to more than {MAX_OPERATIONS:,} machine operations"
-        hint = "use loops in place of repeated code, or split it into several kernels"
-        raise CompileError([Diagnostic("program-limit", message, (Label(kernel.span),), hint)])
+    check_limits(planned, kernel.span)
     return planned
 
 

@@ -23,6 +23,9 @@ BLOCK_THREADS = 256
 """The usual size of a GPU block."""
 CACHE_LINE = 64
 _QUICK = 40
+"""A costlier body has long chains of operations, and needs more vectors to fill their gaps."""
+_MOSTLY_ATOMIC = 16
+"""Atomics go lane by lane, so a shorter body around one gains nothing from vectors."""
 _STRIDED_WIDTH = 8
 _PRIVATE_BYTES = 128 * 1024
 
@@ -88,7 +91,9 @@ def _thread_width(loop: Forall, context: Context) -> int:
 
 def _vector_width(loop: Forall, context: Context) -> int:
     """One register's worth, or several where independent chains hide each other's latency."""
-    if contains(loop.body, Print) or (contains(loop.body, Atomic) and len(loop.body) < 16):
+    if contains(loop.body, Print) or (
+        contains(loop.body, Atomic) and len(loop.body) < _MOSTLY_ATOMIC
+    ):
         return 1
     # An `i64` is most often a subscript, which takes no vector register.
     computed = [op.result.elem for op in find(loop.body, Compute) if op.result.elem is not Elem.I64]

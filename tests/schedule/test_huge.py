@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import klc
-from klc.compiler import pipeline
+from klc.compiler import limits
 from klc.compiler.llvm import toolchain
 from klc.compiler.schedule import loops
 
@@ -27,7 +27,18 @@ def test_the_quick_pipeline_gives_the_same_bits(device, name, monkeypatch):
 
 
 def test_too_many_operations_are_refused(monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_OPERATIONS", 10)
+    monkeypatch.setattr(limits, "MAX_OPERATIONS", 10)
     kernels = klc.compile("kernel too_long(x: f32[N]) -> (y: f32[N]) { y = exp(x) }")
     with pytest.raises(klc.CompileError, match="program-limit"):
         kernels.too_long(np.ones(100, np.float32))
+
+
+def test_the_longest_loop_still_fails_its_check():
+    source = "kernel k(x: f32[N], n: i64) -> (y: f32[N]) { elementwise i in n { y[i] = x[i] } }"
+    with pytest.raises(klc.KernelError):
+        klc.compile(source).k(np.ones(5, np.float32), 2**63 - 1)
+
+
+def test_countless_empty_rows_take_no_time():
+    kernels = klc.compile("kernel k(x: f32[M, N]) -> (y: f32[M, N]) { y = x + 1 }")
+    assert kernels.k(np.zeros((2**40, 0), np.float32)).shape == (2**40, 0)

@@ -30,7 +30,7 @@ _PATCH_COLUMNS = 8
 """A warp waits for its slowest thread, and those of a compact patch tend to agree."""
 _UNEVEN_STEPS = 2
 """A thread takes several iterations of a column, and works out what they share just once."""
-_GPU_SCAN_CHUNK = 4096
+_GPU_SCAN_BYTES = 16 * 1024
 
 
 def chunk_size(loop: Forall, context: Context) -> int:
@@ -40,7 +40,7 @@ def chunk_size(loop: Forall, context: Context) -> int:
         size = round_up_to_power_of_two(TASK_COST // max(cost(loop.body), 1))
         return max(min(size, _LARGEST_CPU_CHUNK), PLANE, width)
     if (ordered := ordered_step(loop)) is not None:
-        return _GPU_SCAN_CHUNK * 4 // max(4, *(e.size for e in ordered.operator.elems))
+        return _GPU_SCAN_BYTES // max(4, *(elem.size for elem in ordered.operator.elems))
     steps = _GPU_REDUCTION_STEPS if reductions(loop) else 1
     return BLOCK_THREADS * width * (_UNEVEN_STEPS if _takes_patches(loop) else steps)
 

@@ -27,6 +27,7 @@ from klc.compiler.schedule.distribute.private_atomics import small_atomics, with
 from klc.compiler.schedule.distribute.serialise import in_order
 from klc.compiler.schedule.distribute.staging import stage_crosswise_loads
 from klc.compiler.schedule.distribute.tensor_reductions import privatise_tensors
+from klc.compiler.schedule.extents import lesser
 from klc.compiler.schedule.loops import (
     is_ordered,
     is_pinned,
@@ -37,23 +38,45 @@ from klc.compiler.schedule.loops import (
 from klc.compiler.targets import PerDevice
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Block, For, Forall, If, Prefix, While
-from klc.lang.ir.poly import product
+from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, find, walk
+from klc.lang.ir.values import Dimension
 
+_REACH = 1 << 62
+_SPLITS = 3
+"""How often the partial results of a reduction down columns may be split again."""
+_LONGER_WITH_COPIES = 16
 _TOO_FEW_TO_SHARE = 1 << 16
 """So few long iterations need a thread each to fill a GPU."""
 _FEW_LANES = PerDevice(cpu=8, gpu=512)
 _LONG_LOOP = 4096
+"""So few lanes, each with a longer loop than this, would leave the device idle."""
 _FEW_GROUPS = 8
 _LONG_ROW = PerDevice(cpu=1 << 18, gpu=1 << 21)
 """A few rows this long are better taken in turn by all of a CPU or a GPU."""
 
 
 def distribute(block: Block, context: Context) -> Block:
+    block = replace_loops(block, lambda loop: _within_reach(loop, context))
     return remove_dead_code(_spread(privatise_tensors(block, context), context))
 
 
-def _spread(block: Block, context: Context, may_split: int = 3) -> Block:
+def _within_reach(loop: Forall, context: Context) -> Block:
+    """No run gets to the end of a longer axis, and cutting one into chunks could overflow."""
+    builder, interval = Builder(), context.assumptions.facts.interval
+
+    def is_unbounded(extent: Poly) -> bool:
+        is_shape = all(isinstance(value, Dimension) for value in extent.values())
+        return not is_shape and interval(extent)[1] > _REACH
+
+    extents = tuple(
+        lesser(builder, extent, _REACH) if is_unbounded(extent) else extent
+        for extent in loop.extents
+    )
+    return (*builder.ops, replace(loop, extents=extents))
+
+
+def _spread(block: Block, context: Context, may_split: int = _SPLITS) -> Block:
     return replace_loops(block, lambda loop: _launches(flatten_nest(loop), context, may_split))
 
 
@@ -99,7 +122,7 @@ def _grid(builder: Builder, loop: Forall, size: int, context: Context) -> Forall
     updates, worthwhile = small_atomics(loop, context)
     if not updates or context.assumptions.at_most(product(loop.extents), worthwhile):
         return chunk(builder, loop, size, context)
-    size = round_up_to_power_of_two(max(16 * size, worthwhile))
+    size = round_up_to_power_of_two(max(_LONGER_WITH_COPIES * size, worthwhile))
     return with_private_copies(chunk(builder, loop, size, context), updates, context)
 
 

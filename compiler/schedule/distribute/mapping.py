@@ -21,6 +21,7 @@ from klc.compiler.schedule.loops import (
     touches,
     uses_planes,
 )
+from klc.compiler.targets import PerDevice
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.errors import CompileError
 from klc.lang.ir.ops import Allocate, Block, Compute, For, Forall, Load, Store
@@ -35,6 +36,11 @@ _SHORT = 8
 """A loop no longer than this is not worth spreading over lanes."""
 _SHORT_IN_GPU_GROUP = 256
 """Nor is this, when the threads of a block would have to meet after each short loop."""
+_TINY = 3
+"""A last axis this short would waste most of a vector."""
+_FEW = PerDevice(cpu=64, gpu=64 * 1024)
+"""Too few iterations to keep a device's lanes busy."""
+_GATHER, _SCATTER = 2, 3
 _CHEAP_PRELUDE = 8
 
 
@@ -88,7 +94,7 @@ def wants_groups(loop: Forall, context: Context, in_group: bool = False) -> bool
     outward, axis = _best_axis(loop, [op for each in passes.values() for op in each], context)
     if inward != outward:
         return inward < outward
-    few = 64 * 1024 if context.target.is_gpu and not in_group else 64
+    few = _FEW.cpu if in_group else _FEW.on(context.target)
     return (
         loop.construct == "parallel"
         or context.assumptions.at_most(product(loop.extents), few)
@@ -142,7 +148,7 @@ def _best_axis(loop: Forall, accesses: list[Touch], context: Context) -> tuple[i
         is_uniform = offset.slope(index) == 0 and local.isdisjoint(offset.values())
         if is_uniform or context.geometry.is_adjacent(access, index):
             return 0
-        return 3 if isinstance(access, Store) else 2
+        return _SCATTER if isinstance(access, Store) else _GATHER
 
     prices = [sum(price(access, index) for access in accesses) for index in loop.indices]
     best = min(reversed(range(len(prices))), key=prices.__getitem__)
@@ -156,7 +162,8 @@ def _loop_indices(block: Block) -> set[Value]:
 
 def _is_last_axis_short(loop: Forall, context: Context) -> bool:
     at_most = context.assumptions.at_most
-    return at_most(loop.extents[-1], 3) and not at_most(loop.extents[-2], 3)
+    rows, columns = loop.extents[-2:]
+    return at_most(columns, _TINY) and not at_most(columns, 0) and not at_most(rows, _TINY)
 
 
 def _merge_packed_axes(loop: Forall, context: Context) -> Forall:

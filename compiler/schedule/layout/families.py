@@ -22,6 +22,7 @@ LARGEST_BLOCK = 1024
 CLUSTER_BLOCK = 128
 """The least block of a cluster. Small ones let many rows, in different phases, run together."""
 _MOST_STEPS = 10
+"""Any row in this many steps may stay in registers, even if some then spill."""
 _CHEAP = 96
 _UNROLL = 4
 

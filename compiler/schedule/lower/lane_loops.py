@@ -1,45 +1,31 @@
-"""Lowers a lane loop under its spread: steps, tails, and the combining of lanes and threads.
-
-Each step has at most two versions. The *interior* one runs when all its lanes exist and every
-expected `IN_RANGE` holds at both ends of the vector, so it has no masks and no such tests. The
-*edge* one takes everything else: tails, peeled heads, padding and failing checks.
-"""
+"""Lowers a lane loop under its spread: its rows and rounds, and what its lanes combine."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from klc.compiler.schedule.accumulator import RUN, Accumulator, bank_all, bank_now_and_then, drifts
 from klc.compiler.schedule.extents import count_of, high_part, low_part
 from klc.compiler.schedule.layout.spreads import Spread
-from klc.compiler.schedule.loops import is_bulky, ordered_step, reductions, touches, uses_planes
-from klc.compiler.schedule.lower.planes import Planes, VectorPlanes, WarpPlanes
-from klc.compiler.schedule.lower.storage import Anchor, Storage
+from klc.compiler.schedule.loops import ordered_step, reductions
+from klc.compiler.schedule.lower.steps import Steps
 from klc.compiler.schedule.lower.team import Team, Values
-from klc.compiler.schedule.lower.vectorise import Step, Vectoriser, Workplace
-from klc.compiler.schedule.lower.vectors import lane_numbers, shift_up, take
-from klc.compiler.schedule.widths import WARP
-from klc.lang.analysis.uniformity import varying
-from klc.lang.elements import Elem
+from klc.compiler.schedule.lower.vectorise import Vectoriser, Workplace
+from klc.compiler.schedule.lower.vectors import shift_up, take
 from klc.lang.ir.ops import (
-    PLANE,
     Accumulate,
     Block,
-    Compute,
     Forall,
     Get,
-    Load,
     Opcode,
     Operator,
     Prefix,
     Set,
-    Store,
 )
-from klc.lang.ir.poly import ZERO, Poly, product, unflatten
-from klc.lang.ir.traverse import defined_in, find
-from klc.lang.ir.values import TRUE, Buffer, Cell, Role, Value
+from klc.lang.ir.poly import Poly, product, unflatten
+from klc.lang.ir.values import Buffer, Cell
 
 _UNROLLED_ROWS = 4
 
@@ -53,18 +39,9 @@ class LaneLoop:
         self._tiles = tiles
         self._builder = place.builder
         self._scalar = Vectoriser(place)
-        self._length = self._scalar.mapped(loop.extents[-1])
-        self._lane_step = min(spread.columns, WARP) if spread.interleaved else 1
-        is_one_row = spread.columns == team.size
-        self._column = (
-            team.rank if is_one_row else low_part(place.builder, team.rank, spread.columns)
-        )
-        self._head = ZERO
-        """How many lanes lie before the row."""
         self._accumulators: list[Accumulator] = []
         self._carry: tuple[Cell, ...] = ()
         self._vector_cells: list[Cell] = []
-        self._expected = _expected_ranges(loop) if spread.width > 1 else []
 
     def lower(self) -> None:
         builder, loop, scalar = self._builder, self._loop, self._scalar
@@ -126,181 +103,46 @@ class LaneLoop:
             self._nest(shape, (*index, Poly.of(position)))
 
     def _row(self, index: tuple[Poly, ...]) -> None:
-        spread = self._spread
+        spread, column = self._spread, self._team.rank
+        if spread.columns < self._team.size:
+            column = low_part(self._builder, column, spread.columns)
         self._scalar.bind(self._loop.indices[:-1], index)
-        if spread.peel is not None:
-            start = self._scalar.mapped(spread.peel.start)
-            excess = low_part(self._builder, start, spread.width * spread.peel.size)
-            self._head = high_part(self._builder, excess, spread.peel.size)
+        steps = Steps(self._place, self._loop, spread, column, self._tiles, self._vector_cells)
         if spread.steps is None:
-            self._rounds()
+            self._rounds(steps)
         else:
-            # A peeled head loads lane by lane and must wait, so the other loads are issued first.
+            # A peeled head may load lane by lane and wait, so the other loads are issued first.
             heads = int(spread.peel is not None)
             for step in (*range(heads, spread.steps), *range(heads)):
-                self._advance(Poly.of(step))
+                self._advance(steps, Poly.of(step))
         if index:
             bank_all(self._accumulators)
 
-    def _rounds(self) -> None:
-        builder, spread, unroll = self._builder, self._spread, self._spread.unroll
-        count = (self._length + self._head).ceil_div(spread.columns * spread.width * unroll)
-        with builder.loop(count) as index, self._team.repeating():
-            steps = [Poly.of(index) * unroll + offset for offset in range(unroll)]
+    def _rounds(self, steps: Steps) -> None:
+        builder, unroll = self._builder, self._spread.unroll
+        with builder.loop(steps.rounds(unroll)) as index, self._team.repeating():
+            first = Poly.of(index) * unroll
 
             def all_at_once() -> None:
-                for step in steps:
-                    self._run(self._loop.body, step, TRUE, is_interior=True)
+                for offset in range(unroll):
+                    steps.interior(self._loop.body, first + offset)
 
             def one_by_one() -> None:
                 with builder.loop(unroll) as offset:
-                    self._advance(steps[0] + Poly.of(offset))
+                    self._advance(steps, first + Poly.of(offset))
 
             if unroll == 1:
-                self._advance(steps[0])
+                self._advance(steps, first)
             else:
-                ends = [
-                    (self._is_whole(s), self._meets_expectations(s)) for s in (steps[0], steps[-1])
-                ]
-                is_interior = builder.all_of(*ends[0], *ends[1])
-                builder.branch(is_interior, all_at_once, one_by_one, expected=True)
+                ends = steps.is_interior(first), steps.is_interior(first + unroll - 1)
+                builder.branch(builder.all_of(*ends), all_at_once, one_by_one, expected=True)
             bank_now_and_then(builder, self._accumulators, Poly.of(index), unroll)
 
-    # Steps
-
-    def _advance(self, step: Poly) -> None:
+    def _advance(self, steps: Steps, step: Poly) -> None:
         if (ordered := ordered_step(self._loop)) is None:
-            self._guarded(self._loop.body, step)
+            steps.take(self._loop.body, step)
         else:
-            self._in_order(ordered, step)
-
-    def _first(self, step: Poly) -> Poly:
-        """The iteration that lane 0 of this thread takes."""
-        spread = self._spread
-        within = low_part(self._builder, self._column, self._lane_step)
-        own = (self._column - within) * spread.width + within
-        return step * spread.columns * spread.width + own - self._head
-
-    def _ends(self, step: Poly) -> tuple[Poly, Poly]:
-        return self._first(step), self._first(step) + (self._spread.width - 1) * self._lane_step
-
-    def _is_whole(self, step: Poly) -> Value:
-        relate, (first, last) = self._builder.relate, self._ends(step)
-        return self._builder.all_of(
-            relate(Opcode.LE, 0, first), relate(Opcode.LT, last, self._length)
-        )
-
-    def _meets_expectations(self, step: Poly) -> Value:
-        mapped, conditions = self._scalar.mapped, []
-        for end in self._ends(step) if self._expected else ():
-            self._scalar.bind(self._loop.indices[-1:], [end])
-            for op in self._expected:
-                subscript, extent = (mapped(Poly.of(arg)) for arg in op.args)
-                conditions.append(self._builder.relate(Opcode.IN_RANGE, subscript, extent))
-        return self._builder.all_of(*conditions)
-
-    def _guarded(self, body: Block, step: Poly) -> None:
-        builder, spread, first = self._builder, self._spread, self._first(step)
-        interior = partial(self._run, body, step, TRUE, is_interior=True)
-        first_present = (
-            builder.relate(Opcode.MAX, first, 0) if spread.peel else builder.index(first)
-        )
-        has_lanes = builder.compute(Opcode.LT, first_present, builder.index(self._length))
-        is_ragged = spread.width > 1 and (
-            spread.peel or spread.interleaved or builder.facts.divisor(self._length) % spread.width
-        )
-        # In registers a mask is cheap, and a warp on an edge would run both versions.
-        in_registers = self._tiles and all(op.buffer in self._tiles for op in touches(body))
-        if is_ragged and (in_registers or is_bulky(self._loop)):
-            is_whole = builder.decided(self._is_whole(step)) is TRUE
-            builder.branch(
-                has_lanes, lambda: self._run(body, step, TRUE if is_whole else self._mask(first))
-            )
-        elif is_ragged:
-            is_interior = builder.all_of(self._is_whole(step), self._meets_expectations(step))
-            if is_interior is not TRUE and (stays_inside := self._may_overread(step)) is not None:
-                is_interior = builder.all_of(has_lanes, stays_inside)
-            builder.branch(
-                is_interior,
-                interior,
-                lambda: builder.branch(has_lanes, lambda: self._run(body, step, self._mask(first))),
-                expected=True,
-            )
-        else:
-            edge = partial(self._run, body, step, TRUE)
-            builder.branch(
-                has_lanes,
-                lambda: builder.branch(
-                    self._meets_expectations(step), interior, edge, expected=True
-                ),
-            )
-
-    def _may_overread(self, step: Poly) -> Value | None:
-        """A loop that only fills registers may read past its row, if it stays in the tensor."""
-        geometry, index = self._place.context.geometry, self._loop.indices[-1]
-        match self._loop.body:
-            case (Load(buffer=source) as load, Store(buffer=tile)) if (
-                tile in self._tiles
-                and source.role is Role.INPUT
-                and geometry.is_adjacent(load, index)
-            ):
-                if (size := geometry.packed_bytes(source)) is None:
-                    return None
-                ends = (geometry.offset(load).at({index: end}) for end in self._ends(step))
-                inside = (
-                    self._builder.relate(Opcode.IN_RANGE, self._scalar.mapped(end), size)
-                    for end in ends
-                )
-                return self._builder.all_of(*inside)
-        return None
-
-    def _mask(self, first: Poly) -> Value:
-        builder, spread = self._builder, self._spread
-        lanes = lane_numbers(builder, Elem.I32, spread.width, self._lane_step)
-        left = builder.relate(Opcode.MIN, self._length - first, spread.width * self._lane_step)
-        mask = builder.compute(Opcode.LT, lanes, builder.cast(left, Elem.I32))
-        if spread.peel is None or builder.facts.nonnegative(first):
-            return mask
-        skipped = builder.cast(builder.relate(Opcode.MAX, -first, 0), Elem.I32)
-        return builder.all_of(mask, builder.compute(Opcode.LE, skipped, lanes))
-
-    def _run(self, body: Block, step: Poly, mask: Value, is_interior: bool = False) -> None:
-        spread, first, index = self._spread, self._first(step), self._loop.indices[-1]
-        lane = Poly.of(lane_numbers(self._builder, Elem.I64, spread.width))
-        anchor = None
-        if spread.peel is not None:
-            position = self._scalar.mapped(spread.peel.start) + first * spread.peel.size
-            anchor = Anchor(position, spread.width * spread.peel.size)
-        slot = step * spread.width + lane
-        registers = {
-            tile: Storage(self._place.storage[tile].memory, (ZERO,), slot * tile.elem.size)
-            for tile in self._tiles
-        }
-        known = Step(
-            granted=frozenset(self._expected if is_interior else ()),
-            registers=registers,
-            anchor=anchor,
-            streamed=spread.streamed if mask is TRUE else frozenset(),
-            planes=self._planes(first) if uses_planes(self._loop) else None,
-            is_typical=is_interior,
-        )
-        vectoriser = Vectoriser(self._place, spread.width, mask, known)
-        if spread.width > 1:
-            vectoriser.varying = varying(body, [index], self._vector_cells)
-        vectoriser.bind([index], [first + lane * self._lane_step])
-        vectoriser.inline(body)
-        for load in spread.prefetched if is_interior else ():
-            self._scalar.bind([index], [first])
-            self._scalar.prefetch(load, spread.width)
-
-    def _planes(self, first: Poly) -> Planes:
-        builder, lane = self._builder, low_part(self._builder, self._column, PLANE)
-        present = builder.relate(Opcode.MIN, self._length - (first - lane), PLANE)
-        if not self._place.context.target.is_gpu:
-            return VectorPlanes(builder, builder.cast(present, Elem.I32))
-        return WarpPlanes(
-            builder, *(builder.cast(v, Elem.I32) for v in (builder.index(lane), present))
-        )
+            self._in_order(ordered, partial(steps.take, step=step))
 
     # Combining
 
@@ -314,7 +156,7 @@ class LaneLoop:
             values = self._scalar.combine(operator, *halves)
         return values
 
-    def _in_order(self, op: Prefix | Accumulate, step: Poly) -> None:
+    def _in_order(self, op: Prefix | Accumulate, take_step: Callable[[Block], None]) -> None:
         """Every thread takes part in the scan, so the body is cut in two around it."""
         builder, width, operator = self._builder, self._spread.width, op.operator
         combine = partial(self._scalar.combine, operator)
@@ -323,7 +165,7 @@ class LaneLoop:
         cells = [builder.declare(identity, "term", width) for identity in operator.identity]
         self._vector_cells += cells
         sets = tuple(map(Set, cells, op.values))
-        self._guarded(before + sets + (() if isinstance(op, Prefix) else after), step)
+        take_step(before + sets + (() if isinstance(op, Prefix) else after))
 
         def shifted(values: Values, by: int) -> Values:
             pairs = zip(values, operator.identity, strict=True)
@@ -339,23 +181,8 @@ class LaneLoop:
         if isinstance(op, Prefix):
             start = combine(carry, earlier) if self._team.size > 1 else carry
             self._set(cells, combine(start, shifted(values, 1) if op.exclusive else values))
-            self._guarded(before + tuple(map(Get, op.results, cells)) + after, step)
+            take_step(before + tuple(map(Get, op.results, cells)) + after)
 
     def _set(self, cells: Sequence[Cell], values: Values) -> None:
         for cell, value in zip(cells, values, strict=True):
             self._builder.set(cell, value)
-
-
-def _expected_ranges(loop: Forall) -> list[Compute]:
-    """The `IN_RANGE` tests that hold for a whole vector if they hold at both its ends."""
-    local, index = defined_in(loop.body), loop.indices[-1]
-    expected = []
-    for op in find(loop.body, Compute):
-        if op.opcode is Opcode.IN_RANGE:
-            subscript, extent = map(Poly.of, op.args)
-            slope = subscript.slope(index)
-            is_gentle = slope is not None and 0 < abs(slope.constant or 0) < 1 << 32
-            is_outside = local.isdisjoint([*subscript.values(), *extent.values()])
-            if is_gentle and is_outside and not extent.mentions(index):
-                expected.append(op)
-    return expected
