@@ -79,7 +79,7 @@ class Statements(Expressions):
             if scope.nesting < _DEEPEST:
                 forms |= {self.branch: 1.2, self.loop: 1.2}
             if scope.level in ("device", "group") and scope.axes <= 2:
-                forms |= {self.parallel: 2.5}
+                forms |= {self.parallel: 8 if scope.level == "group" else 3}
             if scope.level == "device":
                 forms |= {self.result: 2}
             if scope.level in ("device", "group"):
@@ -349,6 +349,9 @@ class Statements(Expressions):
         )
         if not shape:
             return [], None
+        rows = (*scope.extents(1, draft.dimensions[:1]), draft.dimensions[0])
+        if keyword == "parallel" and draft.chance(0.5):
+            shape = rows
         if keyword == "sweep" and draft.chance(0.5):
             shape = (*shape[:-1], stretched(shape[-1], 2, 0))
         if scope.level != "device":
