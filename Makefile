@@ -32,10 +32,10 @@ clean:
 
 $(VENV)/.has-base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q --no-compile -e .
 	touch $@
 
 # `make .venv/.has-NAME` installs the extra NAME.
 $(VENV)/.has-%: $(VENV)/.has-base
-	$(BIN)/pip install -q -e '.[$*]'
+	$(BIN)/pip install -q --no-compile -e '.[$*]'
 	touch $@

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from enum import Enum
 from functools import cached_property, total_ordering
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -88,11 +89,11 @@ class Elem(Enum):
         """The NumPy type that holds it."""
         import numpy as np
 
-        if hasattr(np, self._dtype_name):
-            return np.dtype(self._dtype_name)
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, self._dtype_name))
+        is_numpys = hasattr(np, self._dtype_name)
+        scalar: type[np.generic] = getattr(
+            np if is_numpys else import_module("ml_dtypes"), self._dtype_name
+        )
+        return np.dtype(scalar)
 
     def constant(self, value: Number | Fraction) -> Number:
         """`value` converted by the cast rules, with one rounding."""
