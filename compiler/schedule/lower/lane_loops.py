@@ -23,10 +23,8 @@ from klc.lang.ir.ops import (
     Operator,
     Prefix,
     Set,
-    While,
 )
 from klc.lang.ir.poly import Poly, product, unflatten
-from klc.lang.ir.traverse import contains
 from klc.lang.ir.values import Buffer, Cell
 
 _UNROLLED_ROWS = 4
@@ -90,8 +88,7 @@ class LaneLoop:
             )
 
         turns = builder.facts.interval(rows.ceil_div(threads))[1]
-        # Unrolling overlaps loads. A body that loops gains more from having invariants hoisted.
-        if turns <= (1 if contains(self._loop.body, While) else _UNROLLED_ROWS):
+        if turns <= _UNROLLED_ROWS:
             for turn in range(turns):
                 take_row(turn)
         else:
