@@ -39,6 +39,9 @@ def test_the_longest_loop_still_fails_its_check():
         klc.compile(source).k(np.ones(5, np.float32), 2**63 - 1)
 
 
-def test_countless_empty_rows_take_no_time():
-    kernels = klc.compile("kernel k(x: f32[M, N]) -> (y: f32[M, N]) { y = x + 1 }")
-    assert kernels.k(np.zeros((2**40, 0), np.float32)).shape == (2**40, 0)
+def test_countless_empty_rows_take_no_time(device):
+    kernels = klc.compile(
+        "kernel k(x: f32[M, N]) -> (y: f32[M, N], s: f32) { y = x + 1; s = sum(x) }"
+    )
+    y, s = kernels.k(np.zeros((2**40, 0), np.float32), device=device)
+    assert (y.shape, s) == ((2**40, 0), 0)

@@ -81,6 +81,8 @@ def _spread(block: Block, context: Context, may_split: int = _SPLITS) -> Block:
 
 
 def _launches(loop: Forall, context: Context, may_split: int) -> Block:
+    if len(loop.extents) > 1 and context.assumptions.bound(product(loop.extents), [0]) is not None:
+        return ()  # However many empty rows there are, they take no time.
     if wants_groups(loop, context):
         return _by_groups(loop, context)
     if may_split and (stages := split_columns(loop, context)) is not None:

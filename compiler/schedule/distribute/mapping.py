@@ -163,7 +163,7 @@ def _loop_indices(block: Block) -> set[Value]:
 def _is_last_axis_short(loop: Forall, context: Context) -> bool:
     at_most = context.assumptions.at_most
     rows, columns = loop.extents[-2:]
-    return at_most(columns, _TINY) and not at_most(columns, 0) and not at_most(rows, _TINY)
+    return at_most(columns, _TINY) and not at_most(rows, _TINY)
 
 
 def _merge_packed_axes(loop: Forall, context: Context) -> Forall:

@@ -22,7 +22,6 @@ LARGEST_BLOCK = 1024
 CLUSTER_BLOCK = 128
 """The least block of a cluster. Small ones let many rows, in different phases, run together."""
 _MOST_STEPS = 10
-"""Any row in this many steps may stay in registers, even if some then spill."""
 _CHEAP = 96
 _UNROLL = 4
 
@@ -219,8 +218,12 @@ class Family:
 
 
 def _gains_from_unrolling(loop: Forall) -> bool:
-    """Whether a thread would otherwise wait for each load in turn."""
-    return contains(loop.body, Load) and cost(loop.body) <= _CHEAP and not is_ordered(loop)
+    """Whether a thread would otherwise wait for each load in turn.
+
+    Each thread chooses for itself between unrolled and single steps, so none may need another.
+    """
+    is_coupled = is_ordered(loop) or uses_planes(loop)
+    return contains(loop.body, Load) and cost(loop.body) <= _CHEAP and not is_coupled
 
 
 def _tiles_of(grid: Forall) -> set[Buffer]:
