@@ -32,8 +32,8 @@ def _source(form: str, steps: int) -> str:
     for step in range(1, steps + 1):
         factor = f"{random.random():.9f}"
         if form == "functions":
-            functions.append(f"fn f{step}(v: f32, w: f32) -> f32 {{ return v * {factor} + w }}")
-            body.append(f"let v{step} = f{step}(v{step - 1}, x[i])")
+            functions.append(f"fn step{step}(v: f32, w: f32) -> f32 {{ return v * {factor} + w }}")
+            body.append(f"let v{step} = step{step}(v{step - 1}, x[i])")
         else:
             body.append(f"let v{step} = v{step - 1} * {factor} + x[i]")
     head = ["kernel chain(x: f32[N]) -> (y: f32[N]) {", "elementwise i in N {"]

@@ -94,8 +94,16 @@ def _masked(code: Code, transfer: Transfer, mask: Reg, value: Reg | None) -> Reg
     if value is None:
         code.module.add(f"declare {type} {callee}({listed([where.type, mask.type, type])})")
         return code.call(type, callee, address, mask, literal(type, 0))
+    if transfer.is_contiguous and code.target.vector_bytes == 64 and type.scalar.startswith("i"):
+        mask = _hidden(code, mask)
     code.module.add(f"declare void {callee}({listed([type, where.type, mask.type])})")
     return code.call(VOID, callee, value, address, mask)
+
+
+def _hidden(code: Code, mask: Reg) -> Reg:
+    """LLVM 22 stores a narrowed integer at its old width, if it sees that just one lane is on."""
+    bits = code.asm(I64, "", "=r,0", code.resize(vectors.mask_bits(code, mask), 64))
+    return code.bitcast(code.resize(bits, mask.type.lanes), mask.type)
 
 
 def _lanes(code: Code, transfer: Transfer) -> Iterator[Transfer]:

@@ -156,3 +156,13 @@ def test_a_vote_over_several_registers_tests_once(lanes):
 def test_a_divergent_loop_does_not_repack_its_masks(arch):
     found = mnemonics(bit_lengths(arch, np.empty(0, np.int32))[0].code())
     assert not [name for name in found if re.match("vpack|vpmovzx|kunpck|kshift|uzp|ushll", name)]
+
+
+def test_a_narrowing_store_of_one_lane_keeps_its_mask():
+    """Without it, LLVM wrote all 8 bytes of the lane, over the element's neighbours."""
+    rig = Rig(V4)
+    wide = rig.read(rig.area(np.empty(64), read_only=True), Elem.I64, rig.worker, 4)
+    narrow = rig.compute(Opcode.CAST, wide, elem=Elem.I8)
+    every_fourth = lane.Place(rig.area(np.empty(0)), i64(0), i64(4), 1)
+    rig.builder.emit(lane.Write(every_fourth, narrow, 4))
+    assert len(re.findall(r"\) \{%k\d\}", rig.code())) == 4
