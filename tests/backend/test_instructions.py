@@ -163,6 +163,6 @@ def test_a_narrowing_store_of_one_lane_keeps_its_mask():
     rig = Rig(V4)
     wide = rig.read(rig.area(np.empty(64), read_only=True), Elem.I64, rig.worker, 4)
     narrow = rig.compute(Opcode.CAST, wide, elem=Elem.I8)
-    every_fourth = lane.Place(rig.area(np.empty(0)), i64(0), i64(4), 1)
-    rig.builder.emit(lane.Write(every_fourth, narrow, 4))
+    every_fourth = lane.Place(rig.area(np.empty(0)).memory, i64(0), i64(4), 1)
+    rig.emit(lane.Write(every_fourth, narrow, 4))
     assert len(re.findall(r"\) \{%k\d\}", rig.code())) == 4
