@@ -14,9 +14,9 @@ from klc.cli.options import assignments, generics_from, kernel_named
 from klc.cli.values import Value, parse_value
 from klc.lang.elements import Elem, Number
 from klc.lang.phrases import listed
-from klc.lang.signature import Parameter, Signature
+from klc.lang.signature import Parameter, Signature, concrete
 from klc.runtime.errors import Misfit, argument_error
-from klc.runtime.generics import choose_types, concrete
+from klc.runtime.generics import choose_types
 from klc.runtime.unit import Unit, open_unit
 
 

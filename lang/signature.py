@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from klc.lang.elements import Elem, Number
+from klc.lang.elements import Elem, Number, plain, wide
 from klc.lang.formula import Formula
 
 EXTENT_LIMIT = 1 << 48
@@ -73,3 +73,12 @@ class Signature:
     doc: str
     file: str
     line: int
+
+
+def concrete(elem: Elem | GenericElem, generics: Generics) -> Elem:
+    """The type that the caller sees, which is never atomic."""
+    if isinstance(elem, Elem):
+        return plain(elem)
+    chosen = generics[elem.name]
+    assert isinstance(chosen, Elem)
+    return wide(chosen) if elem.wide else chosen

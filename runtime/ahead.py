@@ -18,12 +18,12 @@ from klc.compiler.targets import TARGETS
 from klc.compiler.variant import Request, Variant
 from klc.lang.elements import Elem, Number
 from klc.lang.formula import names_in
-from klc.lang.signature import ConstGeneric, Generics, Signature
+from klc.lang.signature import ConstGeneric, Generics, Signature, concrete
 from klc.runtime.arguments import sort_arguments
 from klc.runtime.arrays.view import View
 from klc.runtime.binding import bind
 from klc.runtime.errors import Misfit, argument_error
-from klc.runtime.generics import concrete, given_generics
+from klc.runtime.generics import given_generics
 from klc.runtime.host import archs_within, host_arch
 from klc.runtime.shapes import Extents, names_checked, solve
 from klc.runtime.slots import flatten

@@ -15,13 +15,13 @@ import numpy as np
 
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import DeviceError
-from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature
+from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature, concrete
 from klc.runtime.arguments import Arguments, Device
 from klc.runtime.arrays.frameworks import framework_of
 from klc.runtime.arrays.numpy import NUMPY, array_of, fitted, literal_numbers, number_from
 from klc.runtime.arrays.view import ELEMS_BY_DTYPE_NAME, HOST, Framework, Place, Shape, View
 from klc.runtime.errors import Misfit, described, spelled
-from klc.runtime.generics import choose_types, concrete, given_generics
+from klc.runtime.generics import choose_types, given_generics
 from klc.runtime.overlap import find_aliases
 from klc.runtime.shapes import Extents, solve
 

@@ -14,15 +14,6 @@ _FOR_FLOATS = (Elem.F32, Elem.F64, Elem.F16, Elem.BF16)
 _FOR_INTEGERS = (Elem.I64, Elem.I32, Elem.U64, Elem.U32, *_FOR_FLOATS)
 
 
-def concrete(elem: Elem | GenericElem, generics: Generics) -> Elem:
-    """The type that the caller sees, which is never atomic."""
-    if isinstance(elem, Elem):
-        return plain(elem)
-    chosen = generics[elem.name]
-    assert isinstance(chosen, Elem)
-    return wide(chosen) if elem.wide else chosen
-
-
 def given_generics(signature: Signature, given: Mapping[str, object]) -> dict[str, Elem | Number]:
     """Those of the kernel's generics that `given` names, checked."""
     chosen: dict[str, Elem | Number] = {}

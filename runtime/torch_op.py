@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from klc.lang.elements import Elem
-from klc.lang.signature import ConstGeneric, Parameter, Signature
+from klc.lang.signature import ConstGeneric, Parameter, Signature, concrete
 from klc.runtime.arrays.torch import dtype_of, elem_of
 from klc.runtime.errors import Misfit, argument_error
-from klc.runtime.generics import choose_types, concrete, given_generics
+from klc.runtime.generics import choose_types, given_generics
 from klc.runtime.shapes import solve
 
 _operators: dict[str, Callable[..., Any]] = {}

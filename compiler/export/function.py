@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from klc.compiler.variant import ADDRESS_MODULUS, Variant
-from klc.lang.elements import Elem, Number, plain, wide
+from klc.lang.elements import Elem, Number
 from klc.lang.errors import Error
-from klc.lang.signature import Generics, Parameter, Signature
+from klc.lang.signature import Generics, Parameter, Signature, concrete
 
 GENERAL_BATCH_RANK = 4
 """How many axes of a batch, once those that step evenly are merged, the general variant takes."""
@@ -41,12 +41,7 @@ class Function:
         return tensor.mutable or tensor in self.signature.results
 
     def elem(self, argument: Parameter) -> Elem:
-        """The type that the caller sees."""
-        if isinstance(argument.elem, Elem):
-            return plain(argument.elem)
-        chosen = self.generics[argument.elem.name]
-        assert isinstance(chosen, Elem)
-        return wide(chosen) if argument.elem.wide else chosen
+        return concrete(argument.elem, self.generics)
 
     def example(self, *, aligned: bool) -> dict[str, Number]:
         """Neighbours on each last axis touch, and rows may be aligned. No size is known."""
