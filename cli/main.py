@@ -63,7 +63,12 @@ def main() -> None:
         # A file's name or a comment may hold what the terminal cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="klc")
+        try:
+            app(prog_name="klc")
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        sys.exit(1)
     except OSError as error:
         sys.exit(f"error: {error.strerror}")
     finally:

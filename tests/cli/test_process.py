@@ -7,6 +7,8 @@ import resource
 import signal
 from pathlib import Path
 
+import pytest
+
 
 def test_help_loads_neither_llvm_nor_the_parser(klc):
     process = klc.process("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
@@ -32,7 +34,9 @@ def test_a_closed_pipe_is_quiet(klc):
     assert (process.communicate()[1], process.returncode) == ("", 1)
 
 
-def test_standard_output_on_a_full_disk(klc):
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_standard_output_on_a_full_disk(klc, unbuffered, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
     with Path("/dev/full").open("w") as full:
         process = klc.process("--version", stdout=full)
     assert (process.communicate()[1], process.returncode) == ("error: No space left on device\n", 1)
