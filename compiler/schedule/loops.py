@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from klc.lang.ir.ops import (
     Accumulate,
     AccumulateAt,
+    Allocate,
     Atomic,
     Block,
     Declare,
@@ -19,7 +20,7 @@ from klc.lang.ir.ops import (
     Store,
 )
 from klc.lang.ir.traverse import blocks, contains, find, walk, with_blocks
-from klc.lang.ir.values import Cell
+from klc.lang.ir.values import Buffer, Cell
 
 _BULKY = 1500
 
@@ -28,6 +29,11 @@ Touch = Load | Store | Atomic | AccumulateAt
 
 def touches(block: Block) -> list[Touch]:
     return [op for op in walk(block) if isinstance(op, Touch)]
+
+
+def tiles_in(block: Block) -> list[Buffer]:
+    """The buffers that `block` allocates, at any depth."""
+    return [op.buffer for op in find(block, Allocate)]
 
 
 def reductions(loop: Forall) -> dict[tuple[Cell, ...], Operator]:

@@ -9,6 +9,7 @@ from klc.compiler.schedule.loops import (
     is_bulky,
     is_ordered,
     reductions,
+    tiles_in,
     touches,
     uses_planes,
 )
@@ -32,7 +33,7 @@ _PRIVATE_BYTES = 128 * 1024
 
 def adjacent_accesses(loop: Forall, context: Context) -> list[Touch]:
     """Those of a lane loop that one vector instruction can make."""
-    own = {op.buffer for op in find(loop.body, Allocate)}
+    own = tiles_in(loop.body)
     return [
         access
         for access in touches(loop.body)
@@ -58,8 +59,8 @@ def lane_width(loop: Forall, context: Context) -> int:
         return loop.simd
     width = _thread_width(loop, context) if context.target.is_gpu else _vector_width(loop, context)
     private = sum(
-        context.assumptions.facts.interval(product(op.buffer.shape))[1] * op.buffer.elem.size
-        for op in find(loop.body, Allocate)
+        context.assumptions.facts.interval(product(tile.shape))[1] * tile.elem.size
+        for tile in tiles_in(loop.body)
     )
     while width > 1 and (
         width * private > _PRIVATE_BYTES

@@ -18,13 +18,14 @@ from klc.compiler.schedule.loops import (
     is_pinned,
     outermost_loops,
     replace_loops,
+    tiles_in,
     touches,
     uses_planes,
 )
 from klc.compiler.targets import PerDevice
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.errors import CompileError
-from klc.lang.ir.ops import Allocate, Block, Compute, For, Forall, Load, Store
+from klc.lang.ir.ops import Block, Compute, For, Forall, Load, Store
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import defined_in, find, operands, walk
@@ -72,7 +73,7 @@ def flatten_nest(loop: Forall) -> Forall:
 def wants_groups(loop: Forall, context: Context, in_group: bool = False) -> bool:
     """Whether the loops inside `loop`, rather than `loop` itself, should be spread over lanes."""
     inner = find(loop.body, Forall)
-    tiles = [op.buffer for op in find(loop.body, Allocate)]
+    tiles = tiles_in(loop.body)
     large = next((tile for tile in tiles if lane_tile_shape(tile, context) is None), None)
     if is_pinned(loop):
         if large is not None:

@@ -8,10 +8,10 @@ from functools import partial, reduce
 from klc.compiler.schedule.assumptions import powers_of_two
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.distribute.partials import allocate
-from klc.compiler.schedule.loops import touches
+from klc.compiler.schedule.loops import tiles_in, touches
 from klc.lang.elements import Elem
 from klc.lang.ir.operators import builtin
-from klc.lang.ir.ops import Access, Allocate, Atomic, Forall, If, Op, Opcode, Store
+from klc.lang.ir.ops import Access, Atomic, Forall, If, Op, Opcode, Store
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import find, operands, walk
@@ -27,7 +27,7 @@ MERGEABLE = ("add", "and", "or", "xor", "min", "max")
 def small_atomics(loop: Forall, context: Context) -> tuple[list[Atomic], int]:
     """An update of each tensor that is worth copying, and the chunk size at which it pays."""
     used = {value for op in walk(loop.body) for value in operands(op)}
-    own = {op.buffer for op in find(loop.body, Allocate)}
+    own = tiles_in(loop.body)
     accesses = touches(loop.body)
     chosen, elements, room = [], 0, _COPY_BYTES
     for buffer, first in {op.buffer: op for op in find(loop.body, Atomic)}.items():

@@ -11,9 +11,9 @@ from dataclasses import replace
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.distribute.partials import Partials
 from klc.compiler.schedule.extents import clipped, count_of, greater, lesser
-from klc.compiler.schedule.loops import replace_loops, uses_planes
+from klc.compiler.schedule.loops import replace_loops, tiles_in, uses_planes
 from klc.compiler.targets import PerDevice
-from klc.lang.ir.ops import AccumulateAt, Allocate, Block, Forall, Index, Op, Store
+from klc.lang.ir.ops import AccumulateAt, Block, Forall, Index, Op, Store
 from klc.lang.ir.poly import ONE, Poly, unflatten
 from klc.lang.ir.rewriter import Rewriter, apply
 from klc.lang.ir.traverse import contains, find
@@ -51,7 +51,7 @@ def _privatise(block: Block, context: Context, in_device_scope: bool) -> Block:
 
 def _reduced_across(loop: Forall) -> dict[Buffer, AccumulateAt]:
     """An update of each outer tensor that every iteration of `loop` adds to."""
-    own = {op.buffer for op in find(loop.body, Allocate)}
+    own = tiles_in(loop.body)
     return {
         op.buffer: op
         for op in find(loop.body, AccumulateAt)

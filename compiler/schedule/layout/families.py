@@ -11,9 +11,16 @@ from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.assumptions import powers_of_two, round_up_to_power_of_two
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.layout.spreads import Peel, Spread
-from klc.compiler.schedule.loops import Touch, is_ordered, reductions, touches, uses_planes
+from klc.compiler.schedule.loops import (
+    Touch,
+    is_ordered,
+    reductions,
+    tiles_in,
+    touches,
+    uses_planes,
+)
 from klc.compiler.schedule.widths import BLOCK_THREADS, WARP, adjacent_accesses, lane_width
-from klc.lang.ir.ops import Allocate, Atomic, Compute, Forall, Load, Opcode
+from klc.lang.ir.ops import Atomic, Compute, Forall, Load, Opcode
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Buffer
@@ -39,7 +46,7 @@ def families_of(grid: Forall, most_threads: int, context: Context) -> list[Famil
     uses: dict[Buffer, list[Touch]] = defaultdict(list)
     for access in touches(grid.body):
         uses[access.buffer].append(access)
-    tiles = [op.buffer for op in find(grid.body, Allocate)]
+    tiles = tiles_in(grid.body)
     families = []
     for loops in by_extent.values():
         own = {
@@ -50,7 +57,7 @@ def families_of(grid: Forall, most_threads: int, context: Context) -> list[Famil
             and access.buffer.shape == loop.extents
             and not isinstance(access, Atomic)
         }
-        private = {op.buffer for loop in loops for op in find(loop.body, Allocate)}
+        private = {tile for loop in loops for tile in tiles_in(loop.body)}
         held = [tile for tile in tiles if tile not in private and own.issuperset(uses[tile])]
         width = max(lane_width(loop, context) for loop in loops)
         families.append(Family(context, loops, held, width, most_threads))
@@ -91,7 +98,8 @@ class Family:
             divisor = math.gcd(assumptions.facts.divisor(start), widest)
             return self.width if divisor >= min(widest, self.width * size) else divisor // size
 
-        in_memory = [pair for pair in starts if pair[0].buffer not in _tiles_of(grid)]
+        tiles = tiles_in(grid.body)
+        in_memory = [pair for pair in starts if pair[0].buffer not in tiles]
         if self.loops[0].simd is not None:
             return
         if not in_memory:
@@ -224,7 +232,3 @@ def _gains_from_unrolling(loop: Forall) -> bool:
     """
     is_coupled = is_ordered(loop) or uses_planes(loop)
     return contains(loop.body, Load) and cost(loop.body) <= _CHEAP and not is_coupled
-
-
-def _tiles_of(grid: Forall) -> set[Buffer]:
-    return {op.buffer for op in find(grid.body, Allocate)}

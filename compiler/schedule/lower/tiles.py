@@ -10,11 +10,12 @@ from klc.compiler.schedule.assumptions import powers_of_two
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.geometry import SCRATCH_ALIGNMENT, packed_strides
 from klc.compiler.schedule.layout.spreads import Layout
+from klc.compiler.schedule.loops import tiles_in
 from klc.compiler.schedule.lower.storage import Storage
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.facts import Facts
-from klc.lang.ir.ops import Allocate, Check, Forall, Index, Opcode
+from klc.lang.ir.ops import Check, Forall, Index, Opcode
 from klc.lang.ir.poly import Atom, Poly
 from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Buffer, Dimension, Value, ages
@@ -43,14 +44,12 @@ class Tiles:
         self.scratch: list[ScratchTile] = []
         self._layout, self._context = layout, context
         self._host_age = next(ages)
-        self.in_lanes = {
-            op.buffer for loop in find(grid.body, Forall) for op in find(loop.body, Allocate)
-        }
+        self.in_lanes = {tile for loop in find(grid.body, Forall) for tile in tiles_in(loop.body)}
         self._near: dict[Buffer, int] = {}
         """The bytes of each tile that goes in shared memory or on the stack."""
         self.needs_scratch = False
         room = _SHARED_BYTES // layout.groups if context.target.is_gpu else _STACK_BYTES
-        for tile in (op.buffer for op in find(grid.body, Allocate)):
+        for tile in tiles_in(grid.body):
             if tile not in self.in_lanes and tile not in layout.registers:
                 size = self._bounded_size(tile)
                 if size is not None and size <= room and layout.cluster == 1:
