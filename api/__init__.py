@@ -24,11 +24,11 @@ from klc.lang.errors import (
 )
 
 if TYPE_CHECKING:
+    from klc.runtime.devices.failures import synchronize
+    from klc.runtime.devices.threads import get_num_threads, set_num_threads
     from klc.runtime.errors import ModuleError
-    from klc.runtime.failures import synchronize
-    from klc.runtime.kernel import Kernel
-    from klc.runtime.module import Module
-    from klc.runtime.threads import get_num_threads, set_num_threads
+    from klc.runtime.python.kernel import Kernel
+    from klc.runtime.python.module import Module
 
 __all__ = [
     "ArgumentError",
@@ -51,12 +51,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Kernel": "kernel",
-    "Module": "module",
+    "Kernel": "python.kernel",
+    "Module": "python.module",
     "ModuleError": "errors",
-    "get_num_threads": "threads",
-    "set_num_threads": "threads",
-    "synchronize": "failures",
+    "get_num_threads": "devices.threads",
+    "set_num_threads": "devices.threads",
+    "synchronize": "devices.failures",
 }
 
 
@@ -68,16 +68,16 @@ def load(
     Imports are looked up beside the file, then in `include_dirs`, then in the standard library.
     Raises `CompileError` if the source has errors, and `ModuleError` for a damaged `.klm`.
     """
-    from klc.runtime.module import module_for
-    from klc.runtime.unit import open_unit
+    from klc.runtime.code.unit import open_unit
+    from klc.runtime.python.module import module_for
 
     return module_for(open_unit(path, include_dirs))
 
 
 def compile(text: str, *, include_dirs: Iterable[str | os.PathLike[str]] = ()) -> Module:
     """The kernels of the KL source `text`. Raises `CompileError` if it has errors."""
-    from klc.runtime.module import module_for
-    from klc.runtime.unit import unit_from_text
+    from klc.runtime.code.unit import unit_from_text
+    from klc.runtime.python.module import module_for
 
     if not isinstance(text, str):
         raise TypeError(f"compile() takes source text, not {type(text).__name__}; see klc.load")
@@ -86,14 +86,14 @@ def compile(text: str, *, include_dirs: Iterable[str | os.PathLike[str]] = ()) -
 
 def install_import_hook() -> None:
     """Lets `import name` find `name.klm` or `name.kl`, on `sys.path` and in packages."""
-    from klc.runtime.importer import install
+    from klc.runtime.python.importer import install
 
     install()
 
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext klc` adds the `%%kl` cell magic."""
-    from klc.runtime.notebook import register
+    from klc.runtime.python.notebook import register
 
     register(shell)
 

@@ -1,4 +1,4 @@
-"""Which kernels of `programs/suite.kl` are measured, at which shapes and types."""
+"""Which kernels of `suite.kl` are measured, at which shapes and types."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-SUITE_SOURCE = Path(__file__).parent.parent / "programs" / "suite.kl"
+SUITE_SOURCE = Path(__file__).with_name("suite.kl")
 
 CPU_SHARE = 8
 """The CPU gets this many times less data than the GPU."""

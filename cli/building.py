@@ -22,13 +22,13 @@ from klc.cli.options import (
 )
 from klc.cli.terminal import progress, tell
 from klc.cli.writing import write_together
-from klc.compiler.targets import TARGETS
+from klc.compiler.abi.targets import TARGETS
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import CompileError
 from klc.lang.signature import Signature
 
 if TYPE_CHECKING:
-    from klc.runtime.unit import Unit
+    from klc.runtime.code.unit import Unit
 
 
 class Emit(StrEnum):
@@ -95,7 +95,7 @@ def compile(
         klc compile ops.kl -k softmax -D T=bf16 --emit ptx --arch sm_90
         klc compile ops.kl --emit shared -o libops.so
     """
-    from klc.runtime.unit import open_unit
+    from klc.runtime.code.unit import open_unit
 
     if emit in SUFFIXES:
         output = output or file.with_suffix(SUFFIXES[emit])
@@ -117,7 +117,7 @@ def compile(
     if output is None or emit in LISTINGS:
         _deliver(_listing(unit, signatures, generics, _only(chosen_archs, emit), emit), output)
     elif emit is Emit.KLM:
-        from klc.runtime.ahead import build_module
+        from klc.runtime.code.ahead import build_module
 
         if output.suffix != ".klm":
             raise UsageError(f"a module's name must end in .klm, but got {output}")
@@ -131,7 +131,7 @@ def compile(
 
 def choose_archs(targets: Sequence[Hardware], archs: Sequence[str], default: Hardware) -> list[str]:
     """Each named architecture, and the usual one of each target that has none named."""
-    from klc.runtime.devices import arch_for
+    from klc.runtime.devices.architectures import arch_for
 
     def target_of(arch: str) -> Hardware:
         return Hardware.CUDA if TARGETS[arch].is_gpu else Hardware.CPU
@@ -177,7 +177,7 @@ def _listing(
 ) -> str:
     """Each kernel's code for a large, packed and aligned call, with its first choice of types."""
     from klc.compiler import pipeline
-    from klc.runtime.ahead import generic_choices, typical_request
+    from klc.runtime.code.ahead import generic_choices, typical_request
 
     requests = (
         typical_request(signature, generic_choices(signature, generics)[0], arch)
@@ -195,8 +195,8 @@ def _export(
     output: Path,
 ) -> Path:
     from klc.compiler.export import export
-    from klc.runtime.ahead import generic_choices
-    from klc.runtime.host import host_arch
+    from klc.runtime.code.ahead import generic_choices
+    from klc.runtime.devices.host import host_arch
 
     header = output.with_suffix(".h")
     if header == output:

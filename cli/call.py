@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
+from klc.cli.data.values import Value, parse_value
 from klc.cli.errors import DataError, UsageError
 from klc.cli.options import assignments, generics_from, kernel_named
-from klc.cli.values import Value, parse_value
 from klc.lang.elements import Elem, Number
 from klc.lang.phrases import listed
 from klc.lang.signature import Parameter, Signature, concrete
+from klc.runtime.call.generics import choose_types
+from klc.runtime.code.unit import Unit, open_unit
 from klc.runtime.errors import Misfit, argument_error
-from klc.runtime.generics import choose_types
-from klc.runtime.unit import Unit, open_unit
 
 
 @dataclass(frozen=True)

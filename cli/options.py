@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from klc.cli.errors import UsageError
-from klc.compiler.support.layout import MAX_THREADS
+from klc.compiler.abi.structures import MAX_THREADS
 from klc.lang.elements import ELEMS, Elem, Number
 from klc.lang.imports import read_source
 from klc.lang.phrases import listed
@@ -103,7 +103,7 @@ def generics_from(
     defines: Mapping[str, str], signatures: Sequence[Signature]
 ) -> dict[str, Elem | Number]:
     """Reads the texts of `-D`, each of which must name a generic of one of the kernels."""
-    from klc.cli.literals import parse_number
+    from klc.cli.data.literals import parse_number
 
     known = {generic.name: generic for signature in signatures for generic in signature.generics}
     chosen: dict[str, Elem | Number] = {}

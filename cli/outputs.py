@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from klc.cli import array_files, pictures, tables
+from klc.cli.data import array_files, pictures, tables
+from klc.cli.data.values import ELEM_OF_DTYPE, Array
 from klc.cli.errors import UsageError
 from klc.cli.options import assignments
 from klc.cli.terminal import line_width, show_table
-from klc.cli.values import ELEM_OF_DTYPE, Array
 from klc.cli.writing import Content
 from klc.lang.phrases import listed
 from klc.lang.signature import Signature

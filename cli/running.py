@@ -52,8 +52,8 @@ def run(
 
     from klc.cli import outputs
     from klc.cli.call import Call
-    from klc.runtime.kernel import Kernel
     from klc.runtime.native import tracing
+    from klc.runtime.python.kernel import Kernel
 
     call = Call.parse(file, words, defines, includes)
     signature = call.signature

@@ -33,8 +33,8 @@ def test(
         klc test samples
         klc test softmax.kl --target cpu --target sim
     """
-    from klc.runtime.kernel import Kernel
-    from klc.runtime.unit import open_unit
+    from klc.runtime.code.unit import open_unit
+    from klc.runtime.python.kernel import Kernel
 
     devices = list(dict.fromkeys(targets or [Device.CPU]))
     files = list(source_files(paths))

@@ -39,8 +39,8 @@ def bench(
         klc bench softmax.kl 'x=randn(32768,4096)' -D T=bf16 --target cuda
     """
     from klc.cli.call import Call
-    from klc.runtime.kernel import Kernel
-    from klc.runtime.timing import copy_bandwidth, time_calls
+    from klc.runtime.call.timing import copy_bandwidth, time_calls
+    from klc.runtime.python.kernel import Kernel
 
     if not 0 < seconds <= 3600:
         raise UsageError("--seconds must be above 0, and at most 3600")
@@ -97,8 +97,8 @@ def inspect(
     """
     from klc.cli.call import Call
     from klc.compiler.pipeline import plan
-    from klc.runtime.ahead import generic_choices, request_for, typical_request
-    from klc.runtime.devices import arch_for
+    from klc.runtime.code.ahead import generic_choices, request_for, typical_request
+    from klc.runtime.devices.architectures import arch_for
 
     if target is Device.SIM:
         target, arch = Device.CUDA, arch or arch_for("sim")

@@ -11,8 +11,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from klc.compiler.targets import Target
-from klc.compiler.variant import Site
+from klc.compiler.abi.targets import Target
+from klc.compiler.abi.variant import Site
 from klc.lang.elements import Elem, Number
 from klc.lang.formula import Formula
 from klc.lang.ir.ops import AtomicKind, Block, CacheHint, Op

@@ -13,14 +13,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal
 
-from klc.compiler.abi import ENTRY
+from klc.compiler.abi.entry import ENTRY
+from klc.compiler.abi.targets import TARGETS
+from klc.compiler.abi.variant import AliasRefusedError, LaunchInfo, Request, Variant
 from klc.compiler.lane import Plan
 from klc.compiler.limits import check_limits
 from klc.compiler.passes.in_place import merge_aliases
 from klc.compiler.passes.sequence import PASSES
 from klc.compiler.schedule.scheduler import schedule
-from klc.compiler.targets import TARGETS
-from klc.compiler.variant import AliasRefusedError, LaunchInfo, Request, Variant
 from klc.lang.check.limits import deep_recursion
 from klc.lang.errors import Error, InternalError
 from klc.lang.ir.ops import Kernel

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from klc.compiler.variant import Site
+from klc.compiler.abi.variant import Site
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.errors import ArgumentError, Error, KernelError
 from klc.lang.signature import Signature

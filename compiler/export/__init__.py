@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from klc.compiler import pipeline
+from klc.compiler.abi.targets import TARGETS, Target
+from klc.compiler.abi.variant import Request
 from klc.compiler.export.function import (
     GENERAL_BATCH_RANK,
     Compiled,
@@ -26,8 +28,6 @@ from klc.compiler.export.function import (
 from klc.compiler.export.glue import glue
 from klc.compiler.export.header import header
 from klc.compiler.llvm import toolchain
-from klc.compiler.targets import TARGETS, Target
-from klc.compiler.variant import Request
 from klc.lang.program import Program
 from klc.lang.signature import Generics
 

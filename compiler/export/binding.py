@@ -14,7 +14,7 @@ from klc.compiler.export.formulas import Calculator, Value, constant
 from klc.compiler.export.function import GENERAL_BATCH_RANK, Compiled, Function
 from klc.compiler.export.scalars import Scalar
 from klc.compiler.export.status import attempt, failing, refuse_if, say
-from klc.compiler.support.words import View, Word, choose, local, stack, string, when, word
+from klc.compiler.native.words import View, Word, choose, local, stack, string, when, word
 from klc.lang.elements import Elem
 from klc.lang.formula import names_in
 from klc.lang.signature import EXTENT_LIMIT, Parameter, Term

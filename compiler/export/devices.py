@@ -5,13 +5,8 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 
-from klc.compiler.abi import FAILURE_FIELDS, FailureField, Status
-from klc.compiler.export.function import Compiled
-from klc.compiler.export.status import Code, attempt, failing, refuse_if, say
-from klc.compiler.support import libc
-from klc.compiler.support.cpu import run_on_cpu
-from klc.compiler.support.cuda import driver_status, prepare_gpu, run_on_gpu
-from klc.compiler.support.layout import (
+from klc.compiler.abi.entry import FAILURE_FIELDS, FailureField, Status
+from klc.compiler.abi.structures import (
     DRIVER_FUNCTIONS,
     DRIVER_VERSION,
     MAX_THREADS,
@@ -19,8 +14,13 @@ from klc.compiler.support.layout import (
     Gpu,
     words,
 )
-from klc.compiler.support.pool import POOL, forget_helpers
-from klc.compiler.support.words import (
+from klc.compiler.export.function import Compiled
+from klc.compiler.export.status import Code, attempt, failing, refuse_if, say
+from klc.compiler.native import libc
+from klc.compiler.native.cpu import run_on_cpu
+from klc.compiler.native.cuda import driver_status, prepare_gpu, run_on_gpu
+from klc.compiler.native.pool import POOL, forget_helpers
+from klc.compiler.native.words import (
     External,
     Global,
     Operand,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from klc.compiler.export.function import ExportError
-from klc.compiler.support.words import (
+from klc.compiler.native.words import (
     Operand,
     Variable,
     Word,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from klc.compiler.variant import ADDRESS_MODULUS, Variant
+from klc.compiler.abi.variant import ADDRESS_MODULUS, Variant
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import Error
 from klc.lang.signature import Generics, Parameter, Signature, concrete

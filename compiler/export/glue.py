@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from klc.compiler.abi.structures import DL_CPU, DL_CUDA
+from klc.compiler.abi.targets import Target
 from klc.compiler.export import devices, scalars
 from klc.compiler.export.binding import Binding
 from klc.compiler.export.function import Compiled, Function, control_name
 from klc.compiler.export.status import Code, CStatus, say, say_failure
-from klc.compiler.support.layout import DL_CPU, DL_CUDA
-from klc.compiler.support.words import (
+from klc.compiler.native.words import (
     Module,
     Operand,
     Routine,
@@ -21,7 +22,6 @@ from klc.compiler.support.words import (
     define_function,
     give,
 )
-from klc.compiler.targets import Target
 from klc.lang.elements import Elem
 
 

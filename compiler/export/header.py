@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from klc.compiler.abi.targets import Target
 from klc.compiler.export.function import Function, control_name, identifier
 from klc.compiler.export.scalars import c_type
-from klc.compiler.targets import Target
 
 _TAKEN = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await

@@ -7,8 +7,8 @@ import struct
 from typing import NamedTuple
 
 from klc.compiler.export.formulas import Real, Value
-from klc.compiler.support.floats import BIAS, FRACTION_BITS, MAGNITUDE, narrow
-from klc.compiler.support.words import Word, choose, greatest, instruction, least
+from klc.compiler.native.floats import BIAS, FRACTION_BITS, MAGNITUDE, narrow
+from klc.compiler.native.words import Word, choose, greatest, instruction, least
 from klc.lang.elements import FLOAT_FORMATS, Elem
 
 

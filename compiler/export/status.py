@@ -12,9 +12,10 @@ from enum import IntEnum
 from itertools import count
 from string import Formatter
 
-from klc.compiler.abi import FailureField
-from klc.compiler.support import libc
-from klc.compiler.support.words import (
+from klc.compiler.abi.entry import FailureField
+from klc.compiler.abi.variant import Site
+from klc.compiler.native import libc
+from klc.compiler.native.words import (
     Operand,
     View,
     Word,
@@ -26,7 +27,6 @@ from klc.compiler.support.words import (
     string,
     when,
 )
-from klc.compiler.variant import Site
 
 MESSAGE_BYTES = 508
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 
+from klc.compiler.abi.structures import DL_CPU, DLTensor, words
 from klc.compiler.export.formulas import Calculator
 from klc.compiler.export.status import failing, refuse_if, say, say_shape
-from klc.compiler.support.layout import DL_CPU, DLTensor, words
-from klc.compiler.support.words import (
+from klc.compiler.native.words import (
     Operand,
     Variable,
     View,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from klc.compiler.abi.targets import Target
 from klc.compiler.lane import Plan
 from klc.compiler.llvm import emit, toolchain
-from klc.compiler.targets import Target
 
 
 def object_code(plan: Plan, host: Target) -> bytes:

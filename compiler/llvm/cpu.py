@@ -1,11 +1,11 @@
-"""The functions that a CPU runs: a plan's entry, and its tasks. `klc.compiler.abi` types them."""
+"""The functions that a CPU runs: a plan's entry, and its tasks. `abi.entry` types them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 from klc.compiler import lane
-from klc.compiler.abi import ContextField, Status
+from klc.compiler.abi.entry import ContextField, Status
 from klc.compiler.llvm import cpu_memory, printing, representation
 from klc.compiler.llvm.split_loops import split_loops
 from klc.compiler.llvm.transfer import Transfer

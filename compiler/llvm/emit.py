@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from klc.compiler.abi import ENTRY
+from klc.compiler.abi.entry import ENTRY
+from klc.compiler.abi.targets import Target
 from klc.compiler.lane import Plan
 from klc.compiler.llvm import cpu, gpu
 from klc.compiler.llvm.writer import Module
-from klc.compiler.targets import Target
 
 
 def host_module(plan: Plan, host: Target, entry: str = ENTRY) -> str:

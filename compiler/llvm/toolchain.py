@@ -12,8 +12,8 @@ from functools import cache
 
 from llvmlite import binding as llvm
 
-from klc.compiler.llvm.lock import COMPILING
-from klc.compiler.targets import TARGETS, Target
+from klc.compiler.abi.build import COMPILING
+from klc.compiler.abi.targets import TARGETS, Target
 from klc.lang.errors import InternalError
 
 _TRIPLES = {

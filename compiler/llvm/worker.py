@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from klc.compiler import lane
-from klc.compiler.abi import FailureField
+from klc.compiler.abi.entry import FailureField
 from klc.compiler.llvm import atomics, masks, representation, vectors
 from klc.compiler.llvm.compute import compute
 from klc.compiler.llvm.transfer import Transfer

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from klc.compiler.variant import AliasRefusedError
+from klc.compiler.abi.variant import AliasRefusedError
 from klc.lang.analysis.dependence import Dependence
 from klc.lang.analysis.touches import survey
 from klc.lang.ir.ops import Kernel

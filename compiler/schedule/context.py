@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass, field
 
+from klc.compiler.abi.targets import Target
+from klc.compiler.abi.variant import Site
 from klc.compiler.lane import Note
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.geometry import Geometry
-from klc.compiler.targets import Target
-from klc.compiler.variant import Site
 from klc.lang.ir.ops import Check
 from klc.lang.source import Span
 

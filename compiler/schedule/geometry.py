@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from klc.compiler.abi.targets import Target
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.loops import Touch
-from klc.compiler.targets import Target
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Index, Kernel
 from klc.lang.ir.poly import ZERO, Poly, product

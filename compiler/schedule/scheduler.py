@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from klc.compiler.abi.targets import TARGETS
+from klc.compiler.abi.variant import Request
 from klc.compiler.lane import Plan
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.batches import expand_batches
@@ -10,8 +12,6 @@ from klc.compiler.schedule.distribute.grids import distribute
 from klc.compiler.schedule.distribute.residency import place_scalars
 from klc.compiler.schedule.geometry import Geometry
 from klc.compiler.schedule.lower.host import lower_host
-from klc.compiler.targets import TARGETS
-from klc.compiler.variant import Request
 from klc.lang.ir.ops import Assume, Kernel
 from klc.lang.ir.values import Value
 

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from klc.lang.elements import Elem
-from klc.runtime import cuda
 from klc.runtime.arrays.numpy import NUMPY
 from klc.runtime.arrays.view import (
     DTYPE_NAMES,
@@ -18,6 +17,7 @@ from klc.runtime.arrays.view import (
     View,
     packed_strides,
 )
+from klc.runtime.devices import cuda
 from klc.runtime.errors import Misfit, spelled
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13

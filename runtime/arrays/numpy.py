@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from klc.compiler.variant import ADDRESS_MODULUS
+from klc.compiler.abi.variant import ADDRESS_MODULUS
 from klc.lang.elements import Elem, Number, int_range
 from klc.runtime.arrays.view import Framework, Place, Shape, View, elem_named
 from klc.runtime.errors import Misfit, described

@@ -14,7 +14,7 @@ from klc.lang.elements import Elem, plain
 from klc.runtime.arrays.numpy import AlignedEmpty
 from klc.runtime.arrays.view import DTYPE_NAMES, Framework, Place, Shape, View, elem_named
 from klc.runtime.errors import Misfit
-from klc.runtime.untraced import Untraced
+from klc.runtime.python.untraced import Untraced
 
 _HUGE_PAGES_FROM = 4 << 20
 """From this size NumPy advises huge pages, which PyTorch's allocator does not."""

@@ -10,9 +10,9 @@ from array import array
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from klc.compiler.abi import ENTRY, FAILURE_FIELDS, FailureField, Status
-from klc.compiler.support import layout
-from klc.compiler.variant import Variant
+from klc.compiler.abi import structures
+from klc.compiler.abi.entry import ENTRY, FAILURE_FIELDS, FailureField, Status
+from klc.compiler.abi.variant import Variant
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import DeviceError
 from klc.runtime.native import services, tracing
@@ -45,7 +45,7 @@ class Executable:
     def __init__(self, variant: Variant, run: int) -> None:
         self.variant = variant
         self._image = Image(variant.object_code)
-        self.native = layout.Executable(run=run, entry=self._image.symbols[ENTRY])
+        self.native = structures.Executable(run=run, entry=self._image.symbols[ENTRY])
         self._run = _Run(run)
 
     def pack(self, slots: Mapping[str, Number]) -> array[int]:

@@ -11,9 +11,9 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from klc.compiler.abi import FAILURE_FIELDS, FailureField, Status
-from klc.compiler.support import layout
-from klc.compiler.variant import Variant
+from klc.compiler.abi import structures
+from klc.compiler.abi.entry import FAILURE_FIELDS, FailureField, Status
+from klc.compiler.abi.variant import Variant
 from klc.lang.elements import Number
 from klc.lang.errors import DeviceError
 from klc.runtime.native import services
@@ -34,7 +34,7 @@ def _checked(answer: tuple[Any, ...]) -> Any:
 
 
 def _function_address(name: str) -> int:
-    return int(_checked(driver.cuGetProcAddress(name.encode(), layout.DRIVER_VERSION, 0)) or 0)
+    return int(_checked(driver.cuGetProcAddress(name.encode(), structures.DRIVER_VERSION, 0)) or 0)
 
 
 class Gpu:
@@ -42,10 +42,10 @@ class Gpu:
 
     def __init__(self, ordinal: int, context: int) -> None:
         self.ordinal = ordinal
-        functions = {name: _function_address(name) for name in layout.DRIVER_FUNCTIONS}
+        functions = {name: _function_address(name) for name in structures.DRIVER_FUNCTIONS}
         if missing := [name for name, address in functions.items() if not address]:
             raise DeviceError(f"the NVIDIA driver is too old: it lacks {missing[0]}")
-        self.native = layout.Gpu(context=context, **functions)
+        self.native = structures.Gpu(context=context, **functions)
         prepare = _Prepare(services.symbol("cuda", "prepare_gpu"))
         if status := prepare(ctypes.addressof(self.native), ordinal):
             raise _driver_error(status - Status.DRIVER)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from klc.compiler.support.records import Interpreter, Kind
+from klc.compiler.abi.records import Interpreter, Kind
 from klc.lang.elements import Elem
 from klc.runtime.native import readers, services, tracing
 

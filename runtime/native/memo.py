@@ -1,6 +1,6 @@
 """Remembers the calls that the general path accepted, so that native code can replay their like.
 
-`klc.compiler.support.records` says what makes two calls alike.
+`klc.compiler.abi.records` says what makes two calls alike.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from klc.compiler.support.records import MAX_LEAVES, Kind, Record
+from klc.compiler.abi.records import MAX_LEAVES, Kind, Record
 from klc.lang.elements import FLOAT_FORMATS, Elem, Number, int_range
 from klc.lang.formula import names_in
 from klc.runtime.arrays.numpy import AlignedEmpty

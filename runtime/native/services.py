@@ -8,26 +8,26 @@ import signal
 import threading
 from functools import cache
 
-from klc.compiler import support
-from klc.compiler.support.layout import MAX_THREADS, Interrupt, Pool
-from klc.runtime.cache import cached
-from klc.runtime.host import host_arch
+from klc.compiler.abi.build import Service, compile_service
+from klc.compiler.abi.structures import MAX_THREADS, Interrupt, Pool
+from klc.runtime.code.cache import cached
+from klc.runtime.devices.host import host_arch
 from klc.runtime.native.loader import Image
 
-_offered: dict[support.Unit, bytes] = {}
-_images: dict[support.Unit, Image] = {}
+_offered: dict[Service, bytes] = {}
+_images: dict[Service, Image] = {}
 
 
-def offer(unit: support.Unit, object_code: bytes) -> None:
+def offer(unit: Service, object_code: bytes) -> None:
     """Saves compiling a unit. The code must be this klc's, and for our family of CPUs."""
     _offered[unit] = object_code
 
 
-def symbol(unit: support.Unit, name: str) -> int:
+def symbol(unit: Service, name: str) -> int:
     if unit not in _images:
         arch = host_arch()
         code = _offered.get(unit) or cached(
-            f"support {unit} {arch}", lambda: support.compile_unit(unit, arch)
+            f"support {unit} {arch}", lambda: compile_service(unit, arch)
         )
         # Threads may race to here. All use the first image, and no lock can outlive a fork.
         _images.setdefault(unit, Image(code))

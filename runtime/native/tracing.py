@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from klc.compiler.variant import LaunchInfo
+from klc.compiler.abi.variant import LaunchInfo
 
 
 class Span(NamedTuple):

@@ -15,16 +15,16 @@ import numpy as np
 import pytest
 
 from klc.compiler import lane
+from klc.compiler.abi.targets import TARGETS
+from klc.compiler.abi.variant import LaunchInfo, Site, Variant
 from klc.compiler.llvm import artefacts
-from klc.compiler.targets import TARGETS
-from klc.compiler.variant import LaunchInfo, Site, Variant
+from klc.compiler.sim import simulate
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.values import TRUE, Value, constant
-from klc.runtime.host import archs_within, host_arch
+from klc.runtime.devices.host import archs_within, host_arch
 from klc.runtime.native.executable import CpuExecutable
-from klc.runtime.sim import simulate
 
 CPUS = ["x86-64-v3", "x86-64-v4", "aarch64"]
 GPUS = ["sim", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -7,11 +7,11 @@ import pytest
 from backend.rig import SITE, Rig, i64
 
 from klc.compiler import lane
+from klc.compiler.sim import simulate
 from klc.lang.elements import Elem
 from klc.lang.errors import InternalError
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.values import TRUE, Value, constant
-from klc.runtime.sim import simulate
 
 WARP = constant(Elem.U32, -1)
 

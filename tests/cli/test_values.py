@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from klc import Elem
-from klc.cli.values import rounded
+from klc.cli.data.values import rounded
 
 
 @pytest.mark.parametrize(

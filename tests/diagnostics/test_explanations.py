@@ -10,15 +10,15 @@ import re
 import pytest
 from syntax.corpus import ROOT
 
+from klc.compiler.abi.variant import Request
 from klc.compiler.pipeline import plan
-from klc.compiler.variant import Request
 from klc.lang.errors import CompileError, KernelError
 from klc.lang.explain import codes, explanation
 from klc.lang.imports import read_source, search_path
 from klc.lang.program import Program
 from klc.lang.render import plain_text
-from klc.runtime.kernel import Kernel
-from klc.runtime.unit import open_unit
+from klc.runtime.code.unit import open_unit
+from klc.runtime.python.kernel import Kernel
 
 BLOCK = re.compile(r"^```kl(?: encoding=(\S+))?.*\n((?:# (\w+\.kl)\n)?(?s:.*?))^```", re.MULTILINE)
 

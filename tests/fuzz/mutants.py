@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fuzz.elements import STORED
 from fuzz.trial import Outcome
+from klc.compiler.abi.variant import Request
 from klc.compiler.pipeline import compile_variant
-from klc.compiler.variant import Request
 from klc.lang.errors import CompileError, InternalError
 from klc.lang.imports import search_path, source_from_text
 from klc.lang.program import Program
@@ -35,7 +35,7 @@ _TOKEN = re.compile(r"\w+(?:\.\d+)?|\*\*|//|<<|>>|[-+*|<>=!]=|\S")
 @functools.cache
 def _corpus():
     """Each test block, with the other declarations of its file."""
-    folders = "programs", "samples", "tests/language/run"
+    folders = "benchmarks", "samples", "tests/language", "tests/language/run"
     found = []
     for path in sorted(path for folder in folders for path in (_ROOT / folder).glob("*.kl")):
         text = re.sub(r"#.*", "", path.read_text("utf-8"))

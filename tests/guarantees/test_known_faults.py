@@ -197,7 +197,7 @@ def test_an_odd_width_drops_no_lane(edges, device):
 
 
 def test_a_scan_keeps_its_operands_in_order(device):
-    tour = klc.load(Path(__file__).parents[2] / "programs" / "tour.kl")
+    tour = klc.load(Path(__file__).parents[1] / "language" / "tour.kl")
     for length in 3, 33, 1000, 8193, 100_000:
         random = np.random.default_rng(length)
         a, b = f32(random.choice([-1, 1], length)), f32(random.integers(-3, 4, length))

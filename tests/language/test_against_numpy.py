@@ -12,7 +12,7 @@ from klc.lang.elements import Elem
 from klc.lang.imports import search_path, source_from_text
 from klc.lang.program import Program
 
-TOUR = Path(__file__).parents[2] / "programs" / "tour.kl"
+TOUR = Path(__file__).with_name("tour.kl")
 INTEGERS = [elem for elem in Elem if elem.is_int]
 
 

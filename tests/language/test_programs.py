@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import klc
-from klc.runtime.kernel import Kernel
-from klc.runtime.unit import open_unit
+from klc.runtime.code.unit import open_unit
+from klc.runtime.python.kernel import Kernel
 
 HERE = Path(__file__).parent
-FILES = [*sorted((HERE / "run").glob("*.kl")), HERE.parents[1] / "programs" / "tour.kl"]
+FILES = [*sorted((HERE / "run").glob("*.kl")), HERE / "tour.kl"]
 TESTS = [
     pytest.param(path, name, id=f"{path.stem}: {name}")
     for path in FILES

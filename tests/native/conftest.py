@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from klc.compiler.abi import ENTRY
+from klc.compiler.abi.entry import ENTRY
+from klc.compiler.abi.targets import TARGETS
+from klc.compiler.abi.variant import LaunchInfo, Variant
 from klc.compiler.llvm import toolchain
-from klc.compiler.support.words import Module, Routine
-from klc.compiler.targets import TARGETS
-from klc.compiler.variant import LaunchInfo, Variant
+from klc.compiler.native.words import Module, Routine
 from klc.lang.elements import Elem
-from klc.runtime.host import host_arch
+from klc.runtime.devices.host import host_arch
 from klc.runtime.native import services
 
 

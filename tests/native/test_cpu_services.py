@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from klc.compiler.abi import FailureField, Status
-from klc.compiler.support import processor
-from klc.compiler.support.layout import Context
-from klc.compiler.support.words import (
+from klc.compiler.abi.entry import FailureField, Status
+from klc.compiler.abi.structures import Context
+from klc.compiler.native import processor
+from klc.compiler.native.words import (
     View,
     atomic,
     atomic_load,

@@ -10,9 +10,9 @@ import sys
 import pytest
 
 import klc
-from klc.compiler.abi import Status
-from klc.compiler.support.layout import Context
-from klc.compiler.support.words import View, give_if, stack
+from klc.compiler.abi.entry import Status
+from klc.compiler.abi.structures import Context
+from klc.compiler.native.words import View, give_if, stack
 from klc.runtime.native import tracing
 
 CALLER = """

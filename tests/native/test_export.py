@@ -7,15 +7,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from klc.compiler.abi.structures import DLTensor
 from klc.compiler.export import export
 from klc.compiler.export.status import Code, CStatus
 from klc.compiler.export.tensors import dlpack_code
-from klc.compiler.support.layout import DLTensor
 from klc.lang.elements import Elem
 from klc.lang.imports import search_path, source_from_text
 from klc.lang.program import Program
-from klc.runtime.ahead import generic_choices
-from klc.runtime.host import host_arch
+from klc.runtime.code.ahead import generic_choices
+from klc.runtime.devices.host import host_arch
 
 SOURCE = """
 kernel affine(a: f32, x: f32[*B, N], y: f32[*B, N]) -> (z: f32[*B, N]) { z = a * x + y }

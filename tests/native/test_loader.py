@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from klc.compiler import support
+from klc.compiler.abi.build import compile_service
+from klc.compiler.abi.targets import TARGETS
 from klc.compiler.llvm import toolchain
-from klc.compiler.targets import TARGETS
-from klc.runtime.host import host_arch
+from klc.runtime.devices.host import host_arch
 from klc.runtime.native.loader import Image, Layout
 
 # It adds 20 + 3 + 400 + 5000 + 60000, each reached through a different kind of relocation.
@@ -76,5 +76,5 @@ def test_code_runs_in_this_process():
 
 @pytest.mark.parametrize("unit", ["cpu", "cuda", "entry"])
 def test_the_services_link_for_aarch64(unit):
-    layout = Layout(support.compile_unit(unit, "aarch64"))
+    layout = Layout(compile_service(unit, "aarch64"))
     assert len(layout.link(1 << 40, lambda name: 8)) == layout.size

@@ -5,15 +5,15 @@ from pathlib import Path
 import pytest
 from passes.lowering import elaborated, lowered, nest, optimised, outcome, program, temporaries
 
+from klc.compiler.abi.variant import AliasRefusedError
 from klc.compiler.passes.in_place import merge_aliases
-from klc.compiler.variant import AliasRefusedError
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Check, Declare, For, If, Load, Store
 from klc.lang.ir.printer import show
 from klc.lang.ir.traverse import contains, find
 from klc.lang.ir.verifier import verify
 
-SUITE = (Path(__file__).parents[2] / "programs" / "suite.kl").read_text()
+SUITE = (Path(__file__).parents[2] / "benchmarks" / "suite.kl").read_text()
 
 
 def from_suite(name):

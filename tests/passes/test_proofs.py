@@ -6,9 +6,9 @@ from collections import defaultdict
 from ir.chance import randomized
 from passes.interpreter import CheckFailedError, Interpreter
 
+from klc.compiler.abi.variant import AliasRefusedError
 from klc.compiler.passes.in_place import merge_aliases
 from klc.compiler.passes.zero_fill import fill_with_zeros
-from klc.compiler.variant import AliasRefusedError
 from klc.lang.analysis.rules import enforce
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder

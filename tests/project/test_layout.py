@@ -24,9 +24,9 @@ MODULES = {
 MAY_IMPORT = {
     "grammar": [],
     "lang": ["klc.grammar"],
-    "stdlib": ["klc.runtime.importer"],
+    "stdlib": ["klc.runtime.python.importer"],
     "compiler": ["klc.lang"],
-    "runtime": ["klc.compiler", "klc.lang"],
+    "runtime": ["klc.compiler.abi", "klc.lang"],
     "api": ["klc.runtime", "klc.lang"],
     "cli": ["klc"],
 }
@@ -35,26 +35,12 @@ FRONT_END = ["lark", "klc.grammar", "klc.lang.analysis", "klc.lang.check", "klc.
 FRONT_END += ["klc.lang.program", "klc.lang.syntax"]
 FRAMEWORKS = ["IPython", "cupy", "jax", "torch"]
 
-COMPILER_CONTRACTS = {
-    "klc.compiler",
-    "klc.compiler.abi",
-    "klc.compiler.llvm",
-    "klc.compiler.llvm.lock",
-    "klc.compiler.support",
-    "klc.compiler.support.layout",
-    "klc.compiler.support.records",
-    "klc.compiler.targets",
-    "klc.compiler.variant",
-}
-"""All of the compiler that running compiled code may load."""
-
 ON_DEMAND = [
     "klc.runtime.arrays.cupy",
     "klc.runtime.arrays.jax",
     "klc.runtime.arrays.torch",
     "klc.runtime.native.gpu",
-    "klc.runtime.sim",
-    "klc.runtime.torch_op",
+    "klc.runtime.python.torch_op",
 ]
 """The parts of the runtime that only some calls need."""
 
@@ -128,7 +114,8 @@ def test_the_runtime_loads_the_compiler_and_the_frameworks_only_on_use():
     runtime = [name for name in MODULES if within(name, ["klc.runtime", "klc.stdlib"])]
     loaded = loaded_by(*(name for name in runtime if not within(name, ON_DEMAND)))
     assert not among(loaded, [*FRONT_END, *FRAMEWORKS, *ON_DEMAND, "cuda", "llvmlite", "rich"])
-    assert among(loaded, ["klc.compiler"]).keys() == COMPILER_CONTRACTS
+    beyond_abi = among(loaded, ["klc.compiler"]).keys() - among(loaded, ["klc.compiler.abi"]).keys()
+    assert beyond_abi == {"klc.compiler"}
 
 
 def test_importing_klc_loads_no_other_package():

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import klc
-from klc.runtime import cache, host
+from klc.runtime.code import cache
+from klc.runtime.devices import host
 from klc.runtime.files import replacing
 
 SCALED = "from factor import FACTOR\nkernel scaled(x: i32[N]) -> (y: i32[N]) { y = x * FACTOR }"
@@ -135,7 +136,8 @@ def test_a_full_disk_leaves_nothing_behind(project, own_cache, python):
 
 def test_sixteen_processes_share_one_empty_cache(project, own_cache, python, no_compiler):
     printed = python("""
-        import os, llvmlite.binding, klc.compiler.pipeline, klc.lang.program, klc.runtime.module
+        import os, llvmlite.binding
+        import klc.compiler.pipeline, klc.lang.program, klc.runtime.python.module
         for _ in range(16):
             if os.fork() == 0:
                 os._exit(int(klc.load(os.path.abspath("main.kl")).scaled([21])[0]))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import klc
-from klc.runtime.kernel import Kernel
-from klc.runtime.timing import copy_bandwidth, time_calls
+from klc.runtime.call.timing import copy_bandwidth, time_calls
+from klc.runtime.python.kernel import Kernel
 
 pytestmark = pytest.mark.gpu
 

@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 import klc
 from klc.runtime.arrays.numpy import NUMPY
 from klc.runtime.arrays.view import HOST
+from klc.runtime.call.overlap import find_aliases
 from klc.runtime.errors import Misfit
-from klc.runtime.overlap import find_aliases
 
 
 def f32(*shape):

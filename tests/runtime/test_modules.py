@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 
 import klc
-from klc.runtime import host, importer, klm
-from klc.runtime.ahead import build_module
-from klc.runtime.unit import open_unit
+from klc.runtime.code import klm
+from klc.runtime.code.ahead import build_module
+from klc.runtime.code.unit import open_unit
+from klc.runtime.devices import host
+from klc.runtime.python import importer
 
 VERSION_1 = Path(__file__).with_name("version1")
 

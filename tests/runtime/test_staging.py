@@ -8,11 +8,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import klc
-from klc.runtime import cuda
-from klc.runtime.arguments import sort_arguments
-from klc.runtime.binding import bind
-from klc.runtime.kernel import internals
-from klc.runtime.staging import staged
+from klc.runtime.call.arguments import sort_arguments
+from klc.runtime.call.binding import bind
+from klc.runtime.call.staging import staged
+from klc.runtime.devices import cuda
+from klc.runtime.python.kernel import internals
 
 
 class MockGpu:

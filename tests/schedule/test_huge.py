@@ -10,7 +10,7 @@ from klc.compiler import limits
 from klc.compiler.llvm import toolchain
 from klc.compiler.schedule import loops
 
-SUITE = (Path(__file__).parents[2] / "programs" / "suite.kl").read_text()
+SUITE = (Path(__file__).parents[2] / "benchmarks" / "suite.kl").read_text()
 
 
 @pytest.mark.parametrize("name", ["softmax", "stencil", "transposed", "column_sum"])

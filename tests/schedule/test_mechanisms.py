@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from klc.compiler import lane, pipeline
-from klc.compiler.variant import Request
+from klc.compiler.abi.variant import Request
 from klc.lang.elements import Elem
 from klc.lang.formula import evaluate
 from klc.lang.imports import read_source, search_path, source_from_text
@@ -13,7 +13,7 @@ from klc.lang.ir.ops import Compute, For, If, Opcode
 from klc.lang.ir.traverse import find
 from klc.lang.program import Program
 
-SUITE = Program(read_source(Path(__file__).parents[2] / "programs" / "suite.kl"), search_path([]))
+SUITE = Program(read_source(Path(__file__).parents[2] / "benchmarks" / "suite.kl"), search_path([]))
 GPU, AVX2, AVX512 = "sm_90", "x86-64-v3", "x86-64-v4"
 
 

@@ -14,7 +14,7 @@ erf = np.vectorize(math.erf, otypes=[np.float64])
 
 @pytest.fixture(scope="module")
 def suite():
-    return klc.load(Path(__file__).parents[2] / "programs" / "suite.kl")
+    return klc.load(Path(__file__).parents[2] / "benchmarks" / "suite.kl")
 
 
 def normal(*shape, dtype=np.float32):

@@ -8,9 +8,8 @@ from klc.lang.imports import read_source
 from klc.lang.syntax.parser import parse
 
 ROOT = Path(__file__).parents[2]
-FILES = sorted(
-    path for folder in ("programs", "samples", "stdlib") for path in (ROOT / folder).glob("*.kl")
-)
+REFERENCES = [ROOT / "benchmarks" / "suite.kl", ROOT / "tests" / "language" / "tour.kl"]
+FILES = [*REFERENCES, *sorted(ROOT.glob("samples/*.kl")), *sorted(ROOT.glob("stdlib/*.kl"))]
 SPLINTERS = [
     *"(){}[]:;,.=@#\"'\\!?$\n\t\0\x1b\ud800é漢",
     *("..", "->", "//", "/*", "&&", '"""', "1.", "0x", "1e999999", ":\n    ", "\n{\n", "\n}\n"),
@@ -20,7 +19,7 @@ SPLINTERS = [
 
 def declarations():
     """The text of each declaration in the two reference programs."""
-    modules = [parse(read_source(path))[0] for path in sorted((ROOT / "programs").glob("*.kl"))]
+    modules = [parse(read_source(path))[0] for path in REFERENCES]
     return [node.span.text for module in modules for node in module.declarations]
 
 

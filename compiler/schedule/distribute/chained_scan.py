@@ -12,11 +12,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
+from klc.compiler.abi.targets import PerDevice
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.distribute.partials import allocate
 from klc.compiler.schedule.extents import clipped, greater, low_part
 from klc.compiler.schedule.loops import ordered_step
-from klc.compiler.targets import PerDevice
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import (

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from klc.compiler.abi.targets import PerDevice
 from klc.compiler.schedule.assumptions import powers_of_two
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.distribute.mapping import with_lane_axis_last
 from klc.compiler.schedule.distribute.partials import Partials
 from klc.compiler.schedule.extents import clipped, count_of, greater, lesser
 from klc.compiler.schedule.loops import is_ordered, is_pinned, reductions, touches
-from klc.compiler.targets import PerDevice
 from klc.lang.ir.ops import (
     Access,
     AccumulateAt,

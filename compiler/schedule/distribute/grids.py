@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from klc.compiler.abi.targets import PerDevice
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.assumptions import round_up_to_power_of_two
 from klc.compiler.schedule.context import Context
@@ -35,7 +36,6 @@ from klc.compiler.schedule.loops import (
     reductions,
     replace_loops,
 )
-from klc.compiler.targets import PerDevice
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Block, For, Forall, If, Prefix, While
 from klc.lang.ir.poly import Poly, product

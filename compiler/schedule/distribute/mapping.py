@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from klc.compiler.abi.targets import PerDevice
 from klc.compiler.passes.cost import cost
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.context import Context
@@ -22,7 +23,6 @@ from klc.compiler.schedule.loops import (
     touches,
     uses_planes,
 )
-from klc.compiler.targets import PerDevice
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.errors import CompileError
 from klc.lang.ir.ops import Block, Compute, For, Forall, Load, Store

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from klc.compiler.abi.targets import PerDevice
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.distribute.partials import Partials
 from klc.compiler.schedule.extents import clipped, count_of, greater, lesser
 from klc.compiler.schedule.loops import replace_loops, tiles_in, uses_planes
-from klc.compiler.targets import PerDevice
 from klc.lang.ir.ops import AccumulateAt, Block, Forall, Index, Op, Store
 from klc.lang.ir.poly import ONE, Poly, unflatten
 from klc.lang.ir.rewriter import Rewriter, apply

@@ -1,0 +1,1 @@
+"""The values of arguments and results, as text and as files."""

@@ -1,0 +1,129 @@
+"""Reads and writes `.csv`. What could be read two ways is refused, with its line."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from klc.cli.data.literals import NAMED, Nested
+from klc.cli.errors import DataError
+from klc.lang.elements import Number
+
+GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+"""One thousand and more in one country, one and a bit in another."""
+NAME = re.compile(r"(?!n/?a$|null$|none$).*[^\W\d_]", re.IGNORECASE | re.DOTALL)
+"""A column's name has a letter, and is not a mark for a missing value."""
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def read(path: Path) -> Nested:
+    """The rows of numbers, without the header."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise DataError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
+    lines = ["" if line.startswith("# ") else line for line in text.split("\n")]
+    last = next((line for line in reversed(lines) if line.strip()), "")
+    delimiter = next((mark for mark in ";\t" if mark in last.strip()), ",")
+    try:
+        rows = _without_header(_rows(lines, delimiter))
+        if delimiter != ",":
+            rows = _with_decimal_points(rows)
+        return [[_number(row, cell) for cell in row.cells] for row in rows]
+    except (DataError, csv.Error) as error:
+        raise DataError(f"{path}: {error}") from None
+
+
+def write(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
+    if array.ndim > 2:
+        raise DataError(f"a .csv has at most 2 axes, but `{name}` has {array.ndim}; use .npy")
+    if array.dtype.isbuiltin != 1:
+        array = array.astype(np.float32)
+    table = array if array.ndim == 2 else array.reshape(-1, 1)
+    text = io.StringIO()
+    # NumPy prints the fewest digits that read back as the same number.
+    np.savetxt(text, table.astype(np.uint8) if table.dtype == bool else table, "%s", ",")
+    file.write(text.getvalue().encode())
+
+
+def _rows(lines: list[str], delimiter: str) -> list[Row]:
+    """The rows that are not blank, without the empty columns at either side."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    # A quoted nothing is how a file of one column marks a missing value.
+    rows = [row for row in rows if any(row.cells) or lines[row.line - 1] == '""']
+    used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
+    kept = slice(min(used, default=0), max(used, default=0) + 1)
+    return [Row(line, cells[kept]) for line, cells in rows]
+
+
+def _without_header(rows: list[Row]) -> list[Row]:
+    if not rows:
+        raise DataError("there are no numbers")
+    first = rows[0]
+    for row in rows:
+        if len(row.cells) != len(first.cells):
+            raise DataError(
+                f"line {row.line} has {len(row.cells)} values, but line {first.line} has"
+                f" {len(first.cells)}; keep one header line at most, and use decimal points"
+            )
+    if not first.cells[0] and all(first.cells[1:]):
+        raise DataError(
+            f"line {first.line} starts with an empty cell; fill it in, or if that column numbers"
+            " the rows, remove the column"
+        )
+    if all(map(_is_name, first.cells)):
+        rows = rows[1:]
+    if not rows:
+        raise DataError("there are no numbers under the header")
+    return rows
+
+
+def _is_name(cell: str) -> bool:
+    starts_as_number = re.match(r"[-+.]?\d", cell)
+    return bool(NAME.match(cell)) and not starts_as_number and _parsed(cell) is None
+
+
+def _with_decimal_points(rows: list[Row]) -> list[Row]:
+    """Where semicolons or tabs part the columns, a comma may be the decimal mark."""
+    marked = [(row, cell) for row in rows for cell in row.cells if "," in cell or "." in cell]
+    with_comma = [(row, cell) for row, cell in marked if "," in cell]
+    if not with_comma:
+        return rows
+    if len(with_comma) < len(marked) or all(GROUPED.fullmatch(cell) for _, cell in marked):
+        row, cell = with_comma[0]
+        raise DataError(
+            f"line {row.line}: the comma in `{cell}` may mark decimals or thousands; write numbers"
+            " with a decimal point and no grouping"
+        )
+    return [
+        Row(line, [cell if "." in cell else cell.replace(",", ".") for cell in cells])
+        for line, cells in rows
+    ]
+
+
+def _parsed(cell: str) -> Number | None:
+    try:
+        return int(cell) if cell.lstrip("+-").isdecimal() else float(cell)
+    except ValueError:
+        return NAMED.get(cell.lower())
+
+
+def _number(row: Row, cell: str) -> Number:
+    if (number := _parsed(cell)) is None:
+        fault = f"`{cell}` is not a number" if cell else "a cell is empty"
+        raise DataError(
+            f"line {row.line}: {fault}; under one header line at most, write only plain numbers"
+            " such as -1234.5, or nan"
+        )
+    return number

@@ -1,0 +1,96 @@
+"""What the runtime asks of the compiler, and what it gets back. Importing this loads no LLVM.
+
+A call is flattened to named 64-bit *slots*:
+
+    N         a dimension, or the whole length of a batch
+    B.0 ...   the extents of the axes that batch `B` has in this call, outermost first
+    a         a scalar parameter: its number in a formula, its bits (low end) in memory
+    x.data    the address of a tensor's first element
+    x.0 ...   its strides in bytes: those of its batch axes, then those of its named axes
+
+The compiler looks at one example call, and records each property that it relied on as a guard.
+The code then serves every call whose slots satisfy the guards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from klc.lang.elements import Elem, Number
+from klc.lang.formula import Formula
+from klc.lang.signature import Generics
+
+ADDRESS_MODULUS = 64
+"""Guards see an address only modulo this."""
+
+
+@dataclass(frozen=True)
+class Request:
+    kernel: str
+    """A kernel's name, or a test's key in `Program.tests`."""
+    generics: Generics
+    device: Literal["cpu", "cuda"]
+    arch: str
+    """A key of `klc.compiler.abi.targets.TARGETS`."""
+    host_arch: str
+    """The CPU that runs the entry. The same as `arch` on the CPU."""
+    batch_ranks: Mapping[str, int] = field(default_factory=dict)
+    """How many axes each batch has, once neighbours that step evenly are merged. At least 1."""
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each result that is the very same view as some parameters, those parameters."""
+    example: Mapping[str, Number] = field(default_factory=dict)
+    """Slots of the call to tune for. Nothing is assumed of a slot that is left out."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A check that can fail at run time."""
+
+    key: int
+    """Positive, and derived from the other fields, so it is unique across modules."""
+    message: str
+    """A `str.format` template with one `{}` for each value that the failure records."""
+    file: str
+    line: int
+    column: int
+    width: int
+    source_line: str
+
+
+@dataclass(frozen=True)
+class LaunchInfo:
+    symbol: str
+    """The function's name in the PTX."""
+    label: str
+    """The `@trace` label, or else the kernel's name."""
+    threads: int
+    """Threads in a GPU block."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Native code for one class of calls. `klc.compiler.abi.entry` says how to call it."""
+
+    slots: tuple[tuple[str, Elem], ...]
+    """The entry's argument block, in order."""
+    needs: tuple[Formula, ...]
+    """Guards without which the code is wrong."""
+    prefers: tuple[Formula, ...]
+    """Guards without which the compiler would have chosen other code."""
+    launches: tuple[LaunchInfo, ...]
+    sites: tuple[Site, ...]
+    object_code: bytes
+    """A relocatable object with no undefined symbols, which defines `abi.ENTRY`."""
+    ptx: str
+    """Empty on the CPU."""
+
+
+class AliasRefusedError(Exception):
+    """The compiler cannot prove that `result` may overwrite `parameter` in place."""
+
+    def __init__(self, result: str, parameter: str) -> None:
+        super().__init__(result, parameter)
+        self.result = result
+        self.parameter = parameter

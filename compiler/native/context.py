@@ -1,0 +1,36 @@
+"""What the services of both devices do alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from klc.compiler.abi.entry import Status
+from klc.compiler.abi.structures import Executable
+from klc.compiler.native import libc
+from klc.compiler.native.processor import ieee_arithmetic
+from klc.compiler.native.words import View, Word, choose, loop, when
+
+
+def enter(context: View, slots: Word) -> Word:
+    """Calls the entry, and frees the scratch that it leaves."""
+    context.print = libc.dprintf.address
+    with ieee_arithmetic():
+        status = View(Executable, context.executable).entry(context.address, slots).as_int()
+    with loop() as leave_if:
+        leave_if(context.scratch == 0)
+        context.release(context.address)
+    return status
+
+
+def status_of(has_failed: Word) -> Word:
+    return choose(has_failed, Status.FAILED, Status.OK)
+
+
+@contextmanager
+def observed(context: View, launch: Word) -> Iterator[None]:
+    with when(context.observer):
+        context.observer(launch, False)
+    yield
+    with when(context.observer):
+        context.observer(launch, True)

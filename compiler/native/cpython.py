@@ -1,0 +1,51 @@
+"""The part of CPython's C interface that the fast entry uses. It is the same from 3.11 on."""
+
+from __future__ import annotations
+
+from klc.compiler.native.words import (
+    External,
+    Operand,
+    Word,
+    current_module,
+    instruction,
+    stack,
+)
+
+incref = External("Py_IncRef", 1)
+decref = External("Py_DecRef", 1)
+vectorcall = External("PyObject_Vectorcall", 4)
+get_attribute = External("PyObject_GetAttr", 2)
+tuple_item = External("PyTuple_GetItem", 2)
+list_item = External("PyList_GetItem", 2)
+bytes_data = External("PyBytes_AsString", 1)
+new_bytes = External("PyBytes_FromStringAndSize", 2)
+new_int = External("PyLong_FromLongLong", 1)
+int_value = External("PyLong_AsLongLong", 1)
+error_occurred = External("PyErr_Occurred", 0)
+error_matches = External("PyErr_ExceptionMatches", 1)
+clear_error = External("PyErr_Clear", 0)
+release_gil = External("PyEval_SaveThread", 0)
+acquire_gil = External("PyEval_RestoreThread", 1)
+
+
+def type_of(thing: Word) -> Word:
+    return thing[1]
+
+
+def length(sequence: Word) -> Word:
+    """Of a tuple or a list."""
+    return sequence[2]
+
+
+def float_bits(number: Word) -> Word:
+    current_module().add("declare double @PyFloat_AsDouble(i64)")
+    value = instruction("call double @PyFloat_AsDouble(i64 {})", number)
+    return Word(instruction("bitcast double {} to i64", value))
+
+
+def call(function: Word, *arguments: Operand) -> Word:
+    """A new reference, or null with an exception set."""
+    array = stack(len(arguments))
+    for position, argument in enumerate(arguments):
+        array[position] = argument
+    return vectorcall(function, array, len(arguments), 0)

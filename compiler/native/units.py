@@ -1,0 +1,29 @@
+"""Compiles the units of the services for the Python runtime."""
+
+from __future__ import annotations
+
+from klc.compiler.abi.build import Service
+from klc.compiler.abi.targets import TARGETS
+from klc.compiler.llvm import toolchain
+from klc.compiler.native import allocate, cpu, cuda, describe, entry, pool
+from klc.compiler.native.words import Module, Symbol
+
+PUBLIC: dict[Service, tuple[Symbol, ...]] = {
+    "cpu": (cpu.run_on_cpu, cpu.on_interrupt, cpu.INTERRUPT, pool.POOL, pool.forget_helpers),
+    "cuda": (cuda.run_on_gpu, cuda.prepare_gpu),
+    "entry": (
+        entry.fast_entry,
+        allocate.aligned_array,
+        describe.describe_for_python,
+        describe.INTERPRETER,
+    ),
+}
+
+
+def build(unit: Service, arch: str) -> bytes:
+    family = TARGETS[arch].family
+    baseline = next(target for target in TARGETS.values() if target.family == family)
+    module = Module(baseline)
+    module.publish(*PUBLIC[unit])
+    # Optimising would treble the time to compile, for a few nanoseconds a call.
+    return toolchain.object_code(baseline, str(module), optimise=False)

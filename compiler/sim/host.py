@@ -1,0 +1,99 @@
+"""Runs a plan's entry: its scratch, and its launches, a batch of blocks at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from klc.compiler import lane
+from klc.compiler.sim import memory
+from klc.compiler.sim.interpreter import CheckFailedError, FaultError, Interpreter, uniform
+from klc.compiler.sim.memory import Region
+from klc.compiler.sim.threads import Threads, accesses
+from klc.lang.check.limits import deep_recursion
+from klc.lang.elements import Number
+from klc.lang.errors import DeviceError, InternalError
+from klc.lang.ir import ops
+from klc.lang.ir.traverse import defined_in
+
+WORKERS = 4
+"""The multiprocessors that the simulated GPU reports."""
+
+_MAX_BLOCK_THREADS = 1024
+_MAX_SHARED_BYTES = 48 << 10
+
+_BATCH_THREADS = 1 << 15
+_BATCH_BYTES = 1 << 27
+
+
+def simulate(plan: lane.Plan, slots: Mapping[str, Number]) -> tuple[int, ...] | None:
+    """Runs a CUDA plan on host addresses. Gives the failure record from `SITE` on, or None."""
+    host = _Host(plan, slots)
+    try:
+        with deep_recursion():
+            host.block(plan.body)
+    except CheckFailedError as failure:
+        return failure.record
+    except FaultError as fault:
+        raise InternalError(f"the GPU schedule of {plan.name} is at fault: {fault}") from None
+    except MemoryError:
+        raise DeviceError(f"the simulator ran out of memory in {plan.name}") from None
+    return None
+
+
+class _Host(Interpreter):
+    def __init__(self, plan: lane.Plan, slots: Mapping[str, Number]) -> None:
+        super().__init__(workers=1)
+        for value in plan.inputs:
+            self.values[value] = uniform(value.elem.constant(slots[value.name]), value.elem)
+        self.values[plan.workers] = uniform(WORKERS)
+        self.values[plan.failure] = uniform(0)
+        self._scratch: list[Region] = []
+        self._released: set[int] = set()
+
+    def statement(self, op: ops.Op) -> None:
+        match op:
+            case lane.Run():
+                self._run(op)
+            case lane.Reserve():
+                self._scratch.append(Region(self.operand(op.size).item()))
+                self.values[op.result] = uniform(self._scratch[-1].address)
+            case lane.Release():
+                self._released.add(self._scratch.pop().address)
+            case lane.Fetch():
+                self.values[op.result] = memory.load(self.operand(op.address), op.result.elem)
+            case _:
+                super().statement(op)
+
+    def _scratch_around(self, address: int) -> range | None:
+        """The addresses of the scratch that holds `address`: none, if it has been released."""
+        for region in self._scratch:
+            if region.address <= address <= region.address + region.size:
+                return range(region.address, region.address + region.size)
+        return range(address, address) if address in self._released else None
+
+    def _run(self, op: lane.Run) -> None:
+        launch, count = op.launch, self.operand(op.count).item()
+        if count < 0 or count % launch.cluster:
+            raise FaultError(f"{launch.symbol} has {count} blocks, in clusters of {launch.cluster}")
+        captures = dict(zip(launch.captures, map(self.operand, op.args), strict=True))
+        step = _blocks_in_batch(launch)
+        for first in range(0, count, step):
+            blocks = range(first, min(first + step, count))
+            Threads(launch, blocks, captures, self._scratch_around).run()
+
+
+def _blocks_in_batch(launch: lane.Launch) -> int:
+    """As many whole clusters as fit in bounded memory."""
+    spaces = {op.place.memory for op in accesses(launch)}
+    shared = sum(space.size for space in spaces if isinstance(space, lane.Shared))
+    if launch.threads > _MAX_BLOCK_THREADS or shared > _MAX_SHARED_BYTES:
+        demands = f"{launch.threads} threads and {shared} bytes of shared memory"
+        raise FaultError(f"a block of {launch.symbol} needs {demands}")
+    if launch.ordered:
+        # Blocks of one batch run in step, so none of them could wait for another.
+        return launch.cluster
+    private = sum(space.size for space in spaces if isinstance(space, lane.Private))
+    registers = sum(value.elem.size * value.lanes for value in defined_in(launch.body))
+    block_bytes = 1 + shared + launch.threads * (private + registers)
+    blocks = min(_BATCH_THREADS // launch.threads, _BATCH_BYTES // block_bytes)
+    return max(1, blocks // launch.cluster) * launch.cluster

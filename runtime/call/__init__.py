@@ -1,0 +1,1 @@
+"""One call: its arguments, checked against the signature, and run on a device."""

@@ -1,0 +1,1 @@
+"""Where native code comes from: sources, the disk cache and `.klm` modules."""

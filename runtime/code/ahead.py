@@ -1,0 +1,178 @@
+"""Requests for calls that have not been made: for `.klm` modules, and to look at code.
+
+The compiler specialises on an example call, so a module is built from made-up ones: packed and
+aligned at a spread of sizes, and one more that says nothing of sizes and so serves them all.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+
+from klc.compiler.abi.build import COMPILING, Service, compile_service, compile_variant
+from klc.compiler.abi.targets import TARGETS
+from klc.compiler.abi.variant import Request, Variant
+from klc.lang.elements import Elem, Number
+from klc.lang.formula import names_in
+from klc.lang.signature import ConstGeneric, Generics, Signature, concrete
+from klc.runtime.arrays.view import View
+from klc.runtime.call.arguments import sort_arguments
+from klc.runtime.call.binding import bind
+from klc.runtime.call.generics import given_generics
+from klc.runtime.call.shapes import Extents, names_checked, solve
+from klc.runtime.call.slots import flatten
+from klc.runtime.code.unit import Unit, unit_from_bundle
+from klc.runtime.code.variants import holds, request_key, request_of
+from klc.runtime.devices.host import archs_within, host_arch
+from klc.runtime.errors import Misfit, argument_error
+
+_SIZES = ((4096, 4096), (16, 1 << 22), (16384, 1024), (65536, 128))
+"""Pairs of extents: for outer axes, and for axes that are innermost in some tensor."""
+MAX_TYPE_CHOICES = 256
+
+
+def request_for(signature: Signature, arguments: Mapping[str, object], arch: str) -> Request:
+    """What a call with these arguments, all by name, would ask of the compiler."""
+    try:
+        call = bind(signature, sort_arguments(signature, (), arguments))
+    except Misfit as fault:
+        raise argument_error(signature, fault) from None
+    slots, ranks = flatten(signature, call.extents, call.views)
+    host = _host_for(arch, host_arch())
+    return request_of(signature, call.generics, arch, host, ranks, call.aliases, slots)
+
+
+def typical_request(signature: Signature, generics: Generics, arch: str) -> Request:
+    """A large call on packed, aligned arrays."""
+    return next(_requests(signature, generics, arch, _host_for(arch, host_arch())))
+
+
+def generic_choices(signature: Signature, defines: Mapping[str, object]) -> list[Generics]:
+    """Every choice of generics that agrees with `defines`, those with `f32` first."""
+    try:
+        given = given_generics(signature, defines)
+        options: list[Sequence[Elem | Number]] = []
+        for generic in signature.generics:
+            if generic.name in given:
+                options.append([given[generic.name]])
+            elif not isinstance(generic, ConstGeneric):
+                options.append(sorted(generic.allowed, key=lambda elem: elem is not Elem.F32))
+            elif generic.default is not None:
+                options.append([generic.default])
+            else:
+                raise Misfit(f"`{generic.name}` has no default; give one, as -D {generic.name}=4")
+        if (count := math.prod(map(len, options))) > MAX_TYPE_CHOICES:
+            raise Misfit(
+                f"has {count} combinations of types, and the limit is {MAX_TYPE_CHOICES}; "
+                "narrow them with -D"
+            )
+    except Misfit as fault:
+        raise argument_error(signature, fault) from None
+    names = [generic.name for generic in signature.generics]
+    return [dict(zip(names, choice, strict=True)) for choice in product(*options)]
+
+
+def build_module(
+    unit: Unit,
+    path: str | os.PathLike[str],
+    archs: Sequence[str],
+    kernels: Sequence[str] = (),
+    defines: Mapping[str, object] | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> None:
+    """Writes a `.klm` with code for `kernels`, or for all, on each of `archs`.
+
+    A kernel with a `const` that has no value yet gets no code, and compiles when it is called.
+    """
+    from klc.runtime.code.klm import write_module
+
+    unit, defines = unit_from_bundle(unit.bundle.anonymous()), defines or {}
+    cpus = [arch for arch in archs if not TARGETS[arch].is_gpu] or [host_arch()]
+    baselines = list(dict.fromkeys(archs_within(cpu)[-1] for cpu in cpus))
+    pairs = dict.fromkeys((arch, _host_for(arch, base)) for arch in archs for base in baselines)
+
+    prebuilt: dict[str, list[Variant]] = {}
+    for signature in map(unit.signatures.__getitem__, dict.fromkeys(kernels or unit.signatures)):
+        if _has_open_constant(signature, defines):
+            continue
+        for generics, (arch, host) in product(generic_choices(signature, defines), pairs):
+            if progress:
+                chosen = (f"{name}={value}" for name, value in generics.items())
+                progress(" ".join([signature.name, *chosen, arch]))
+            requests = list(_requests(signature, generics, arch, host))
+            prebuilt[request_key(requests[0])] = _variants(unit, requests)
+
+    units: list[Service] = ["cpu", "entry"]
+    if any(TARGETS[arch].is_gpu for arch in archs):
+        units.append("cuda")
+    services = {
+        (name, str(TARGETS[base].family)): compile_service(name, base)
+        for name, base in product(units, baselines)
+    }
+    write_module(path, replace(unit, prebuilt=prebuilt), archs, services)
+
+
+def _host_for(arch: str, cpu: str) -> str:
+    return cpu if TARGETS[arch].is_gpu else arch
+
+
+def _has_open_constant(signature: Signature, defines: Mapping[str, object]) -> bool:
+    return any(
+        isinstance(generic, ConstGeneric) and defines.get(generic.name, generic.default) is None
+        for generic in signature.generics
+    )
+
+
+def _variants(unit: Unit, requests: Sequence[Request]) -> list[Variant]:
+    *sized, general = requests
+    variants: list[Variant] = []
+    with COMPILING:
+        for request in sized:
+            if not any(holds(each.needs + each.prefers, request.example) for each in variants):
+                variants.append(compile_variant(unit.program, request))
+        variants.append(compile_variant(unit.program, general))
+    return list(dict.fromkeys(variants))
+
+
+def _requests(signature: Signature, generics: Generics, arch: str, host: str) -> Iterator[Request]:
+    """The sized examples that the signature allows, and last the general one."""
+    tensors = [
+        *(parameter for parameter in signature.parameters if parameter.shape is not None),
+        *signature.results,
+    ]
+    ranks = {tensor.batch: 1 for tensor in tensors if tensor.batch}
+    innermost: set[str] = set()
+    last_strides: dict[str, Number] = {}
+    for tensor in tensors:
+        axes = [*filter(None, [tensor.batch]), *(term.formula for term in tensor.shape or ())]
+        if axes:
+            innermost |= names_in(axes[-1])
+            last_strides[f"{tensor.name}.{len(axes) - 1}"] = concrete(tensor.elem, generics).size
+
+    constants = {name: value for name, value in generics.items() if not isinstance(value, Elem)}
+    scalars = [each.name for each in signature.parameters if each.shape is None]
+    checked = names_checked(signature)
+    for outer, inner in _SIZES:
+        sizes = {
+            name: inner if name in innermost else outer
+            for name in (*signature.dimensions, *scalars)
+        }
+        guess = Extents({**sizes, **constants}, {batch: (sizes[batch],) for batch in ranks})
+        shapes = {tensor.name: guess.shape_of(tensor) for tensor in tensors}
+        try:
+            solve(signature, shapes, guess.values)
+        except Misfit:
+            continue
+        views = {
+            tensor.name: View.packed(0, concrete(tensor.elem, generics), shapes[tensor.name])
+            for tensor in tensors
+        }
+        if all(0 < view.size < 2**62 and min(view.shape, default=1) > 0 for view in views.values()):
+            slots = flatten(signature, guess, views)[0]
+            for name in set(scalars) - checked:
+                del slots[name]
+            yield request_of(signature, generics, arch, host, ranks, {}, slots)
+    yield request_of(signature, generics, arch, host, ranks, {}, last_strides)

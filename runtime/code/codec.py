@@ -1,0 +1,67 @@
+"""Signatures and variants as JSON data, for the disk cache and for `.klm` files.
+
+Both are read only by the klc that wrote them, so this encoding is free to change.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+from klc.compiler.abi.variant import LaunchInfo, Site, Variant
+from klc.lang import signature
+from klc.lang.elements import Elem
+
+_RECORDS: dict[str, type] = {
+    record.__name__: record
+    for record in (
+        signature.ConstGeneric,
+        signature.GenericElem,
+        signature.Parameter,
+        signature.Signature,
+        signature.Term,
+        signature.TypeGeneric,
+        LaunchInfo,
+        Site,
+        Variant,
+    )
+}
+
+
+def encode(value: object) -> bytes:
+    """One line of JSON, for nested tuples of records, elements, text and numbers."""
+    return json.dumps(value, default=_flattened, separators=(",", ":")).encode()
+
+
+def decode(data: bytes) -> Any:
+    return _restored(json.loads(data))
+
+
+def encode_variant(variant: Variant) -> bytes:
+    return encode(replace(variant, object_code=b"")) + b"\n" + variant.object_code
+
+
+def decode_variant(data: bytes) -> Variant:
+    header, _, object_code = data.partition(b"\n")
+    variant: Variant = decode(header)
+    return replace(variant, object_code=object_code)
+
+
+def _flattened(value: object) -> object:
+    if isinstance(value, Elem):
+        return {"Elem": str(value)}
+    if is_dataclass(value):
+        return {type(value).__name__: [getattr(value, field.name) for field in fields(value)]}
+    if value == b"":
+        return None
+    raise TypeError(f"cannot encode {value!r}")
+
+
+def _restored(data: object) -> object:
+    if isinstance(data, list):
+        return tuple(map(_restored, data))
+    if isinstance(data, dict):
+        ((name, contents),) = data.items()
+        return Elem.parse(contents) if name == "Elem" else _RECORDS[name](*map(_restored, contents))
+    return data

@@ -1,0 +1,1 @@
+"""The devices that run kernels: this CPU and its threads, and NVIDIA GPUs."""

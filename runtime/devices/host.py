@@ -1,0 +1,48 @@
+"""Which of the supported CPUs this process runs on. It asks NumPy, so that LLVM stays unloaded."""
+
+from __future__ import annotations
+
+import os
+import platform
+from functools import cache
+from importlib import import_module
+
+from klc.compiler.abi.targets import TARGETS
+from klc.lang.errors import DeviceError
+
+_X86_FEATURES = {
+    "x86-64-v3": ("AVX", "AVX2", "F16C", "FMA3"),
+    "x86-64-v4": ("AVX2", "AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"),
+}
+
+
+def host_arch() -> str:
+    """The CPU to generate code for: the best that runs here, unless `KLC_CPU_ARCH` says less."""
+    best = _detected_arch()
+    chosen = os.environ.get("KLC_CPU_ARCH") or best
+    if chosen not in archs_within(best):
+        raise DeviceError(
+            f"KLC_CPU_ARCH is {chosen!r}, but this CPU runs only {', '.join(archs_within(best))}"
+        )
+    return chosen
+
+
+@cache
+def archs_within(arch: str) -> tuple[str, ...]:
+    """The architectures whose code runs on `arch`, best first."""
+    family = [name for name, target in TARGETS.items() if target.family == TARGETS[arch].family]
+    return tuple(reversed(family[: family.index(arch) + 1]))
+
+
+@cache
+def _detected_arch() -> str:
+    system, machine = platform.system(), platform.machine()
+    if system == "Linux" and machine == "aarch64":
+        return "aarch64"
+    if system != "Linux" or machine != "x86_64":
+        raise DeviceError(f"KL runs on Linux on x86-64-v3 or aarch64, not {system} on {machine}")
+    present = import_module("numpy._core._multiarray_umath").__cpu_features__
+    for arch, features in reversed(_X86_FEATURES.items()):
+        if all(present.get(feature) for feature in features):
+            return arch
+    raise DeviceError("KL needs an x86-64-v3 CPU, and this one lacks AVX2, FMA or F16C")

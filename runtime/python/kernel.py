@@ -1,0 +1,113 @@
+"""A kernel as a Python callable.
+
+The general path below checks a call, finds its code and runs it. It then hands the call to a
+native memo, which repeats calls with the same descriptors without coming back to Python.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import namedtuple
+from collections.abc import Callable
+from functools import cache, cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+from klc.lang.signature import Signature
+from klc.runtime.call.arguments import sort_arguments
+from klc.runtime.call.binding import bind
+from klc.runtime.call.execution import prepared
+from klc.runtime.call.replays import replay_of
+from klc.runtime.code.unit import Unit
+from klc.runtime.code.variants import Store
+from klc.runtime.devices.threads import apply_thread_setting
+from klc.runtime.errors import Misfit, argument_error
+from klc.runtime.native.memo import Memo
+from klc.runtime.python.untraced import Untraced
+
+
+class Kernel:
+    """Call it with arrays and numbers. `out=`, `device=`, `stream=` and generics go by name."""
+
+    # Calls go straight to what the slot `__call__` holds, with no Python frame between.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    if TYPE_CHECKING:
+        __call__: Callable[..., Any]
+
+    def __init__(self, unit: Unit, name: str) -> None:
+        self._unit = unit
+        self._signature = unit.signatures.get(name) or unit.tests[name]
+        self._store = Store(unit)
+        self._memo = Memo(Untraced(self._general_call))
+        self.__call__ = self._memo.entry
+        self.__name__ = self.__qualname__ = name
+        self.__doc__ = f"{self._signature.text}\n\n{self._signature.doc}".strip()
+
+    def as_torch_op(self) -> Callable[..., Any]:
+        """This kernel as a PyTorch custom operator, which `torch.compile` keeps in its graph."""
+        return self._torch_op
+
+    def __repr__(self) -> str:
+        return f"<{self._signature.text} from {self._signature.file}:{self._signature.line}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickled, (self._unit, self.__name__)
+
+    def __getattr__(self, name: str) -> inspect.Signature:
+        # As a property, it would also be found on the class, and spoil the class's own signature.
+        if name != "__signature__":
+            raise AttributeError(f"a kernel has no attribute {name!r}", name=name, obj=self)
+        from klc.runtime.python.introspection import python_signature
+
+        return python_signature(self._signature)
+
+    @cached_property
+    def _torch_op(self) -> Callable[..., Any]:
+        from klc.runtime.python.torch_op import register_operator
+
+        return register_operator(self, self._signature, self._unit.bundle.fingerprint)
+
+    def _general_call(self, /, *args: object, **kwargs: object) -> Any:
+        signature = self._signature
+        apply_thread_setting()
+        try:
+            arguments = sort_arguments(signature, args, kwargs)
+            call = bind(signature, arguments)
+            with prepared(self._store, call) as ready:
+                ready.launch()
+        except Misfit as fault:
+            raise argument_error(signature, fault) from None
+
+        names = tuple(result.name for result in signature.results)
+        pack = _results_type(names) if len(names) > 1 else None
+        if replay := replay_of(call, arguments, ready, pack):
+            self._memo.remember(args, kwargs, replay)
+            self.__call__ = self._memo.entry
+        results = [
+            array.value if array.allocator is None else array.framework.finish(array.value)
+            for array in map(call.arrays.__getitem__, names)
+        ]
+        return pack(*results) if pack else results[0] if results else None
+
+
+def internals(kernel: Kernel) -> tuple[Signature, Store]:
+    """For the rest of the runtime. Methods would become part of what users can rely on."""
+    return kernel._signature, kernel._store
+
+
+@lru_cache(maxsize=256)
+def _unpickled(unit: Unit, name: str) -> Kernel:
+    """A worker gets the same kernel with every task, and should load its code once."""
+    return Kernel(unit, name)
+
+
+def _results(names: tuple[str, ...], *arrays: object) -> tuple[object, ...]:
+    return _results_type(names)(*arrays)
+
+
+@cache
+def _results_type(names: tuple[str, ...]) -> Callable[..., tuple[object, ...]]:
+    def reduce(results: tuple[object, ...]) -> tuple[object, ...]:
+        return _results, (names, *results)
+
+    fields = namedtuple("Results", names, rename=True)  # type: ignore[misc]
+    return type("Results", (fields,), {"__slots__": (), "__reduce__": reduce})
