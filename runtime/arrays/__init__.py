@@ -1,1 +1,1 @@
-"""Sees the arrays of any framework as `View`s, and makes new arrays of the same kind."""
+"""Sees the arrays of any framework as `ArrayView`s, and makes new arrays of the same kind."""

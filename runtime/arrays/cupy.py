@@ -11,7 +11,7 @@ import cupy
 
 from klc.lang.elements import Elem
 from klc.runtime.arrays.numpy import elem_of
-from klc.runtime.arrays.view import Framework, Place, Shape, View
+from klc.runtime.arrays.view import ArrayView, Framework, Placement, Shape
 
 
 class CuPy(Framework):
@@ -22,10 +22,12 @@ class CuPy(Framework):
         with cupy.cuda.Device(gpu):
             return int(cupy.cuda.get_current_stream().ptr)
 
-    def view(self, array: Any, place: Place) -> View:
-        return View(array.data.ptr, elem_of(array.dtype), array.shape, array.strides, True, array)
+    def view(self, array: Any, place: Placement) -> ArrayView:
+        return ArrayView(
+            array.data.ptr, elem_of(array.dtype), array.shape, array.strides, True, array
+        )
 
-    def allocator(self, elem: Elem, shape: Shape, place: Place) -> Callable[[], Any]:
+    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
         assert place.gpu is not None
         if place.stream == self.current_stream(place.gpu):
             return partial(_empty, elem, shape, place.gpu)
@@ -40,13 +42,13 @@ def _empty(elem: Elem, shape: Shape, gpu: int | None) -> Any:
         return cupy.empty(shape, elem.dtype)
 
 
-def _empty_on_stream(elem: Elem, shape: Shape, place: Place) -> Any:
+def _empty_on_stream(elem: Elem, shape: Shape, place: Placement) -> Any:
     """CuPy reuses memory in the order of the stream that it was taken on."""
     with cupy.cuda.Device(place.gpu), _stream_at(place):
         return _empty(elem, shape, place.gpu)
 
 
-def _stream_at(place: Place) -> Any:
+def _stream_at(place: Placement) -> Any:
     # CuPy 14 brings `from_external`, and deprecates the older way.
     if not hasattr(cupy.cuda.Stream, "from_external"):
         return cupy.cuda.ExternalStream(place.stream, place.gpu)

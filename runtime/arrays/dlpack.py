@@ -11,10 +11,10 @@ from klc.lang.elements import Elem
 from klc.runtime.arrays.numpy import NUMPY
 from klc.runtime.arrays.view import (
     DTYPE_NAMES,
+    ArrayView,
     Framework,
-    Place,
+    Placement,
     Shape,
-    View,
     packed_strides,
 )
 from klc.runtime.devices import cuda
@@ -81,7 +81,7 @@ class DLPack(Framework):
             raise Misfit(f"is on neither the CPU nor an NVIDIA GPU (DLPack device {int(kind)})")
         return int(number) if kind in (_CUDA, _CUDA_MANAGED) else None
 
-    def view(self, array: Any, place: Place) -> View:
+    def view(self, array: Any, place: Placement) -> ArrayView:
         # The capsule is only borrowed: left unconsumed, it frees the tensor when it is dropped.
         capsule = _capsule_of(array, place)
         tensor, flags = _opened(capsule)
@@ -95,14 +95,14 @@ class DLPack(Framework):
         if tensor.strides:
             strides = tuple(step * elem.size for step in tensor.strides[: tensor.ndim])
         writable = not flags & (_READ_ONLY | _IS_COPY)
-        return View(tensor.data + tensor.byte_offset, elem, shape, strides, writable, capsule)
+        return ArrayView(tensor.data + tensor.byte_offset, elem, shape, strides, writable, capsule)
 
-    def allocator(self, elem: Elem, shape: Shape, place: Place) -> Callable[[], Any]:
+    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
         if place.gpu is None:
             return NUMPY.allocator(elem, shape, place)
         return partial(Exported.empty, elem, shape, place.gpu)
 
-    def result_view(self, array: Any, place: Place) -> View:
+    def result_view(self, array: Any, place: Placement) -> ArrayView:
         return array.view if isinstance(array, Exported) else NUMPY.view(array, place)
 
 
@@ -112,7 +112,7 @@ DLPACK = DLPack()
 class Exported:
     """Finished memory of ours, which any framework's `from_dlpack` takes without a copy."""
 
-    def __init__(self, view: View, gpu: int | None) -> None:
+    def __init__(self, view: ArrayView, gpu: int | None) -> None:
         self.view = view
         self.shape = view.shape
         self.dtype = view.elem.dtype
@@ -120,7 +120,7 @@ class Exported:
 
     @classmethod
     def empty(cls, elem: Elem, shape: Shape, gpu: int) -> Exported:
-        layout = View.packed(0, elem, shape)
+        layout = ArrayView.packed(0, elem, shape)
         memory = cuda.gpu(gpu).allocate(layout.size)
         return cls(layout._replace(address=memory.address, owner=memory), gpu)
 
@@ -150,7 +150,7 @@ class Exported:
         return f"<DLPack array {self.view.elem}{spelled(self.shape)} on {place}>"
 
 
-def _capsule_of(array: Any, place: Place) -> object:
+def _capsule_of(array: Any, place: Placement) -> object:
     """On a GPU, the producer makes our stream wait until the array is ready."""
     options = {} if place.gpu is None else {"stream": place.stream or _LEGACY_STREAM}
     try:

@@ -10,7 +10,7 @@ import jax.dlpack
 
 from klc.lang.elements import Elem
 from klc.runtime.arrays.dlpack import DLPack, Exported
-from klc.runtime.arrays.view import HOST, Place, Shape, View
+from klc.runtime.arrays.view import HOST, ArrayView, Placement, Shape
 from klc.runtime.errors import Misfit
 
 
@@ -20,11 +20,11 @@ class Jax(DLPack):
             raise Misfit("is being traced by JAX; call the kernel outside `jit`, `grad` and `vmap`")
         return super().gpu_of(array)
 
-    def view(self, array: Any, place: Place) -> View:
+    def view(self, array: Any, place: Placement) -> ArrayView:
         # JAX's capsule does not say that it is read-only.
         return super().view(array, place)._replace(writable=False)
 
-    def allocator(self, elem: Elem, shape: Shape, place: Place) -> Callable[[], Any]:
+    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
         if jax.dtypes.canonicalize_dtype(elem.dtype) != elem.dtype:
             raise Misfit(
                 f"is {elem}, which JAX would narrow to 32 bits; "

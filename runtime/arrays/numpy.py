@@ -12,21 +12,21 @@ from numpy.typing import NDArray
 
 from klc.compiler.abi.variant import ADDRESS_MODULUS
 from klc.lang.elements import Elem, Number, int_range
-from klc.runtime.arrays.view import Framework, Place, Shape, View, elem_named
+from klc.runtime.arrays.view import ArrayView, Framework, Placement, Shape, elem_named
 from klc.runtime.errors import Misfit, described
 
 
 class NumPy(Framework):
-    def view(self, array: Any, place: Place) -> View:
+    def view(self, array: Any, place: Placement) -> ArrayView:
         if not isinstance(array, np.ndarray):
             array = _from_buffer(array)
         elif hasattr(array, "mask"):
             raise Misfit("is a masked array, whose mask would be ignored; pass `.filled(...)`")
         address, read_only = array.__array_interface__["data"]
         elem = elem_of(array.dtype)
-        return View(address, elem, array.shape, array.strides, not read_only, array)
+        return ArrayView(address, elem, array.shape, array.strides, not read_only, array)
 
-    def allocator(self, elem: Elem, shape: Shape, place: Place) -> Callable[[], Any]:
+    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
         return AlignedEmpty(shape, elem.dtype)
 
 

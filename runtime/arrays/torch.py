@@ -12,7 +12,7 @@ import torch
 
 from klc.lang.elements import Elem, plain
 from klc.runtime.arrays.numpy import AlignedEmpty
-from klc.runtime.arrays.view import DTYPE_NAMES, Framework, Place, Shape, View, elem_named
+from klc.runtime.arrays.view import DTYPE_NAMES, ArrayView, Framework, Placement, Shape, elem_named
 from klc.runtime.errors import Misfit
 from klc.runtime.python.untraced import Untraced
 
@@ -41,7 +41,7 @@ class Torch(Framework):
     def current_stream(self, gpu: int) -> int | None:
         return int(torch.cuda.current_stream(gpu).cuda_stream)
 
-    def view(self, array: Any, place: Place) -> View:
+    def view(self, array: Any, place: Placement) -> ArrayView:
         if array.requires_grad and torch.is_grad_enabled():
             raise Misfit(
                 "requires grad, and a kernel would cut it from the graph; pass `.detach()`, "
@@ -53,9 +53,9 @@ class Torch(Framework):
             raise Misfit("is a lazily negated view; pass `.resolve_neg()`")
         elem = elem_of(array)
         strides = tuple(step * elem.size for step in array.stride())
-        return View(_address_of(array), elem, tuple(array.shape), strides, True, array)
+        return ArrayView(_address_of(array), elem, tuple(array.shape), strides, True, array)
 
-    def allocator(self, elem: Elem, shape: Shape, place: Place) -> Callable[[], Any]:
+    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
         dtype, size = dtype_of(elem), math.prod(shape) * elem.size
         if place.gpu is None:
             if size >= _HUGE_PAGES_FROM:

@@ -44,7 +44,7 @@ def packed_strides(shape: Shape, size: int) -> Shape:
     return tuple(reversed(strides))
 
 
-class View(NamedTuple):
+class ArrayView(NamedTuple):
     address: int
     elem: Elem
     shape: Shape
@@ -55,7 +55,7 @@ class View(NamedTuple):
     """Keeps the memory alive."""
 
     @classmethod
-    def packed(cls, address: int, elem: Elem, shape: Shape, owner: object = None) -> View:
+    def packed(cls, address: int, elem: Elem, shape: Shape, owner: object = None) -> ArrayView:
         return cls(address, elem, shape, packed_strides(shape, elem.size), True, owner)
 
     @property
@@ -104,7 +104,7 @@ class View(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """Where work is done."""
 
     gpu: int | None = None
@@ -112,7 +112,7 @@ class Place(NamedTuple):
     stream: int = 0
 
 
-HOST = Place()
+HOST = Placement()
 
 
 class Framework(ABC):
@@ -130,14 +130,14 @@ class Framework(ABC):
         return None
 
     @abstractmethod
-    def view(self, array: Any, place: Place) -> View:
+    def view(self, array: Any, place: Placement) -> ArrayView:
         """`array` as it will be read at `place`."""
 
     @abstractmethod
-    def allocator(self, elem: Elem, shape: Shape, place: Place) -> Callable[[], Any]:
+    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
         """Makes packed arrays whose elements are not set."""
 
-    def result_view(self, array: Any, place: Place) -> View:
+    def result_view(self, array: Any, place: Placement) -> ArrayView:
         """The view of something that the allocator made."""
         return self.view(array, place)
 

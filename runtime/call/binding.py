@@ -18,7 +18,14 @@ from klc.lang.errors import DeviceError
 from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature, concrete
 from klc.runtime.arrays.frameworks import framework_of
 from klc.runtime.arrays.numpy import NUMPY, array_of, fitted, literal_numbers, number_from
-from klc.runtime.arrays.view import ELEMS_BY_DTYPE_NAME, HOST, Framework, Place, Shape, View
+from klc.runtime.arrays.view import (
+    ELEMS_BY_DTYPE_NAME,
+    HOST,
+    ArrayView,
+    Framework,
+    Placement,
+    Shape,
+)
 from klc.runtime.call.arguments import Arguments, Device
 from klc.runtime.call.generics import choose_types, given_generics
 from klc.runtime.call.overlap import find_aliases
@@ -40,11 +47,11 @@ class Array(NamedTuple):
 class Call:
     signature: Signature
     device: Device
-    place: Place
+    place: Placement
     generics: Generics
     extents: Extents
     arrays: Mapping[str, Array]
-    views: Mapping[str, View]
+    views: Mapping[str, ArrayView]
     """Of all `arrays`, and of the numbers and lists that stand for tensors."""
     aliases: Mapping[str, tuple[str, ...]]
 
@@ -171,7 +178,7 @@ def _scalar_types(values: Mapping[str, object]) -> dict[str, Elem]:
     }
 
 
-def _placement(arguments: Arguments, arrays: Mapping[str, Array]) -> tuple[Device, Place]:
+def _placement(arguments: Arguments, arrays: Mapping[str, Array]) -> tuple[Device, Placement]:
     """A kernel runs where its arrays are. Only `device=` moves any, and only from the host."""
     resident = {name: array for name, array in arrays.items() if array.gpu is not None}
     device = arguments.device or ("cuda" if resident else "cpu")
@@ -191,7 +198,7 @@ def _placement(arguments: Arguments, arrays: Mapping[str, Array]) -> tuple[Devic
             raise Misfit(f"`stream` is for a GPU, but this call runs on {device}")
         return device, HOST
     offers = [arguments.stream, *(each.framework.current_stream(gpu) for each in resident.values())]
-    return device, Place(gpu, next((stream for stream in offers if stream is not None), 0))
+    return device, Placement(gpu, next((stream for stream in offers if stream is not None), 0))
 
 
 def _model_for_results(arrays: Mapping[str, Array]) -> Array:
@@ -200,7 +207,7 @@ def _model_for_results(arrays: Mapping[str, Array]) -> Array:
     return ranked[0] if ranked else Array(None, NUMPY, None)
 
 
-def _allocate(model: Array, elem: Elem, shape: Shape, place: Place) -> tuple[Array, View]:
+def _allocate(model: Array, elem: Elem, shape: Shape, place: Placement) -> tuple[Array, ArrayView]:
     if math.prod(filter(None, shape)) * elem.size >= 2**62:
         raise Misfit(f"would have shape {spelled(shape)}, whose size overflows")
     framework, place = model.framework, HOST if model.gpu is None else place

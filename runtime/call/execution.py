@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from klc.runtime.arrays.view import Place, View
+from klc.runtime.arrays.view import ArrayView, Placement
 from klc.runtime.call.binding import Call
 from klc.runtime.call.slots import flatten
 from klc.runtime.call.staging import staged
@@ -19,8 +19,8 @@ from klc.runtime.devices.host import host_arch
 class Prepared(NamedTuple):
     code: Code
     slots: Slots
-    place: Place
-    views: Mapping[str, View]
+    place: Placement
+    views: Mapping[str, ArrayView]
 
     def launch(self) -> None:
         stream = () if self.place.gpu is None else (self.place.stream,)

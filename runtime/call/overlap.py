@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from klc.runtime.arrays.view import View
+from klc.runtime.arrays.view import ArrayView
 from klc.runtime.errors import Misfit
 
 _MAX_WORK = 100_000
@@ -14,7 +14,7 @@ _MAX_WORK = 100_000
 
 
 def find_aliases(
-    views: Mapping[str, View], mutable: Collection[str], outs: Collection[str]
+    views: Mapping[str, ArrayView], mutable: Collection[str], outs: Collection[str]
 ) -> dict[str, tuple[str, ...]]:
     """For each of `outs`, the read-only parameters that are the very same view.
 
@@ -39,7 +39,7 @@ def find_aliases(
     return aliases
 
 
-def _overlap(first: View, second: View) -> bool:
+def _overlap(first: ArrayView, second: ArrayView) -> bool:
     (first_low, first_high), (second_low, second_high) = first.reach, second.reach
     distance = second.address - first.address
     if max(first_low, distance + second_low) >= min(first_high, distance + second_high):
@@ -50,14 +50,16 @@ def _overlap(first: View, second: View) -> bool:
         return True
 
 
-def _overlaps_itself(view: View) -> bool:
+def _overlaps_itself(view: ArrayView) -> bool:
     """Two elements that collide first differ on some axis, where one can be moved to index 0."""
     if not view.size:
         return False
     for axis, (extent, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
         if extent > 1:
-            first = View(view.address, view.elem, view.shape[axis + 1 :], view.strides[axis + 1 :])
-            rest = View(
+            first = ArrayView(
+                view.address, view.elem, view.shape[axis + 1 :], view.strides[axis + 1 :]
+            )
+            rest = ArrayView(
                 view.address + stride, view.elem, (extent - 1, *first.shape), view.strides[axis:]
             )
             if _overlap(first, rest):

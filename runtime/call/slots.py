@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from klc.lang.elements import Number
 from klc.lang.signature import Parameter, Signature
-from klc.runtime.arrays.view import Shape, View, packed_strides
+from klc.runtime.arrays.view import ArrayView, Shape, packed_strides
 from klc.runtime.call.shapes import Extents
 
 
 def flatten(
-    signature: Signature, extents: Extents, views: Mapping[str, View]
+    signature: Signature, extents: Extents, views: Mapping[str, ArrayView]
 ) -> tuple[dict[str, Number], dict[str, int]]:
     """The slots, and how many axes each batch has in them."""
     scalars = [parameter.name for parameter in signature.parameters if parameter.shape is None]
@@ -41,7 +41,7 @@ def flatten(
     return slots, ranks
 
 
-def _stretched(view: View, tensor: Parameter, batch: Shape) -> Shape:
+def _stretched(view: ArrayView, tensor: Parameter, batch: Shape) -> Shape:
     """The strides of `view` along the axes of the whole batch: 0 where it is broadcast."""
     rank = len(view.shape) - len(tensor.shape or ())
     own = (view.strides[k] if view.shape[k] > 1 else 0 for k in range(rank))

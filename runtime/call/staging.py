@@ -15,7 +15,7 @@ import numpy as np
 from klc.compiler.abi.variant import ADDRESS_MODULUS
 from klc.lang.errors import DeviceError
 from klc.runtime.arrays.numpy import AlignedEmpty
-from klc.runtime.arrays.view import View
+from klc.runtime.arrays.view import ArrayView
 from klc.runtime.call.binding import Call
 from klc.runtime.devices import cuda, failures
 
@@ -25,7 +25,7 @@ _MAX_CAPTURED_BYTES = 256
 
 
 @contextmanager
-def staged(call: Call) -> Iterator[dict[str, View]]:
+def staged(call: Call) -> Iterator[dict[str, ArrayView]]:
     """The views to run on. Leaving the block completes the call."""
     views = dict(call.views)
     with ExitStack() as steps:
@@ -70,18 +70,18 @@ def _same_views(call: Call) -> list[list[str]]:
 
 
 @contextmanager
-def _packed(view: View, is_read: bool, is_written: bool) -> Iterator[View]:
+def _packed(view: ArrayView, is_read: bool, is_written: bool) -> Iterator[ArrayView]:
     original = view.as_bits()
     copy = AlignedEmpty(view.shape, original.dtype)()
     if is_read:
         copy[...] = original
-    yield View.packed(copy.ctypes.data, view.elem, view.shape, copy)
+    yield ArrayView.packed(copy.ctypes.data, view.elem, view.shape, copy)
     if is_written:
         original[...] = copy
 
 
 @contextmanager
-def _on_gpu(call: Call, view: View, is_read: bool, is_written: bool) -> Iterator[View]:
+def _on_gpu(call: Call, view: ArrayView, is_read: bool, is_written: bool) -> Iterator[ArrayView]:
     assert call.place.gpu is not None
     device, stream = cuda.gpu(call.place.gpu), call.place.stream
     low, high = view.reach

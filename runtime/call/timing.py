@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from klc.runtime.arrays.view import HOST, Place
+from klc.runtime.arrays.view import HOST, Placement
 from klc.runtime.call.arguments import parse_device, sort_arguments
 from klc.runtime.call.binding import bind
 from klc.runtime.call.execution import prepared
@@ -62,7 +62,7 @@ def copy_bandwidth(device: str, seconds: float = 0.3) -> float:
         source, target = gpu.allocate(_COPY_BYTES), gpu.allocate(_COPY_BYTES)
         median, _ = _sample(
             lambda: gpu.call("cuMemcpyDtoDAsync", target.address, source.address, _COPY_BYTES, 0),
-            Place(number or 0),
+            Placement(number or 0),
             seconds,
         )
     else:
@@ -73,7 +73,7 @@ def copy_bandwidth(device: str, seconds: float = 0.3) -> float:
     return 2 * _COPY_BYTES / median
 
 
-def _sample(work: Callable[[], object], place: Place, seconds: float) -> tuple[float, int]:
+def _sample(work: Callable[[], object], place: Placement, seconds: float) -> tuple[float, int]:
     """The median time of `work`, and how often it was timed."""
     # The first call finds the code, and the second teaches the fast entry.
     _elapsed(work, 2, place)
@@ -88,7 +88,7 @@ def _sample(work: Callable[[], object], place: Place, seconds: float) -> tuple[f
     return statistics.median(samples), len(samples) * repeats
 
 
-def _elapsed(work: Callable[[], object], repeats: int, place: Place) -> float:
+def _elapsed(work: Callable[[], object], repeats: int, place: Placement) -> float:
     if place.gpu is None:
         began = time.perf_counter()
         for _ in range(repeats):

@@ -18,7 +18,7 @@ from klc.compiler.abi.variant import Request, Variant
 from klc.lang.elements import Elem, Number
 from klc.lang.formula import names_in
 from klc.lang.signature import ConstGeneric, Generics, Signature, concrete
-from klc.runtime.arrays.view import View
+from klc.runtime.arrays.view import ArrayView
 from klc.runtime.call.arguments import sort_arguments
 from klc.runtime.call.binding import bind
 from klc.runtime.call.generics import given_generics
@@ -167,7 +167,7 @@ def _requests(signature: Signature, generics: Generics, arch: str, host: str) ->
         except Misfit:
             continue
         views = {
-            tensor.name: View.packed(0, concrete(tensor.elem, generics), shapes[tensor.name])
+            tensor.name: ArrayView.packed(0, concrete(tensor.elem, generics), shapes[tensor.name])
             for tensor in tensors
         }
         if all(0 < view.size < 2**62 and min(view.shape, default=1) > 0 for view in views.values()):
