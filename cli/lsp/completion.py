@@ -9,9 +9,9 @@ from lsprotocol.types import CompletionItem as Item
 from lsprotocol.types import CompletionItemKind as Kind
 
 from klc.grammar.words import CLAUSE_WORDS, CONSTANT_WORDS, RESERVED, TYPE_WORDS
-from klc.lang.check import builtins
-from klc.lang.check.modules import library, library_names, math
-from klc.lang.check.signatures import header_text
+from klc.lang.check.builtins.table import BUILTINS
+from klc.lang.check.model.modules import library, library_names, math
+from klc.lang.check.model.wording import header_text
 from klc.lang.errors import CompileError
 from klc.lang.imports import Resolver
 from klc.lang.source import Source
@@ -44,7 +44,7 @@ def completions(source: Source, offset: int, resolver: Resolver) -> list[Item]:
         reversed([Item(name.name, kind=Kind.Variable) for name in _locals(module, offset)]),
         _declared(module.declarations),
         _always_in_scope(),
-        (_function(name, it.parameters.usage, it.doc) for name, it in builtins.table().items()),
+        (_function(name, it.parameters.usage, it.doc) for name, it in BUILTINS.items()),
         (Item(word, kind=Kind.Class) for word in sorted(TYPE_WORDS)),
         (Item(word, kind=Kind.Constant) for word in sorted(CONSTANT_WORDS)),
         (Item(word, kind=Kind.Keyword) for word in sorted(RESERVED | CLAUSE_WORDS | {"test"})),

@@ -9,7 +9,7 @@ from pathlib import Path
 from lsprotocol import types
 from pygls.workspace import PositionCodec
 
-from klc.lang.check.references import Reference
+from klc.lang.check.model.references import Reference
 from klc.lang.diagnostics import Diagnostic
 from klc.lang.imports import Resolver
 from klc.lang.program import Program

@@ -9,11 +9,11 @@ from klc.compiler.sim import memory
 from klc.compiler.sim.interpreter import CheckFailedError, FaultError, Interpreter, uniform
 from klc.compiler.sim.memory import Region
 from klc.compiler.sim.threads import Threads, accesses
-from klc.lang.check.limits import deep_recursion
 from klc.lang.elements import Number
 from klc.lang.errors import DeviceError, InternalError
 from klc.lang.ir import ops
 from klc.lang.ir.traverse import defined_in
+from klc.lang.recursion import deep_recursion
 
 WORKERS = 4
 """The multiprocessors that the simulated GPU reports."""

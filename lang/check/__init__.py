@@ -1,12 +1,14 @@
 """The checker. It elaborates a syntax tree into tensor IR, for one choice of generics.
 
-Checking and lowering are one walk. Each expression evaluates to an *item* (see `items`) while
+Checking and lowering are one walk. Each expression evaluates to an *item* (`model.items`) while
 its operations go to the builder, and every call is inlined. A fault is recorded and raises
 `RefusedError`, which the nearest statement catches, so one run finds them all.
 
-    survey, kernels          what gets elaborated, and with which generics
-    statements, expressions  the walk
-    calls                    inlining, with `generics` and `dimensions` to infer what is not given
-    tensors, views           lazy values, and the index maps that end in one load or store
-    builtin_*                the built-in functions
+Each package imports only those above it here:
+
+    model      items, the state of an elaboration, modules, and the wording of faults
+    operands   conversions, views, lazy tensors, joins, reductions and products
+    walk       statements, expressions and calls: the one import cycle
+    builtins   the built-in functions, which the walk finds through its context
+    program    what gets elaborated, with which generics, and what is reported
 """

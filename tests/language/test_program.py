@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from klc.lang.check import limits
+from klc.lang.check.model import limits
 from klc.lang.elements import Elem
 from klc.lang.errors import CompileError
 from klc.lang.formula import evaluate

@@ -1,0 +1,1 @@
+"""The built-in functions, one family to a module. `table` gathers them."""

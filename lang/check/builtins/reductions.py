@@ -1,0 +1,139 @@
+"""`sum` and its kin, and `reduce`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from klc.lang.check.builtins.shapes import axis_numbers
+from klc.lang.check.model.builtin import Invocation, builtin
+from klc.lang.check.model.context import Context
+from klc.lang.check.model.items import Item, Kind, Open, Scalar, shape_of, shaped_like
+from klc.lang.check.operands import conversions, tensors
+from klc.lang.check.operands.reductions import reduced
+from klc.lang.check.walk import combiners, expressions, operators
+from klc.lang.elements import Elem, wide
+from klc.lang.ir import operators as algebra
+from klc.lang.ir.ops import Index, Opcode
+from klc.lang.ir.poly import flatten, product
+from klc.lang.ir.values import Value
+
+_OPCODES = {
+    "sum": Opcode.ADD,
+    "mean": Opcode.ADD,
+    "prod": Opcode.MUL,
+    "min": Opcode.MIN,
+    "max": Opcode.MAX,
+    "any": Opcode.OR,
+    "all": Opcode.AND,
+}
+
+
+def total_type(cx: Context, kind: Kind) -> Elem:
+    """The type of a sum or a product."""
+    elem = conversions.default(cx, kind)
+    if elem.is_float:
+        return wide(elem)
+    return Elem.U64 if elem in (Elem.U32, Elem.U64) else Elem.I64
+
+
+def _axes(cx: Context, call: Invocation, shape: Index) -> list[int]:
+    node = call.get("axis")
+    return list(range(len(shape))) if node is None else sorted(axis_numbers(cx, node, len(shape)))
+
+
+def _accumulator_type(cx: Context, name: str, kind: Kind) -> Elem:
+    if name in ("any", "all"):
+        return Elem.BOOL
+    if name in ("min", "max"):
+        return wide(conversions.default(cx, kind))
+    if name == "mean" and conversions.default(cx, kind) in (Elem.I64, Elem.U64):
+        # Their sum could wrap, where their mean is in range.
+        return Elem.F64
+    return total_type(cx, kind)
+
+
+@builtin(
+    "x, *, axis?",
+    sum="The sum, over everything or along `axis`. Integers are added in 64 bits.",
+    prod="The product, over everything or along `axis`.",
+    mean="The mean, over everything or along `axis`. Integers give the default float.",
+    any="Whether any element is true, over everything or along `axis`.",
+    all="Whether every element is true, over everything or along `axis`.",
+)
+def _fold(cx: Context, call: Invocation) -> Item:
+    source, at = expressions.operand(cx, call["x"]), call.node
+    shape = shape_of(source)
+    axes, elem = _axes(cx, call, shape), _accumulator_type(cx, call.name, source.kind)
+    operator = algebra.builtin(operators.opcode_on(_OPCODES[call.name], elem), elem)
+    change = conversions.cast if elem is Elem.BOOL else conversions.convert
+
+    def term(index: Index) -> list[Value]:
+        return [change(cx, tensors.element(cx, source, index, call["x"]), elem, call["x"]).value]
+
+    def finish(totals: Sequence[Value]) -> Item:
+        if call.name != "mean":
+            return Scalar(totals[0])
+        builder, count = cx.builder, cx.builder.index(product(shape[axis] for axis in axes))
+        result = total_type(cx, source.kind if conversions.is_float(source.kind) else Open.FLOAT)
+        working = elem if elem.is_float else result
+        mean = builder.compute(
+            Opcode.DIV, builder.cast(totals[0], working), builder.cast(count, working)
+        )
+        return Scalar(builder.cast(mean, result))
+
+    return reduced(cx, operator, shape, axes, term, finish, at)
+
+
+@builtin(
+    "x, y?, *, axis?",
+    min="The lesser of `x` and `y`; or the least element of `x`, or along its `axis`.",
+    max="The greater of `x` and `y`; or the greatest element of `x`, or along its `axis`.",
+)
+def _extreme(cx: Context, call: Invocation) -> Item:
+    if call.get("y") is None:
+        return _fold(cx, call)
+    if call.get("axis") is not None:
+        message = f"`{call.name}` takes either a second value or an axis"
+        raise cx.error("bad-arguments", message, call["axis"])
+    nodes = call["x"], call["y"]
+    left, right = expressions.operands(cx, nodes)
+    return expressions.binary(cx, call.name, left, right, call.node, nodes)
+
+
+@builtin(
+    "x, *, axis?",
+    argmin="The position of the first least element or NaN; -1 if there is no element.",
+    argmax="The position of the first greatest element or NaN; -1 if there is no element.",
+)
+def _position(cx: Context, call: Invocation) -> Item:
+    source = expressions.operand(cx, call["x"])
+    shape = shape_of(source)
+    axes, elem = _axes(cx, call, shape), wide(conversions.default(cx, source.kind))
+    elem = Elem.I32 if elem is Elem.BOOL else elem
+    operator = algebra.extremum("argmin" if call.name == "argmin" else "argmax", elem)
+
+    def term(index: Index) -> list[Value]:
+        position = cx.builder.index(flatten((index[k] for k in axes), (shape[k] for k in axes)))
+        value = conversions.convert(
+            cx, tensors.element(cx, source, index, call["x"]), elem, call["x"]
+        )
+        return [value.value, cx.builder.cast(position, Elem.U64)]
+
+    def finish(best: Sequence[Value]) -> Item:
+        return Scalar(cx.builder.cast(best[1], Elem.I64))
+
+    return reduced(cx, operator, shape, axes, term, finish, call.node)
+
+
+@builtin(
+    "op, x, *, axis?",
+    reduce="Combines the elements of `x`, a tensor or a tuple of them, with `op`.",
+)
+def _reduce(cx: Context, call: Invocation) -> Item:
+    folded = combiners.applied_to(cx, call["op"], call["x"])
+    axes = _axes(cx, call, folded.shape)
+
+    def finish(totals: Sequence[Value]) -> Item:
+        return shaped_like(folded.model, map(Scalar, totals))
+
+    return reduced(cx, folded.operator, folded.shape, axes, folded.term, finish, call.node)

@@ -1,0 +1,141 @@
+"""Built-in functions of scalars and of types, and the primitives under the library."""
+
+from __future__ import annotations
+
+from klc.lang.check.model.builtin import Invocation, builtin
+from klc.lang.check.model.context import Context
+from klc.lang.check.model.items import (
+    Element,
+    Item,
+    Open,
+    Operand,
+    Scalar,
+    Untyped,
+    is_static,
+    shape_of,
+    truth,
+)
+from klc.lang.check.model.wording import described, source_text
+from klc.lang.check.operands import conversions, exact, joins, tensors
+from klc.lang.check.walk import expressions, types
+from klc.lang.elements import ELEMS, FLOAT_FORMATS, Elem, int_range, wide
+from klc.lang.ir import ops
+from klc.lang.ir.ops import Block, Opcode
+from klc.lang.ir.traverse import defined_in
+from klc.lang.syntax import ast
+
+_PRIMITIVE = "A primitive of the standard library."
+_UNARY = "sqrt floor ceil trunc round abs popcount clz ctz"
+_APPROXIMATE = "exp2 log2 sin cos tanh rcp rsqrt"
+
+
+def element_type(cx: Context, node: ast.Expr) -> Elem:
+    if isinstance(node, ast.Name):
+        return types.named_element(cx, node)
+    return types.as_element(cx, expressions.value(cx, node), node)
+
+
+@builtin("T", wide="The type that arithmetic on `T` works in: `f32` or `i32` for narrower ones.")
+def _wide(cx: Context, call: Invocation) -> Item:
+    return wide(element_type(cx, call["T"]))
+
+
+@builtin(
+    "T",
+    size_of="The size of a type in bytes.",
+    simd_width="How many elements of a type fill one of the target's vectors.",
+)
+def _size(cx: Context, call: Invocation) -> Item:
+    size = element_type(cx, call["T"]).size
+    return Untyped(size if call.name == "size_of" else cx.machine.vector_bytes // size)
+
+
+@builtin(
+    "T", min_of="The least finite value of a type.", max_of="The greatest finite value of a type."
+)
+def _bound(cx: Context, call: Invocation) -> Item:
+    elem, is_greatest = element_type(cx, call["T"]), call.name == "max_of"
+    if elem.is_float:
+        largest = FLOAT_FORMATS[str(elem)].largest
+        return Untyped(exact.of(largest if is_greatest else -largest))
+    return Untyped(int_range(elem)[is_greatest]) if elem.is_int else truth(is_greatest)
+
+
+@builtin("T, x", bitcast="The value of type `T` that has the bits of `x`.")
+def _bitcast(cx: Context, call: Invocation) -> Item:
+    target, source = element_type(cx, call["T"]), expressions.operand(cx, call["x"])
+
+    def reinterpret(element: Element) -> Element:
+        typed = conversions.convert(cx, element, _bits_source(cx, element, target), call["x"])
+        if typed.kind.size != target.size or Elem.BOOL in (typed.kind, target):
+            raise cx.error(
+                "type-mismatch",
+                f"the bits of `{typed.kind}` cannot be read as `{target}`",
+                call.node,
+                hint="both must be numbers of the same size; to convert the value, cast it",
+            )
+        value = cx.builder.compute(Opcode.BITCAST, typed.value, elem=target)
+        return Scalar(value, is_static(element) and value.constant is not None)
+
+    return tensors.mapped(cx, [source], reinterpret, call.node)
+
+
+def _bits_source(cx: Context, element: Element, target: Elem) -> Elem:
+    """An untyped constant takes the size of the target."""
+    if isinstance(element, Scalar):
+        return element.kind
+    numbers = [element.number] if isinstance(element, Untyped) else element.palette.numbers
+    letter = "f" if element.kind is Open.FLOAT else "i" if min(numbers, default=0) < 0 else "u"
+    return ELEMS.get(f"{letter}{8 * target.size}") or cx.frame.default_float
+
+
+@builtin("a, b, c", fma="`a * b + c`, rounded once.", _fma=_PRIMITIVE)
+@builtin("a, b", _copysign=_PRIMITIVE, _min=_PRIMITIVE, _max=_PRIMITIVE)
+@builtin("a", **{f"_{name}": _PRIMITIVE for name in _UNARY.split()})
+@builtin("a", **{f"_approx_{name}": _PRIMITIVE for name in _APPROXIMATE.split()})
+def _primitive(cx: Context, call: Invocation) -> Item:
+    opcode, nodes = Opcode(call.name.lstrip("_")), [call[name] for name in sorted(call.arguments)]
+
+    def compute(*elements: Element) -> Element:
+        kinds = [each.kind for each in elements] + [Open.FLOAT] * (opcode is Opcode.FMA)
+        elem = wide(conversions.common(cx, kinds, call.node))
+        values = [conversions.convert(cx, each, elem, call.node).value for each in elements]
+        return Scalar(cx.builder.compute(opcode, *values))
+
+    return tensors.mapped(cx, expressions.operands(cx, nodes), compute, call.node, nodes)
+
+
+@builtin("condition, a, b", where="`a` where `condition` holds, else `b`. Only that side is read.")
+def _where(cx: Context, call: Invocation) -> Item:
+    condition, nodes = expressions.operand(cx, call["condition"]), (call["a"], call["b"])
+    if condition.kind is not Elem.BOOL:
+        hint = f"compare it: `{source_text(call['condition'])} != 0`"
+        message = f"a condition holds `bool`, and this is {described(condition)}"
+        raise cx.error("type-mismatch", message, call["condition"], hint=hint)
+    if isinstance(condition, Scalar):
+        sides = [lambda node=node: expressions.operand(cx, node) for node in nodes]
+        chosen = joins.either(cx, Scalar(condition.value), sides, nodes, call.node)
+        result = expressions.as_operand(cx, chosen, call.node)
+    else:
+        candidates, preludes = zip(*(_side(cx, node) for node in nodes), strict=True)
+        shapes = [shape_of(each) for each in (condition, *candidates)]
+        shape = tensors.joint_shape(cx, shapes, call.node, (call["condition"], *nodes))
+        result = joins.picked(cx, condition, candidates, preludes, shape, call.node)
+    return (
+        result
+        if isinstance(result.kind, Open)
+        else tensors.retyped(cx, result, wide(result.kind), call.node)
+    )
+
+
+def _side(cx: Context, node: ast.Expr) -> tuple[Operand, Block]:
+    """One side of a `where`, and the part of its work that must wait until it is picked."""
+    with cx.builder.block() as written:
+        side = expressions.operand(cx, node)
+    block = tuple(written)
+    may_fail = any(isinstance(op, ops.Load | ops.Element) and op.access.bounds for op in block)
+    in_shape = [value for extent in shape_of(side) for value in extent.values()]
+    if may_fail and joins.is_movable(block) and defined_in(block).isdisjoint(in_shape):
+        return side, block
+    cx.builder.ops.extend(block)
+    return side, ()

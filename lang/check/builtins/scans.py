@@ -1,0 +1,78 @@
+"""`cumsum`, `cumprod` and `scan`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from klc.lang.check.builtins.reductions import total_type
+from klc.lang.check.builtins.shapes import axis_numbers, tensor_argument
+from klc.lang.check.model.builtin import Invocation, builtin
+from klc.lang.check.model.context import Context
+from klc.lang.check.model.items import Item, shaped_like
+from klc.lang.check.model.wording import source_text
+from klc.lang.check.operands import conversions, tensors
+from klc.lang.check.walk import combiners, constants
+from klc.lang.check.walk.combiners import Folded
+from klc.lang.ir import operators as algebra
+from klc.lang.ir.ops import Access, Index, Opcode, Prefix, Store
+from klc.lang.ir.values import Value
+
+_OPTIONS = "*, axis?, reverse?, exclusive?"
+
+
+@builtin(
+    f"x, {_OPTIONS}",
+    cumsum="Running sums along the last axis, or `axis`.",
+    cumprod="Running products along the last axis, or `axis`.",
+)
+def _cumulative(cx: Context, call: Invocation) -> Item:
+    source = tensor_argument(cx, call)
+    elem = total_type(cx, source.kind)
+
+    def term(index: Index) -> list[Value]:
+        return [
+            conversions.convert(
+                cx, tensors.element(cx, source, index, call["x"]), elem, call["x"]
+            ).value
+        ]
+
+    operator = algebra.builtin(Opcode.ADD if call.name == "cumsum" else Opcode.MUL, elem)
+    return _scanned(cx, call, Folded(operator, source, source.shape, term))
+
+
+@builtin(
+    f"op, x, {_OPTIONS}", scan="Running results of `op` over `x`, a tensor or a tuple of them."
+)
+def _scan(cx: Context, call: Invocation) -> Item:
+    return _scanned(cx, call, combiners.applied_to(cx, call["op"], call["x"]))
+
+
+def _scanned(cx: Context, call: Invocation, folded: Folded) -> Item:
+    shape, operator, at = folded.shape, folded.operator, call.node
+    axes = axis_numbers(cx, node, len(shape)) if (node := call.get("axis")) else [len(shape) - 1]
+    if len(axes) != 1:
+        raise cx.error("bad-axis", "a scan runs along one axis", call["axis"])
+    [axis] = axes
+    reverse, exclusive = (
+        name in call.arguments and constants.flag(cx, call[name], f"`{name}`")
+        for name in ("reverse", "exclusive")
+    )
+    if reverse and not operator.commutative:
+        operator = replace(operator, left=operator.right, right=operator.left)
+    span = cx.site(at)
+    buffers = [tensors.allocate(cx, source_text(at), elem, shape, at) for elem in operator.elems]
+
+    def line(others: Index) -> None:
+        def step(along: Index) -> None:
+            position = shape[axis] - 1 - along[0] if reverse else along[0]
+            index = *others[:axis], position, *others[axis:]
+            values = tuple(folded.term(index))
+            results = tuple(map(Value, operator.elems))
+            cx.builder.emit(Prefix(results, operator, values, exclusive, span))
+            for buffer, result in zip(buffers, results, strict=True):
+                cx.builder.emit(Store(buffer, index, result, Access(span)))
+
+        tensors.for_each(cx, (shape[axis],), step, at)
+
+    tensors.for_each(cx, shape[:axis] + shape[axis + 1 :], line, at)
+    return shaped_like(folded.model, (tensors.over(cx, buffer, False) for buffer in buffers))

@@ -1,0 +1,17 @@
+"""Every built-in function, by name."""
+
+from collections.abc import Mapping
+
+from klc.lang.check.builtins import (  # noqa: F401 (importing a family registers it)
+    atomics,
+    modes,
+    planes,
+    printing,
+    reductions,
+    scalars,
+    scans,
+    shapes,
+)
+from klc.lang.check.model.builtin import Builtin, registered
+
+BUILTINS: Mapping[str, Builtin] = registered

@@ -1,0 +1,1 @@
+"""What the rest of the checker works with: items, scopes, modules and the wording of faults."""

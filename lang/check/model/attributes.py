@@ -1,0 +1,77 @@
+"""`@fast`, `@associative`, `@commutative` and `@trace`."""
+
+from __future__ import annotations
+
+from klc.lang.check.model import arguments
+from klc.lang.check.model.arguments import Parameters
+from klc.lang.check.model.context import Context, Scope
+from klc.lang.check.model.wording import suggestion
+from klc.lang.syntax import ast
+
+Attributable = ast.Function | ast.Kernel | ast.Test
+
+_PARAMETERS = {
+    "fast": Parameters((), (), 0, "@fast"),
+    "commutative": Parameters((), (), 0, "@commutative"),
+    "associative": Parameters(("identity",), (), 1, "@associative(identity = 0)"),
+    "trace": Parameters(("label",), (), 1, '@trace("label")'),
+}
+_PLACES = {
+    "fast": "a kernel, a function or a test",
+    "commutative": "a function",
+    "associative": "a function",
+    "trace": "a statement",
+}
+
+
+def find(node: Attributable, name: str) -> ast.Attribute | None:
+    return next((each for each in node.attributes if each.name.name == name), None)
+
+
+def validate(cx: Context, node: Attributable) -> None:
+    allowed = (
+        ("fast", "associative", "commutative") if isinstance(node, ast.Function) else ("fast",)
+    )
+    for attribute in node.attributes:
+        with cx.recovering():
+            _arguments(cx, attribute, allowed)
+            if find(node, attribute.name.name) is not attribute:
+                raise cx.error(
+                    "bad-attribute", f"`@{attribute.name.name}` is given twice", attribute
+                )
+
+
+def identity(cx: Context, trait: ast.Attribute) -> ast.Expr:
+    return _arguments(cx, trait, ("associative",))["identity"]
+
+
+def trace_label(cx: Context, attribute: ast.Attribute) -> str:
+    with cx.recovering():
+        label = _arguments(cx, attribute, ("trace",))["label"]
+        if not isinstance(label, ast.String):
+            raise cx.error("bad-attribute", "a label is text in double quotes", label)
+        if (scope := cx.place.scope) not in (Scope.DEVICE, Scope.ANY):
+            message, hint = (
+                "`@trace` names a device-scope statement",
+                "move it to the outermost loop",
+            )
+            raise cx.error("wrong-scope", message, attribute, f"this is {scope.value} scope", hint)
+        return label.value
+    return ""
+
+
+def _arguments(
+    cx: Context, attribute: ast.Attribute, allowed: tuple[str, ...]
+) -> dict[str, ast.Expr]:
+    name = attribute.name.name
+    if name not in _PARAMETERS:
+        hint = (
+            suggestion(name, _PARAMETERS)
+            or "there are `@fast`, `@associative`, `@commutative` and `@trace`"
+        )
+        raise cx.error(
+            "bad-attribute", f"there is no attribute `@{name}`", attribute.name, hint=hint
+        )
+    if name not in allowed:
+        raise cx.error("bad-attribute", f"`@{name}` belongs above {_PLACES[name]}", attribute)
+    return arguments.matched(cx, attribute, f"@{name}", _PARAMETERS[name])

@@ -1,0 +1,71 @@
+"""What a built-in function is, and the decorator that declares one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from klc.lang.check.model.arguments import Parameters
+from klc.lang.check.model.items import Item
+from klc.lang.syntax import ast
+
+if TYPE_CHECKING:
+    from klc.lang.check.model.context import Context
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A call, with its arguments matched but not yet evaluated."""
+
+    name: str
+    node: ast.Call
+    arguments: Mapping[str, ast.Expr]
+
+    def __getitem__(self, parameter: str) -> ast.Expr:
+        return self.arguments[parameter]
+
+    def get(self, parameter: str) -> ast.Expr | None:
+        return self.arguments.get(parameter)
+
+
+Implementation = Callable[["Context", Invocation], Item]
+
+
+@dataclass(frozen=True, eq=False)
+class Builtin:
+    name: str
+    written_parameters: str
+    """As in `x, fill?, *, axis?`: `?` marks an optional one, and those after `*` need their names.
+    `...` takes any number."""
+    doc: str
+    run: Implementation
+
+    @property
+    def description(self) -> str:
+        return f"the function `{self.name}`"
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        parts = self.written_parameters.split(", ") if self.written_parameters else []
+        positional = parts.index("*") if "*" in parts else len(parts)
+        parts = [part for part in parts if part != "*"]
+        names = [part.rstrip("?") for part in parts]
+        shown = [name if k < positional else f"{name} = ..." for k, name in enumerate(names)]
+        optional = {part[:-1] for part in parts if part.endswith("?")}
+        return Parameters(names, optional, positional, f"{self.name}({', '.join(shown)})")
+
+
+registered: dict[str, Builtin] = {}
+"""Complete only once `klc.lang.check.model.builtin.table` is imported: read it there."""
+
+
+def builtin(parameters: str, **docs: str) -> Callable[[Implementation], Implementation]:
+    """Registers a function under each keyword's name, with that documentation."""
+
+    def register(run: Implementation) -> Implementation:
+        registered.update({name: Builtin(name, parameters, doc, run) for name, doc in docs.items()})
+        return run
+
+    return register

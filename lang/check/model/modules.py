@@ -1,0 +1,191 @@
+"""Files as namespaces, and the loader that follows their imports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+
+from klc.lang.check.model import limits
+from klc.lang.check.model.items import Item
+from klc.lang.check.model.wording import suggestion
+from klc.lang.diagnostics import Diagnostic, Label
+from klc.lang.errors import CompileError
+from klc.lang.imports import LIBRARY_FOLDER, Resolver, library_source
+from klc.lang.machine import Machine
+from klc.lang.source import Source
+from klc.lang.syntax import ast
+from klc.lang.syntax.library import Definition, Library
+from klc.lang.syntax.parser import parse
+
+_FOREIGN = "numpy", "np", "torch", "triton", "tl", "jax", "cupy", "numba", "scipy"
+
+
+class Module:
+    def __init__(self, source: Source, definitions: Mapping[str, Definition]) -> None:
+        self.source = source
+        self.name = Path(source.path).stem
+        self.definitions = definitions
+        self.is_library = is_library(source)
+        """Only the library sees the primitives."""
+        self.imported: dict[str, tuple[ast.Name, ast.Name]] = {}
+        """For each name that an import binds, the module's name and that name, as written."""
+        self.modules: dict[str, Module] = {}
+        self.refused: set[str] = set()
+        """Names whose declaration or import is at fault, so that their uses are not."""
+        self.constants: dict[tuple[str, Machine], Item] = {}
+
+    @property
+    def description(self) -> str:
+        return f"the module `{self.name}`"
+
+    def exported(self) -> list[str]:
+        """What `math` imports is its own, since it is written in parts."""
+        parts = self.imported if self.is_library and self.name == "math" else ()
+        return [name for name in (*self.definitions, *parts) if not name.startswith("_")]
+
+    def module(self, name: str) -> Module | None:
+        """What this one imports as `name`."""
+        return library(name) if self.is_library else self.modules.get(name)
+
+
+def is_library(source: Source) -> bool:
+    path = Path(source.path)
+    own = library_source(path.stem)
+    return own is not None and (
+        own.text == source.text or path.resolve().parent == LIBRARY_FOLDER.resolve()
+    )
+
+
+@cache
+def library(name: str) -> Module | None:
+    """A module of the standard library. It is trusted, and parsed only as far as it is used."""
+    if (source := library_source(name)) is None:
+        return None
+    definitions = Library(source)
+    module = Module(source, definitions)
+    module.imported = {
+        bound.name: (each.module, bound)
+        for each in definitions.imports
+        for bound in _bound_by(each)
+    }
+    return module
+
+
+def math() -> Module:
+    module = library("math")
+    assert module is not None
+    return module
+
+
+def _bound_by(node: ast.Import | ast.FromImport) -> tuple[ast.Name, ...]:
+    return node.names if isinstance(node, ast.FromImport) else (node.module,)
+
+
+class Loader:
+    """Parses a root and all that it imports, and reports what is wrong at the top of each file."""
+
+    def __init__(self, resolver: Resolver) -> None:
+        self._resolver = resolver
+        self.loaded: dict[str, Module] = {}
+        """Those outside the library, by path."""
+        self._open: list[Module] = []
+        self.imports: dict[tuple[str, str], Source] = {}
+        self.diagnostics: list[Diagnostic] = []
+
+    def load(self, source: Source) -> tuple[Module, ast.Module]:
+        tree, faults = parse(source)
+        self.diagnostics += faults
+        definitions: dict[str, Definition] = {}
+        module = self.loaded[source.path] = Module(source, definitions)
+        self._open.append(module)
+        declared: dict[str, ast.Name] = {}
+        for node in tree.declarations:
+            match node:
+                case ast.Invalid():
+                    module.refused.update(name.name for name in node.binds)
+                case ast.Import() | ast.FromImport():
+                    self._import(module, node, self._new_names(_bound_by(node), declared))
+                case ast.Const() | ast.Function() | ast.Kernel():
+                    if self._new_names([node.name], declared):
+                        definitions[node.name.name] = node
+        self._open.pop()
+        return module, tree
+
+    def _new_names(
+        self, names: Iterable[ast.Name], declared: dict[str, ast.Name]
+    ) -> list[ast.Name]:
+        fresh = []
+        for name in names:
+            first = declared.setdefault(name.name, name)
+            if first is name:
+                fresh.append(name)
+            else:
+                labels = Label(name.span), Label(first.span, "first here")
+                message = f"`{name.name}` is declared twice"
+                hint = "rename one; to serve several types, use a generic"
+                self.diagnostics.append(Diagnostic("duplicate-name", message, labels, hint))
+        return fresh
+
+    def _import(
+        self, importer: Module, node: ast.Import | ast.FromImport, names: list[ast.Name]
+    ) -> None:
+        found = self._find(importer, node.module)
+        if found is None:
+            importer.refused.update(name.name for name in names)
+            return
+        importer.modules[node.module.name] = found
+        importer.imported.update({name.name: (node.module, name) for name in names})
+
+    def _find(self, importer: Module, node: ast.Name) -> Module | None:
+        name = node.name
+        try:
+            source = (
+                library_source(name)
+                if importer.is_library
+                else self._resolver(importer.source, name)
+            )
+        except CompileError as error:
+            self.diagnostics += error.diagnostics
+            return None
+        except OSError as error:
+            self._report("unknown-module", f"`{name}.kl` cannot be read: {error.strerror}", node)
+            return None
+        if source is None:
+            self._report(
+                "unknown-module", f"there is no module `{name}`", node, _missing_hint(name)
+            )
+            return None
+        self.imports[importer.source.path, name] = source
+        if source == library_source(name):
+            return library(name)
+        known = self.loaded.get(source.path)
+        if known in self._open:
+            cycle = " -> ".join(
+                each.name for each in (*self._open[self._open.index(known) :], known)
+            )
+            hint = "move what they share into a module of its own"
+            if known is importer:
+                hint = "rename this file, which hides the module that it imports"
+            self._report("import-cycle", f"these modules import each other: {cycle}", node, hint)
+            return None
+        if known is None and len(self._open) > limits.IMPORT_DEPTH:
+            self._report("program-limit", f"imports go more than {limits.IMPORT_DEPTH} deep", node)
+            return None
+        return known or self.load(source)[0]
+
+    def _report(self, code: str, message: str, at: ast.Node, hint: str = "") -> None:
+        self.diagnostics.append(Diagnostic(code, message, (Label(at.span),), hint))
+
+
+def library_names() -> list[str]:
+    return sorted(path.stem for path in LIBRARY_FOLDER.glob("[!_]*.kl"))
+
+
+def _missing_hint(name: str) -> str:
+    if name in _FOREIGN:
+        return "KL imports only `.kl` files; `exp`, `sum` and the like need no import"
+    return (
+        suggestion(name, library_names())
+        or f"put `{name}.kl` beside this file, or pass its folder with `-I`"
+    )

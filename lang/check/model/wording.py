@@ -1,0 +1,125 @@
+"""How messages speak of items, shapes and pieces of source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from klc.lang.check.model.items import (
+    Declared,
+    Item,
+    Kind,
+    Open,
+    Pick,
+    Scalar,
+    Tensor,
+    Untyped,
+    Variable,
+)
+from klc.lang.elements import Elem
+from klc.lang.ir.ops import Index
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import Value
+from klc.lang.syntax import ast
+
+_LONGEST_QUOTE = 40
+
+
+def source_text(node: ast.Node) -> str:
+    """A node's text on one line, cut short if it is long."""
+    text = " ".join(node.span.text.split())
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[: _LONGEST_QUOTE - 3]}..."
+
+
+def extent_text(extent: Poly) -> str:
+    return extent.spelled(_value_name)
+
+
+def shape_text(shape: Index) -> str:
+    return f"[{', '.join(map(extent_text, shape))}]"
+
+
+def type_text(item: Item) -> str:
+    """The type of a value, as a signature would spell it."""
+    match item:
+        case Scalar() | Untyped() | Pick():
+            return _kind_text(item.kind)
+        case Variable():
+            return str(item.elem)
+        case Tensor():
+            elem = f"atomic[{item.elem}]" if item.is_atomic else _kind_text(item.kind)
+            return elem + shape_text(item.shape) if item.shape else elem
+        case tuple():
+            return f"({', '.join(map(type_text, item))})"
+    return described(item)
+
+
+def described(item: Item) -> str:
+    """A noun phrase for any item."""
+    match item:
+        case Untyped() | Pick():
+            return "an integer constant" if item.kind is Open.INT else "a float constant"
+        case Scalar() | Variable():
+            return f"`{type_text(item)}`"
+        case Tensor():
+            return f"the tensor `{type_text(item)}`"
+        case tuple():
+            return f"the tuple `{type_text(item)}`"
+        case Elem():
+            return f"the type `{item}`"
+        case str():
+            return "text"
+        case Declared(node=node):
+            return (
+                f"the {'kernel' if isinstance(node, ast.Kernel) else 'function'} `{node.name.name}`"
+            )
+        case None:
+            return "a call that gives nothing"
+    return item.description
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A hint that names the likeliest intended spelling, or nothing."""
+    import difflib
+
+    by_folded = {candidate.lower(): candidate for candidate in known}
+    shuffled = [each for each in by_folded if sorted(each) == sorted(name.lower())]
+    nearest = difflib.get_close_matches(name.lower(), by_folded, n=1, cutoff=0.7) or shuffled
+    return f"did you mean `{by_folded[nearest[0]]}`?" if nearest else ""
+
+
+def _kind_text(kind: Kind) -> str:
+    return f"{{{kind.value}}}" if isinstance(kind, Open) else str(kind)
+
+
+def _value_name(value: Value) -> str:
+    op = value.definition
+    if value.name or op is None:
+        return value.name or ("?" if value.constant is None else str(value.constant))
+    operands = [
+        extent_text(Poly.of(arg)) if arg.poly is not None else _value_name(arg)
+        for arg in op.args
+        if arg.name or arg.poly is not None or arg.definition is None
+    ]
+    if len(operands) < len(op.args):
+        return "?"
+    return operands[0] if op.opcode.value == "cast" else f"{op.opcode.value}({', '.join(operands)})"
+
+
+def header_text(node: ast.Function | ast.Kernel | ast.Test) -> str:
+    """A declaration up to its body, on one line."""
+    written = node.span.source.text[node.span.start : node.body.span.start]
+    if isinstance(node, ast.Test):
+        return written.strip()
+    text = " ".join(
+        word for line in written.splitlines() for word in line.partition("#")[0].split()
+    )
+    for loose, tight in (
+        ("( ", "("),
+        ("[ ", "["),
+        (", )", ")"),
+        (", ]", "]"),
+        (" )", ")"),
+        (" ]", "]"),
+    ):
+        text = text.replace(loose, tight)
+    return text

@@ -1,0 +1,172 @@
+"""Which type mixed operands share, and how a scalar gets from one type to another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+from klc.lang.check.model.context import Context
+from klc.lang.check.model.items import (
+    Element,
+    Exact,
+    Kind,
+    Open,
+    Palette,
+    Scalar,
+    Untyped,
+    fixed_shape,
+    is_static,
+)
+from klc.lang.check.model.wording import source_text
+from klc.lang.elements import FLOAT_FORMATS, Elem, Number, int_range, wide
+from klc.lang.ir.ops import Access, Opcode
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import Buffer, Role, Value, constant
+from klc.lang.syntax import ast
+
+_WORKING_TYPES = Elem.I32, Elem.U32, Elem.I64, Elem.U64, Elem.F32, Elem.F64
+_LONGEST_SELECT_CHAIN = 4
+
+
+def is_float(kind: Kind) -> bool:
+    return kind is Open.FLOAT or (isinstance(kind, Elem) and kind.is_float)
+
+
+def is_integer(kind: Kind) -> bool:
+    return kind is Open.INT or (isinstance(kind, Elem) and kind.is_int)
+
+
+def holds(target: Elem, source: Elem) -> bool:
+    """Whether every value of `source` is one of `target`, of the same kind or from `bool`."""
+    if source is target or source is Elem.BOOL:
+        return True
+    if source.is_int and target.is_int:
+        (low, high), (least, greatest) = int_range(source), int_range(target)
+        return least <= low and high <= greatest
+    return source.is_float and target.is_float and source.size < target.size
+
+
+def is_implicit(source: Kind, target: Elem) -> bool:
+    """Whether a value may become a `target` with no cast."""
+    if isinstance(source, Open):
+        return target.is_float or (target.is_int and source is Open.INT)
+    return holds(target, source) or (source.is_int and target.is_float) or source is wide(target)
+
+
+def default(cx: Context, kind: Kind) -> Elem:
+    """The type of a value that has nothing to adapt to."""
+    if isinstance(kind, Elem):
+        return kind
+    return Elem.I64 if kind is Open.INT else cx.frame.default_float
+
+
+def common(cx: Context, kinds: Sequence[Kind], at: ast.Node) -> Elem:
+    """The type that values of these kinds meet in. It is wide, unless they all have one type."""
+    if len(set(kinds)) == 1:
+        return default(cx, kinds[0])
+    numbers = [kind for kind in kinds if isinstance(kind, Elem) and kind is not Elem.BOOL]
+    wants_float = any(map(is_float, kinds))
+    deciding = [elem for elem in numbers if elem.is_float == wants_float]
+    if not deciding:
+        return default(cx, Open.FLOAT if wants_float else Open.INT)
+    for candidate in _WORKING_TYPES:
+        if all(holds(candidate, elem) for elem in deciding):
+            return candidate
+    signed = next(elem for elem in deciding if elem.is_signed)
+    raise cx.error(
+        "type-mismatch",
+        f"no integer type holds both `u64` and `{signed}`",
+        at,
+        hint="cast one side, with `u64(...)` or `i64(...)`",
+    )
+
+
+def working(cx: Context, elements: Sequence[Element], at: ast.Node) -> list[Value]:
+    """The operands of arithmetic, in the type that it works in."""
+    elem = wide(common(cx, [element.kind for element in elements], at))
+    return [convert(cx, element, elem, at).value for element in elements]
+
+
+def settled(cx: Context, element: Element, at: ast.Node) -> Scalar:
+    return convert(cx, element, default(cx, element.kind), at)
+
+
+def widened(cx: Context, element: Element, at: ast.Node) -> Value:
+    return working(cx, [element], at)[0]
+
+
+def convert(cx: Context, element: Element, elem: Elem, at: ast.Node) -> Scalar:
+    """An implicit conversion, a store's included."""
+    require_implicit(cx, element.kind, elem, at)
+    return _retyped(cx, element, elem, at, is_cast=False)
+
+
+def cast(cx: Context, element: Element, elem: Elem, at: ast.Node) -> Scalar:
+    return _retyped(cx, element, elem, at, is_cast=True)
+
+
+def require_implicit(cx: Context, source: Kind, target: Elem, at: ast.Node) -> None:
+    if is_implicit(source, target):
+        return
+    found = f"`{source}`" if isinstance(source, Elem) else f"a constant {source.value}"
+    text = source_text(at) if isinstance(at, ast.Expr) else "..."
+    hint = f"if that is meant, cast it: `{target}({text})`"
+    if target is Elem.BOOL:
+        hint = "write `true` or `false`" if isinstance(source, Open) else f"compare: `{text} != 0`"
+    elif is_float(source) and target.is_int:
+        hint += "; a `var` that should hold floats must start as one, such as `0.0`"
+    message = f"{found} does not become `{target}` without a cast"
+    raise cx.error("needs-cast", message, at, f"`{target}` is needed here", hint)
+
+
+def table(cx: Context, palette: Palette, elem: Elem, at: ast.Node, is_cast: bool = False) -> Buffer:
+    """The palette's numbers as a tensor with one axis."""
+    if (elem, is_cast) not in palette.tables:
+        numbers = tuple(_number(cx, number, elem, at, is_cast) for number in palette.numbers)
+        shape = fixed_shape([len(numbers)])
+        buffer = Buffer("table", elem, shape, Role.TABLE, cx.site(at), contents=numbers)
+        palette.tables[elem, is_cast] = buffer
+    return palette.tables[elem, is_cast]
+
+
+def _retyped(cx: Context, element: Element, elem: Elem, at: ast.Node, is_cast: bool) -> Scalar:
+    builder = cx.builder
+    if isinstance(element, Scalar):
+        return Scalar(builder.cast(element.value, elem), is_static(element))
+    if isinstance(element, Untyped):
+        return Scalar(constant(elem, _number(cx, element.number, elem, at, is_cast)), True)
+    numbers, position = table(cx, element.palette, elem, at, is_cast), element.position
+    if len(numbers.contents) > _LONGEST_SELECT_CHAIN and len(set(map(repr, numbers.contents))) > 1:
+        index = (Poly.of(builder.cast(position, Elem.I64)),)
+        return Scalar(builder.load(numbers, index, Access(cx.site(at))))
+    # An empty list has no element to read, so any value will do.
+    value, *others = [constant(elem, n) for n in numbers.contents[:_LONGEST_SELECT_CHAIN] or [0]]
+    for place, other in enumerate(others, 1):
+        is_here = builder.compute(Opcode.EQ, position, constant(position.elem, place))
+        value = builder.select(is_here, other, value)
+    return Scalar(value)
+
+
+def _number(cx: Context, number: Exact, elem: Elem, at: ast.Node, is_cast: bool) -> Number:
+    result = elem.constant(number)
+    if is_cast or _fits(number, result, elem):
+        return result
+    if elem.is_int:
+        low, high = int_range(elem)
+        label = f"`{elem}` holds {low} to {high}"
+    else:
+        label = f"`{elem}` stops at {FLOAT_FORMATS[str(elem)].largest:.6g}"
+    shown = f" {number}" if isinstance(number, int) and abs(number) < 1 << 128 else ""
+    hint = f"use a wider type, or cast with `{elem}(...)` if that is meant"
+    raise cx.error("constant-range", f"the constant{shown} does not fit `{elem}`", at, label, hint)
+
+
+def _fits(number: Exact, result: Number, elem: Elem) -> bool:
+    if elem.is_int or isinstance(number, float):
+        return result == number or number != number
+    form = FLOAT_FORMATS[str(elem)]
+    half_step = 2.0 ** (math.frexp(form.largest)[1] - form.precision - 1)
+    return math.isfinite(result) and (
+        not form.saturates or abs(Fraction(number)) < form.largest + half_step
+    )

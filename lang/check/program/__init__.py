@@ -1,0 +1,1 @@
+"""Whole declarations and files: what is elaborated, with which generics, and what is reported."""

@@ -1,0 +1,119 @@
+"""Runs elaborations and gathers their faults: of one kernel, or of a whole file for every type."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from klc.lang.analysis.rules import enforce
+from klc.lang.check.builtins.table import BUILTINS
+from klc.lang.check.model.context import Context, Frame, LimitError, RefusedError
+from klc.lang.check.model.items import Callee
+from klc.lang.check.model.modules import Module
+from klc.lang.check.model.references import Recorder
+from klc.lang.check.program import choices, reports, roots
+from klc.lang.check.walk import names, types
+from klc.lang.diagnostics import Diagnostic
+from klc.lang.ir import ops
+from klc.lang.machine import Machine
+from klc.lang.signature import Generics
+from klc.lang.syntax import ast
+
+
+class Survey:
+    def __init__(
+        self,
+        module: Module,
+        dimensions: Mapping[Callee, Sequence[ast.Name]],
+        machine: Machine,
+        recorder: Recorder | None = None,
+    ) -> None:
+        """`dimensions` has an entry for each declaration whose header is sound."""
+        self._module, self._dimensions = module, dimensions
+        self._machine, self._recorder = machine, recorder
+        self._is_over_limit = False
+        self.warnings: list[Diagnostic] = []
+
+    @contextmanager
+    def context(self, node: ast.Node, faults: list[Diagnostic]) -> Iterator[Context]:
+        """One elaboration, whose faults go to `faults`."""
+        cx = Context(self._module, node, self._machine, BUILTINS, self._recorder)
+        try:
+            yield cx
+        except RefusedError:
+            pass
+        except LimitError:
+            self._is_over_limit = True
+        except RecursionError:
+            cx.limit("this nests too deeply", "define fewer values in terms of each other")
+            self._is_over_limit = True
+        self.warnings += (each for each in cx.warnings if each.span.source is self._module.source)
+        faults += (reports.blamed(each, self._module.source) for each in cx.diagnostics)
+
+    def elaborate(
+        self, node: Callee | ast.Test, generics: Generics
+    ) -> tuple[ops.Kernel | None, list[Diagnostic]]:
+        kernel = None
+        faults: list[Diagnostic] = []
+        with self.context(node, faults) as cx:
+            match node:
+                case ast.Test():
+                    kernel = roots.test(cx, node)
+                case ast.Kernel():
+                    kernel = roots.kernel(cx, node, self._dimensions[node], generics)
+                case ast.Function():
+                    roots.function(cx, node, self._dimensions[node], generics)
+            if kernel is not None and self._recorder is None:
+                kernel, violations = enforce(kernel)
+                cx.diagnostics += violations
+        return kernel, faults
+
+    def of_file(self, tree: ast.Module, every_type: bool) -> list[Diagnostic]:
+        found: list[Diagnostic] = []
+        for node in tree.declarations:
+            if self._is_over_limit:
+                break
+            if isinstance(node, ast.Test):
+                found += self.elaborate(node, {})[1]
+            elif isinstance(node, Callee) and node in self._dimensions:
+                found += self._of_callee(node, every_type)
+            for name in _declared_by(node):
+                with self.context(node, found) as cx:
+                    names.resolve(cx, name)
+        return found
+
+    def _of_callee(self, node: Callee, every_type: bool) -> list[Diagnostic]:
+        if any(types.takes_anything(Frame(self._module, node), p.type) for p in node.parameters):
+            return []
+        # Some of the library's functions are meant for only some combinations of their types.
+        one_is_enough = self._module.is_library and isinstance(node, ast.Function)
+        results = []
+        for choice in choices.of_types(
+            Context(self._module, node, self._machine, BUILTINS), node, every_type
+        ):
+            faults = self._shared_by_probes(node, choice)
+            if self._is_over_limit or (one_is_enough and not faults):
+                return faults
+            results.append((choice, faults))
+        return reports.across_choices(results)
+
+    def _shared_by_probes(self, node: Callee, choice: Generics) -> list[Diagnostic]:
+        first, *others = ({**choice, **values} for values in choices.of_values(node))
+        shared = self.elaborate(node, first)[1]
+        for generics in others:
+            if not shared or self._is_over_limit:
+                break
+            keys = set(map(reports.key, self.elaborate(node, generics)[1]))
+            shared = [each for each in shared if reports.key(each) in keys]
+        return shared
+
+
+def _declared_by(node: ast.Decl) -> tuple[ast.Name, ...]:
+    match node:
+        case ast.FromImport():
+            return node.names
+        case ast.Import():
+            return (node.module,)
+        case ast.Const() | ast.Function() | ast.Kernel():
+            return (node.name,)
+    return ()

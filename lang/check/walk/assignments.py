@@ -1,0 +1,114 @@
+"""Assignment to variables, elements and views. Every read comes before every write."""
+
+from __future__ import annotations
+
+from klc.lang.check.model import patterns
+from klc.lang.check.model.context import Context, RefusedError, Scope
+from klc.lang.check.model.items import Element, Item, Operand, Tensor, Variable, leaves, shape_of
+from klc.lang.check.model.wording import source_text
+from klc.lang.check.operands import tensors, views
+from klc.lang.check.walk import accumulations, atomic_updates, expressions, names, variables
+from klc.lang.syntax import ast
+
+
+def assign(cx: Context, node: ast.Assign) -> None:
+    try:
+        target = _target(cx, node.target)
+    except RefusedError:
+        expressions.value(cx, node.value)
+        raise
+    is_shared = cx.place.scope is not Scope.DEVICE or (
+        isinstance(target, Tensor) and target.scatters
+    )
+    if (
+        isinstance(target, Tensor)
+        and target.is_atomic
+        and is_shared
+        and node.operator in atomic_updates.COMPOUND
+    ):
+        atomic_updates.update(cx, target, node)
+        return
+    if accumulations.accumulate(cx, target, node):
+        return
+    item = expressions.value(cx, node.value)
+    if node.operator is not None:
+        nodes = node.target, node.value
+        old = expressions.as_operand(cx, expressions.contents(cx, target, node.target), node.target)
+        change = expressions.as_operand(cx, item, node.value)
+        item = expressions.binary(cx, node.operator, old, change, node, nodes)
+    _write(cx, target, tensors.snapshot(cx, item, node.value), node.target, node.value)
+
+
+def _target(cx: Context, node: ast.Expr) -> Item:
+    if isinstance(node, ast.Tuple):
+        return tuple(_target(cx, item) for item in node.items)
+    if isinstance(node, ast.Name) and node.name == "_":
+        return None
+    if isinstance(node, ast.Name) and not names.is_known(cx, node.name):
+        names.refuse_undeclared_target(cx, node)
+    target = expressions.reference(cx, node)
+    if not all(map(is_writable, leaves(target))):
+        raise read_only(cx, node)
+    return target
+
+
+def is_writable(item: Item) -> bool:
+    return isinstance(item, Variable) or (isinstance(item, Tensor) and item.is_writable)
+
+
+def read_only(cx: Context, node: ast.Expr) -> RefusedError:
+    """Explains why `node` cannot be written."""
+    base = node
+    while isinstance(base, ast.Index | ast.TupleItem) or (
+        isinstance(base, ast.Call) and base.arguments
+    ):
+        if isinstance(base, ast.Call) and base.callee.span.text in ("clamped", "broadcast"):
+            message = f"`{base.callee.span.text}` is for reading only"
+            return cx.error(
+                "read-only", message, node, hint="`padded` drops writes that are out of range"
+            )
+        base = base.arguments[0].value if isinstance(base, ast.Call) else base.base
+    binding = cx.frame.find(base.name) if isinstance(base, ast.Name) else None
+    if binding is None or all(map(is_writable, leaves(binding.item))):
+        hint = "only a `var`, a result, a `mut` parameter, or a view of one can be written"
+        return cx.error("read-only", f"`{source_text(node)}` cannot be written", node, hint=hint)
+    name = binding.name.name
+    what, hint = f"a {binding.role}", f"copy it first: `var my_{name} = {name}`"
+    if binding.role == "let":
+        what, hint = "declared with `let`", f"declare it with `var {name}`"
+        if isinstance(binding.item, Tensor):
+            hint += ", which is a copy; to change the tensor that it came from, subscript that"
+    elif binding.role == "index":
+        what = "a loop's index"
+    elif binding.role == "parameter" and isinstance(binding.item, Tensor):
+        what, hint = "an input", f"declare it as `mut {name}`, or write to a result"
+    message = f"`{name}` is {what}, so it cannot be written"
+    return cx.error("read-only", message, node, hint=hint, also=[(binding.name, "declared here")])
+
+
+def _write(cx: Context, target: Item, item: Item, at: ast.Node, value_node: ast.Node) -> None:
+    if target is None:
+        return
+    if isinstance(target, tuple):
+        parts = patterns.unpacked(cx, item, len(target), at, value_node)
+        ats, nodes = (
+            n.items if isinstance(n, ast.Tuple) else (n,) * len(parts) for n in (at, value_node)
+        )
+        for each in zip(target, parts, ats, nodes, strict=True):
+            _write(cx, *each)
+        return
+    value: Operand = expressions.as_operand(cx, item, value_node)
+    tensors.require_stretches(cx, shape_of(value), shape_of(target), value_node, at)
+    if isinstance(target, Variable):
+        only: Element = tensors.element(cx, value, (), value_node)
+        variables.write(cx, target, only, at, value_node)
+        return
+    assert isinstance(target, Tensor)
+    if target.scatters and not views.is_unordered(target):
+        raise cx.error(
+            "data-race",
+            "two of these subscripts could be equal, and their writes would collide",
+            at,
+            hint="write through `unordered(...)` if any one may win, or add into atomic elements",
+        )
+    tensors.store(cx, target, value, at, value_node)

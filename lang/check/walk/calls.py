@@ -1,0 +1,145 @@
+"""Calls: casts, built-in functions, and declared functions and kernels, which are inlined."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from klc.lang.check.model import arguments, attributes, limits
+from klc.lang.check.model.arguments import Given, Parameters
+from klc.lang.check.model.builtin import Builtin, Invocation
+from klc.lang.check.model.context import Context, Frame, Scope
+from klc.lang.check.model.items import Declared, Item, Scalar, Tensor, shape_of
+from klc.lang.check.model.wording import described, source_text
+from klc.lang.check.operands import tensors
+from klc.lang.check.walk import bodies, expressions, generics, names, parameters, types
+from klc.lang.elements import Elem
+from klc.lang.ir.ops import Index
+from klc.lang.ir.values import Value
+from klc.lang.syntax import ast
+
+
+def call(cx: Context, node: ast.Call) -> Item:
+    callee = expressions.reference(cx, node.callee)
+    if isinstance(callee, Declared):
+        return _call_declared(cx, callee, node)
+    if not isinstance(callee, Builtin | Elem):
+        hint = "subscripts go in square brackets" if isinstance(callee, Tensor) else ""
+        binding = cx.frame.find(node.callee.name) if isinstance(node.callee, ast.Name) else None
+        also = [(binding.name, "declared here")] if binding else []
+        message = f"`{source_text(node.callee)}` is {described(callee)}, not a function"
+        raise cx.error("type-mismatch", message, node.callee, hint=hint, also=also)
+    if node.generics:
+        raise cx.error("bad-generic", f"{described(callee)} has no generics", node.generics[0])
+    if isinstance(callee, Elem):
+        source = arguments.matched(cx, node, str(callee), Parameters(["x"], (), 1, f"{callee}(x)"))[
+            "x"
+        ]
+        return tensors.retyped(cx, expressions.operand(cx, source), callee, node, is_cast=True)
+    expected = callee.parameters
+    if callee.written_parameters == "...":
+        count = len(node.arguments)
+        expected = replace(expected, names=list(map(str, range(count))), positional=count)
+    return callee.run(
+        cx, Invocation(callee.name, node, arguments.matched(cx, node, callee.name, expected))
+    )
+
+
+def library_call(cx: Context, name: str, values: Sequence[Value], at: ast.Node) -> Value:
+    """A function of `math` that does the work of an operator."""
+    function = names.library_function(cx, name)
+    pairs = zip(function.node.parameters, values, strict=True)
+    given = {parameter.name.name: Given(Scalar(value), at) for parameter, value in pairs}
+    result = inline(cx, function, enter(cx, function, given, {}, at), given, at)
+    assert isinstance(result, Scalar)
+    return result.value
+
+
+def may_write(cx: Context, node: ast.Call) -> bool:
+    match names.peek(cx, node.callee):
+        case Declared(node=declaration):
+            return any(parameter.mutable for parameter in declaration.parameters)
+        case Builtin(name=name):
+            return name.startswith("atomic")
+    return False
+
+
+def _call_declared(cx: Context, callee: Declared, node: ast.Call) -> Item:
+    declaration = callee.node
+    name, declared = declaration.name.name, declaration.parameters
+    if isinstance(declaration, ast.Kernel) and cx.place.scope not in (Scope.DEVICE, Scope.ANY):
+        raise cx.error(
+            "wrong-scope",
+            f"`{name}` is a kernel, which only device scope can call",
+            node,
+            f"this is {cx.place.scope.value} scope",
+            "call it outside the loop, or make it a `fn`",
+        )
+    written = [each.name.name for each in declared]
+    optional = [each.name.name for each in declared if each.default]
+    expected = Parameters(written, optional, len(written), f"{name}({', '.join(written)})")
+    nodes = arguments.matched(cx, node, name, expected)
+    items = expressions.values(cx, list(nodes.values()))
+    given = {key: Given(item, at) for (key, at), item in zip(nodes.items(), items, strict=True)}
+    frame = enter(cx, callee, given, generics.named(cx, declaration, node.generics), node)
+    slots = parameters.slots(cx, frame, declaration, given)
+    mapped = (
+        [] if isinstance(declaration, ast.Kernel) else [slot for slot in slots if slot.is_mapped]
+    )
+    if not mapped:
+        return inline(cx, callee, frame, given, node)
+
+    def at_index(index: Index) -> Item:
+        picked = [
+            replace(slot, item=tensors.element(cx, slot.item, index, slot.node))
+            if slot.is_mapped
+            else slot
+            for slot in slots
+        ]
+        return inline(cx, callee, frame, parameters.regrouped(given, picked), node)
+
+    shapes, places = [shape_of(slot.item) for slot in mapped], [slot.node for slot in mapped]
+    return tensors.generate(cx, tensors.joint_shape(cx, shapes, node, places), at_index, node)
+
+
+def enter(
+    cx: Context,
+    callee: Declared,
+    given: Mapping[str, Given],
+    named: Mapping[str, Given],
+    at: ast.Node,
+) -> Frame:
+    """A frame for one call, in which the callee's types are known."""
+    node, span = callee.node, cx.span(at)
+    cx.forbid_recursion(
+        node, at, "there is no recursion, since every call is inlined: write a loop"
+    )
+    if len(cx.frames) > limits.CALL_DEPTH:
+        raise cx.limit(f"calls here go more than {limits.CALL_DEPTH} deep", "every call is inlined")
+    is_library_function = callee.module.is_library and isinstance(node, ast.Function)
+    frame = Frame(
+        callee.module, node, at, span, (cx.frame.blamed or span) if is_library_function else None
+    )
+    generics.choose(cx, frame, node, given, named, at)
+    with cx.within(frame):
+        frame.default_float = types.default_float(cx, parameters.signature_types(node))
+    return frame
+
+
+def inline(
+    cx: Context, callee: Declared, frame: Frame, given: Mapping[str, Given], at: ast.Node
+) -> Item:
+    builder, node = cx.builder, callee.node
+    cx.inlined_calls += 1
+    if cx.inlined_calls > limits.INLINED_CALLS:
+        message = f"this makes more than {limits.INLINED_CALLS:,} calls"
+        raise cx.limit(message, limits.INLINING_HINT)
+    batches = parameters.bind(cx, frame, node, given, at)
+    was_fast, builder.fast = builder.fast, builder.fast or attributes.find(node, "fast") is not None
+    try:
+        if isinstance(node, ast.Kernel):
+            return bodies.called_kernel(cx, frame, node, batches, at)
+        with cx.within(frame):
+            return bodies.function(cx, node, batches)
+    finally:
+        builder.fast = was_fast

@@ -1,0 +1,169 @@
+"""The user's functions as operators of reductions and scans."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from klc.lang.check.model import attributes
+from klc.lang.check.model.arguments import Given
+from klc.lang.check.model.builtin import Builtin
+from klc.lang.check.model.context import Context, Scope
+from klc.lang.check.model.items import (
+    Declared,
+    Item,
+    Kind,
+    Open,
+    Scalar,
+    Tensor,
+    Untyped,
+    leaves,
+    nesting,
+    shape_of,
+    shaped_like,
+)
+from klc.lang.check.model.wording import described
+from klc.lang.check.operands import conversions, tensors
+from klc.lang.check.operands.reductions import Term
+from klc.lang.check.walk import calls, constants, expressions, operators, types
+from klc.lang.elements import Elem, wide
+from klc.lang.ir import operators as algebra
+from klc.lang.ir import ops
+from klc.lang.ir.ops import Index, Op, Operator
+from klc.lang.ir.traverse import walk
+from klc.lang.ir.values import Value
+from klc.lang.syntax import ast
+
+_PURE = ops.Compute, ops.Declare, ops.Get, ops.Set, ops.If, ops.For, ops.While, ops.Assume
+
+
+@dataclass(frozen=True)
+class Folded:
+    """An operator, with the tensor or tuple of tensors that it is to combine."""
+
+    operator: Operator
+    model: Item
+    shape: Index
+    term: Term
+
+
+def commutes(function: Declared) -> bool:
+    return all(attributes.find(function.node, name) for name in ("associative", "commutative"))
+
+
+def applied_to(cx: Context, operator_node: ast.Expr, node: ast.Expr) -> Folded:
+    combiner, item = expressions.values(cx, (operator_node, node))
+    sources = [expressions.as_operand(cx, leaf, node) for leaf in leaves(item)]
+    shape = tensors.joint_shape(cx, [shape_of(source) for source in sources], node)
+    if not shape:
+        message = f"a tensor or a tuple of tensors is needed here, not {described(item)}"
+        raise cx.error("type-mismatch", message, node)
+    elems = [wide(conversions.default(cx, source.kind)) for source in sources]
+    match combiner:
+        case Builtin(name="min" | "max") if isinstance(item, Tensor):
+            opcode = operators.opcode_on(operators.OPCODES[combiner.name], elems[0])
+            operator = algebra.builtin(opcode, elems[0])
+        case Declared():
+            operator = of_function(
+                cx, combiner, item, [source.kind for source in sources], operator_node
+            )
+        case _:
+            hint = "pass `min`, `max`, or a function marked `@associative(identity = ...)`"
+            raise cx.error(
+                "bad-operator",
+                f"{described(combiner)} is not an operator",
+                operator_node,
+                hint=hint,
+            )
+
+    def term(index: Index) -> list[Value]:
+        return [
+            conversions.convert(cx, tensors.element(cx, source, index, node), elem, node).value
+            for source, elem in zip(sources, operator.elems, strict=True)
+        ]
+
+    return Folded(operator, item, shape, term)
+
+
+def of_function(
+    cx: Context, function: Declared, model: Item, kinds: Sequence[Kind], at: ast.Node
+) -> Operator:
+    """`function` on values that nest like `model`, whose leaves are of these kinds."""
+    node = function.node
+    name, trait = node.name.name, attributes.find(node, "associative")
+    if trait is None:
+        hint = f"put `@associative(identity = ...)` above `{name}`, if that is true of it"
+        message = f"`{name}` does not say that it is associative"
+        raise cx.error("bad-operator", message, at, hint=hint, also=[(node.name, "declared here")])
+    sample = Given(shaped_like(model, (_sample(kind) for kind in kinds)), at)
+    with cx.apart():
+        frame = calls.enter(
+            cx, function, {each.name.name: sample for each in node.parameters}, {}, at
+        )
+        with cx.within(frame):
+            identity = identity_of(cx, node, trait)
+    if nesting(identity) != nesting(model):
+        message = f"`{name}` combines {described(identity)}, and this is {described(model)}"
+        raise cx.error("bad-operator", message, at)
+    neutral = tuple(leaf.value for leaf in leaves(identity) if isinstance(leaf, Scalar))
+    left, right = (tuple(Value(value.elem) for value in neutral) for _ in range(2))
+    given = {
+        parameter.name.name: Given(shaped_like(model, map(Scalar, side)), at)
+        for parameter, side in zip(node.parameters, (left, right), strict=True)
+    }
+    with cx.apart() as body, cx.moved(scope=Scope.LANE, plane_loop=None):
+        result = calls.inline(cx, function, frame, given, at)
+        declared = _type_of(identity)
+        results = [
+            leaf.value
+            for leaf in leaves(types.conform(cx, result, declared, at))
+            if isinstance(leaf, Scalar)
+        ]
+    if not all(map(_is_pure, walk(tuple(body)))):
+        hint = "it may run any number of times: keep `assert`, `print` and tensors out of it"
+        raise cx.error(
+            "bad-operator", f"`{name}` does more than compute with scalars", at, hint=hint
+        )
+    return Operator(
+        f"fn {name}", left, right, tuple(body), tuple(results), neutral, commutes(function)
+    )
+
+
+def identity_of(cx: Context, node: ast.Function | ast.Kernel, trait: ast.Attribute) -> Item:
+    """The identity, typed as both parameters are. The function's frame is the current one."""
+    written = attributes.identity(cx, trait)
+    plain = [
+        each
+        for each in node.parameters
+        if not any(isinstance(leaf, ast.TensorType) for leaf in types.leaf_types(each.type))
+    ]
+    declared = [types.resolve(cx, each.type) for each in plain]
+    if isinstance(node, ast.Function) and node.result:
+        declared.append(types.resolve(cx, node.result))
+    if len(plain) != 2 or len(node.parameters) != 2 or len(set(declared)) != 1:
+        message = "an operator takes two values of one type, scalar or tuple, and gives that type"
+        raise cx.error("bad-operator", message, node.name)
+    return types.conform(cx, constants.value(cx, written, "an identity"), declared[0], written)
+
+
+def _sample(kind: Kind) -> Item:
+    """A scalar of this kind, from which to infer generics."""
+    return (
+        Scalar(Value(kind))
+        if isinstance(kind, Elem)
+        else Untyped(0 if kind is Open.INT else Fraction())
+    )
+
+
+def _type_of(item: Item) -> types.Type:
+    if isinstance(item, tuple):
+        return tuple(map(_type_of, item))
+    assert isinstance(item, Scalar)
+    return types.Shaped(item.kind)
+
+
+def _is_pure(op: Op) -> bool:
+    return isinstance(op, _PURE) or (
+        isinstance(op, ops.Load) and op.buffer.is_read_only and not op.access.bounds
+    )

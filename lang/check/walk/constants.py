@@ -1,0 +1,143 @@
+"""Values that must be known at compile time: `const` declarations, generics, axes and widths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from klc.lang.check.model import limits
+from klc.lang.check.model.context import Context, Frame, RefusedError, Scope
+from klc.lang.check.model.items import (
+    Item,
+    Palette,
+    Pick,
+    Scalar,
+    Tensor,
+    Untyped,
+    fixed_shape,
+    map_leaves,
+)
+from klc.lang.check.model.modules import Module
+from klc.lang.check.model.wording import described
+from klc.lang.check.operands import exact, views
+from klc.lang.check.operands.tensors import over, polys
+from klc.lang.check.walk import expressions, types
+from klc.lang.check.walk.evaluation import Evaluator, FailedCheckError, NotConstantError
+from klc.lang.elements import Elem, Number
+from klc.lang.ir.values import Buffer, Role, constant
+from klc.lang.syntax import ast
+
+
+def declared(cx: Context, module: Module, node: ast.Const, use: ast.Node) -> Item:
+    key = node.name.name, cx.machine
+    if key in module.constants:
+        return module.constants[key]
+    cx.forbid_recursion(node, use, "a constant cannot be defined in terms of itself")
+    if node in cx.refused_constants:
+        raise RefusedError
+    cx.refused_constants.add(node)
+    frame = Frame(module, node, use)
+
+    def compute() -> Item:
+        if node.type is None:
+            return expressions.value(cx, node.value)
+        declared_type = types.resolve(cx, node.type)
+        frame.default_float = types.default_float(cx, [node.type])
+        return types.conform(cx, expressions.value(cx, node.value), declared_type, node.value, True)
+
+    with (
+        cx.within(frame),
+        cx.apart(),
+        cx.moved(scope=Scope.DEVICE, depth=0, plane_loop=None, is_reachable=True),
+    ):
+        cx.builder.fast = False
+        item = _known(cx, compute, node.value, "a `const`", node.name.name)
+    cx.refused_constants.remove(node)
+    module.constants[key] = item
+    return item
+
+
+def value(cx: Context, node: ast.Expr, what: str) -> Item:
+    """The value of `node`, which is `what` and so cannot wait for the run."""
+    return _known(cx, lambda: expressions.value(cx, node), node, what, "")
+
+
+def integer(cx: Context, node: ast.Expr, what: str) -> int:
+    return as_integer(cx, value(cx, node, what), what, node)
+
+
+def as_integer(cx: Context, item: Item, what: str, at: ast.Node) -> int:
+    number = number_of(item)
+    if type(number) is not int:
+        raise cx.error("type-mismatch", f"{what} is an integer, not {described(item)}", at)
+    return number
+
+
+def flag(cx: Context, node: ast.Expr, what: str) -> bool:
+    item = value(cx, node, what)
+    if not isinstance(number := number_of(item), bool):
+        raise cx.error("type-mismatch", f"{what} is `true` or `false`, not {described(item)}", node)
+    return number
+
+
+def number_of(item: Item) -> Number | None:
+    """The nearest Python number to a scalar that is known at compile time."""
+    if isinstance(item, Untyped):
+        return item.number if isinstance(item.number, int) else Elem.F64.constant(item.number)
+    return item.value.constant if isinstance(item, Scalar) else None
+
+
+def of_number(number: Number) -> Untyped | Scalar:
+    if isinstance(number, bool):
+        return Scalar(constant(Elem.BOOL, number), is_static=True)
+    return Untyped(exact.of(number))
+
+
+def _known(cx: Context, compute: Callable[[], Item], at: ast.Node, what: str, name: str) -> Item:
+    with cx.builder.block() as ops:
+        item = compute()
+        evaluator = Evaluator()
+        try:
+            evaluator.run(ops)
+            return map_leaves(lambda leaf: _evaluated(cx, evaluator, leaf, name, at), item)
+        except NotConstantError:
+            hint = "use literals, a `const`, or a `const` generic"
+            message = f"{what} must be known at compile time"
+            raise cx.error("not-constant", message, at, "this depends on the run", hint) from None
+        except FailedCheckError as failure:
+            raise cx.error("not-constant", f"this has no value: {failure}", at) from None
+        except OverflowError:
+            message = f"finding this constant takes more than {limits.EVALUATION_STEPS:,} steps"
+            hint = "compute it in a kernel, and pass it as an argument"
+            raise cx.error("program-limit", message, at, hint=hint) from None
+
+
+def _evaluated(cx: Context, evaluator: Evaluator, item: Item, name: str, at: ast.Node) -> Item:
+    match item:
+        case Scalar(value):
+            return Scalar(constant(value.elem, evaluator.number(value)), is_static=True)
+        case Pick(position, palette):
+            return Untyped(palette.numbers[int(evaluator.number(position))])
+        case Tensor(origin=None | Buffer(role=Role.TABLE)):
+            return replace(item, name=name or item.name)
+        case Tensor():
+            return _tabulated(cx, evaluator, item, name or item.name, at)
+    return item
+
+
+def _tabulated(
+    cx: Context, evaluator: Evaluator, tensor: Tensor, name: str, at: ast.Node
+) -> Tensor:
+    shape = fixed_shape(map(evaluator.integer, tensor.shape))
+    with cx.builder.block() as ops:
+        indices = cx.builder.indices(shape)
+        element = views.read(cx, tensor, polys(indices), at)
+    found = []
+    for _ in evaluator.each_index(indices, shape):
+        evaluator.run(ops)
+        found.append(_evaluated(cx, evaluator, element, name, at))
+    if tensor.palette:
+        palette = Palette(each.number for each in found if isinstance(each, Untyped))
+        return Tensor(name, shape, Elem.I64, None, palette)
+    contents = tuple(evaluator.number(each.value) for each in found if isinstance(each, Scalar))
+    return over(cx, Buffer(name, tensor.elem, shape, Role.TABLE, at.span, contents=contents), False)

@@ -1,0 +1,203 @@
+"""Finds a callee's dimensions, batches and `const` generics from the shapes of its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from klc.lang.check.model.context import Context, Frame, RefusedError, escaped
+from klc.lang.check.model.items import Callee, Operand, Scalar, Tensor, Untyped, shape_of
+from klc.lang.check.model.wording import described, extent_text, shape_text, source_text
+from klc.lang.check.operands import integers, tensors, views
+from klc.lang.check.walk import expressions, generics, names, parameters, types
+from klc.lang.ir.ops import Index, Opcode
+from klc.lang.ir.poly import Poly, product
+from klc.lang.ir.values import Dimension
+from klc.lang.syntax import ast
+
+
+def unbound_names(cx: Context, callee: Callee, root: ast.Node) -> list[ast.Name]:
+    """The dimensions and `const` generics in an extent that have no value yet, each once."""
+    declared = {generic.name.name for generic in callee.generics}
+    members = {node.name for node in ast.walk(root) if isinstance(node, ast.Member)}
+    found = {
+        node.name: node
+        for node in reversed(list(ast.walk(root)))
+        if isinstance(node, ast.Name)
+        and node not in members
+        and not cx.frame.find(node.name)
+        and (
+            node.name in declared or (node.name[0].isupper() and not names.is_known(cx, node.name))
+        )
+    }
+    return list(reversed(found.values()))
+
+
+def solve(
+    cx: Context, frame: Frame, callee: Callee, slots: Sequence[parameters.Slot], at: ast.Node
+) -> tuple[parameters.Batches, dict[parameters.Slot, parameters.Slot]]:
+    """Binds them in `frame`. Gives the batches, and each argument at its parameter's shape."""
+    axes = [(slot, *pair) for slot in slots for pair in _named_axes(cx, slot)]
+    batches = _batches(cx, frame, slots, at)
+    # A name that stands alone can be read off, so it goes first.
+    axes.sort(key=lambda axis: not isinstance(axis[1], ast.Name))
+    solved = _propagate(cx, frame, callee, axes)
+    with cx.within(frame):
+        generics.take_defaults(cx, callee)
+    solved |= _propagate(cx, frame, callee, axes)
+    generics.require_chosen(cx, frame, callee, at)
+    return batches, {
+        slot: replace(slot, item=_fitted(cx, frame, slot, batches, solved)) for slot in slots
+    }
+
+
+def _type_of(slot: parameters.Slot) -> ast.TensorType:
+    assert isinstance(slot.type, ast.TensorType)
+    return slot.type
+
+
+def _named_axes(cx: Context, slot: parameters.Slot) -> Iterable[tuple[ast.Expr, Poly]]:
+    written, shape = _type_of(slot), shape_of(slot.item)
+    spare = len(shape) - len(written.shape)
+    if spare < 0 or (spare and not written.batch):
+        raise _misfit(cx, slot)
+    return zip(written.shape, shape[spare:], strict=True)
+
+
+def _leading(slot: parameters.Slot) -> Index:
+    shape = shape_of(slot.item)
+    return shape[: len(shape) - len(_type_of(slot).shape)]
+
+
+def _batches(
+    cx: Context, frame: Frame, slots: Sequence[parameters.Slot], at: ast.Node
+) -> dict[str, Index]:
+    batches: dict[str, Index] = {}
+    for name in [written for slot in slots if (written := _type_of(slot).batch)]:
+        if name.name in batches:
+            continue
+        sharing = [s for s in slots if (other := _type_of(s).batch) and other.name == name.name]
+        shape = tensors.joint_shape(cx, list(map(_leading, sharing)), at, [s.node for s in sharing])
+        for slot in sharing:
+            if slot.parameter.mutable and not tensors.same_extent(
+                cx, product(_leading(slot)), product(shape)
+            ):
+                message = f"`{slot.name}` is `mut`, so it cannot stretch to {shape_text(shape)}"
+                raise cx.error(
+                    "shape-mismatch", message, slot.node, shape_text(shape_of(slot.item))
+                )
+        batches[name.name] = shape
+        with cx.within(frame):
+            cx.bind(name, integers.of_extent(cx, product(shape)), "dimension")
+    return batches
+
+
+def _propagate(
+    cx: Context,
+    frame: Frame,
+    callee: Callee,
+    axes: Sequence[tuple[parameters.Slot, ast.Expr, Poly]],
+) -> set[ast.Expr]:
+    """Solves axes that have one unknown, for as long as there are any. Gives those extents."""
+    solved: set[ast.Expr] = set()
+    count = -1
+    while count < len(solved):
+        count = len(solved)
+        for slot, node, extent in axes:
+            with cx.within(frame):
+                unknown = unbound_names(cx, callee, node)
+            if len(unknown) == 1 and _solve_axis(cx, frame, callee, unknown[0], slot, node, extent):
+                solved.add(node)
+    return solved
+
+
+def _solve_axis(
+    cx: Context,
+    frame: Frame,
+    callee: Callee,
+    name: ast.Name,
+    slot: parameters.Slot,
+    node: ast.Expr,
+    extent: Poly,
+) -> bool:
+    root = extent
+    if node is not name:
+        _hoist_known_parts(cx, frame, node, name.name)
+        unknown = Dimension(name.name)
+        with cx.within(frame), cx.scope(), cx.builder.block():
+            cx.bind(name, Scalar(unknown), "dimension")
+            scalar = integers.integer(cx, expressions.value(cx, node), "an extent", node)
+            poly = integers.unwrapped(cx, scalar.value)
+        slope = poly.slope(unknown)
+        if slope is None or slope == 0:
+            return False
+        rest = extent - poly.split(unknown)[1]
+        whole, remainder = rest.divide(slope)
+        root = whole if remainder == 0 else Poly.of(cx.builder.relate(Opcode.FLOORDIV, rest, slope))
+        is_solved = cx.builder.all_of(
+            cx.builder.relate(Opcode.EQ, root * slope, rest), cx.builder.relate(Opcode.LE, 0, root)
+        )
+        if is_solved.constant is False and extent.constant is not None:
+            raise _misfit(
+                cx, slot, f"no whole `{name.name}` makes `{source_text(node)}` equal {extent}"
+            )
+        message = f"`{slot.name}` needs an extent like `{escaped(source_text(node))}`, not {{}}"
+        cx.check(is_solved, message, slot.node, extent)
+    generic = next((each for each in callee.generics if each.name.name == name.name), None)
+    if generic and root.constant is None:
+        if isinstance(generic, ast.ConstParameter) and generic.default:
+            return False
+        message = (
+            f"`{name.name}` is a `const`, and `{extent_text(extent)}` is not known at compile time"
+        )
+        raise cx.error(
+            "not-constant", message, slot.node, hint="make it a `const` in the caller too"
+        )
+    with cx.within(frame):
+        if generic:
+            cx.bind(generic.name, Untyped(root.constant or 0), "generic")
+        else:
+            cx.bind(name, integers.of_extent(cx, root), "dimension")
+    return True
+
+
+def _hoist_known_parts(cx: Context, frame: Frame, node: ast.Expr, unknown: str) -> None:
+    """Computes here the parts of an extent that are known, so that its solution may use them."""
+    if not any(isinstance(each, ast.Name) and each.name == unknown for each in ast.walk(node)):
+        with cx.within(frame):
+            known = integers.integer(cx, expressions.value(cx, node), "an extent", node)
+        integers.unwrapped(cx, known.value)
+    elif isinstance(node, ast.Binary):
+        for side in node.left, node.right:
+            _hoist_known_parts(cx, frame, side, unknown)
+
+
+def _fitted(
+    cx: Context,
+    frame: Frame,
+    slot: parameters.Slot,
+    batches: parameters.Batches,
+    solved: set[ast.Expr],
+) -> Operand:
+    written, item = _type_of(slot), slot.item
+    with cx.within(frame):
+        declared = types.extents(cx, written)
+    named = declared[1:] if written.batch else declared
+    for (node, actual), expected in zip(_named_axes(cx, slot), named, strict=True):
+        if node not in solved and not tensors.same_extent(cx, actual, expected):
+            raise _misfit(
+                cx, slot, f"`{source_text(node)}` is `{extent_text(expected)}` in this call"
+            )
+    if not isinstance(item, Tensor):
+        return tensors.filled(cx, declared, item, slot.node)
+    item = replace(item, shape=_leading(slot) + named)
+    if written.batch:
+        item = views.reshaped(
+            cx, views.stretched(item, batches[written.batch.name] + named), declared
+        )
+    return item
+
+
+def _misfit(cx: Context, slot: parameters.Slot, hint: str = "") -> RefusedError:
+    message = f"`{slot.name}` is `{source_text(slot.type)}`, and this is {described(slot.item)}"
+    return cx.error("shape-mismatch", message, slot.node, hint=hint)

@@ -1,0 +1,181 @@
+"""Evaluates expressions.
+
+`reference` gives what an expression names, and reads nothing. `value` reads variables and single
+elements, but a view of memory stays a view: whoever keeps it past a write takes a snapshot.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import assert_never
+
+from klc.lang.check.model import limits
+from klc.lang.check.model.context import Context, RefusedError
+from klc.lang.check.model.items import (
+    Declared,
+    Item,
+    Operand,
+    Tensor,
+    Untyped,
+    Variable,
+    leaves,
+    map_leaves,
+    truth,
+)
+from klc.lang.check.model.wording import described, source_text
+from klc.lang.check.operands import joins, products, tensors, views
+from klc.lang.check.walk import (
+    calls,
+    conditions,
+    lists,
+    members,
+    names,
+    operators,
+    subscripts,
+    variables,
+)
+from klc.lang.elements import Elem
+from klc.lang.syntax import ast
+
+
+def reference(cx: Context, node: ast.Expr) -> Item:
+    if len(cx.frames) > 1:
+        _count_inlined(cx)
+    match node:
+        case ast.Name():
+            return names.resolve(cx, node)
+        case ast.Int() | ast.Float():
+            return Untyped(node.value)
+        case ast.Binary():
+            left, right = operands(cx, (node.left, node.right))
+            return binary(cx, node.operator, left, right, node, (node.left, node.right))
+        case ast.Call():
+            return calls.call(cx, node)
+        case ast.Index():
+            base = reference(cx, node.base)
+            if isinstance(base, Tensor):
+                return subscripts.subscripted(cx, base, node)
+            return members.subscripted(cx, base, node)
+        case ast.Unary(operator="not"):
+            return conditions.negation(cx, node)
+        case ast.Unary():
+            apply = partial(operators.unary, cx, node.operator, at=node)
+            return tensors.mapped(cx, [operand(cx, node.operand)], apply, node)
+        case ast.Compare():
+            return conditions.comparison(cx, node)
+        case ast.Logical():
+            return conditions.logical(cx, node)
+        case ast.Conditional():
+            arms = node.then, node.otherwise
+            sides = [partial(value, cx, arm) for arm in arms]
+            return joins.either(cx, conditions.condition(cx, node.condition), sides, arms, node)
+        case ast.Bool():
+            return truth(node.value)
+        case ast.String():
+            return node.value
+        case ast.Member():
+            return members.member(cx, reference(cx, node.base), node)
+        case ast.TupleItem():
+            return members.tuple_item(cx, reference(cx, node.base), node.position, node)
+        case ast.Tuple():
+            return _tuple(cx, node)
+        case ast.List():
+            return lists.literal(cx, node)
+        case ast.Comprehension():
+            return lists.comprehension(cx, node)
+        case ast.Range():
+            hint = "slice with a colon, as in `x[a:b]`, or make a tensor with `[i for i in a..b]`"
+            raise cx.error("bad-domain", "a range can only follow `in`", node, hint=hint)
+        case ast.Invalid():
+            raise RefusedError
+    assert_never(node)
+
+
+def value(cx: Context, node: ast.Expr) -> Item:
+    return contents(cx, reference(cx, node), node)
+
+
+def contents(cx: Context, item: Item, at: ast.Node) -> Item:
+    """`item`, with its variables and single elements read."""
+    match item:
+        case Variable():
+            return variables.read(cx, item, at)
+        case Tensor(shape=()):
+            return views.read(cx, item, (), at)
+        case tuple():
+            return map_leaves(lambda leaf: contents(cx, leaf, at), item)
+    return item
+
+
+def values(cx: Context, nodes: Sequence[ast.Expr]) -> list[Item]:
+    """Evaluates from left to right, and checks them all even if one is refused."""
+    items, is_refused = [], False
+    for place, node in enumerate(nodes):
+        try:
+            item = value(cx, node)
+            changes = any(isinstance(leaf, Tensor) and leaf.changes for leaf in leaves(item))
+            if changes and any(_may_write(cx, later) for later in nodes[place + 1 :]):
+                item = tensors.snapshot(cx, item, node)
+            items.append(item)
+        except RefusedError:
+            is_refused = True
+    if is_refused:
+        raise RefusedError
+    return items
+
+
+def operand(cx: Context, node: ast.Expr) -> Operand:
+    return as_operand(cx, value(cx, node), node)
+
+
+def operands(cx: Context, nodes: Sequence[ast.Expr]) -> list[Operand]:
+    return [as_operand(cx, item, node) for item, node in zip(values(cx, nodes), nodes, strict=True)]
+
+
+def as_operand(cx: Context, item: Item, at: ast.Node) -> Operand:
+    if isinstance(item, Operand):
+        return item
+    hint = ""
+    if isinstance(item, tuple):
+        hint = f"take it apart, as in `{source_text(at)}.0`; a tensor is written in square brackets"
+    elif isinstance(item, Declared | Elem):
+        hint = f"to call it, write `{source_text(at)}(...)`"
+    message = f"a scalar or a tensor is needed here, not {described(item)}"
+    raise cx.error("type-mismatch", message, at, hint=hint)
+
+
+def binary(
+    cx: Context,
+    operator: str,
+    left: Operand,
+    right: Operand,
+    at: ast.Node,
+    nodes: Sequence[ast.Node] = (),
+) -> Operand:
+    if operator == "@":
+        return products.matrix_product(cx, left, right, at, nodes)
+    apply = partial(operators.binary, cx, operator, at=at)
+    return tensors.mapped(cx, (left, right), apply, at, nodes)
+
+
+def _tuple(cx: Context, node: ast.Tuple) -> Item:
+    items = tuple(values(cx, node.items))
+    if sum(1 for _ in leaves(items)) > limits.TUPLE_ITEMS:
+        message = f"a tuple holds at most {limits.TUPLE_ITEMS} values"
+        raise cx.error("program-limit", message, node, hint="use a tensor")
+    return items
+
+
+def _may_write(cx: Context, root: ast.Node) -> bool:
+    """Whether evaluating an expression could write to a tensor."""
+    return any(isinstance(node, ast.Call) and calls.may_write(cx, node) for node in ast.walk(root))
+
+
+def _count_inlined(cx: Context) -> None:
+    cx.inlined_expressions += 1
+    if cx.inlined_expressions > limits.INLINED_EXPRESSIONS:
+        raise cx.limit(
+            f"inlining the calls here takes more than {limits.INLINED_EXPRESSIONS:,} expressions",
+            limits.INLINING_HINT,
+        )

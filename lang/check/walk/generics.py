@@ -1,0 +1,177 @@
+"""Chooses a callee's generics: by name, from the types of the arguments, or by default."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from klc.lang.check.model import newcomers
+from klc.lang.check.model.arguments import Given
+from klc.lang.check.model.context import Context, Frame, RefusedError
+from klc.lang.check.model.items import Callee, Item, Kind, Open, Scalar, Untyped
+from klc.lang.check.model.wording import described, source_text, suggestion
+from klc.lang.check.operands import conversions
+from klc.lang.check.walk import constants, parameters, types
+from klc.lang.elements import ELEMS, Elem, wide
+from klc.lang.phrases import listed
+from klc.lang.syntax import ast
+
+
+def allowed(cx: Context, generic: ast.TypeParameter) -> tuple[Elem, ...]:
+    found: list[Elem] = []
+    for choice in generic.choices:
+        if choice.name not in types.CLASSES and choice.name not in ELEMS:
+            hint = newcomers.NAMES.get(choice.name) or f"the classes are {listed(types.CLASSES)}"
+            raise cx.error(
+                "unknown-name", f"there is no class or type `{choice.name}`", choice, hint=hint
+            )
+        found += types.CLASSES.get(choice.name) or [ELEMS[choice.name]]
+    return tuple(dict.fromkeys(found))
+
+
+def named(cx: Context, callee: Callee, written: Sequence[ast.Argument]) -> dict[str, Given]:
+    """The generics that a call gives by name."""
+    known = [generic.name.name for generic in callee.generics]
+    found: dict[str, Given] = {}
+    for argument in written:
+        assert argument.name is not None
+        name = argument.name.name
+        if name not in known:
+            hint = suggestion(name, known) or (f"it has {listed(known)}" if known else "")
+            raise cx.error(
+                "bad-generic",
+                f"`{callee.name.name}` has no generic `{name}`",
+                argument.name,
+                hint=hint,
+            )
+        if name in found:
+            raise cx.error("bad-generic", f"`{name}` is given twice", argument)
+        found[name] = Given(constants.value(cx, argument.value, "a generic"), argument.value)
+    return found
+
+
+def choose(
+    cx: Context,
+    frame: Frame,
+    callee: Callee,
+    given: Mapping[str, Given],
+    named: Mapping[str, Given],
+    at: ast.Node,
+) -> None:
+    """Binds every type generic in `frame`, and the values that are given by name."""
+    slots = parameters.slots(cx, frame, callee, given) if callee.generics else []
+    for generic in callee.generics:
+        one = named.get(generic.name.name)
+        item: Item
+        if isinstance(generic, ast.TypeParameter):
+            with cx.within(frame):
+                choices = allowed(cx, generic)
+            item = (
+                types.as_element(cx, one.item, one.node)
+                if one
+                else _inferred(cx, callee, generic, choices, slots, at)
+            )
+            if item not in choices:
+                raise outside(cx, callee, generic, item, one.node if one else at)
+        elif one:
+            item = as_value(cx, one.item, one.node)
+        else:
+            continue
+        with cx.within(frame):
+            cx.bind(generic.name, item, "generic")
+
+
+def as_value(cx: Context, item: Item, at: ast.Node) -> Untyped | Scalar:
+    """A `const` generic is an untyped number or a `bool`, whatever it was given as."""
+    if isinstance(item, Untyped):
+        return item
+    if (number := constants.number_of(item)) is None:
+        raise cx.error(
+            "bad-generic", f"a `const` generic is a number or a `bool`, not {described(item)}", at
+        )
+    return constants.of_number(number)
+
+
+def default_of(cx: Context, node: ast.Expr) -> Untyped | Scalar:
+    return as_value(cx, constants.value(cx, node, "a default"), node)
+
+
+def take_defaults(cx: Context, callee: Callee, unless_in: Iterable[ast.Node] = ()) -> None:
+    """Gives unbound `const` generics their defaults, but for those that these types mention."""
+    waiting = [
+        g
+        for g in callee.generics
+        if isinstance(g, ast.ConstParameter) and not cx.frame.find(g.name.name)
+    ]
+    if not waiting:
+        return
+    mentioned = {
+        node.name for root in unless_in for node in ast.walk(root) if isinstance(node, ast.Name)
+    }
+    for generic in waiting:
+        if generic.default and generic.name.name not in mentioned:
+            cx.bind(generic.name, default_of(cx, generic.default), "generic")
+
+
+def require_chosen(cx: Context, frame: Frame, callee: Callee, at: ast.Node) -> None:
+    for generic in callee.generics:
+        if not frame.find(generic.name.name):
+            raise unknown(cx, callee, generic, at)
+
+
+def unknown(cx: Context, callee: Callee, generic: ast.Generic, at: ast.Node) -> RefusedError:
+    name = generic.name.name
+    hint = f"give it by name: `{callee.name.name}[{name} = ...](...)`"
+    return cx.error("bad-generic", f"no argument tells what `{name}` is", at, hint=hint)
+
+
+def outside(
+    cx: Context, callee: Callee, generic: ast.TypeParameter, found: Item | Kind, at: ast.Node
+) -> RefusedError:
+    text = f"a constant {found.value}" if isinstance(found, Open) else f"`{found}`"
+    message = f"`{callee.name.name}` takes `{source_text(generic)}`, which leaves out {text}"
+    return cx.error("bad-generic", message, at, hint="cast the argument to a type that it takes")
+
+
+def _inferred(
+    cx: Context,
+    callee: Callee,
+    generic: ast.TypeParameter,
+    choices: Sequence[Elem],
+    slots: Sequence[parameters.Slot],
+    at: ast.Node,
+) -> Elem:
+    """Tensors that are written decide, or else other tensors, or else scalars and constants."""
+    name = generic.name.name
+    own = [slot for slot in slots if element_name(slot.type, False) == name]
+    own = own or [slot for slot in slots if element_name(slot.type, True) == name]
+    if not own:
+        raise unknown(cx, callee, generic, at)
+    tensors = [
+        s for s in own if isinstance(s.type, ast.TensorType) and isinstance(s.item.kind, Elem)
+    ]
+    deciding = [slot for slot in tensors if slot.parameter.mutable] or tensors or own
+    kinds = [slot.item.kind for slot in deciding]
+    typed = [kind for kind in kinds if isinstance(kind, Elem)]
+    adapts = typed and all(
+        conversions.is_implicit(k, typed[0]) for k in kinds if isinstance(k, Open)
+    )
+    found = conversions.common(cx, typed if adapts else kinds, at)
+    preferred = [found] if tensors or isinstance(callee, ast.Kernel) else [wide(found), found]
+    fallbacks = [wide(found), cx.frame.default_float, *sorted(choices, key=lambda e: e.size < 4)]
+    for elem in preferred + fallbacks:
+        is_reached = elem in preferred or all(
+            conversions.is_implicit(k, elem) and k is not wide(elem) for k in kinds
+        )
+        if elem in choices and is_reached:
+            return elem
+    raise outside(
+        cx, callee, generic, kinds[0] if len(set(kinds)) == 1 else found, deciding[0].node
+    )
+
+
+def element_name(node: ast.Type, through_wide: bool) -> str | None:
+    while isinstance(node, ast.TensorType | ast.AtomicType) or (
+        through_wide and isinstance(node, ast.WideType)
+    ):
+        node = node.element
+    return node.name if isinstance(node, ast.Name) else None

@@ -1,0 +1,67 @@
+"""`x.shape`, `module.name`, `pair.0`, and subscripts on what is not a tensor."""
+
+from __future__ import annotations
+
+from klc.lang.check.model import newcomers
+from klc.lang.check.model.builtin import Builtin
+from klc.lang.check.model.context import Context
+from klc.lang.check.model.items import Declared, Element, Item, Tensor, Untyped, Variable, shape_of
+from klc.lang.check.model.modules import Module
+from klc.lang.check.model.wording import described, source_text, suggestion
+from klc.lang.check.operands import integers
+from klc.lang.check.walk import constants, names
+from klc.lang.ir.poly import product
+from klc.lang.phrases import counted
+from klc.lang.syntax import ast
+
+_QUERIES = "shape", "size", "rank"
+
+
+def member(cx: Context, base: Item, node: ast.Member) -> Item:
+    name = node.name.name
+    if isinstance(base, Module):
+        return names.resolve_member(cx, base, node.name)
+    if isinstance(base, Tensor | Element | Variable) and name in _QUERIES:
+        shape = shape_of(base)
+        if name == "shape":
+            return tuple(integers.of_extent(cx, extent) for extent in shape)
+        return integers.of_extent(cx, product(shape)) if name == "size" else Untyped(len(shape))
+    subject = source_text(node.base)
+    hint = newcomers.MEMBERS.get(name, "").replace("@", subject)
+    if isinstance(base, tuple):
+        hint = f"its items are numbered, as in `{subject}.0`"
+    elif not hint and names.is_known(cx, name):
+        hint = f"there are no methods: write `{name}({subject})`"
+    elif not hint:
+        hint = suggestion(name, _QUERIES) or "a tensor has `.shape`, `.size` and `.rank`"
+    raise cx.error("unknown-name", f"{described(base)} has no `.{name}`", node.name, hint=hint)
+
+
+def tuple_item(cx: Context, base: Item, position: int, at: ast.Node) -> Item:
+    if not isinstance(base, tuple):
+        hint = f"subscript it with `[{position}]`" if isinstance(base, Tensor) else ""
+        raise cx.error("type-mismatch", f"{described(base)} is not a tuple", at, hint=hint)
+    if position < 0:
+        hint = f"the last item is number {len(base) - 1}"
+        raise cx.error("negative-index", "subscripts do not wrap around", at, hint=hint)
+    if position >= len(base):
+        message = f"this tuple has {counted(len(base), 'item')}, so none is number {position}"
+        raise cx.error("index-out-of-range", message, at, hint="items count from 0")
+    return base[position]
+
+
+def subscripted(cx: Context, base: Item, node: ast.Index) -> Item:
+    match base, node.subscripts:
+        case tuple(), [position] if isinstance(position, ast.Expr):
+            what = "the position of a tuple's item"
+            return tuple_item(cx, base, constants.integer(cx, position, what), node)
+        case tuple(), _:
+            raise cx.error("bad-subscript", "a tuple takes one constant subscript", node)
+        case Declared() | Builtin(), _:
+            hint = "arguments go in parentheses, and generics are named: `f[K = 2](x)`"
+            raise cx.error(
+                "bad-subscript", f"{described(base)} takes no subscript", node, hint=hint
+            )
+    raise cx.error(
+        "bad-subscript", f"{described(base)} is not a tensor, so it takes no subscript", node
+    )

@@ -1,0 +1,68 @@
+"""A `mut` argument overlaps no other argument."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from klc.lang.check.model.context import Context
+from klc.lang.check.model.items import Tensor, View
+from klc.lang.check.operands import views
+from klc.lang.check.operands.tensors import polys
+from klc.lang.check.walk import parameters
+from klc.lang.elements import Elem
+from klc.lang.ir.ops import Index, Opcode
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import FALSE, TRUE, Value
+
+
+def require_apart(cx: Context, slots: Sequence[parameters.Slot]) -> None:
+    for a, b in itertools.combinations(slots, 2):
+        if not (a.parameter.mutable or b.parameter.mutable):
+            continue
+        assert isinstance(a.item, Tensor) and isinstance(b.item, Tensor)
+        if views.root(a.item).origin is not views.root(b.item).origin:
+            continue
+        names = f"`{a.name}` and `{b.name}`"
+        differs = _apart_if(cx, a.item, b.item)
+        if differs is FALSE:
+            raise cx.error(
+                "mut-overlap",
+                f"{names} may share memory, and one of them is `mut`",
+                b.node,
+                hint="pass parts that cannot overlap, or name a copy with `let` and pass that",
+                also=[(a.node, "the other")],
+            )
+        cx.check(differs, f"{names} share memory, and one of them is `mut`", b.node)
+
+
+def _apart_if(cx: Context, a: Tensor, b: Tensor) -> Value:
+    """A condition under which two views of one tensor have no element in common."""
+    builder, facts = cx.builder, cx.builder.facts
+    oldest = Value(Elem.I64).age
+    with builder.block():
+        gaps = [x - y for x, y in zip(_any_element(cx, a), _any_element(cx, b), strict=True)]
+        if any(facts.at_most(1, gap) or facts.at_most(gap, -1) or _skips_zero(gap) for gap in gaps):
+            return TRUE
+    fixed = [gap for gap in gaps if all(value.age < oldest for value in gap.values())]
+    result = FALSE
+    for gap in fixed:
+        result = builder.compute(Opcode.OR, result, builder.relate(Opcode.NE, gap, 0))
+    return result
+
+
+def _any_element(cx: Context, tensor: Tensor) -> Index:
+    """Where in memory an arbitrary element of a view lies."""
+    index = polys(cx.builder.indices(tensor.shape))
+    while isinstance(view := tensor.origin, View):
+        tensor, index = view.parent, view.locate(index)
+        if tensor.edge and tensor.edge.mode == "clamped":
+            index = polys(cx.builder.indices(tensor.shape))
+    return index
+
+
+def _skips_zero(gap: Poly) -> bool:
+    """As between `x[::2]` and `x[1::2]`."""
+    stride = math.gcd(*(factor for monomial, factor in gap.terms.items() if monomial))
+    return stride > 1 and gap.terms.get((), 0) % stride != 0

@@ -1,0 +1,199 @@
+"""`x[...]`: turns subscripts into a view."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from klc.lang.check.model.context import Context, RefusedError
+from klc.lang.check.model.items import Item, Scalar, Tensor, View
+from klc.lang.check.model.wording import described, extent_text, source_text, type_text
+from klc.lang.check.operands import integers, tensors, views
+from klc.lang.check.operands.conversions import is_integer, settled
+from klc.lang.check.walk import expressions
+from klc.lang.elements import Elem
+from klc.lang.ir.ops import Index, Opcode
+from klc.lang.ir.poly import ONE, ZERO, Poly
+from klc.lang.phrases import counted
+from klc.lang.syntax import ast
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """What one subscript does: it takes one axis of the tensor, and gives the view `extents`."""
+
+    extents: Index
+    locate: Callable[[Index], Poly]
+    is_doubtful: bool = True
+    gathers: bool = False
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """The axis that a subscript applies to."""
+
+    tensor: Tensor
+    extent: Poly
+
+    @property
+    def forgives(self) -> bool:
+        return self.tensor.edge is not None and self.tensor.edge.mode != "unchecked"
+
+
+def subscripted(cx: Context, tensor: Tensor, node: ast.Index) -> Tensor:
+    taken = sum(not isinstance(each, ast.NewAxis) for each in node.subscripts)
+    if taken > len(tensor.shape):
+        raise cx.error(
+            "bad-subscript",
+            f"`{tensor.name}` has {counted(len(tensor.shape), 'axis', 'axes')}, "
+            f"but {counted(taken, 'subscript')}",
+            node,
+            hint=f"it is `{type_text(tensor)}`, so give it at most {len(tensor.shape)}",
+        )
+    remaining = iter(tensor.shape)
+    plan: list[_Axis | None] = []
+    is_refused = False
+    for each in node.subscripts:
+        try:
+            is_new = isinstance(each, ast.NewAxis)
+            plan.append(None if is_new else _axis(cx, _Subject(tensor, next(remaining)), each))
+        except RefusedError:
+            is_refused = True
+    if is_refused:
+        raise RefusedError
+    plan += map(_whole, remaining)
+    axes = [axis for axis in plan if axis]
+    gathers = sum(axis.gathers for axis in axes)
+    if gathers > 1:
+        hint = "write a comprehension, such as `[x[a[k], b[k]] for k in K]`"
+        raise cx.error("bad-subscript", "only one subscript may be a tensor", node, hint=hint)
+    shape = tuple(extent for axis in plan for extent in (axis.extents if axis else (ONE,)))
+    integers.require_shape(cx, shape, node)
+    doubtful = tuple(k for k, axis in enumerate(axes) if axis.is_doubtful)
+    if not doubtful and shape == tensor.shape and all(axis.locate is _first for axis in axes):
+        return replace(tensor, edge=None)
+
+    def locate(index: Index) -> Index:
+        located = []
+        for axis in plan:
+            if axis:
+                located.append(axis.locate(index[: len(axis.extents)]))
+            index = index[len(axis.extents) if axis else 1 :]
+        return tuple(located)
+
+    return replace(
+        tensor,
+        name=source_text(node),
+        shape=shape,
+        origin=View(tensor, locate, doubtful, cx.site(node)),
+        edge=None,
+        is_writable=tensor.is_writable and not (tensor.edge and tensor.edge.mode == "clamped"),
+        scatters=bool(shape) and (tensor.scatters or gathers > 0),
+    )
+
+
+def _first(index: Index) -> Poly:
+    return index[0]
+
+
+def _whole(extent: Poly) -> _Axis:
+    return _Axis((extent,), _first, is_doubtful=False)
+
+
+def _axis(cx: Context, subject: _Subject, node: ast.Subscript) -> _Axis:
+    if isinstance(node, ast.Slice):
+        return _slice(cx, subject, node)
+    assert not isinstance(node, ast.NewAxis)
+    item = expressions.value(cx, node)
+    if isinstance(item, Tensor):
+        return _gather(cx, item, node)
+    position = integers.as_index(cx, _bound(cx, subject, item, subject.extent - 1, node).value)
+    return _Axis((), lambda _: position)
+
+
+def _gather(cx: Context, positions: Tensor, node: ast.Node) -> _Axis:
+    if not is_integer(positions.kind):
+        is_mask = positions.kind is Elem.BOOL
+        raise cx.error(
+            "type-mismatch",
+            f"a subscript holds integers, and this is {described(positions)}",
+            node,
+            hint="a mask cannot change a shape: use `where(mask, a, b)`" if is_mask else "",
+        )
+    fixed = tensors.kept(cx, positions, node)
+    assert isinstance(fixed, Tensor)
+
+    def locate(index: Index) -> Poly:
+        return integers.as_index(cx, settled(cx, views.read(cx, fixed, index, node), node).value)
+
+    return _Axis(fixed.shape, locate, gathers=True)
+
+
+def _bound(cx: Context, subject: _Subject, item: Item, greatest: Poly, node: ast.Node) -> Scalar:
+    """A subscript or an end of a slice, refused now if it is a constant out of range."""
+    scalar = integers.integer(cx, item, "a subscript", node)
+    number = scalar.value.constant
+    if number is None or not scalar.is_static or subject.forgives or not cx.judges_sizes:
+        return scalar
+    if number < 0:
+        from_end = extent_text(subject.extent + int(number))
+        hint = f"count from the extent: write `{from_end}`"
+        raise cx.error("negative-index", "subscripts do not wrap around", node, "negative", hint)
+    if greatest.constant is not None and number > greatest.constant:
+        raise cx.error(
+            "index-out-of-range",
+            f"{number} is out of range for `{subject.tensor.name}`",
+            node,
+            f"this axis has extent {subject.extent}",
+            "subscripts count from 0; `padded` and `clamped` read past the edges",
+        )
+    return scalar
+
+
+def _slice(cx: Context, subject: _Subject, node: ast.Slice) -> _Axis:
+    builder, extent = cx.builder, subject.extent
+    step, sign = _step(cx, node.step)
+    if node.start is None and node.stop is None and step == 1:
+        return _whole(extent)
+
+    def end(part: ast.Expr | None, omitted: Poly) -> Poly:
+        if part is None:
+            return omitted
+        scalar = _bound(cx, subject, expressions.value(cx, part), extent, part)
+        return integers.exact_index(cx, scalar.value, part)
+
+    start = end(node.start, ZERO if sign > 0 else extent - 1)
+    stop = end(node.stop, extent if sign > 0 else -ONE)
+    length, stride = (stop - start) * sign, step * sign
+    # With the end left out, `x[1::2]` of an empty tensor is empty, and no mistake.
+    room = length + stride - 1 if node.stop is None and stride.constant else length
+    if (room.constant or 0) < 0 and cx.judges_sizes:
+        hint = "put the lesser bound first, or give a negative step"
+        raise cx.error("bad-extent", "this slice ends before it starts", node, hint=hint)
+    if not (builder.facts.nonnegative(room) and builder.facts.cannot_wrap(room)):
+        is_ordered = builder.relate(Opcode.LE, 0, room)
+        if not builder.facts.cannot_wrap(room):
+            low, high = (start, stop) if sign > 0 else (stop, start)
+            is_ordered = builder.all_of(builder.relate(Opcode.LE, low, high), is_ordered)
+        cx.check(is_ordered, "the slice {}:{} ends before it starts", node, start, stop)
+    if stride.constant is not None and builder.facts.cannot_wrap(length + stride):
+        count = length.ceil_div(stride)
+    else:
+        count = length if stride == 1 else (length - 1) // stride + 1
+    is_doubtful = node.start is not None or node.stop is not None
+    return _Axis((count,), lambda index: start + index[0] * step, is_doubtful)
+
+
+def _step(cx: Context, node: ast.Expr | None) -> tuple[Poly, int]:
+    """A slice's step and its sign. Only a constant one may be negative."""
+    if node is None:
+        return ONE, 1
+    scalar = integers.integer(cx, expressions.value(cx, node), "a step", node)
+    step = integers.as_index(cx, scalar.value)
+    if scalar.is_static and step.constant:
+        return step, 1 if step.constant > 0 else -1
+    if scalar.is_static:
+        raise cx.error("bad-extent", "a slice cannot have the step 0", node)
+    message = "a slice's step is {}, but only a constant step may be less than 1"
+    cx.check(cx.builder.relate(Opcode.LT, 0, step), message, node, step)
+    return step, 1

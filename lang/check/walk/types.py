@@ -1,0 +1,162 @@
+"""Written types: what they resolve to, and making a value fit one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias, assert_never
+
+from klc.lang.check.model.context import Context, Frame, RefusedError
+from klc.lang.check.model.items import Element, Item, Operand, shape_of
+from klc.lang.check.model.wording import described, shape_text
+from klc.lang.check.operands import integers, tensors, views
+from klc.lang.check.walk import expressions, names
+from klc.lang.elements import ELEMS, Elem, plain, wide
+from klc.lang.ir.ops import Index
+from klc.lang.phrases import listed
+from klc.lang.syntax import ast
+
+CLASSES = {
+    "float": (Elem.F16, Elem.BF16, Elem.F32, Elem.F64),
+    "int": tuple(elem for elem in Elem if elem.is_int),
+    "any": tuple(elem for elem in Elem if not elem.is_atomic),
+}
+CLASSES["number"] = CLASSES["float"] + CLASSES["int"]
+
+ANY_VALUE = "_Value"
+"""In the library, the type of a parameter that takes its argument as it is."""
+
+
+@dataclass(frozen=True)
+class Shaped:
+    """A tensor's type, or with no axes a scalar's."""
+
+    elem: Elem
+    shape: Index = ()
+
+
+Type: TypeAlias = "Shaped | tuple[Type, ...]"
+
+
+def leaf_types(node: ast.Type) -> Iterator[ast.Type]:
+    if isinstance(node, ast.TupleType):
+        for item in node.items:
+            yield from leaf_types(item)
+    else:
+        yield node
+
+
+def takes_anything(frame: Frame, node: ast.Type) -> bool:
+    return isinstance(node, ast.Name) and node.name == ANY_VALUE and frame.module.is_library
+
+
+def element(cx: Context, node: ast.Type, may_be_atomic: bool = False) -> Elem:
+    """The element of a scalar or tensor type."""
+    match node:
+        case ast.Name():
+            return named_element(cx, node)
+        case ast.TensorType() if not isinstance(node.element, ast.TensorType):
+            return element(cx, node.element, may_be_atomic)
+        case ast.WideType() if not isinstance(node.element, ast.TensorType):
+            return wide(element(cx, node.element))
+        case ast.AtomicType() if not isinstance(node.element, ast.TensorType):
+            return _atomic(cx, node, may_be_atomic)
+        case ast.Invalid():
+            raise RefusedError
+    hint = "a tensor is written `f32[M, N]`, and holds neither tensors nor tuples"
+    raise cx.error("type-mismatch", "an element type is needed here", node, hint=hint)
+
+
+def named_element(cx: Context, node: ast.Name) -> Elem:
+    if node.name in CLASSES and not cx.frame.find(node.name):
+        example = "i32" if node.name == "int" else "f32"
+        hint = f"write a type such as `{example}`, or declare a generic: `[T: {node.name}]`"
+        message = f"`{node.name}` is a class of types, not a type"
+        raise cx.error("type-mismatch", message, node, hint=hint)
+    return as_element(cx, names.resolve(cx, node, is_type=True), node)
+
+
+def as_element(cx: Context, item: Item, at: ast.Node) -> Elem:
+    if isinstance(item, Elem):
+        return item
+    raise cx.error(
+        "type-mismatch", f"a type such as `f32` is needed here, not {described(item)}", at
+    )
+
+
+def _atomic(cx: Context, node: ast.AtomicType, is_allowed: bool) -> Elem:
+    if not is_allowed:
+        hint = "only a result, a `mut` parameter or a device-scope `var` can be atomic"
+        raise cx.error("bad-atomic", "nothing could update this atomically", node, hint=hint)
+    inner = element(cx, node.element)
+    if f"atomic[{inner}]" not in ELEMS:
+        hint = f"choose from {listed((plain(e) for e in Elem if e.is_atomic), 'and')}"
+        raise cx.error("bad-atomic", f"there is no `atomic[{inner}]`", node, hint=hint)
+    return ELEMS[f"atomic[{inner}]"]
+
+
+def extents(cx: Context, node: ast.TensorType) -> Index:
+    """The shape of a tensor type, with `*B` as one axis."""
+    nodes = (node.batch, *node.shape) if node.batch else node.shape
+    items = expressions.values(cx, nodes)
+    shape = tuple(integers.extent(cx, *pair) for pair in zip(items, nodes, strict=True))
+    integers.require_shape(cx, shape, node)
+    return shape
+
+
+def resolve(cx: Context, node: ast.Type, may_be_atomic: bool = False) -> Type:
+    match node:
+        case ast.TupleType():
+            return tuple(resolve(cx, item, may_be_atomic) for item in node.items)
+        case ast.TensorType():
+            return Shaped(element(cx, node, may_be_atomic), extents(cx, node))
+        case ast.Name() | ast.WideType() | ast.AtomicType() | ast.Invalid():
+            return Shaped(element(cx, node, may_be_atomic))
+    assert_never(node)
+
+
+def spelled(declared: Type) -> str:
+    if isinstance(declared, tuple):
+        return f"({', '.join(map(spelled, declared))})"
+    return f"{declared.elem}{shape_text(declared.shape) if declared.shape else ''}"
+
+
+def conform(cx: Context, item: Item, declared: Type, at: ast.Node, stretches: bool = False) -> Item:
+    """`item` as a value of the declared type. If it `stretches`, it may broadcast to the shape."""
+    if isinstance(declared, tuple) and isinstance(item, tuple) and len(item) == len(declared):
+        nodes = at.items if isinstance(at, ast.Tuple) else (at,) * len(item)
+        parts = zip(item, declared, nodes, strict=True)
+        return tuple(conform(cx, *part, stretches) for part in parts)
+    if isinstance(declared, tuple) or not isinstance(item, Operand):
+        message = f"`{spelled(declared)}` is needed here, not {described(item)}"
+        raise cx.error("type-mismatch", message, at)
+    shape = shape_of(item)
+    if len(shape) > len(declared.shape) or not stretches:
+        require_shape(cx, item, declared, at)
+    tensors.require_stretches(cx, shape, declared.shape, at)
+    typed = tensors.retyped(cx, item, plain(declared.elem), at)
+    if isinstance(typed, Element):
+        return tensors.filled(cx, declared.shape, typed, at)
+    return views.stretched(typed, declared.shape)
+
+
+def require_shape(cx: Context, item: Operand, declared: Shaped, at: ast.Node) -> None:
+    shape = shape_of(item)
+    if len(shape) != len(declared.shape) or not all(
+        map(cx.builder.facts.equal, shape, declared.shape)
+    ):
+        message = f"`{spelled(declared)}` is needed here, not {described(item)}"
+        raise cx.error("shape-mismatch", message, at)
+
+
+def default_float(cx: Context, signature: Iterable[ast.Type]) -> Elem:
+    """The type of a float with nothing to adapt to, in a declaration with these types."""
+    leaves = [
+        leaf
+        for node in signature
+        for leaf in leaf_types(node)
+        if not takes_anything(cx.frame, leaf)
+    ]
+    elems = [plain(element(cx, leaf, may_be_atomic=True)) for leaf in leaves]
+    elems += [b.item for b in cx.frame.scopes[0].values() if isinstance(b.item, Elem)]
+    return Elem.F64 if Elem.F64 in elems else Elem.F32
