@@ -6,6 +6,7 @@ are position-independent ELF.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -72,8 +73,26 @@ def _machine(target: Target, in_haste: bool = False) -> llvm.TargetMachine:
 
 @contextmanager
 def _prepared(target: Target, texts: tuple[str, ...], optimise: bool) -> Iterator[llvm.ModuleRef]:
+    """The linked module, after the best pipeline that leaves it valid.
+
+    Code generation aborts the process on an invalid module, and the optimiser has made some.
+    """
+    pipelines = [_tidy] if _is_huge(texts) else [_optimise, _tidy]
+    with COMPILING:
+        for pipeline in pipelines if optimise else ():
+            with _linked(target, texts) as module:
+                pipeline(module, target)
+                if _is_still_valid(module):
+                    yield module
+                    return
+        with _linked(target, texts) as module:
+            yield module
+
+
+@contextmanager
+def _linked(target: Target, texts: tuple[str, ...]) -> Iterator[llvm.ModuleRef]:
     # A context of its own, since a shared one keeps every constant that it has ever seen.
-    with COMPILING, ExitStack() as owned:
+    with ExitStack() as owned:
         machine = _machine(target)
         context = owned.enter_context(llvm.create_context())
         layout = owned.enter_context(machine.target_data)
@@ -85,9 +104,22 @@ def _prepared(target: Target, texts: tuple[str, ...], optimise: bool) -> Iterato
             module.verify()
         except RuntimeError as error:
             raise InternalError(f"LLVM refused the generated code: {error}") from None
-        if optimise:
-            (_tidy if _is_huge(texts) else _optimise)(module, target)
         yield module
+
+
+def _is_still_valid(module: llvm.ModuleRef) -> bool:
+    try:
+        module.verify()
+    except RuntimeError as error:
+        complaint = str(error).partition("\n")[0]
+        warnings.warn(
+            f"LLVM's optimiser made invalid code ({complaint}), so klc optimises less. "
+            "The results are the same, but the kernel may be slower.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 def _optimise(module: llvm.ModuleRef, target: Target) -> None:

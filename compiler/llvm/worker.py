@@ -208,7 +208,7 @@ class Worker(ABC):
                     data = encode(memory.contents, memory.elem).tobytes()
                     base = code.module.data(data + bytes(-len(data) % 64))
                 case lane.Private():
-                    base = code.allocate(f"[{memory.size} x i8]", 16 if code.target.is_gpu else 64)
+                    base = code.allocate_bytes(memory.size, 16 if code.target.is_gpu else 64)
                 case lane.Shared():
                     definition = f"global [{memory.size} x i8] undef, align 16"
                     base = code.module.variable(definition, SHARED_SPACE)

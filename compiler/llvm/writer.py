@@ -225,6 +225,18 @@ class Code:
         self._allocations.append(f"{name} = alloca {type}, align {align}")
         return Reg(POINTER, name)
 
+    def allocate_bytes(self, size: int, align: int) -> Reg:
+        """Stack space that is read and written in pieces of any type.
+
+        LLVM 22's SROA joins vector stores that one wider load reads, and puts the join before its
+        operands unless the stores go in order of address. It does so only where nothing but loads
+        and stores uses the memory, so a marker that means nothing else keeps it away.
+        """
+        address = self.allocate(f"[{size} x i8]", align)
+        self.module.add("declare void @llvm.lifetime.start.p0(ptr)")
+        self._allocations.append(f"call void @llvm.lifetime.start.p0({address})")
+        return address
+
     def advance(self, pointer: Reg, offset: Reg | int) -> Reg:
         """`pointer` plus `offset` bytes."""
         step = offset if isinstance(offset, Reg) else literal(I64, offset)
