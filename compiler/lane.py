@@ -15,7 +15,7 @@ from klc.compiler.abi.targets import Target
 from klc.compiler.abi.variant import Site
 from klc.lang.elements import Elem, Number
 from klc.lang.formula import Formula
-from klc.lang.ir.ops import AtomicKind, Block, CacheHint, Op
+from klc.lang.ir.ops import PURE, AtomicKind, Block, CacheHint, Effect, Op, atomic_effect
 from klc.lang.ir.traverse import Record
 from klc.lang.ir.values import Value
 from klc.lang.source import Span
@@ -88,6 +88,8 @@ class Read(Op):
     mask: Value | None = None
     cache: CacheHint | None = None
 
+    effect = Effect(reads=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Write(Op):
@@ -99,6 +101,8 @@ class Write(Op):
     mask: Value | None = None
     cache: CacheHint | None = None
 
+    effect = Effect(writes=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Update(Op):
@@ -109,12 +113,18 @@ class Update(Op):
     place: Place
     args: tuple[Value, ...]
 
+    @property
+    def effect(self) -> Effect:  # type: ignore[override]
+        return atomic_effect(self.kind)
+
 
 @dataclass(frozen=True, eq=False)
 class Prefetch(Op):
     """A CPU's hint to bring a line into its second-level cache. Any address will do."""
 
     place: Place
+
+    effect = Effect(communicates=True)
 
 
 # Across the lanes of one worker
@@ -128,6 +138,8 @@ class Permute(Op):
     sources: tuple[Value, ...]
     pattern: tuple[int, ...]
 
+    effect = PURE
+
 
 @dataclass(frozen=True, eq=False)
 class Pick(Op):
@@ -137,6 +149,8 @@ class Pick(Op):
     vector: Value
     lane: Value
 
+    effect = PURE
+
 
 @dataclass(frozen=True, eq=False)
 class Vote(Op):
@@ -145,6 +159,8 @@ class Vote(Op):
     result: Value
     kind: Literal["any", "all", "bits"]
     mask: Value
+
+    effect = PURE
 
 
 # Across GPU threads. `members` is a `u32` with a bit for each thread of the warp that takes part.
@@ -159,6 +175,8 @@ class Shuffle(Op):
     lane: Value
     members: Value
 
+    effect = Effect(communicates=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Ballot(Op):
@@ -168,6 +186,8 @@ class Ballot(Op):
     condition: Value
     members: Value
 
+    effect = Effect(communicates=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Barrier(Op):
@@ -176,6 +196,8 @@ class Barrier(Op):
     scope: Literal["warp", "block", "cluster"]
     members: Value | None = None
     """For a warp."""
+
+    effect = Effect(communicates=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,12 +211,16 @@ class Send(Op):
     value: Value
     peer: Value
 
+    effect = Effect(writes=True, communicates=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Receive(Op):
     """Waits until the blocks of this cluster have sent all of this block's `memory`."""
 
     memory: Shared
+
+    effect = Effect(communicates=True)
 
 
 # Stopping
@@ -207,10 +233,14 @@ class Fail(Op):
     site: Site
     values: tuple[Value, ...]
 
+    effect = Effect(stops=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Poll(Op):
     """Stops this worker if the failure record is claimed."""
+
+    effect = Effect(stops=True)
 
 
 # The host
@@ -247,6 +277,8 @@ class Run(Op):
     count: Value
     args: tuple[Value, ...]
 
+    effect = Effect(reads=True, writes=True, communicates=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Reserve(Op):
@@ -255,10 +287,14 @@ class Reserve(Op):
     result: Value
     size: Value
 
+    effect = Effect(stops=True, communicates=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Release(Op):
     """Frees the newest scratch that is still live."""
+
+    effect = Effect(communicates=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -267,6 +303,8 @@ class Fetch(Op):
 
     result: Value
     address: Value
+
+    effect = Effect(reads=True, communicates=True)
 
 
 @dataclass(frozen=True)

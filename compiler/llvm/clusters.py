@@ -10,13 +10,15 @@ from dataclasses import dataclass, replace
 
 from klc.compiler.lane import Barrier, Memory, Receive, Send
 from klc.compiler.llvm.writer import I1, I32, SHARED_SPACE, VOID, Code, Reg
-from klc.lang.ir.ops import Block, If, Op
+from klc.lang.ir.ops import Block, Effect, If, Op
 from klc.lang.ir.traverse import contains, find, walk
 
 
 @dataclass(frozen=True, eq=False)
 class AwaitPeers(Op):
     """Waits until every block of the cluster has begun, and has set up its mailboxes."""
+
+    effect = Effect(communicates=True)
 
 
 def await_peers_late(block: Block) -> Block:

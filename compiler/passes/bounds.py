@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from klc.lang.ir.ops import AccumulateAt, Atomic, Kernel, Load, Op, Store
+from klc.lang.ir.ops import Accessor, Kernel, Op
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import walk
 
-_Accessor = Load | Store | Atomic | AccumulateAt
-
 
 def check_bounds(kernel: Kernel) -> Kernel:
-    if not any(isinstance(op, _Accessor) and op.access.bounds for op in walk(kernel.body)):
+    if not any(isinstance(op, Accessor) and op.access.bounds for op in walk(kernel.body)):
         return kernel
     return _Checker().kernel(kernel)
 
 
 class _Checker(Rewriter):
     def visit(self, op: Op) -> None:
-        if isinstance(op, _Accessor) and op.access.bounds:
+        if isinstance(op, Accessor) and op.access.bounds:
             self.builder.check_bounds(self.mapped(op.access))
             op = replace(op, access=replace(op.access, bounds=()))
         self.copy(op)

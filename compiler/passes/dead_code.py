@@ -1,44 +1,21 @@
 """Removes what no effect depends on, from tensor IR or lane IR.
 
 That covers unread cells, unread local buffers with their stores, unused loads with their bounds,
-and the control flow that is left empty. An operation that is not known here is an effect.
+and the control flow that is left empty.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 
-from klc.compiler.lane import Permute, Pick, Read, Vote
 from klc.lang.ir.ops import (
-    Accumulate,
-    AccumulateAt,
-    Allocate,
+    PURE,
     Assume,
-    Atomic,
     Block,
-    Check,
-    Clear,
-    Compute,
-    Declare,
-    Element,
-    For,
-    Forall,
     Generate,
-    Get,
-    If,
-    Load,
     Op,
-    Prefix,
-    Set,
-    Store,
-    While,
 )
-from klc.lang.ir.traverse import blocks, definitions, operands, with_blocks
-
-_PURE = frozenset(
-    {Compute, Get, Load, Element, Prefix, If, For, While, Forall, Read, Permute, Pick, Vote}
-)
+from klc.lang.ir.traverse import blocks, definitions, operands, state, with_blocks
 
 
 def remove_dead_code(block: Block) -> Block:
@@ -60,28 +37,26 @@ class _Liveness:
             self._parents[op] = parent
             for value in definitions(op):
                 makers[value].append(op)
-            if type(op) not in _PURE:
+            if op.effect is not PURE or isinstance(op, Assume):
                 self._classify(op, parent, lazy)
             for inner in blocks(op):
                 self.index(inner, op, op if isinstance(op, Generate) else lazy)
 
     def _classify(self, op: Op, parent: Op | None, lazy: Generate | None) -> None:
-        owners: tuple[object, ...] = ()
-        match op:
-            case Declare(cell=own) | Allocate(buffer=own) | Generate(tensor=own):
-                self._makers[own].append(op)
-                return
-            case Set():
-                owners = (op.cell,)
-            case Accumulate():
-                owners = op.cells
-            case Store() | AccumulateAt() | Clear():
-                owners = (op.buffer,)
-            case Check():
-                owners = (lazy and lazy.tensor,)
-            case Assume() if parent is not None:
-                self._makers[parent].append(op)
-                return
+        effect = op.effect
+        if effect.declares:
+            self._makers[state(op)[0]].append(op)
+        elif effect.is_atomic or effect.communicates:
+            self._effects.append(op)
+        elif effect.writes:
+            self._serves(op, state(op))
+        elif effect.stops:
+            self._serves(op, (lazy.tensor,) if lazy else ())
+        elif isinstance(op, Assume):
+            (self._makers[parent] if parent else self._effects).append(op)
+
+    def _serves(self, op: Op, owners: tuple[object, ...]) -> None:
+        """Makes `op` live with any of `owners`, or always unless all are local."""
         if owners and all(owner in self._makers for owner in owners):
             for owner in owners:
                 self._makers[owner].append(op)
@@ -97,22 +72,10 @@ class _Liveness:
                 live.add(op)
                 if (parent := self._parents[op]) is not None:
                     pending.append(parent)
-                for needed in (op, *operands(op), *_state(op)):
+                used = state(op) if op.effect.reads or op.effect.declares else ()
+                for needed in (op, *operands(op), *used):
                     pending += self._makers.pop(needed, ())
         return live
-
-
-def _state(op: Op) -> Iterator[object]:
-    """The cells and tensors that `op` cannot do without."""
-    match op:
-        case Compute():
-            pass
-        case Get(cell=state) | For(running=state) | Element(tensor=state) | Generate(tensor=state):
-            yield state
-        case Load() | Atomic():
-            yield op.buffer
-        case Accumulate():
-            yield from op.cells
 
 
 def _kept(block: Block, live: set[Op]) -> Block:

@@ -17,7 +17,7 @@ RUN = 64
 
 def drifts(operator: Operator) -> bool:
     """Whether its error grows with the number of terms that it takes one after another."""
-    return operator.name == Opcode.ADD.value and operator.elems[0].is_float
+    return operator.kind is Opcode.ADD and operator.elems[0].is_float
 
 
 class Accumulator:

@@ -14,7 +14,16 @@ from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import axes, enter
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.folding import holds, is_exact
-from klc.lang.ir.ops import AccumulateAt, Atomic, Block, Clear, For, Forall, If, Load, Op, Store
+from klc.lang.ir.ops import (
+    Accessor,
+    Block,
+    Clear,
+    For,
+    Forall,
+    If,
+    Op,
+    Store,
+)
 from klc.lang.ir.poly import ONE, ZERO, Poly, flatten, product
 from klc.lang.ir.traverse import blocks, defined_in
 from klc.lang.ir.values import Buffer, Value
@@ -81,7 +90,7 @@ class _Coverage:
     def _written_by(self, op: Op, before: list[_Box]) -> list[_Box]:
         if isinstance(op, Clear) and op.buffer is self._buffer:
             return [self._whole]
-        if isinstance(op, Load | Store | Atomic | AccumulateAt) and op.buffer is self._buffer:
+        if isinstance(op, Accessor) and op.buffer is self._buffer:
             index = (flatten(op.index, op.buffer.shape),) if self._is_flat else op.index
             element = tuple(_Run(subscript, ONE) for subscript in index)
             if isinstance(op, Store):

@@ -5,23 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from klc.lang.ir.ops import (
-    Accumulate,
-    AccumulateAt,
-    Allocate,
-    Atomic,
+    PURE,
     Block,
-    Clear,
-    Declare,
-    For,
-    Get,
-    Load,
-    Plane,
-    Print,
-    Set,
-    Store,
+    Op,
 )
-from klc.lang.ir.traverse import walk
-from klc.lang.ir.values import Buffer, Cell
+from klc.lang.ir.traverse import state, walk
+from klc.lang.ir.values import Buffer, Cell, Lazy
 
 State = Buffer | Cell
 
@@ -30,6 +19,7 @@ State = Buffer | Cell
 class Effects:
     reads: frozenset[State]
     writes: frozenset[State]
+    """Or reads atomically, which must keep its place as a write does."""
     communicates: bool
     """It prints, or synchronises a plane."""
 
@@ -47,25 +37,28 @@ class Effects:
 
 
 def effects(block: Block) -> Effects:
-    """Reads are those written in `block`, not those of the lazy tensors whose elements it takes."""
+    """The sum of its operations' effects. Taking an element of a lazy tensor has none."""
     reads: set[State] = set()
     writes: set[State] = set()
     own: set[State] = set()
     communicates = False
     for op in walk(block):
-        match op:
-            case Declare(cell=state) | Allocate(buffer=state):
-                own.add(state)
-            case Get(cell=state) | Load(buffer=state) | For(running=Cell() as state):
-                reads.add(state)
-            case Set(cell=state) | Store(buffer=state) | Clear(buffer=state):
-                writes.add(state)
-            case Atomic() | AccumulateAt():
-                reads.add(op.buffer)
-                writes.add(op.buffer)
-            case Accumulate():
-                reads.update(op.cells)
-                writes.update(op.cells)
-            case Plane() | Print():
-                communicates = True
+        effect = op.effect
+        if effect is PURE:
+            continue
+        named = [each for each in state(op) if not isinstance(each, Lazy)]
+        if effect.declares:
+            own.update(named)
+        if effect.reads:
+            reads.update(named)
+        if effect.writes or effect.is_atomic:
+            writes.update(named)
+        communicates |= effect.communicates
     return Effects(frozenset(reads - own), frozenset(writes - own), communicates)
+
+
+def acts_beyond_cells(op: Op) -> bool:
+    """Whether `op` itself changes memory or communicates."""
+    effect = op.effect
+    changes_memory = effect.writes and not any(isinstance(each, Cell) for each in state(op))
+    return changes_memory or effect.is_atomic or effect.communicates

@@ -112,7 +112,7 @@ def _cell_races(loop: Forall, cells: set[Cell]) -> Iterator[Diagnostic]:
             continue
         update = next(op for op in ops if isinstance(op, Accumulate))
         for op in ops:
-            if not isinstance(op, Accumulate) or op.operator.name != update.operator.name:
+            if not isinstance(op, Accumulate) or op.operator.kind != update.operator.kind:
                 clash = "reads it" if isinstance(op, Get) else "updates it with another operator"
                 yield _broken_reduction(cell.name, update.span, op.span or loop.span, clash)
                 break
@@ -132,7 +132,7 @@ def _rivals(touches: Sequence[Touch]) -> Iterator[tuple[Touch, Touch]]:
     kinds: dict[object, dict[object, Touch]] = defaultdict(dict)
     for touch in touches:
         op = touch.op
-        operator = op.operator.name if isinstance(op, AccumulateAt) else None
+        operator = op.operator.kind if isinstance(op, AccumulateAt) else None
         alike = kinds[type(op), touch.writes, operator, _is_unordered(touch)]
         if alike.setdefault((touch.index, touch.known), touch) is not touch:
             continue
@@ -154,7 +154,7 @@ def _are_compatible(write: Touch, other: Touch) -> bool:
         case Atomic(), Atomic():
             return True
         case AccumulateAt(operator=first), AccumulateAt(operator=second):
-            return first.name == second.name
+            return first.kind == second.kind
         case (AccumulateAt(), _) | (_, AccumulateAt()):
             return False
         case _, Load():

@@ -14,9 +14,8 @@ from klc.lang.analysis.places import Loop, axes, enter
 from klc.lang.elements import Elem
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import (
-    AccumulateAt,
+    Accessor,
     Allocate,
-    Atomic,
     Block,
     Bounds,
     Clear,
@@ -25,7 +24,6 @@ from klc.lang.ir.ops import (
     Index,
     Load,
     Op,
-    Store,
 )
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Lazy, Value
@@ -36,7 +34,7 @@ _MAX_READS = 64
 
 @dataclass(frozen=True, eq=False)
 class Touch:
-    op: Load | Store | Atomic | AccumulateAt | Clear
+    op: Accessor | Clear
     index: Index
     known: tuple[Poly, ...]
     """Each is at least 0 when the access happens."""
@@ -48,8 +46,7 @@ class Touch:
 
     @property
     def writes(self) -> bool:
-        op = self.op
-        return not (isinstance(op, Load) or (isinstance(op, Atomic) and op.kind == "load"))
+        return self.op.effect.writes
 
 
 @dataclass
@@ -94,7 +91,7 @@ class _Surveyor:
             match op:
                 case Allocate():
                     self._homes[op.buffer] = self._lazy
-                case Load() | Store() | Atomic() | AccumulateAt() if self._is_watched(op.buffer):
+                case _ if isinstance(op, Accessor) and self._is_watched(op.buffer):
                     known = self._known(op.index, op.access.bounds, loops)
                     self._record(Touch(op, op.index, known, start, loops))
                 case Clear() if self._is_watched(op.buffer):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import Literal
 
 from klc.lang.elements import Elem, Number, int_range
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Opcode, Operator
+from klc.lang.ir.ops import Extremum, Opcode, Operator
 from klc.lang.ir.values import Value, constant
 
 
@@ -26,13 +25,11 @@ def builtin(opcode: Opcode, elem: Elem) -> Operator:
     left, right = Value(elem), Value(elem)
     result = builder.compute(opcode, left, right)
     identity = constant(elem, _identity(opcode, elem))
-    return Operator(
-        opcode.value, (left,), (right,), tuple(builder.ops), (result,), (identity,), True
-    )
+    return Operator(opcode, (left,), (right,), tuple(builder.ops), (result,), (identity,), True)
 
 
 @cache
-def extremum(name: Literal["argmin", "argmax"], elem: Elem) -> Operator:
+def extremum(kind: Extremum, elem: Elem) -> Operator:
     """On pairs of a wide value and a `u64` position: the first NaN, or else the first best.
 
     The identity's position is the greatest `u64`, which loses every tie and casts to -1.
@@ -41,7 +38,7 @@ def extremum(name: Literal["argmin", "argmax"], elem: Elem) -> Operator:
     compute = builder.compute
     a, i, b, j = Value(elem), Value(Elem.U64), Value(elem), Value(Elem.U64)
     a_is_nan, b_is_nan = compute(Opcode.NE, a, a), compute(Opcode.NE, b, b)
-    is_better = compute(Opcode.LT, a, b) if name == "argmax" else compute(Opcode.LT, b, a)
+    is_better = compute(Opcode.LT, a, b) if kind is Extremum.ARGMAX else compute(Opcode.LT, b, a)
     is_first = compute(Opcode.LT, j, i)
     wins_among_numbers = compute(
         Opcode.OR, is_better, builder.all_of(compute(Opcode.EQ, a, b), is_first)
@@ -51,6 +48,6 @@ def extremum(name: Literal["argmin", "argmax"], elem: Elem) -> Operator:
     )
     wins = compute(Opcode.OR, wins_among_numbers, wins_as_nan)
     results = builder.select(wins, b, a), builder.select(wins, j, i)
-    worst = _identity(Opcode.MAX if name == "argmax" else Opcode.MIN, elem)
+    worst = _identity(Opcode.MAX if kind is Extremum.ARGMAX else Opcode.MIN, elem)
     identity = constant(elem, worst), constant(Elem.U64, -1)
-    return Operator(name, (a, i), (b, j), tuple(builder.ops), results, identity, True)
+    return Operator(kind, (a, i), (b, j), tuple(builder.ops), results, identity, True)

@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal
+from functools import cache
+from typing import ClassVar, Literal
 
 from klc.lang.elements import Elem
 from klc.lang.ir.poly import Poly
@@ -80,12 +81,52 @@ class Opcode(Enum):
 COMPARISONS = frozenset({Opcode.EQ, Opcode.NE, Opcode.LT, Opcode.LE, Opcode.IN_RANGE})
 
 
+@dataclass(frozen=True)
+class Effect:
+    """What an operation does besides giving its results, apart from what is nested in it.
+
+    The first three concern the cells and tensors in its fields, or in lane IR its address.
+    """
+
+    declares: bool = False
+    reads: bool = False
+    writes: bool = False
+    is_atomic: bool = False
+    """Other workers take part, so that even a read may not be dropped, repeated or moved."""
+    stops: bool = False
+    """It may end the worker."""
+    communicates: bool = False
+    """It acts outside the program's variables: on output, other workers, or the machine."""
+
+
+PURE = Effect()
+
+
 class Op:
     """The base of all operations, lane IR's included. One that defines a value has `result`."""
+
+    effect: ClassVar[Effect]
+    """It has no default, so that a new operation cannot pass for pure."""
+    nested: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold blocks."""
+
+    def __init_subclass__(cls) -> None:
+        if not hasattr(cls, "effect"):
+            raise TypeError(f"the operation {cls.__name__} does not declare its `effect`")
 
 
 Block = tuple[Op, ...]
 Index = tuple[Poly, ...]
+
+
+@dataclass(frozen=True)
+class QualifiedName:
+    """Which declared function or kernel is meant, among all the files of a program."""
+
+    module: str
+    name: str
+    path: str | None = None
+    """Of the module's file. None for the standard library."""
 
 
 # Scalars
@@ -101,11 +142,15 @@ class Compute(Op):
     fast: bool = False
     """Under `@fast`."""
 
+    effect = PURE
+
 
 @dataclass(frozen=True, eq=False)
 class Declare(Op):
     cell: Cell
     initial: Value
+
+    effect = Effect(declares=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,12 +159,16 @@ class Get(Op):
     cell: Cell
     span: Span | None = None
 
+    effect = Effect(reads=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Set(Op):
     cell: Cell
     value: Value
     span: Span | None = None
+
+    effect = Effect(writes=True)
 
 
 # Tensors
@@ -151,12 +200,16 @@ class Allocate(Op):
 
     buffer: Buffer
 
+    effect = Effect(declares=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Clear(Op):
     """Zeros throughout, as a result starts. Dropped where nothing can see them."""
 
     buffer: Buffer
+
+    effect = Effect(writes=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,6 +219,8 @@ class Load(Op):
     index: Index
     access: Access
 
+    effect = Effect(reads=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Store(Op):
@@ -174,8 +229,15 @@ class Store(Op):
     value: Value
     access: Access
 
+    effect = Effect(writes=True)
+
 
 AtomicKind = Literal["add", "and", "or", "xor", "min", "max", "swap", "cas", "load", "store"]
+
+
+@cache
+def atomic_effect(kind: AtomicKind) -> Effect:
+    return Effect(reads=True, writes=kind != "load", is_atomic=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,6 +251,10 @@ class Atomic(Op):
     args: tuple[Value, ...]
     access: Access
 
+    @property
+    def effect(self) -> Effect:  # type: ignore[override]
+        return atomic_effect(self.kind)
+
 
 @dataclass(frozen=True, eq=False)
 class Generate(Op):
@@ -201,6 +267,9 @@ class Generate(Op):
     span: Span
     label: str = ""
 
+    effect = Effect(declares=True)
+    nested = ("body",)
+
 
 @dataclass(frozen=True, eq=False)
 class Element(Op):
@@ -208,6 +277,8 @@ class Element(Op):
     tensor: Lazy
     index: Index
     access: Access
+
+    effect = Effect(reads=True)
 
 
 # Control
@@ -223,6 +294,9 @@ class If(Op):
     expected: bool | None = None
     """The usual value of the condition, if known: the other side may be slower."""
 
+    effect = PURE
+    nested = ("then", "otherwise")
+
 
 @dataclass(frozen=True, eq=False)
 class For(Op):
@@ -235,6 +309,9 @@ class For(Op):
     """A `bool` that is read before each iteration: false ends the loop."""
     span: Span | None = None
 
+    effect = Effect(reads=True)
+    nested = ("body",)
+
 
 @dataclass(frozen=True, eq=False)
 class While(Op):
@@ -244,6 +321,9 @@ class While(Op):
     condition: Value
     body: Block
     span: Span | None = None
+
+    effect = PURE
+    nested = ("head", "body")
 
 
 Construct = Literal["elementwise", "parallel", "sweep"]
@@ -266,22 +346,35 @@ class Forall(Op):
     label: str = ""
     """From `@trace`."""
 
+    effect = PURE
+    nested = ("body",)
+
 
 # Combining across iterations
+
+
+class Extremum(Enum):
+    ARGMIN = "argmin"
+    ARGMAX = "argmax"
 
 
 @dataclass(frozen=True, eq=False)
 class Operator:
     """An associative function of two tuples. `body` is pure and sees only `left` and `right`."""
 
-    name: str
-    """For a built-in one its opcode's value, or `argmin` or `argmax`; else `fn NAME`."""
+    kind: Opcode | Extremum | QualifiedName
+    """Which function it is. Two operators of one kind and type compute the same."""
     left: tuple[Value, ...]
     right: tuple[Value, ...]
     body: Block
     results: tuple[Value, ...]
     identity: tuple[Value, ...]
     commutative: bool
+
+    @property
+    def name(self) -> str:
+        """What people call it."""
+        return self.kind.name if isinstance(self.kind, QualifiedName) else self.kind.value
 
     @property
     def elems(self) -> tuple[Elem, ...]:
@@ -301,6 +394,8 @@ class Accumulate(Op):
     values: tuple[Value, ...]
     span: Span
 
+    effect = Effect(reads=True, writes=True)
+
 
 @dataclass(frozen=True, eq=False)
 class AccumulateAt(Op):
@@ -315,6 +410,12 @@ class AccumulateAt(Op):
     index: Index
     value: Value
     access: Access
+
+    effect = Effect(reads=True, writes=True)
+
+
+Accessor = Load | Store | Atomic | AccumulateAt
+"""The operations on one element of a buffer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -332,6 +433,8 @@ class Prefix(Op):
     span: Span
     seed: tuple[Value, ...] = ()
     """What precedes the first iteration, if not the identity. Defined outside the loop."""
+
+    effect = PURE
 
 
 PlaneKind = Literal[
@@ -356,6 +459,8 @@ class Plane(Op):
     args: tuple[Value, ...]
     span: Span
 
+    effect = Effect(communicates=True)
+
 
 # Effects
 
@@ -370,6 +475,8 @@ class Check(Op):
     values: tuple[Value, ...]
     span: Span
 
+    effect = Effect(stops=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Assume(Op):
@@ -377,12 +484,16 @@ class Assume(Op):
 
     condition: Value
 
+    effect = PURE
+
 
 @dataclass(frozen=True, eq=False)
 class Print(Op):
     """Writes the parts with nothing between or after them. Values are wide, or `bool`."""
 
     parts: tuple[str | Value, ...]
+
+    effect = Effect(communicates=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from klc.lang.ir import ops
-from klc.lang.ir.ops import Access, Block, Index, Kernel, Op, Operator
+from klc.lang.ir.ops import Access, Block, Index, Kernel, Op, Operator, QualifiedName
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks, definitions
 from klc.lang.ir.values import Buffer, Cell, Lazy, Value
@@ -86,8 +86,12 @@ class Printer:
                 return self._name(item, "@", item.name)
             case Poly():
                 return item.spelled(self.text)
+            case Operator(kind=QualifiedName() as function):
+                return self.text(function)
             case Operator():
-                return _quoted(item.name)
+                return item.name
+            case QualifiedName():
+                return f"{_quoted(item.module)}.{item.name}"
             case str():
                 return json.dumps(item, ensure_ascii=False)
             case tuple():

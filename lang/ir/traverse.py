@@ -14,25 +14,16 @@ from klc.lang.ir.ops import (
     For,
     Forall,
     Generate,
-    If,
     Kernel,
     Op,
     Prefix,
-    Set,
-    While,
 )
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Cell, Lazy, Value
 
 OpT = TypeVar("OpT", bound=Op)
 
-_BLOCK_FIELDS: dict[type[Op], tuple[str, ...]] = {
-    If: ("then", "otherwise"),
-    While: ("head", "body"),
-    For: ("body",),
-    Forall: ("body",),
-    Generate: ("body",),
-}
+_STATE = Cell, Buffer, Lazy
 
 
 class Record:
@@ -40,13 +31,13 @@ class Record:
 
 
 def blocks(op: Op) -> tuple[Block, ...]:
-    names = _BLOCK_FIELDS.get(type(op))
+    names = op.nested
     return tuple(getattr(op, name) for name in names) if names else ()
 
 
 def with_blocks(op: Op, inner: Sequence[Block]) -> Op:
     """`op` around other blocks, which are in the order that `blocks` gives."""
-    names = _BLOCK_FIELDS.get(type(op))
+    names = op.nested
     return type(op)(**(vars(op) | dict(zip(names, inner, strict=True)))) if names else op
 
 
@@ -88,7 +79,7 @@ def operands(op: Op) -> list[Value]:
     if isinstance(op, Compute):
         return [arg for arg in op.args if arg.constant is None]
     found: list[Value] = []
-    nested = _BLOCK_FIELDS.get(type(op), ())
+    nested = op.nested
     for name, item in vars(op).items():
         if name not in nested:
             _collect(item, found)
@@ -108,6 +99,13 @@ def _collect(item: object, found: list[Value]) -> None:
         _collect(item.shape, found)
     elif isinstance(item, Access | Bounds | Record):
         _collect(tuple(vars(item).values()), found)
+
+
+def state(op: Op) -> tuple[Cell | Buffer | Lazy, ...]:
+    """The cells and tensors that `op` itself names, which are what its `effect` acts on."""
+    if isinstance(op, Accumulate):
+        return op.cells
+    return tuple(item for item in vars(op).values() if isinstance(item, _STATE))
 
 
 def defined_in(block: Block) -> set[Value]:
@@ -138,10 +136,5 @@ def split_preamble(kernel: Kernel) -> tuple[tuple[Compute, ...], Block]:
 
 
 def assigned_cells(block: Block) -> set[Cell]:
-    cells: set[Cell] = set()
-    for op in walk(block):
-        if isinstance(op, Set):
-            cells.add(op.cell)
-        elif isinstance(op, Accumulate):
-            cells.update(op.cells)
-    return cells
+    written = (each for op in walk(block) if op.effect.writes for each in state(op))
+    return {each for each in written if isinstance(each, Cell)}

@@ -9,7 +9,7 @@ from klc.lang.elements import Elem
 from klc.lang.ir import ops
 from klc.lang.ir.ops import COMPARISONS, Block, Kernel, Op, Opcode
 from klc.lang.ir.printer import show_block
-from klc.lang.ir.traverse import blocks, definitions, operands
+from klc.lang.ir.traverse import blocks, definitions, operands, state
 from klc.lang.ir.values import Buffer, Cell, Lazy, Role, Value
 
 _Thing = Value | Cell | Buffer | Lazy
@@ -76,18 +76,12 @@ class _Verifier:
                     self._use(operands(op), op)
                     self._define([own], op)
                 case _:
-                    self._use([*operands(op), *_state(op)], op)
+                    self._use([*operands(op), *state(op)], op)
                     for inner in blocks(op):
                         with self._scope():
                             self._define(definitions(op), op)
                             self.block(inner, op)
                     self._define(() if blocks(op) else definitions(op), op)
-
-
-def _state(op: Op) -> Iterator[Cell | Buffer | Lazy]:
-    yield from (item for item in vars(op).values() if isinstance(item, Cell | Buffer | Lazy))
-    if isinstance(op, ops.Accumulate):
-        yield from op.cells
 
 
 def _check_types(op: Op) -> None:
@@ -128,8 +122,9 @@ def _check_types(op: Op) -> None:
         case ops.Accumulate(cells=targets) | ops.Prefix(results=targets):
             groups = targets, op.values
             agree(op.operator.elems, *(tuple(each.elem for each in group) for group in groups))
-    if isinstance(op, ops.Store | ops.AccumulateAt | ops.Clear):
-        _require(not op.buffer.is_read_only, "a write to a read-only buffer", op)
+    for target in state(op) if op.effect.writes else ():
+        is_read_only = isinstance(target, Buffer) and target.is_read_only
+        _require(not is_read_only, "a write to a read-only buffer", op)
 
 
 def _check_place(op: Op, parent: Op | None) -> None:

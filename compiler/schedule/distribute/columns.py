@@ -11,23 +11,20 @@ from klc.compiler.schedule.distribute.mapping import with_lane_axis_last
 from klc.compiler.schedule.distribute.partials import Partials
 from klc.compiler.schedule.extents import clipped, count_of, greater, lesser
 from klc.compiler.schedule.loops import is_ordered, is_pinned, reductions, touches
+from klc.lang.analysis.effects import acts_beyond_cells
 from klc.lang.ir.ops import (
     Access,
     AccumulateAt,
-    Atomic,
     Block,
     Compute,
     Declare,
     Forall,
     Load,
-    Plane,
     Prefix,
-    Print,
-    Store,
 )
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import contains, defined_in
+from klc.lang.ir.traverse import contains, defined_in, walk
 
 _SHORT = 64
 """A reduction this short is never split."""
@@ -84,7 +81,8 @@ class _Splitter(Rewriter):
             and declared.issuperset(*targets)
             and local.isdisjoint(self.length.values())
             and all(isinstance(op, Compute | Declare | Load) for op in self._before)
-            and not contains(self._reduction.body, Store, Atomic, Print, Prefix, Plane)
+            and not contains(self._reduction.body, Prefix)
+            and not any(map(acts_beyond_cells, walk(self._reduction.body)))
         )
 
     def has_long_rows(self, context: Context) -> bool:

@@ -17,17 +17,15 @@ from klc.compiler.schedule.loops import outermost_loops
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import (
     Access,
+    Accessor,
     Allocate,
     Assume,
-    Atomic,
     Block,
     Check,
     Declare,
     For,
     Forall,
-    Load,
     Op,
-    Print,
     Store,
     While,
 )
@@ -41,6 +39,7 @@ from klc.lang.ir.traverse import (
     find,
     free_values,
     operands,
+    state,
     walk,
 )
 from klc.lang.ir.values import FALSE, TRUE, Buffer, Cell, Role, Value
@@ -80,16 +79,15 @@ def _statements(block: Block) -> Iterable[Op]:
 
 def _cells(block: Block) -> list[Cell]:
     """Every cell that `block` mentions, in a repeatable order."""
-    mentions = (item for op in walk(block) for item in vars(op).values())
-    flat = (each for item in mentions for each in (item if isinstance(item, tuple) else [item]))
-    return list(dict.fromkeys(each for each in flat if isinstance(each, Cell)))
+    named = (each for op in walk(block) for each in state(op))
+    return list(dict.fromkeys(each for each in named if isinstance(each, Cell)))
 
 
 def _is_solo(op: Op, resident: set[Scalar]) -> bool:
     if isinstance(op, Allocate | Assume) or _launches_grids(op):
         return False
     return (
-        contains((op,), Load, Store, Atomic, Print, Forall)
+        any(isinstance(each, Accessor | Forall) or each.effect.communicates for each in walk((op,)))
         or not resident.isdisjoint(free_values((op,)))
         or not resident.isdisjoint(_cells((op,)))
     )

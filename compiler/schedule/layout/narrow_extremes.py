@@ -16,7 +16,7 @@ from klc.lang.ir.operators import builtin
 from klc.lang.ir.ops import Accumulate, Block, Compute, Declare, Forall, Opcode
 from klc.lang.ir.values import Cell, Value
 
-_EXTREMES = (Opcode.MIN.value, Opcode.MAX.value)
+_EXTREMES = (Opcode.MIN, Opcode.MAX)
 
 
 def narrow_extremes(block: Block) -> Block:
@@ -25,13 +25,14 @@ def narrow_extremes(block: Block) -> Block:
 
 def _narrowed(loop: Forall) -> Block:
     last = loop.body[-1] if loop.body else None
-    if not (isinstance(last, Accumulate) and last.operator.name in _EXTREMES):
+    if not (isinstance(last, Accumulate) and last.operator.kind in _EXTREMES):
         return (loop,)
     match last.values[0].definition:
         case Compute(wide, Opcode.CAST, (Value(elem=Elem.F16 | Elem.BF16) as narrow,)) if (
             wide.elem.is_float and last.cells in reductions(loop)
         ):
-            operator = builtin(Opcode(last.operator.name), narrow.elem)
+            assert isinstance(last.operator.kind, Opcode)
+            operator = builtin(last.operator.kind, narrow.elem)
             cell, after = Cell(narrow.elem), Builder()
             body = (*loop.body[:-1], Accumulate(operator, (cell,), (narrow,), last.span))
             after.emit(replace(last, values=(after.cast(after.get(cell), wide.elem),)))

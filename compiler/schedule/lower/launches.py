@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from klc.compiler.lane import Fail, Global, Launch, Poll, Release, Reserve, Run
+from klc.compiler.lane import Global, Launch, Release, Reserve, Run
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.extents import count_of
@@ -27,7 +27,7 @@ from klc.lang.elements import Elem
 from klc.lang.ir.ops import Atomic, Forall, Load, Opcode, While
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import contains, find, free_values
+from klc.lang.ir.traverse import contains, find, free_values, walk
 from klc.lang.ir.values import Buffer, Value
 
 
@@ -82,7 +82,7 @@ class GridLowering(ABC):
             hosts = set(free_values(body)) - {number, worker, *self.late}
             body = multiply_by_reciprocals(body, hosts, builder)
         captures = [value for value in free_values(body) if value not in (number, worker)]
-        if on_gpu and contains(body, Fail, Poll):
+        if on_gpu and any(op.effect.stops for op in walk(body)):
             captures.insert(0, self.host.failure)
         label, threads = self.grid.label, layout.block_threads
         name = re.sub("[^0-9A-Za-z]+", "_", f"{kernel}_{label}" if label else kernel)[:200]

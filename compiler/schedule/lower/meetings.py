@@ -6,7 +6,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from klc.compiler.schedule.loops import touches
-from klc.lang.ir.ops import Atomic, Block, Forall, If, Load, Op
+from klc.lang.ir.ops import Block, Effect, Forall, If, Op
 from klc.lang.ir.traverse import blocks, with_blocks
 from klc.lang.ir.values import Buffer
 
@@ -14,6 +14,8 @@ from klc.lang.ir.values import Buffer
 @dataclass(frozen=True, eq=False)
 class Meet(Op):
     """All that the group's threads did before is visible to all of them after."""
+
+    effect = Effect(communicates=True)
 
 
 Accesses = frozenset[tuple[Buffer, bool]]
@@ -25,12 +27,7 @@ def insert_meetings(block: Block, private: Set[Buffer], repeats: bool) -> Block:
 
     def accesses(block: Block) -> Accesses:
         return frozenset(
-            (
-                op.buffer,
-                not (isinstance(op, Load) or (isinstance(op, Atomic) and op.kind == "load")),
-            )
-            for op in touches(block)
-            if op.buffer not in private
+            (op.buffer, op.effect.writes) for op in touches(block) if op.buffer not in private
         )
 
     def insert(block: Block, unmet: Accesses) -> Block:

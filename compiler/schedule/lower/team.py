@@ -13,7 +13,7 @@ from klc.compiler.schedule.extents import high_part
 from klc.compiler.schedule.widths import WARP
 from klc.lang.elements import Elem, wide
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Opcode, Operator
+from klc.lang.ir.ops import Opcode, Operator, QualifiedName
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import apply
 from klc.lang.ir.values import Value, constant
@@ -90,7 +90,7 @@ class Team:
             others = self._shuffle(values, self._lane_op(Opcode.XOR, 1 << bit))
             values = apply(self._builder, operator, values, others)
         # A user's operator may commute only roughly, and threads that disagreed could deadlock.
-        is_users = operator.name.startswith("fn ")
+        is_users = isinstance(operator.kind, QualifiedName)
         return self._shuffle(values, self._first_lane) if is_users and lanes > 1 else values
 
     def _scan_lanes(self, operator: Operator, values: Values, lanes: int) -> tuple[Values, Values]:

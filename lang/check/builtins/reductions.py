@@ -13,7 +13,7 @@ from klc.lang.check.operands.reductions import reduced
 from klc.lang.check.walk import combiners, expressions, operators
 from klc.lang.elements import Elem, wide
 from klc.lang.ir import operators as algebra
-from klc.lang.ir.ops import Index, Opcode
+from klc.lang.ir.ops import Extremum, Index, Opcode
 from klc.lang.ir.poly import flatten, product
 from klc.lang.ir.values import Value
 
@@ -110,7 +110,7 @@ def _position(cx: Context, call: Invocation) -> Item:
     shape = shape_of(source)
     axes, elem = _axes(cx, call, shape), wide(conversions.default(cx, source.kind))
     elem = Elem.I32 if elem is Elem.BOOL else elem
-    operator = algebra.extremum("argmin" if call.name == "argmin" else "argmax", elem)
+    operator = algebra.extremum(Extremum(call.name), elem)
 
     def term(index: Index) -> list[Value]:
         position = cx.builder.index(flatten((index[k] for k in axes), (shape[k] for k in axes)))

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import CacheHint, Index
+from klc.lang.ir.ops import CacheHint, Index, QualifiedName
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Cell, Lazy, Value, constant
 from klc.lang.source import Span
@@ -150,6 +150,11 @@ class Declared:
 
     module: Module = field(repr=False)
     node: Callee
+
+    @property
+    def qualified_name(self) -> QualifiedName:
+        path = None if self.module.is_library else self.module.source.path
+        return QualifiedName(self.module.name, self.node.name.name, path)
 
 
 Item: TypeAlias = (

@@ -29,7 +29,7 @@ from klc.lang.check.model.wording import described
 from klc.lang.check.operands import conversions, tensors
 from klc.lang.elements import Elem
 from klc.lang.ir import ops
-from klc.lang.ir.ops import Block, Index, Op
+from klc.lang.ir.ops import Block, Effect, Index, Op
 from klc.lang.ir.traverse import defined_in, walk
 from klc.lang.ir.values import Buffer, Cell, Value, constant
 from klc.lang.syntax import ast
@@ -44,6 +44,8 @@ _MOVABLE = (
 class _Arrival(Op):
     item: Item
     node: ast.Node
+
+    effect = Effect(writes=True)
 
 
 class _Phi:

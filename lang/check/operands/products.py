@@ -63,5 +63,6 @@ def _fusing(operator: Operator) -> Operator:
     """The same addition, free to fuse with the multiplication that feeds it."""
     builder = Builder()
     builder.fast = True
-    results = (builder.compute(Opcode(operator.name), *operator.left, *operator.right),)
+    assert isinstance(operator.kind, Opcode)
+    results = (builder.compute(operator.kind, *operator.left, *operator.right),)
     return replace(operator, body=tuple(builder.ops), results=results)

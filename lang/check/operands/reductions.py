@@ -34,9 +34,7 @@ def reduced(
     def total(kept: Index) -> Item:
         if not axes:
             return finish(term(kept))
-        cells = tuple(
-            builder.declare(value, operator.name.removeprefix("fn ")) for value in operator.identity
-        )
+        cells = tuple(builder.declare(value, operator.name) for value in operator.identity)
 
         def step(along: Index) -> None:
             index = list(kept)

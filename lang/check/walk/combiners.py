@@ -126,7 +126,13 @@ def of_function(
             "bad-operator", f"`{name}` does more than compute with scalars", at, hint=hint
         )
     return Operator(
-        f"fn {name}", left, right, tuple(body), tuple(results), neutral, commutes(function)
+        function.qualified_name,
+        left,
+        right,
+        tuple(body),
+        tuple(results),
+        neutral,
+        commutes(function),
     )
 
 
