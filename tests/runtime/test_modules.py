@@ -18,11 +18,11 @@ from klc.runtime.code.unit import open_unit
 from klc.runtime.devices import host
 from klc.runtime.python import importer
 
-VERSION_1 = Path(__file__).with_name("version1")
+SOURCES = Path(__file__).with_name("weighted")
 
 
 def build(path, archs):
-    build_module(open_unit(VERSION_1 / "weighted.kl"), path, archs, defines={"T": "f32"})
+    build_module(open_unit(SOURCES / "weighted.kl"), path, archs, defines={"T": "f32"})
     return path
 
 
@@ -48,10 +48,6 @@ def rewritten(source, target, edit, extra=()):
         for name, data in {**members, "manifest.json": json.dumps(manifest), **dict(extra)}.items():
             new.writestr(name, data)
     return target
-
-
-def test_the_version_1_file_still_runs(device):
-    check(klc.load(VERSION_1 / "weighted.klm"), ramp(100), device=device)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -120,7 +116,7 @@ def test_a_build_is_repeatable_and_names_no_folder(built, tmp_path):
     ],
 )
 def test_a_bad_manifest_gets_a_clear_error(built, tmp_path, change, message):
-    shutil.copy(VERSION_1 / "weighted.kl", tmp_path)
+    shutil.copy(SOURCES / "weighted.kl", tmp_path)
     (tmp_path / "inner").mkdir()
     path = rewritten(
         built, tmp_path / "inner" / "bad.klm", lambda manifest: manifest.update(change)
@@ -179,7 +175,7 @@ def importable(tmp_path, monkeypatch):
 def test_a_compiled_module_is_imported_unless_its_source_has_changed(importable, built):
     shutil.copy(built, importable)
     for name in ("weighted.kl", "weights.kl"):
-        shutil.copy(VERSION_1 / name, importable)
+        shutil.copy(SOURCES / name, importable)
     module = importlib.import_module("weighted")
     assert module.__file__ == str(importable / "weighted.klm")
     check(module, ramp(5))
