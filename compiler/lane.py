@@ -8,9 +8,11 @@ power of two of lanes. Wherever a vector is wanted, a scalar stands for every la
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from klc.compiler.abi.slots import Slot
 from klc.compiler.abi.targets import Target
 from klc.compiler.abi.variant import Site
 from klc.lang.elements import Elem, Number
@@ -321,7 +323,7 @@ class Plan:
 
     name: str
     target: Target
-    inputs: tuple[Value, ...]
+    inputs: Mapping[Value, Slot]
     """One for each slot, with the slot's name."""
     workers: Value
     """An `i64`: the context's `WORKERS`."""
@@ -335,5 +337,5 @@ class Plan:
     notes: tuple[Note, ...]
 
     @property
-    def slots(self) -> tuple[tuple[str, Elem], ...]:
-        return tuple((value.name, value.elem) for value in self.inputs)
+    def slots(self) -> tuple[tuple[Slot, Elem], ...]:
+        return tuple((slot, value.elem) for value, slot in self.inputs.items())

@@ -12,8 +12,13 @@ from typing import Any, TypeAlias
 
 from klc.lang.elements import Number
 
-Formula: TypeAlias = "Number | str | tuple[str, Formula, Formula]"
-"""A number, a name, or `(operator, left, right)`. `not c` is `("==", c, False)`."""
+
+class Quantity:
+    """A variable that the source has no name for, such as a stride."""
+
+
+Formula: TypeAlias = "Number | str | Quantity | tuple[str, Formula, Formula]"
+"""A number, a variable, or `(operator, left, right)`. `not c` is `("==", c, False)`."""
 
 OPERATORS: dict[str, Callable[[Any, Any], Number]] = {
     "+": operator.add,
@@ -33,9 +38,9 @@ OPERATORS: dict[str, Callable[[Any, Any], Number]] = {
 }
 
 
-def evaluate(formula: Formula, values: Mapping[str, Number]) -> Number:
+def evaluate(formula: Formula, values: Mapping[Any, Number]) -> Number:
     """The exact value, with no wrapping."""
-    if isinstance(formula, str):
+    if isinstance(formula, str | Quantity):
         return values[formula]
     if isinstance(formula, bool | int | float):
         return formula
@@ -43,9 +48,11 @@ def evaluate(formula: Formula, values: Mapping[str, Number]) -> Number:
     return OPERATORS[name](evaluate(left, values), evaluate(right, values))
 
 
+def variables_in(formula: Formula) -> set[str | Quantity]:
+    if isinstance(formula, tuple):
+        return variables_in(formula[1]) | variables_in(formula[2])
+    return {formula} if isinstance(formula, str | Quantity) else set()
+
+
 def names_in(formula: Formula) -> set[str]:
-    if isinstance(formula, str):
-        return {formula}
-    if isinstance(formula, bool | int | float):
-        return set()
-    return names_in(formula[1]) | names_in(formula[2])
+    return {variable for variable in variables_in(formula) if isinstance(variable, str)}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from klc.compiler.abi.slots import Slots
 from klc.compiler.abi.variant import Request, Site, Variant
-from klc.lang.elements import Number
 from klc.lang.formula import Formula
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Simulation(NamedTuple):
 
     guards: tuple[Formula, ...]
     sites: tuple[Site, ...]
-    run: Callable[[Mapping[str, Number]], tuple[int, ...] | None]
+    run: Callable[[Slots], tuple[int, ...] | None]
     """Takes the slots. Gives the failure record from `SITE` on, or None."""
 
 

@@ -1,13 +1,5 @@
 """What the runtime asks of the compiler, and what it gets back. Importing this loads no LLVM.
 
-A call is flattened to named 64-bit *slots*:
-
-    N         a dimension, or the whole length of a batch
-    B.0 ...   the extents of the axes that batch `B` has in this call, outermost first
-    a         a scalar parameter: its number in a formula, its bits (low end) in memory
-    x.data    the address of a tensor's first element
-    x.0 ...   its strides in bytes: those of its batch axes, then those of its named axes
-
 The compiler looks at one example call, and records each property that it relied on as a guard.
 The code then serves every call whose slots satisfy the guards.
 """
@@ -18,7 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from klc.lang.elements import Elem, Number
+from klc.compiler.abi.slots import Slot, Slots
+from klc.lang.elements import Elem
 from klc.lang.formula import Formula
 from klc.lang.signature import Generics
 
@@ -40,7 +33,7 @@ class Request:
     """How many axes each batch has, once neighbours that step evenly are merged. At least 1."""
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For each result that is the very same view as some parameters, those parameters."""
-    example: Mapping[str, Number] = field(default_factory=dict)
+    example: Slots = field(default_factory=dict)
     """Slots of the call to tune for. Nothing is assumed of a slot that is left out."""
 
 
@@ -73,7 +66,7 @@ class LaunchInfo:
 class Variant:
     """Native code for one class of calls. `klc.compiler.abi.entry` says how to call it."""
 
-    slots: tuple[tuple[str, Elem], ...]
+    slots: tuple[tuple[Slot, Elem], ...]
     """The entry's argument block, in order."""
     needs: tuple[Formula, ...]
     """Guards without which the code is wrong."""

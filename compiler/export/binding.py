@@ -8,7 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import combinations
+from typing import Any
 
+from klc.compiler.abi.slots import Address, BatchExtent, Stride
 from klc.compiler.export import tensors as checks
 from klc.compiler.export.formulas import Calculator, Value, constant
 from klc.compiler.export.function import GENERAL_BATCH_RANK, Compiled, Function
@@ -171,27 +173,34 @@ class Binding:
     @contextmanager
     def served_by(self, compiled: Compiled) -> Iterator[Word]:
         """A block that runs if the variant's guards hold. Yields its slots."""
-        values, fits = dict(self._values), word(True)
+        values: dict[Any, Value] = dict(self._values)
+        fits = word(True)
         for name, (rank, table) in self._merged.items():
             fits &= rank <= compiled.batch_rank
             columns = [name, *(tensor.name for tensor in self._carriers(name))]
             for row in range(compiled.batch_rank):
                 for column, owner in enumerate(columns):
                     axis = compiled.batch_rank - 1 - row
-                    values[f"{owner}.{axis}"] = table[row * len(columns) + column]
+                    values[(Stride if column else BatchExtent)(owner, axis)] = table[
+                        row * len(columns) + column
+                    ]
         for tensor in self._function.tensors:
-            values[f"{tensor.name}.data"] = self.tensors[tensor.name].data
+            values[Address(tensor.name)] = self.tensors[tensor.name].data
             first = compiled.batch_rank if tensor.batch else 0
             for axis, (_, _, stride) in enumerate(self._named_axes(tensor), first):
-                values[f"{tensor.name}.{axis}"] = stride
+                values[Stride(tensor.name, axis)] = stride
 
         exact = Calculator()
         for guard in compiled.variant.needs:
             fits &= exact.integer(guard, values) != 0
         with when(fits & (exact.overflowed == 0)):
             slots = stack(len(compiled.variant.slots))
-            for position, (name, _) in enumerate(compiled.variant.slots):
-                value = self._scalars[name].bits if name in self._scalars else values[name]
+            for position, (slot, _) in enumerate(compiled.variant.slots):
+                value = (
+                    self._scalars[slot].bits
+                    if isinstance(slot, str) and slot in self._scalars
+                    else values[slot]
+                )
                 assert isinstance(value, Word)
                 slots[position] = value
             yield slots

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from klc.compiler.export.function import ExportError
 from klc.compiler.native.words import (
@@ -20,7 +20,7 @@ from klc.compiler.native.words import (
     word,
 )
 from klc.lang.elements import Number
-from klc.lang.formula import Formula
+from klc.lang.formula import Formula, Quantity
 
 
 class Real(NamedTuple):
@@ -52,14 +52,14 @@ class Calculator:
     def __init__(self) -> None:
         self.overflowed = Variable(0)
 
-    def integer(self, formula: Formula, values: Mapping[str, Value]) -> Word:
+    def integer(self, formula: Formula, values: Mapping[Any, Value]) -> Word:
         """The value of an extent, or the truth of a condition."""
         value = self._evaluate(formula, values)
         assert isinstance(value, Word), formula
         return value
 
-    def _evaluate(self, formula: Formula, values: Mapping[str, Value]) -> Value:
-        if isinstance(formula, str):
+    def _evaluate(self, formula: Formula, values: Mapping[Any, Value]) -> Value:
+        if isinstance(formula, str | Quantity):
             return values[formula]
         if not isinstance(formula, tuple):
             return constant(formula)

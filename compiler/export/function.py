@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from klc.compiler.abi.slots import Address, Slot, Stride
 from klc.compiler.abi.variant import ADDRESS_MODULUS, Variant
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import Error
@@ -43,14 +44,14 @@ class Function:
     def elem(self, argument: Parameter) -> Elem:
         return concrete(argument.elem, self.generics)
 
-    def example(self, *, aligned: bool) -> dict[str, Number]:
+    def example(self, *, aligned: bool) -> dict[Slot, Number]:
         """Neighbours on each last axis touch, and rows may be aligned. No size is known."""
-        slots: dict[str, Number] = {}
+        slots: dict[Slot, Number] = {}
         for tensor in self.tensors:
             rank = len(tensor.shape or ()) + bool(tensor.batch)
-            strides = [f"{tensor.name}.{axis}" for axis in range(rank)]
+            strides: list[Slot] = [Stride(tensor.name, axis) for axis in range(rank)]
             if aligned:
-                slots |= dict.fromkeys([f"{tensor.name}.data", *strides], ADDRESS_MODULUS)
+                slots |= dict.fromkeys([Address(tensor.name), *strides], ADDRESS_MODULUS)
             slots |= dict.fromkeys(strides[-1:], self.elem(tensor).size)
         return slots
 

@@ -128,7 +128,7 @@ class _Entry(_CpuWorker):
     trusts_read_only = False
 
     def __init__(self, module: Module, plan: lane.Plan, tasks: Mapping[lane.Launch, Reg]) -> None:
-        super().__init__(module, plan.inputs)
+        super().__init__(module, tuple(plan.inputs))
         self._launches, self._tasks = plan.launches, tasks
         self.values[plan.workers] = self.context(ContextField.WORKERS, I64)
         self.values[plan.failure] = self.context(ContextField.FAILURE, I64)

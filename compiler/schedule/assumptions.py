@@ -7,10 +7,11 @@ sizes, a stride pattern, an alignment. Of a slot with no example, nothing is eve
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import reduce
 
-from klc.lang.elements import Elem, Number
+from klc.compiler.abi.slots import Slot, Slots
+from klc.lang.elements import Elem
 from klc.lang.formula import Formula, evaluate
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import Opcode
@@ -21,9 +22,9 @@ _LARGE = 1 << 30
 
 
 class Assumptions:
-    def __init__(self, example: Mapping[str, Number]) -> None:
-        self.inputs: dict[Value, None] = {}
-        """The value of each slot, which bears the slot's name."""
+    def __init__(self, example: Slots) -> None:
+        self.inputs: dict[Value, Slot] = {}
+        """The values that stand for slots."""
         self.needs: dict[Formula, None] = {}
         self.prefers: dict[Formula, None] = {}
         self.facts = Facts()
@@ -32,8 +33,8 @@ class Assumptions:
         self._nonnegative: list[Poly] = []
         self._multiples: dict[Value, int] = {}
 
-    def slot(self, value: Value) -> Value:
-        self.inputs[value] = None
+    def slot(self, value: Value, slot: Slot) -> Value:
+        self.inputs[value] = slot
         return value
 
     # Questions whose answers only steer a choice
@@ -81,13 +82,14 @@ class Assumptions:
 
     def learn_divisor(self, value: Value, greatest: int) -> None:
         """Makes a fact of the largest power of two, up to `greatest`, that divides a slot."""
-        if value not in self.inputs or value.name not in self._example:
+        slot = self.inputs.get(value)
+        if slot is None or slot not in self._example:
             return
-        divisor = math.gcd(int(self._example[value.name]), greatest)
+        divisor = math.gcd(int(self._example[slot]), greatest)
         if divisor < greatest:
-            self.prefers["!=", ("%", value.name, 2 * divisor), 0] = None
+            self.prefers["!=", ("%", slot, 2 * divisor), 0] = None
         if divisor > self._multiples.get(value, 1):
-            self.needs["==", ("%", value.name, divisor), 0] = None
+            self.needs["==", ("%", slot, divisor), 0] = None
             self.promise_divisor(value, divisor)
 
     def promise_divisor(self, value: Value, divisor: int) -> None:
@@ -137,8 +139,9 @@ class Assumptions:
         if isinstance(atom, Quotient):
             name, operands = "//", [atom.numerator, atom.denominator]
         elif atom in self.inputs:
-            is_known = atom.name in self._example and atom.elem.is_int and atom.elem is not Elem.U64
-            return atom.name if is_known else None
+            slot = self.inputs[atom]
+            is_known = slot in self._example and atom.elem.is_int and atom.elem is not Elem.U64
+            return slot if is_known else None
         elif atom.definition and atom.definition.opcode is Opcode.CAST:
             source = atom.definition.args[0]
             return self._atom_formula(source) if source in self.inputs else None

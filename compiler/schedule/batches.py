@@ -9,31 +9,35 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from klc.compiler.abi.slots import BatchExtent, Slot
 from klc.compiler.schedule.loops import is_ordered, uses_planes
 from klc.lang.ir.ops import AccumulateAt, Atomic, Forall, Index, Kernel, Load, Op, Store
 from klc.lang.ir.poly import Poly, flatten, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.values import Buffer, Dimension
+from klc.lang.ir.values import Buffer, Dimension, Value
 
 
-def expand_batches(kernel: Kernel, ranks: Mapping[str, int]) -> Kernel:
-    """The kernel with a dimension `B.k` for each axis of each batch that has several."""
-    axes = {
-        batch: tuple(Dimension(f"{batch.name}.{axis}") for axis in range(ranks[batch.name]))
-        for batch in kernel.dimensions
-        if ranks.get(batch.name, 1) > 1
-    }
+def expand_batches(kernel: Kernel, ranks: Mapping[str, int]) -> tuple[Kernel, dict[Value, Slot]]:
+    """The kernel with a dimension for each axis of each batch that has several, and their slots."""
+    axes: dict[Dimension, tuple[Dimension, ...]] = {}
+    slots: dict[Value, Slot] = {}
+    for batch in kernel.dimensions:
+        if (rank := ranks.get(batch.name, 1)) > 1:
+            extents = [BatchExtent(batch.name, axis) for axis in range(rank)]
+            axes[batch] = tuple(Dimension(str(extent)) for extent in extents)
+            slots.update(zip(axes[batch], extents, strict=True))
     if not axes:
-        return kernel
+        return kernel, slots
     expander = _Expander(kernel, axes)
     expander.inline(kernel.body)
-    return replace(
+    expanded = replace(
         kernel,
         dimensions=tuple(part for whole in kernel.dimensions for part in axes.get(whole, [whole])),
         parameters=expander.mapped(kernel.parameters),
         results=expander.mapped(kernel.results),
         body=tuple(expander.builder.ops),
     )
+    return expanded, slots
 
 
 class _Expander(Rewriter):

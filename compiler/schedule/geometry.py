@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from klc.compiler.abi.slots import Address, Slot, Stride
 from klc.compiler.abi.targets import Target
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.loops import Touch
@@ -35,7 +36,7 @@ class Geometry:
         self._strides: dict[Buffer, Index] = {}
         for buffer in (*kernel.parameters, *kernel.results):
             if isinstance(buffer, Buffer):
-                self.addresses[buffer] = self._slot(buffer, "data")
+                self.addresses[buffer] = self._slot(buffer, Address(buffer.name))
                 packed = packed_strides(buffer.shape, buffer.elem.size)
                 self._strides[buffer] = tuple(
                     self._stride(buffer, axis, stride) for axis, stride in enumerate(packed)
@@ -70,14 +71,14 @@ class Geometry:
                     missing = greatest // min(scale & -scale, greatest)
                     self._assumptions.learn_divisor(atom, missing)
 
-    def _slot(self, buffer: Buffer, part: str) -> Value:
-        value = self._assumptions.slot(Value(Elem.I64, f"{buffer.name}.{part}"))
+    def _slot(self, buffer: Buffer, slot: Slot) -> Value:
+        value = self._assumptions.slot(Value(Elem.I64, str(slot)), slot)
         if self._on_gpu:
             self._assumptions.promise_divisor(value, buffer.elem.size)
         return value
 
     def _stride(self, buffer: Buffer, axis: int, packed: Poly) -> Poly:
-        stride = Poly.of(self._slot(buffer, str(axis)))
+        stride = Poly.of(self._slot(buffer, Stride(buffer.name, axis)))
         # Only slots keep their identity through every rewrite.
         is_plain = all(value in self._assumptions.inputs for value in packed.values())
         patterns = dict.fromkeys([*[packed] * is_plain, Poly.of(buffer.elem.size), ZERO])

@@ -19,10 +19,10 @@ from klc.lang.ir.values import Value
 def schedule(kernel: Kernel, request: Request) -> Plan:
     """The plan for calls like the request's. `kernel` has been through all the passes."""
     target, assumptions = TARGETS[request.arch], Assumptions(request.example)
-    kernel = expand_batches(kernel, request.batch_ranks)
+    kernel, batch_extents = expand_batches(kernel, request.batch_ranks)
     for value in (*kernel.dimensions, *kernel.parameters):
         if isinstance(value, Value):
-            assumptions.slot(value)
+            assumptions.slot(value, batch_extents.get(value, value.name))
     for op in kernel.body:
         if isinstance(op, Assume):
             assumptions.facts.assume(op.condition)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from klc.compiler import lane
+from klc.compiler.abi.slots import Slots
 from klc.compiler.sim import memory
 from klc.compiler.sim.interpreter import CheckFailedError, FaultError, Interpreter, uniform
 from klc.compiler.sim.memory import Region
 from klc.compiler.sim.threads import Threads, accesses
-from klc.lang.elements import Number
 from klc.lang.errors import DeviceError, InternalError
 from klc.lang.ir import ops
 from klc.lang.ir.traverse import defined_in
@@ -25,7 +23,7 @@ _BATCH_THREADS = 1 << 15
 _BATCH_BYTES = 1 << 27
 
 
-def simulate(plan: lane.Plan, slots: Mapping[str, Number]) -> tuple[int, ...] | None:
+def simulate(plan: lane.Plan, slots: Slots) -> tuple[int, ...] | None:
     """Runs a CUDA plan on host addresses. Gives the failure record from `SITE` on, or None."""
     host = _Host(plan, slots)
     try:
@@ -41,10 +39,10 @@ def simulate(plan: lane.Plan, slots: Mapping[str, Number]) -> tuple[int, ...] | 
 
 
 class _Host(Interpreter):
-    def __init__(self, plan: lane.Plan, slots: Mapping[str, Number]) -> None:
+    def __init__(self, plan: lane.Plan, slots: Slots) -> None:
         super().__init__(workers=1)
-        for value in plan.inputs:
-            self.values[value] = uniform(value.elem.constant(slots[value.name]), value.elem)
+        for value, slot in plan.inputs.items():
+            self.values[value] = uniform(value.elem.constant(slots[slot]), value.elem)
         self.values[plan.workers] = uniform(WORKERS)
         self.values[plan.failure] = uniform(0)
         self._scratch: list[Region] = []

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from klc.compiler.abi.slots import Slots
 from klc.runtime.arrays.view import ArrayView, Placement
 from klc.runtime.call.binding import Call
 from klc.runtime.call.slots import flatten
 from klc.runtime.call.staging import staged
-from klc.runtime.code.variants import Code, Slots, Store, request_of
+from klc.runtime.code.variants import Code, Store, request_of
 from klc.runtime.devices import cuda, failures
 from klc.runtime.devices.architectures import arch_for
 from klc.runtime.devices.host import host_arch

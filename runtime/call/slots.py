@@ -1,9 +1,10 @@
-"""Flattens a call to the named slots that `klc.compiler.abi.variant` describes."""
+"""Flattens a call to its slots."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
+from klc.compiler.abi.slots import Address, BatchExtent, Slot, Stride
 from klc.lang.elements import Number
 from klc.lang.signature import Parameter, Signature
 from klc.runtime.arrays.view import ArrayView, Shape, packed_strides
@@ -12,10 +13,12 @@ from klc.runtime.call.shapes import Extents
 
 def flatten(
     signature: Signature, extents: Extents, views: Mapping[str, ArrayView]
-) -> tuple[dict[str, Number], dict[str, int]]:
+) -> tuple[dict[Slot, Number], dict[str, int]]:
     """The slots, and how many axes each batch has in them."""
     scalars = [parameter.name for parameter in signature.parameters if parameter.shape is None]
-    slots = {name: extents.values[name] for name in (*signature.dimensions, *scalars)}
+    slots: dict[Slot, Number] = {
+        name: extents.values[name] for name in (*signature.dimensions, *scalars)
+    }
     tensors = [each for each in signature.parameters + signature.results if each.name in views]
 
     batch_axes: dict[str, list[tuple[int, int]]] = {}
@@ -24,7 +27,7 @@ def flatten(
         carriers = [tensor for tensor in tensors if tensor.batch == batch]
         merged = _merged(shape, [_stretched(views[each.name], each, shape) for each in carriers])
         ranks[batch] = len(merged)
-        slots.update({f"{batch}.{k}": extent for k, (extent, _) in enumerate(merged)})
+        slots.update({BatchExtent(batch, k): extent for k, (extent, _) in enumerate(merged)})
         for number, tensor in enumerate(carriers):
             batch_axes[tensor.name] = [(extent, strides[number]) for extent, strides in merged]
 
@@ -34,10 +37,12 @@ def flatten(
         named = zip(view.shape[first_named:], view.strides[first_named:], strict=True)
         axes = [*batch_axes.get(tensor.name, ()), *named]
         shape = tuple(extent for extent, _ in axes)
-        slots[f"{tensor.name}.data"] = view.address
+        slots[Address(tensor.name)] = view.address
         # A stride that is never used is made ordinary, so that it never calls for new code.
         for k, packed in enumerate(packed_strides(shape, view.elem.size)):
-            slots[f"{tensor.name}.{k}"] = axes[k][1] if shape[k] > 1 and 0 not in shape else packed
+            slots[Stride(tensor.name, k)] = (
+                axes[k][1] if shape[k] > 1 and 0 not in shape else packed
+            )
     return slots, ranks
 
 

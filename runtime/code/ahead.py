@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import product
 
 from klc.compiler.abi.build import COMPILING, Service, compile_service, compile_variant
+from klc.compiler.abi.slots import Slot, Stride
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import Request, Variant
 from klc.lang.elements import Elem, Number
@@ -145,12 +146,12 @@ def _requests(signature: Signature, generics: Generics, arch: str, host: str) ->
     ]
     ranks = {tensor.batch: 1 for tensor in tensors if tensor.batch}
     innermost: set[str] = set()
-    last_strides: dict[str, Number] = {}
+    last_strides: dict[Slot, Number] = {}
     for tensor in tensors:
         axes = [*filter(None, [tensor.batch]), *(term.formula for term in tensor.shape or ())]
         if axes:
             innermost |= names_in(axes[-1])
-            last_strides[f"{tensor.name}.{len(axes) - 1}"] = concrete(tensor.elem, generics).size
+            last_strides[Stride(tensor.name, len(axes) - 1)] = concrete(tensor.elem, generics).size
 
     constants = {name: value for name, value in generics.items() if not isinstance(value, Elem)}
     scalars = [each.name for each in signature.parameters if each.shape is None]

@@ -9,6 +9,7 @@ import json
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
+from klc.compiler.abi import slots
 from klc.compiler.abi.variant import LaunchInfo, Site, Variant
 from klc.lang import signature
 from klc.lang.elements import Elem
@@ -22,6 +23,9 @@ _RECORDS: dict[str, type] = {
         signature.Signature,
         signature.Term,
         signature.TypeGeneric,
+        slots.Address,
+        slots.BatchExtent,
+        slots.Stride,
         LaunchInfo,
         Site,
         Variant,

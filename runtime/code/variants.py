@@ -11,9 +11,9 @@ from itertools import product
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from klc.compiler.abi.build import COMPILING, compile_simulation, compile_variant
+from klc.compiler.abi.slots import Address, Slots
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import ADDRESS_MODULUS, AliasRefusedError, Request, Variant
-from klc.lang.elements import Number
 from klc.lang.errors import InternalError
 from klc.lang.formula import Formula, evaluate
 from klc.lang.signature import Generics, Signature
@@ -27,8 +27,6 @@ from klc.runtime.native.executable import CpuExecutable, Failure
 
 if TYPE_CHECKING:
     from klc.runtime.native.gpu import GpuExecutable
-
-Slots = Mapping[str, Number]
 
 
 class Code(NamedTuple):
@@ -51,8 +49,8 @@ def request_of(
     slots: Slots,
 ) -> Request:
     example = {
-        name: value % ADDRESS_MODULUS if name.endswith(".data") else value
-        for name, value in slots.items()
+        slot: value % ADDRESS_MODULUS if isinstance(slot, Address) else value
+        for slot, value in slots.items()
     }
     device: Literal["cpu", "cuda"] = "cuda" if TARGETS[arch].is_gpu else "cpu"
     return Request(signature.name, generics, device, arch, host, ranks, aliases, example)

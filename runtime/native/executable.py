@@ -7,11 +7,11 @@ import struct
 import threading
 import time
 from array import array
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from klc.compiler.abi import structures
 from klc.compiler.abi.entry import ENTRY, FAILURE_FIELDS, FailureField, Status
+from klc.compiler.abi.slots import Slots
 from klc.compiler.abi.variant import Variant
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import DeviceError
@@ -48,16 +48,14 @@ class Executable:
         self.native = structures.Executable(run=run, entry=self._image.symbols[ENTRY])
         self._run = _Run(run)
 
-    def pack(self, slots: Mapping[str, Number]) -> array[int]:
+    def pack(self, slots: Slots) -> array[int]:
         return array("Q", [slot_bits(slots[name], elem) for name, elem in self.variant.slots])
 
     def outcome(self, status: int, record: int) -> Failure:
         """Reads a status and the failure record at an address. Raises unless a check failed."""
         raise NotImplementedError
 
-    def _call(
-        self, slots: Mapping[str, Number], record: int, stream: int, clock: tracing.Clock
-    ) -> Failure | None:
+    def _call(self, slots: Slots, record: int, stream: int, clock: tracing.Clock) -> Failure | None:
         block, observer = self.pack(slots), tracing.observer(self.variant.launches, clock)
         native, observe = ctypes.addressof(self.native), observer and address_of(observer)
         status = self._run(native, block.buffer_info()[0], record, stream, observe)
@@ -79,7 +77,7 @@ class CpuExecutable(Executable):
         super().__init__(variant, services.symbol("cpu", "run_on_cpu"))
         services.start_pool()
 
-    def run(self, slots: Mapping[str, Number]) -> Failure | None:
+    def run(self, slots: Slots) -> Failure | None:
         interrupt = services.interrupt()
         if threading.get_ident() == interrupt.main_thread:
             services.watch_for_interrupts()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,8 @@ from cuda.bindings import driver
 
 from klc.compiler.abi import structures
 from klc.compiler.abi.entry import FAILURE_FIELDS, FailureField, Status
+from klc.compiler.abi.slots import Slots
 from klc.compiler.abi.variant import Variant
-from klc.lang.elements import Number
 from klc.lang.errors import DeviceError
 from klc.runtime.native import services
 from klc.runtime.native.executable import Executable, Failure, FailureRecord
@@ -107,7 +107,7 @@ class GpuExecutable(Executable):
         self.native.gpu = ctypes.addressof(gpu.native)
         self.native.launches = self._launches.buffer_info()[0]
 
-    def run(self, slots: Mapping[str, Number], stream: int) -> Failure | None:
+    def run(self, slots: Slots, stream: int) -> Failure | None:
         """Enqueues the work. A check that fails in it shows in a later `Gpu.take_failure`."""
         return self._call(slots, 0, stream, GpuClock(self.gpu, stream))
 

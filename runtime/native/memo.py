@@ -13,7 +13,8 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from klc.compiler.abi.records import MAX_LEAVES, Kind, Record
-from klc.lang.elements import FLOAT_FORMATS, Elem, Number, int_range
+from klc.compiler.abi.slots import Address, Slots
+from klc.lang.elements import FLOAT_FORMATS, Elem, int_range
 from klc.lang.formula import names_in
 from klc.runtime.arrays.numpy import AlignedEmpty
 from klc.runtime.native.executable import Executable, Failure, slot_bits
@@ -49,7 +50,7 @@ class Replay:
     """A call that ran directly on the caller's arrays."""
 
     executable: Executable
-    slots: Mapping[str, Number]
+    slots: Slots
     tensors: Mapping[str, Tensor]
     scalars: Mapping[str, Place]
     """The scalar arguments that no shape and no `requires` names."""
@@ -210,9 +211,9 @@ def _record(leaves: _Leaves, call: Replay) -> tuple[bytes, object]:
     }
     patches = []
     for slot, (name, elem) in enumerate(variant.slots):
-        if name.endswith(".data"):
-            patches.append(_Patch(slot, leaves.at(call.tensors[name.removesuffix(".data")].place)))
-        elif name in call.scalars and name not in guarded:
+        if isinstance(name, Address):
+            patches.append(_Patch(slot, leaves.at(call.tensors[name.tensor].place)))
+        elif isinstance(name, str) and name in call.scalars and name not in guarded:
             leaf = leaves.at(call.scalars[name])
             if rule := _freedom(leaves, leaf, elem):
                 numbers[leaf] = rule

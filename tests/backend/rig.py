@@ -87,7 +87,7 @@ class Rig(Builder):
         body = tuple(self.ops)
         launch = lane.Launch("k", "k", captures, self.number, self.worker, body, **self._launch)
         run = lane.Run(launch, i64(count), captures)
-        host = (self._arena,), Value(Elem.I64), self._failure, (run,), (launch,)
+        host = {self._arena: "arena"}, Value(Elem.I64), self._failure, (run,), (launch,)
         return lane.Plan("rig", self.target, *host, (), (), (SITE,), ())
 
     def run(self, count=1):

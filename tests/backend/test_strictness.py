@@ -159,4 +159,4 @@ def test_scratch_has_bounds_and_an_end(rig, size, is_released):
     (arena,) = plan.inputs
     host = (lane.Reserve(arena, i64(size)), *[lane.Release()] * is_released, *plan.body)
     with pytest.raises(InternalError, match="outside"):
-        simulate(replace(plan, inputs=(), body=host), {})
+        simulate(replace(plan, inputs={}, body=host), {})

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from klc.compiler import lane, pipeline
+from klc.compiler.abi.slots import Address, Stride
 from klc.compiler.abi.variant import Request
 from klc.lang.elements import Elem
 from klc.lang.formula import evaluate
@@ -25,9 +26,9 @@ def packed_slots(signature, elem, extents):
         shape = [evaluate(term.formula, extents) for term in tensor.shape]
         shape = [extents[tensor.batch], *shape] if tensor.batch else shape
         stride = (tensor.elem if isinstance(tensor.elem, Elem) else elem).size
-        slots[f"{tensor.name}.data"] = 0
+        slots[Address(tensor.name)] = 0
         for axis in reversed(range(len(shape))):
-            slots[f"{tensor.name}.{axis}"], stride = stride, stride * shape[axis]
+            slots[Stride(tensor.name, axis)], stride = stride, stride * shape[axis]
     return slots
 
 

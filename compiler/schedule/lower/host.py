@@ -36,7 +36,7 @@ def lower_host(name: str, body: Block, context: Context) -> Plan:
     return Plan(
         name=name,
         target=context.target,
-        inputs=tuple(value for value in assumptions.inputs if value in used),
+        inputs={value: slot for value, slot in assumptions.inputs.items() if value in used},
         workers=lowering.host.workers,
         failure=lowering.host.failure,
         body=entry,
