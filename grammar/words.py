@@ -14,4 +14,4 @@ TYPE_WORDS = frozenset({
     "i32", "i64", "i8", "int", "number", "u16", "u32", "u64", "u8", "wide",
 })  # fmt: skip
 
-CONSTANT_WORDS = frozenset({"None", "PLANE", "false", "inf", "nan", "pi", "true"})
+CONSTANT_WORDS = frozenset({"None", "false", "inf", "nan", "pi", "true"})

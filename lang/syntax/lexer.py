@@ -25,16 +25,18 @@ ASSIGNMENTS = frozenset({
     "=", "+=", "-=", "*=", "/=", "//=", "%=", "**=", "@=", "&=", "|=", "^=", "<<=", ">>=",
 })  # fmt: skip
 
+# No possessive repeats and no atomic groups: before Python 3.11.5 they can match too much.
+# A number runs to the first character that cannot continue it, which needs no backtracking stack.
 _TOKEN = re.compile(
     r"""[^\S\n]*(?:
       (?P<newline> \n[ \t]* )
     | (?P<COMMENT> \#.* )
     | (?P<foreign> /\*(?s:.*?)(?:\*/|\Z) | "{3}(?s:.*?)(?:"{3}|\Z) )
     | (?P<NUMBER>  (?<=[^.]\.)[0-9]+  # the 0 of p.0.1
-                 | 0[xX](?:[pP][+-][0-9]|\w|\.[0-9a-fA-F])*+
-                 | [0-9](?:[eE][+-][0-9]|\w|\.(?!\.))*+ )
+                 | 0[xX] .*? (?! \w | \.[0-9a-fA-F] | (?<=[pP])[+-][0-9] )
+                 | [0-9] .*? (?! \w | \.(?!\.) | (?<=[eE])[+-][0-9] ) )
     | (?P<NAME>    \w+ )
-    | (?P<STRING>  "(?:[^"\\\n]|\\.)*+" )
+    | (?P<STRING>  "[^"\\\n]*(?:\\.[^"\\\n]*)*" )
     | (?P<STRAY>   ".* | '[^'\n]*' | && | \|\| | \.\.[.=] | := | => )
     | (?P<fixed>   -> | \.\. | (?:\*\*|//|<<|>>|[-+*/%@&|^<>=])=? | != | [~.,:;()\[\]{}] )
     | (?P<other>   . )
