@@ -18,7 +18,7 @@ from klc.cli.terminal import progress, show, show_table
 from klc.lang.source import Source
 
 if TYPE_CHECKING:
-    from klc.compiler.lane import Note
+    from klc.compiler.lane.ops import Note
 
 
 def bench(

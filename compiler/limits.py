@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from klc.compiler.abi.targets import PerDevice
-from klc.compiler.lane import Plan, Private, Read, Send, Shared, Update, Write
+from klc.compiler.lane.ops import Plan, Private, Read, Send, Shared, Update, Write
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.errors import CompileError
 from klc.lang.ir.ops import Block

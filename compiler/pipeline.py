@@ -16,7 +16,7 @@ from typing import Literal
 from klc.compiler.abi.entry import ENTRY
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import AliasRefusedError, LaunchInfo, Request, Variant
-from klc.compiler.lane import Plan
+from klc.compiler.lane.ops import Plan
 from klc.compiler.limits import check_limits
 from klc.compiler.passes.in_place import merge_aliases
 from klc.compiler.passes.sequence import PASSES

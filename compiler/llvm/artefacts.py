@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from klc.compiler.abi.targets import Target
-from klc.compiler.lane import Plan
+from klc.compiler.lane.ops import Plan
 from klc.compiler.llvm import emit, toolchain
 
 

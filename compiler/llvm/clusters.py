@@ -6,35 +6,10 @@ barrier would do too, but its release waits for every access that the thread has
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-
-from klc.compiler.lane import Barrier, Memory, Receive, Send
+from klc.compiler.lane.ops import Memory, Receive
 from klc.compiler.llvm.writer import I1, I32, SHARED_SPACE, VOID, Code, Reg
-from klc.lang.ir.ops import Block, Effect, If, Op
-from klc.lang.ir.traverse import contains, find, walk
-
-
-@dataclass(frozen=True, eq=False)
-class AwaitPeers(Op):
-    """Waits until every block of the cluster has begun, and has set up its mailboxes."""
-
-    effect = Effect(communicates=True)
-
-
-def await_peers_late(block: Block) -> Block:
-    """Puts one `AwaitPeers` on every path, behind as many of the first loads as it can."""
-    for position, op in enumerate(block):
-        if any(map(_needs_peers, walk((op,)))):
-            here: Block = (AwaitPeers(), op)
-            if isinstance(op, If) and contains((op,), Receive):
-                sides = await_peers_late(op.then), await_peers_late(op.otherwise)
-                here = (replace(op, then=sides[0], otherwise=sides[1]),)
-            return (*block[:position], *here, *block[position + 1 :])
-    return (*block, AwaitPeers())
-
-
-def _needs_peers(op: Op) -> bool:
-    return isinstance(op, Send | Receive) or (isinstance(op, Barrier) and op.scope == "cluster")
+from klc.lang.ir.ops import Block
+from klc.lang.ir.traverse import find
 
 
 class Mailboxes:
@@ -74,7 +49,9 @@ class Mailboxes:
         self._do(f"{name} [$0], $1, [$2];", there, code.as_integer(value), counter)
 
     def receive(self, memory: Memory) -> None:
-        code, text = self._code, "mbarrier.try_wait.parity.shared::cta.b64 $0, [$1], 0;"
+        # The bytes come from other blocks, so the default scope, the block, would not order them.
+        text = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 $0, [$1], 0;"
+        code = self._code
         with code.loop() as only_while:
             is_full = code.asm(I1, text, "=b,r", self._counters[memory], pure=False)
             only_while(code.op("xor", is_full, True))

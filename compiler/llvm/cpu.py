@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from klc.compiler import lane
 from klc.compiler.abi.entry import ContextField, Status
+from klc.compiler.lane import ops as lane
 from klc.compiler.llvm import cpu_memory, printing, representation
-from klc.compiler.llvm.split_loops import split_loops
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.worker import Worker
 from klc.compiler.llvm.writer import (
@@ -47,8 +46,7 @@ def write_task(module: Module, launch: lane.Launch) -> Reg:
         task.values[value] = Reg(I64, name)
     count = f"i64 range(i64 0, {1 << 62})"
     parameters = f"{_CONTEXT}, {_FIELDS}, {count} %number, {count} %worker"
-    body = split_loops(launch.body, module.target.vector_bytes)
-    task.write_function(f"internal void {address.text}({parameters}) {_ATTRIBUTES}", body)
+    task.write_function(f"internal void {address.text}({parameters}) {_ATTRIBUTES}", launch.body)
     return address
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from klc.compiler.abi.entry import ENTRY
 from klc.compiler.abi.targets import Target
-from klc.compiler.lane import Plan
+from klc.compiler.lane.ops import Plan
 from klc.compiler.llvm import cpu, gpu
 from klc.compiler.llvm.writer import Module
 

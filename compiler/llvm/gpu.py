@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from klc.compiler import lane
+from klc.compiler.lane import ops as lane
 from klc.compiler.llvm import gpu_memory, printing, representation, vectors
-from klc.compiler.llvm.clusters import AwaitPeers, Mailboxes, await_peers_late
-from klc.compiler.llvm.early_reads import read_early
+from klc.compiler.llvm.clusters import Mailboxes
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.worker import Worker
 from klc.compiler.llvm.writer import I32, I64, VOID, Module, Reg, listed, literal, quoted
@@ -36,12 +35,9 @@ def write_kernel(module: Module, launch: lane.Launch) -> None:
         for value, word in zip(launch.captures, thread.parameters, strict=True)
     ]
     signature = f"@{quoted(launch.symbol.encode())}({listed(parameters)})"
-    # A thread that shuffles is apt to hold part of a row, and has no registers to spare.
-    body = launch.body if contains(launch.body, lane.Shuffle) else read_early(launch.body)
-    if contains(body, lane.Receive):
+    if contains(launch.body, lane.Receive):
         thread.mailboxes.open(thread.values[launch.worker])
-        body = await_peers_late(body)
-    thread.write_function(f"ptx_kernel void {signature} {' '.join(attributes)}", body)
+    thread.write_function(f"ptx_kernel void {signature} {' '.join(attributes)}", launch.body)
 
 
 class _Thread(Worker):
@@ -88,7 +84,7 @@ class _Thread(Worker):
     def statement(self, op: ops.Op) -> None:
         code = self.code
         match op:
-            case lane.Update(kind="add", place=lane.Place(memory=lane.Global())) if (
+            case lane.Update(kind="add", place=lane.Location(memory=lane.Global())) if (
                 op.result not in self._used
             ):
                 self._add_blindly(op.place, op.args[0])
@@ -106,7 +102,7 @@ class _Thread(Worker):
                 self.mailboxes.send(op.place.memory, *args)
             case lane.Receive():
                 self.mailboxes.receive(op.memory)
-            case AwaitPeers():
+            case lane.AwaitPeers():
                 self.mailboxes.await_peers()
             case ops.Print():
                 self._print(op.parts)
@@ -117,7 +113,7 @@ class _Thread(Worker):
     def _used(self) -> set[Value]:
         return {value for op in walk(self._launch.body) for value in operands(op)}
 
-    def _add_blindly(self, place: lane.Place, value: Value) -> None:
+    def _add_blindly(self, place: lane.Location, value: Value) -> None:
         """`red` waits for no answer. Neither LLVM nor `ptxas` is sure to choose it."""
         amount = self.operand(value)
         kind = f"{'f' if amount.type.is_float else 'u'}{amount.type.bits}"

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from klc.compiler.lane import Global
+from klc.compiler.lane.ops import Global
 from klc.compiler.llvm import vectors
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.writer import I1, I32, VOID, Code, Reg, Type, listed, literal

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from klc.compiler.lane import Memory
+from klc.compiler.lane.ops import Memory
 from klc.compiler.llvm import vectors
 from klc.compiler.llvm.writer import I64, INVARIANT, Code, Reg, Type, literal, literals
 from klc.lang.ir.ops import CacheHint

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
-from klc.compiler import lane
 from klc.compiler.abi.entry import FailureField
+from klc.compiler.lane import ops as lane
 from klc.compiler.llvm import atomics, masks, representation, vectors
 from klc.compiler.llvm.compute import compute
 from klc.compiler.llvm.transfer import Transfer
@@ -193,7 +193,7 @@ class Worker(ABC):
 
     # Memory
 
-    def address(self, place: lane.Place) -> Reg:
+    def address(self, place: lane.Location) -> Reg:
         """Of a scalar."""
         return self.code.advance(self._base(place.memory), self.operand(place.offset))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from klc.compiler.abi.targets import Target
 from klc.compiler.abi.variant import Site
-from klc.compiler.lane import Note
+from klc.compiler.lane.ops import Note
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.geometry import Geometry
 from klc.lang.ir.ops import Check

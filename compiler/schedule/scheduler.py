@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import Request
-from klc.compiler.lane import Plan
+from klc.compiler.lane.ops import Plan
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.batches import expand_batches
 from klc.compiler.schedule.context import Context

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from klc.compiler import lane
 from klc.compiler.abi.slots import Slots
+from klc.compiler.lane import ops as lane
 from klc.compiler.sim import memory
 from klc.compiler.sim.interpreter import CheckFailedError, FaultError, Interpreter, uniform
 from klc.compiler.sim.memory import Region

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from klc.compiler import lane
+from klc.compiler.lane import ops as lane
 from klc.compiler.llvm.printing import FLOAT_CONVERSIONS
 from klc.lang.elements import Elem
 from klc.lang.ir import ops

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from klc.compiler.lane import Shared
+from klc.compiler.lane.ops import Shared
 from klc.compiler.sim.interpreter import FaultError
 from klc.lang.ir.arithmetic import Array
 

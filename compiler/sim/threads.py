@@ -7,7 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from klc.compiler import lane
+from klc.compiler.lane import ops as lane
+from klc.compiler.lane.handshake import needs_peers
 from klc.compiler.sim import memory
 from klc.compiler.sim.interpreter import FaultError, Interpreter
 from klc.compiler.sim.mail import Mailbox
@@ -20,7 +21,7 @@ from klc.lang.ir.ops import PLANE
 from klc.lang.ir.traverse import walk
 from klc.lang.ir.values import Value, constant
 
-Access = lane.Read | lane.Write | lane.Update | lane.Send
+_MemoryOp = lane.Read | lane.Write | lane.Update | lane.Send
 
 _WHOLE_WARP = constant(Elem.U32, -1)
 _GPU_ALIGNMENT = 16
@@ -28,8 +29,8 @@ _GPU_ALIGNMENT = 16
 
 
 @lru_cache(maxsize=16)
-def accesses(launch: lane.Launch) -> list[Access]:
-    return [op for op in walk(launch.body) if isinstance(op, Access)]
+def accesses(launch: lane.Launch) -> list[_MemoryOp]:
+    return [op for op in walk(launch.body) if isinstance(op, _MemoryOp)]
 
 
 @lru_cache(maxsize=16)
@@ -42,13 +43,13 @@ def _granules(launch: lane.Launch) -> dict[object, int]:
     return {key: sizes[key] for key in map(_identity, shared)}
 
 
-def _elem(op: Access) -> Elem:
+def _elem(op: _MemoryOp) -> Elem:
     if isinstance(op, lane.Update):
         return (*op.args, op.result)[0].elem
     return op.result.elem if isinstance(op, lane.Read) else op.value.elem
 
 
-def _identity(place: lane.Place) -> object:
+def _identity(place: lane.Location) -> object:
     """One tensor may appear as several `Global`s."""
     return place.memory.name if isinstance(place.memory, lane.Global) else place.memory
 
@@ -84,6 +85,7 @@ class Threads(Interpreter):
             for op in accesses(launch)
             if isinstance(op, lane.Send) and isinstance(op.place.memory, lane.Shared)
         }
+        self._has_peers = np.zeros(self.workers, bool)
 
     def run(self) -> None:
         self.block(self._launch.body)
@@ -91,7 +93,15 @@ class Threads(Interpreter):
             mailbox.close()
 
     def statement(self, op: ops.Op) -> None:
+        if self._mailboxes and needs_peers(op) and not self._has_peers[self.active].all():
+            raise FaultError(
+                f"a thread reaches {type(op).__name__} before it has awaited its peers"
+            )
         match op:
+            case lane.AwaitPeers():
+                if self._has_peers[self.active].any():
+                    raise FaultError("a thread awaits its peers twice")
+                self._has_peers |= self.active
             case lane.Read():
                 is_on, addresses = self._locate(op, "read", op.result.lanes, op.mask)
                 self._define(op.result, is_on, memory.load(addresses, _elem(op)))
@@ -130,7 +140,7 @@ class Threads(Interpreter):
         self.values[result] = value
 
     def _locate(
-        self, op: Access, kind: Kind, lanes: int = 1, mask: Value | None = None
+        self, op: _MemoryOp, kind: Kind, lanes: int = 1, mask: Value | None = None
     ) -> tuple[Array, Array]:
         """Checks an access. Gives which (thread, lane) pairs take part, and their addresses."""
         place, size = op.place, _elem(op).size
@@ -170,7 +180,7 @@ class Threads(Interpreter):
             raise FaultError(f"{name} races: {race}")
         return is_on, addresses
 
-    def _base(self, op: Access) -> tuple[Array, range | None]:
+    def _base(self, op: _MemoryOp) -> tuple[Array, range | None]:
         """Where the memory starts for each thread, and the offsets that it has, if known."""
         space = op.place.memory
         match space:

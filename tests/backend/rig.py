@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from klc.compiler import lane
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import LaunchInfo, Site, Variant
+from klc.compiler.lane import ops as lane
+from klc.compiler.lane.passes import finish_body
 from klc.compiler.llvm import artefacts
 from klc.compiler.sim import simulate
 from klc.lang.elements import Elem
@@ -73,7 +74,7 @@ class Rig(Builder):
         """The `index`th aligned run of `lanes` elements."""
         memory = memory.memory if isinstance(memory, Area) else memory
         offset = self.compute(Opcode.MUL, i64(index), i64(elem.size * lanes))
-        return lane.Place(memory, offset, i64(elem.size), min(elem.size * lanes, 16))
+        return lane.Location(memory, offset, i64(elem.size), min(elem.size * lanes, 16))
 
     def read(self, memory, elem, index, lanes=1):
         return self.make(lane.Read, elem, self.place(memory, elem, index, lanes), lanes=lanes)
@@ -84,7 +85,7 @@ class Rig(Builder):
 
     def plan(self, count=1):
         captures = (self._failure, self._arena)
-        body = tuple(self.ops)
+        body = finish_body(tuple(self.ops), self.target, early_bytes=64)
         launch = lane.Launch("k", "k", captures, self.number, self.worker, body, **self._launch)
         run = lane.Run(launch, i64(count), captures)
         host = {self._arena: "arena"}, Value(Elem.I64), self._failure, (run,), (launch,)

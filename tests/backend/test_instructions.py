@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from backend.rig import SITE, Rig, bit_lengths, i64
 
-from klc.compiler import lane
+from klc.compiler.lane import ops as lane
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.values import constant
@@ -136,7 +136,9 @@ def test_an_addition_whose_old_value_is_unused_does_not_wait():
 @pytest.mark.parametrize("is_aligned", [False, True])
 def test_aligned_streaming_writes_go_round_the_cache(arch, lanes, is_aligned):
     rig = Rig(arch)
-    place = lane.Place(rig.area(np.empty(0)).memory, i64(0), i64(4), 4 * lanes if is_aligned else 4)
+    place = lane.Location(
+        rig.area(np.empty(0)).memory, i64(0), i64(4), 4 * lanes if is_aligned else 4
+    )
     rig.emit(lane.Write(place, rig.cast(rig.number, Elem.F32), lanes, cache="streaming"))
     found = mnemonics(rig.code())
     assert found["vmovntps"] == found["sfence"] == is_aligned
@@ -163,6 +165,6 @@ def test_a_narrowing_store_of_one_lane_keeps_its_mask():
     rig = Rig(V4)
     wide = rig.read(rig.area(np.empty(64), read_only=True), Elem.I64, rig.worker, 4)
     narrow = rig.compute(Opcode.CAST, wide, elem=Elem.I8)
-    every_fourth = lane.Place(rig.area(np.empty(0)).memory, i64(0), i64(4), 1)
+    every_fourth = lane.Location(rig.area(np.empty(0)).memory, i64(0), i64(4), 1)
     rig.emit(lane.Write(every_fourth, narrow, 4))
     assert len(re.findall(r"\) \{%k\d\}", rig.code())) == 4

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from backend.rig import Rig, assemble, executable, i64, undefined_symbols
 
-from klc.compiler import lane
+from klc.compiler.lane import ops as lane
 from klc.compiler.llvm import artefacts
 from klc.lang.elements import Elem
 from klc.lang.ir.arithmetic import storage
@@ -58,11 +58,11 @@ def copies(machine, elem, lanes, cache=None):
             is_on[2:] = False
 
         gathered, spread = rig.area(np.ones_like(masks, data.dtype)), rig.area(np.zeros_like(data))
-        place = lane.Place(source.memory, first, step, align)
+        place = lane.Location(source.memory, first, step, align)
         rig.write(gathered, rig.number, rig.make(lane.Read, elem, place, mask, cache, lanes=lanes))
         whole = rig.make(lane.Read, elem, place, lanes=lanes)
         rig.emit(
-            lane.Write(lane.Place(spread.memory, first, step, align), whole, lanes, mask, cache)
+            lane.Write(lane.Location(spread.memory, first, step, align), whole, lanes, mask, cache)
         )
         written = np.zeros_like(data)
         written[:, positions] = data[:, positions] * is_on
@@ -103,9 +103,9 @@ def test_ptx_assembles(cache):
 def test_an_access_needs_only_the_alignment_that_it_states(machine, align):
     rig, data = Rig(machine), np.arange(80, dtype=np.uint8)
     source, copy = rig.area(data, read_only=True), rig.area(np.zeros_like(data))
-    place = lane.Place(source.memory, i64(align), i64(4), align)
+    place = lane.Location(source.memory, i64(align), i64(4), align)
     value = rig.make(lane.Read, Elem.I32, place, lanes=16)
-    rig.emit(lane.Write(lane.Place(copy.memory, i64(align), i64(4), align), value, 16))
+    rig.emit(lane.Write(lane.Location(copy.memory, i64(align), i64(4), align), value, 16))
     rig.run()
     np.testing.assert_array_equal(copy.array, data * ((data >= align) & (data < align + 64)))
 
@@ -125,7 +125,7 @@ def test_tables_private_memory_and_a_stride_of_zero(machine):
     index = rig.read(which, Elem.I64, 0)
     with rig.loop(1 << 9) as k:
         rig.emit(lane.Write(rig.place(private, Elem.F32, k, 8), constant(Elem.F32, 0), 8))
-    one = lane.Place(table, rig.compute(Opcode.MUL, index, i64(4)), i64(0), 4)
+    one = lane.Location(table, rig.compute(Opcode.MUL, index, i64(4)), i64(0), 4)
     rig.write(private, index, rig.make(lane.Read, Elem.F32, one, lanes=4))
     rig.write(result, 0, rig.read(private, Elem.F32, 1, 8))
     rig.run()
@@ -146,7 +146,7 @@ def test_nothing_past_the_last_lane_is_touched(arch, elem):
     three = rig.compute(Opcode.LT, ramp, rig.compute(Opcode.ADD, rig.number, i64(3)))
     for stride, (count, mask) in itertools.product((1, 2, 3, 9), [(3, three), (16, None)]):
         start = -((count - 1) * stride + 1) * elem.size
-        place = lane.Place(end, i64(start), i64(stride * elem.size), elem.size)
+        place = lane.Location(end, i64(start), i64(stride * elem.size), elem.size)
         wide = rig.cast(rig.make(lane.Read, elem, place, mask, lanes=16), Elem.F32)
         rig.emit(lane.Write(place, rig.cast(rig.compute(Opcode.NEG, wide), elem), 16, mask))
     assert executable(rig.plan()).run({"arena": guard}) is None

@@ -9,7 +9,7 @@ import pytest
 from backend.cases import COUNT, ELEMS, assert_same, expected, operands, operations
 from backend.rig import Rig, assemble, undefined_symbols
 
-from klc.compiler.lane import Write
+from klc.compiler.lane.ops import Write
 from klc.compiler.llvm import artefacts
 from klc.lang.elements import Elem, int_range
 from klc.lang.ir.arithmetic import encode, evaluate, storage

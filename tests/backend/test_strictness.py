@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from backend.rig import SITE, Rig, i64
 
-from klc.compiler import lane
+from klc.compiler.lane import ops as lane
 from klc.compiler.sim import simulate
 from klc.lang.elements import Elem
 from klc.lang.errors import InternalError
@@ -96,7 +96,7 @@ def test_bounds(rig, space):
 
 
 def test_alignment(rig):
-    place = lane.Place(rig.area(np.zeros(8, np.int32)).memory, i64(8), i64(4), 16)
+    place = lane.Location(rig.area(np.zeros(8, np.int32)).memory, i64(8), i64(4), 16)
     rig.make(lane.Read, Elem.I32, place, lanes=4)
     refuses(rig, "not aligned to 16")
 
@@ -160,3 +160,11 @@ def test_scratch_has_bounds_and_an_end(rig, size, is_released):
     host = (lane.Reserve(arena, i64(size)), *[lane.Release()] * is_released, *plan.body)
     with pytest.raises(InternalError, match="outside"):
         simulate(replace(plan, inputs={}, body=host), {})
+
+
+def test_no_block_is_sent_to_before_it_has_begun(monkeypatch):
+    monkeypatch.setattr("klc.compiler.lane.passes.await_peers_late", lambda body: body)
+    rig = Rig("sim", cluster=2)
+    inbox = lane.Shared("inbox", 8)
+    rig.emit(lane.Send(rig.place(inbox, Elem.I64, 0), rig.number, constant(Elem.I32, 0)))
+    refuses(rig, "before it has awaited its peers", blocks=2)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from backend.rig import SITE, Rig, assemble, bit_lengths, i64
 
-from klc.compiler import lane
+from klc.compiler.lane import ops as lane
 from klc.lang.elements import Elem
 from klc.lang.ir.arithmetic import storage
 from klc.lang.ir.ops import Opcode, Print

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from klc.compiler.lane import Global, Place, Read, Write
+from klc.compiler.lane.ops import Global, Location, Read, Write
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
@@ -52,7 +52,7 @@ def test_a_cell_varies_only_if_lanes_can_part_after_its_declaration():
 
 
 def test_lane_ir_loses_only_its_unused_reads():
-    place = Place(Global("x", N, read_only=False), ZERO, constant(Elem.I64, 4), 4)
+    place = Location(Global("x", N, read_only=False), ZERO, constant(Elem.I64, 4), 4)
     used, unused = (Read(Value(Elem.F32, lanes=8), place) for _ in range(2))
     write = Write(place, used.result, 8)
     block = remove_dead_code((unused, used, If(TRUE, (NEGATE,)), write))

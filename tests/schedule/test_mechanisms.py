@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from klc.compiler import lane, pipeline
+from klc.compiler import pipeline
 from klc.compiler.abi.slots import Address, Stride
 from klc.compiler.abi.variant import Request
+from klc.compiler.lane import ops as lane
 from klc.lang.elements import Elem
 from klc.lang.formula import evaluate
 from klc.lang.imports import read_source, search_path, source_from_text

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.layout.layouts import Layout, Peel, Spread
 from klc.compiler.schedule.layout.reuse import keep_rows
-from klc.compiler.schedule.layout.spreads import Layout, Peel, Spread
 from klc.compiler.schedule.loops import is_ordered, reductions, touches, uses_planes
 from klc.compiler.schedule.widths import CACHE_LINE, adjacent_accesses, lane_width
 from klc.lang.elements import Elem

@@ -10,7 +10,7 @@ from functools import cached_property
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.assumptions import powers_of_two, round_up_to_power_of_two
 from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.layout.spreads import Peel, Spread
+from klc.compiler.schedule.layout.layouts import Peel, Spread
 from klc.compiler.schedule.loops import (
     Touch,
     is_ordered,

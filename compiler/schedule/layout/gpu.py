@@ -15,9 +15,9 @@ from klc.compiler.schedule.layout.families import (
     families_of,
     register_room,
 )
+from klc.compiler.schedule.layout.layouts import Layout, Spread
 from klc.compiler.schedule.layout.narrow_extremes import narrow_extremes
 from klc.compiler.schedule.layout.reuse import keep_rows
-from klc.compiler.schedule.layout.spreads import Layout, Spread
 from klc.compiler.schedule.loops import is_ordered, reductions, touches
 from klc.compiler.schedule.widths import WARP
 from klc.lang.elements import Elem

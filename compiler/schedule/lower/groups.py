@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from klc.compiler.schedule.layout.spreads import Layout, Spread
+from klc.compiler.schedule.layout.barriers import Meet
+from klc.compiler.schedule.layout.layouts import Layout, Spread
 from klc.compiler.schedule.lower.lane_loops import LaneLoop
-from klc.compiler.schedule.lower.meetings import Meet
 from klc.compiler.schedule.lower.team import Team
 from klc.compiler.schedule.lower.tiles import Tiles
 from klc.compiler.schedule.lower.vectorise import Vectoriser, Workplace

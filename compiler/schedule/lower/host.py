@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from klc.compiler.lane import Fetch, Global, Launch, Plan, Read, Release, Reserve
+from klc.compiler.lane.ops import Fetch, Global, Launch, Plan, Read, Release, Reserve
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.geometry import SCRATCH_ALIGNMENT, packed_strides

@@ -8,7 +8,7 @@ from functools import partial
 
 from klc.compiler.schedule.accumulator import RUN, Accumulator, bank_all, bank_now_and_then, drifts
 from klc.compiler.schedule.extents import count_of, high_part, low_part
-from klc.compiler.schedule.layout.spreads import Spread
+from klc.compiler.schedule.layout.layouts import Spread
 from klc.compiler.schedule.loops import ordered_step, reductions
 from klc.compiler.schedule.lower.steps import Steps
 from klc.compiler.schedule.lower.team import Team, Values

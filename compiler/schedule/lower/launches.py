@@ -9,15 +9,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from klc.compiler.lane import Global, Launch, Release, Reserve, Run
+from klc.compiler.lane.ops import Global, Launch, Release, Reserve, Run, Shuffle
+from klc.compiler.lane.passes import finish_body
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.extents import count_of
-from klc.compiler.schedule.layout.spreads import Layout
+from klc.compiler.schedule.layout.barriers import insert_meetings
+from klc.compiler.schedule.layout.layouts import Layout
 from klc.compiler.schedule.loops import touches
 from klc.compiler.schedule.lower.division import multiply_by_reciprocals
 from klc.compiler.schedule.lower.groups import GroupLowering
-from klc.compiler.schedule.lower.meetings import insert_meetings
 from klc.compiler.schedule.lower.scratch import bytes_for
 from klc.compiler.schedule.lower.storage import Storage
 from klc.compiler.schedule.lower.team import Team
@@ -84,6 +85,7 @@ class GridLowering(ABC):
         captures = [value for value in free_values(body) if value not in (number, worker)]
         if on_gpu and any(op.effect.stops for op in walk(body)):
             captures.insert(0, self.host.failure)
+        body = finish_body(body, self.context.target, 0 if contains(body, Shuffle) else 64)
         label, threads = self.grid.label, layout.block_threads
         name = re.sub("[^0-9A-Za-z]+", "_", f"{kernel}_{label}" if label else kernel)[:200]
         self.context.note(self.grid.span, f"launch {position + 1}{_blocks(layout) * on_gpu}")

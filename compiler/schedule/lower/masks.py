@@ -11,7 +11,7 @@ from collections.abc import Set as AbstractSet
 from contextlib import contextmanager
 from functools import partial
 
-from klc.compiler.lane import Fail, Poll
+from klc.compiler.lane.ops import Fail, Poll
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.lower.scalars import ScalarLowering
 from klc.compiler.schedule.lower.vectors import any_lane, lane_bits, pick, take

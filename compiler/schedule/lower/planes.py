@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from klc.compiler.lane import Ballot, Shuffle
+from klc.compiler.lane.ops import Ballot, Shuffle
 from klc.compiler.schedule.lower.vectors import lane_bits, lane_numbers, pick, take
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder

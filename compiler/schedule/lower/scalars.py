@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from klc.compiler.lane import Fail, Poll
+from klc.compiler.lane.ops import Fail, Poll
 from klc.compiler.schedule.context import Context
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Accumulate, Assume, Check, For, Op, Opcode, Operator, While

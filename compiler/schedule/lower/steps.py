@@ -10,7 +10,7 @@ from __future__ import annotations
 from functools import partial
 
 from klc.compiler.schedule.extents import greater, high_part, lesser, low_part
-from klc.compiler.schedule.layout.spreads import Spread
+from klc.compiler.schedule.layout.layouts import Spread
 from klc.compiler.schedule.loops import is_bulky, touches, uses_planes
 from klc.compiler.schedule.lower.planes import Planes, VectorPlanes, WarpPlanes
 from klc.compiler.schedule.lower.storage import Anchor, Storage

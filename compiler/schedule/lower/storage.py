@@ -1,11 +1,11 @@
-"""Where each buffer lives while a launch runs, and the `Place` of one of its elements."""
+"""Where each buffer lives while a launch runs, and the `Location` of one of its elements."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-from klc.compiler.lane import Global, Memory, Place
+from klc.compiler.lane.ops import Global, Location, Memory
 from klc.compiler.schedule.geometry import dot
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Index
@@ -44,7 +44,7 @@ def locate(
     size: int,
     lane: Value | None = None,
     anchor: Anchor | None = None,
-) -> Place:
+) -> Location:
     """The place of elements of `size` bytes. `lane` is the vector 0, 1, ... if there is one."""
     stride, divisor = ZERO, builder.facts.divisor
     if lane is not None and lane.lanes > 1:
@@ -61,4 +61,4 @@ def locate(
         align = math.gcd(divisor(lowest), _LOCAL_ALIGNMENT)
     if stride not in (Poly.of(size), Poly.of(-size)):
         align = math.gcd(align, divisor(stride))
-    return Place(memory, builder.index(offset), builder.index(stride), align)
+    return Location(memory, builder.index(offset), builder.index(stride), align)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from klc.compiler.lane import Barrier, Place, Read, Receive, Send, Shared, Shuffle, Write
+from klc.compiler.lane.ops import Barrier, Location, Read, Receive, Send, Shared, Shuffle, Write
 from klc.compiler.schedule.extents import high_part
 from klc.compiler.schedule.widths import WARP
 from klc.lang.elements import Elem, wide
@@ -123,10 +123,10 @@ class Team:
         ]
         boards = [Shared("exchange", self.size // WARP * value.elem.size) for value in values]
 
-        def places(warp: Poly) -> Iterator[tuple[Place, Value]]:
+        def places(warp: Poly) -> Iterator[tuple[Location, Value]]:
             for board, value in zip(boards, values, strict=True):
                 size = value.elem.size
-                yield Place(board, builder.index(warp * size), builder.index(0), size), value
+                yield Location(board, builder.index(warp * size), builder.index(0), size), value
 
         def publish() -> None:
             for place, value in places(self._warp):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from klc.compiler.lane import Global, Private, Shared
+from klc.compiler.lane.ops import Global, Private, Shared
 from klc.compiler.schedule.assumptions import powers_of_two
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.geometry import SCRATCH_ALIGNMENT, packed_strides
-from klc.compiler.schedule.layout.spreads import Layout
+from klc.compiler.schedule.layout.layouts import Layout
 from klc.compiler.schedule.loops import tiles_in
 from klc.compiler.schedule.lower.storage import Storage
 from klc.lang.elements import Elem

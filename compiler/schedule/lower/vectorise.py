@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-from klc.compiler.lane import Global, Place, Prefetch, Private, Read, Table, Update, Write
+from klc.compiler.lane.ops import Global, Location, Prefetch, Private, Read, Table, Update, Write
 from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.distribute.mapping import lane_tile_shape
 from klc.compiler.schedule.distribute.private_atomics import MERGEABLE
@@ -116,7 +116,7 @@ class Vectoriser(MaskedLowering):
             self._storage[buffer] = Storage(table, packed_strides(buffer.shape, buffer.elem.size))
         return self._step.registers.get(buffer) or self._storage[buffer]
 
-    def _locate(self, op: Touch) -> tuple[Place, int]:
+    def _locate(self, op: Touch) -> tuple[Location, int]:
         """Its place, and how many different elements that is."""
         storage, size = self._storage_of(op.buffer), op.buffer.elem.size
         offset = storage.offset(self.mapped(op.index))
@@ -162,7 +162,7 @@ class Vectoriser(MaskedLowering):
 
         def update(lane: int) -> None:
             offset = take(builder, offsets, [lane])
-            place = Place(storage.memory, offset, builder.index(0), elem.size)
+            place = Location(storage.memory, offset, builder.index(0), elem.size)
             args = tuple(take(builder, arg, [lane]) for arg in self.mapped(op.args))
             old = Value(elem)
             if storage.is_private and op.kind in MERGEABLE:
@@ -177,7 +177,7 @@ class Vectoriser(MaskedLowering):
         return pack(builder, [builder.get(old) for old in olds])
 
 
-def _describe(op: Touch, place: Place, lanes: int) -> str:
+def _describe(op: Touch, place: Location, lanes: int) -> str:
     is_load, size = isinstance(op, Load), op.buffer.elem.size
     verb = "load" if is_load else "store"
     if lanes == 1:

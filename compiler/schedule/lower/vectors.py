@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from klc.compiler.lane import Permute, Pick, Vote
+from klc.compiler.lane.ops import Permute, Pick, Vote
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.poly import Poly

@@ -65,7 +65,7 @@ Memory = Global | Shared | Private | Table
 
 
 @dataclass(frozen=True)
-class Place(Record):
+class Location(Record):
     """Lane `k` lies `offset[k] + k * stride` bytes into `memory`. Both are `i64`.
 
     `stride` is a scalar, and is 0 if `offset` is a vector. The lanes are *adjacent* if it is a
@@ -86,7 +86,7 @@ class Read(Op):
     """Lanes that `mask` leaves out touch no memory, and give 0."""
 
     result: Value
-    place: Place
+    place: Location
     mask: Value | None = None
     cache: CacheHint | None = None
 
@@ -97,7 +97,7 @@ class Read(Op):
 class Write(Op):
     """Lanes that `mask` leaves out touch no memory."""
 
-    place: Place
+    place: Location
     value: Value
     lanes: int
     mask: Value | None = None
@@ -112,7 +112,7 @@ class Update(Op):
 
     result: Value
     kind: AtomicKind
-    place: Place
+    place: Location
     args: tuple[Value, ...]
 
     @property
@@ -124,7 +124,7 @@ class Update(Op):
 class Prefetch(Op):
     """A CPU's hint to bring a line into its second-level cache. Any address will do."""
 
-    place: Place
+    place: Location
 
     effect = Effect(communicates=True)
 
@@ -203,13 +203,23 @@ class Barrier(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class AwaitPeers(Op):
+    """Waits until every block of the cluster has begun, and is ready to be sent to.
+
+    In a launch that receives, each thread does so once, before it sends or waits for the cluster.
+    """
+
+    effect = Effect(communicates=True)
+
+
+@dataclass(frozen=True, eq=False)
 class Send(Op):
     """Writes a scalar of 4 or 8 bytes to the shared memory of block `peer`, an `i32`.
 
     Each byte of that memory is sent exactly once in a launch, and is read only after `Receive`.
     """
 
-    place: Place
+    place: Location
     value: Value
     peer: Value
 

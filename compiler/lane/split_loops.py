@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from klc.compiler.lane import Permute, Vote
+from klc.compiler.lane.ops import Permute, Vote
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Block, Compute, Declare, Get, Op, Opcode, Set, While
 from klc.lang.ir.traverse import blocks, definitions, find, with_blocks

@@ -5,35 +5,31 @@
 
 from __future__ import annotations
 
-from klc.compiler.lane import Global, Permute, Read, Vote, Write
+from klc.compiler.lane.ops import Global, Permute, Read, Vote, Write
 from klc.lang.ir.ops import Block, Compute, Declare, Get, If, Op, Set
 from klc.lang.ir.traverse import blocks, definitions, operands, walk, with_blocks
 from klc.lang.ir.values import Value
-
-_BYTES_IN_FLIGHT = 64
-"""For each thread. More would cost registers, and the memory system is full by then."""
 
 _MOVABLE = Compute | Permute | Vote
 _PASSABLE = _MOVABLE | Read | Write | Declare | Get | Set | If
 """Not what may stop the thread, since a check may guard the read, nor what makes it wait."""
 
 
-def read_early(block: Block) -> Block:
+def read_early(block: Block, most_bytes: int) -> Block:
+    """`block` with reads brought together, in runs of up to `most_bytes`."""
     settled: list[Op] = []
     passed: list[Op] = []
     in_flight = 0
     for op in block:
         if inner := blocks(op):
-            op = with_blocks(op, [read_early(each) for each in inner])
+            op = with_blocks(op, [read_early(each, most_bytes) for each in inner])
         if not all(isinstance(each, _PASSABLE) for each in walk((op,))):
             settled += [*passed, op]
             passed, in_flight = [], 0
         elif isinstance(op, Read) and _is_read_only(op):
             size = op.result.elem.size * op.result.lanes
             needed = _needed_by(op, passed)
-            if in_flight + size > _BYTES_IN_FLIGHT or not all(
-                isinstance(n, _MOVABLE) for n in needed
-            ):
+            if in_flight + size > most_bytes or not all(isinstance(n, _MOVABLE) for n in needed):
                 needed, in_flight = set(passed), 0
             settled += [*(each for each in passed if each in needed), op]
             passed, in_flight = [each for each in passed if each not in needed], in_flight + size
