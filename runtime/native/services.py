@@ -6,7 +6,8 @@ import ctypes
 import os
 import signal
 import threading
-from functools import cache
+from functools import cache, wraps
+from importlib import import_module
 
 from klc.compiler.abi.build import Service, compile_service
 from klc.compiler.abi.structures import MAX_THREADS, Interrupt, Pool
@@ -54,6 +55,7 @@ def set_threads(count: int) -> None:
 def start_pool() -> None:
     """Makes the CPU's services ready. The threads themselves start when there is work for them."""
     Pool.from_address(symbol("cpu", "pool")).threads = threads()
+    watch_for_interrupts()
 
 
 def _after_fork() -> None:
@@ -81,13 +83,34 @@ def interrupt() -> Interrupt:
 
 
 def watch_for_interrupts() -> None:
-    """Puts our handler of SIGINT before Python's, unless the program has one of its own.
+    """Keeps our handler of SIGINT before Python's, whenever the program has none of its own.
 
     Python's only sets a flag, which running kernels never see. A program's own handler may
-    mean the work to go on, so it is left alone, and `signal.signal` removes ours.
+    mean the work to go on, so it is left alone.
     """
+    _follow_handler_changes()
     state, current = interrupt(), _get_handler(signal.SIGINT)
     is_pythons = current > signal.SIG_IGN and state.previous in (0, current)
     if is_pythons and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         state.previous = current
         _set_handler(signal.SIGINT, symbol("cpu", "on_interrupt"))
+
+
+@cache
+def _follow_handler_changes() -> None:
+    """Wraps the function under `signal.signal`, which removes our handler, as in `asyncio.run`.
+
+    Nothing else tells of that, and asking the system at each call would double a small one's cost.
+    """
+    module = import_module("_signal")
+    set_handler = module.signal
+
+    @wraps(set_handler)
+    def set_and_watch(number: int, handler: object, /) -> object:
+        replaced = set_handler(number, handler)
+        if number == signal.SIGINT and handler is signal.default_int_handler:
+            interrupt().previous = _get_handler(number)
+            watch_for_interrupts()
+        return replaced
+
+    vars(module)["signal"] = set_and_watch

@@ -109,3 +109,57 @@ def test_without_a_gpu_the_error_says_so(python):
         CUDA_VISIBLE_DEVICES="",
     )
     assert "NVIDIA driver" in printed
+
+
+SPIN = """kernel spin(step: i64[N]) -> (y: i64[N]) {
+    elementwise i in N { var k = 0; while k < 5 { k += step[i] }; y[i] = k }
+}"""
+
+
+def test_ctrl_c_stops_a_repeated_call_just_after_the_handler_was_changed_and_restored(python):
+    printed = python(f"""
+        import asyncio, os, signal, threading, numpy as np, klc
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        spin, steps = klc.compile({SPIN!r}).spin, np.ones(4, np.int64)
+        [spin(steps) for _ in range(3)]
+
+        async def call():
+            spin(steps)
+
+        def ignore_for_a_call():
+            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            spin(steps)
+            signal.signal(signal.SIGINT, handler)
+
+        for change in (lambda: asyncio.run(call()), ignore_for_a_call) * 2:
+            steps[:] = 1
+            change()
+            steps[:] = 0
+            signal.alarm(20)
+            try:
+                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+                spin(steps)
+            except KeyboardInterrupt:
+                print("stopped", end=" ")
+    """)
+    assert printed.split() == ["stopped"] * 4
+
+
+def test_a_programs_own_handler_of_ctrl_c_lets_the_kernel_finish(python):
+    printed = python(f"""
+        import os, signal, threading, time, numpy as np, klc
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        spin, steps = klc.compile({SPIN!r}).spin, np.ones(4, np.int64)
+        [spin(steps) for _ in range(3)]
+        signal.signal(signal.SIGINT, lambda *_: print("heard"))
+        count = klc.compile(
+            "kernel count(n: i64) -> (y: u64) {{ var k = 0; var h = u64(1); "
+            "while k < n {{ h = h * h + 1; k += 1 }}; y = h }}"
+        ).count
+        expected = count(200_000_000)
+        threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
+        is_same = count(200_000_000) == expected
+        time.sleep(0.1)
+        print(is_same)
+    """)
+    assert printed.split() == ["heard", "True"]
