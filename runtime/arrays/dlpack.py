@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from klc.compiler.abi.structures import DL_CPU, DL_CUDA
 from klc.lang.elements import Elem
 from klc.runtime.arrays.numpy import NUMPY
 from klc.runtime.arrays.view import (
@@ -20,7 +21,7 @@ from klc.runtime.arrays.view import (
 from klc.runtime.devices import cuda
 from klc.runtime.errors import Misfit, spelled
 
-_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
+_CUDA_HOST, _CUDA_MANAGED = 3, 13
 _READ_ONLY, _IS_COPY = 1, 2
 _LEGACY_STREAM = 1
 """DLPack's name for stream 0."""
@@ -35,7 +36,7 @@ _TYPE_CODES = {
 _ELEMS = {(code, 8 * elem.size, 1): elem for elem, code in _TYPE_CODES.items()}
 
 
-class _Tensor(ctypes.Structure):
+class _CapsuleTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_uint64),
         ("device_type", ctypes.c_int32),
@@ -50,14 +51,14 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Versioned(ctypes.Structure):
+class _VersionedTensor(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _CapsuleTensor),
     )
 
 
@@ -77,9 +78,9 @@ class DLPack(Framework):
             kind, number = array.__dlpack_device__()
         except (AttributeError, BufferError, RuntimeError) as error:
             raise Misfit(f"does not tell its device through DLPack: {error}") from None
-        if kind not in (_CPU, _CUDA_HOST, _CUDA, _CUDA_MANAGED):
+        if kind not in (DL_CPU, _CUDA_HOST, DL_CUDA, _CUDA_MANAGED):
             raise Misfit(f"is on neither the CPU nor an NVIDIA GPU (DLPack device {int(kind)})")
-        return int(number) if kind in (_CUDA, _CUDA_MANAGED) else None
+        return int(number) if kind in (DL_CUDA, _CUDA_MANAGED) else None
 
     def view(self, array: Any, place: Placement) -> ArrayView:
         # The capsule is only borrowed: left unconsumed, it frees the tensor when it is dropped.
@@ -112,17 +113,18 @@ DLPACK = DLPack()
 class Exported:
     """Finished memory of ours, which any framework's `from_dlpack` takes without a copy."""
 
-    def __init__(self, view: ArrayView, gpu: int | None) -> None:
+    def __init__(self, view: ArrayView, device: tuple[int, int]) -> None:
+        """`device` is a kind and a number, as DLPack has them."""
         self.view = view
         self.shape = view.shape
         self.dtype = view.elem.dtype
-        self._device = (_CPU, 0) if gpu is None else (_CUDA, gpu)
+        self._device = device
 
     @classmethod
     def empty(cls, elem: Elem, shape: Shape, gpu: int) -> Exported:
         layout = ArrayView.packed(0, elem, shape)
         memory = cuda.gpu(gpu).allocate(layout.size)
-        return cls(layout._replace(address=memory.address, owner=memory), gpu)
+        return cls(layout._replace(address=memory.address, owner=memory), (DL_CUDA, gpu))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._device
@@ -146,7 +148,7 @@ class Exported:
 
     def __repr__(self) -> str:
         kind, number = self._device
-        place = "cpu" if kind == _CPU else f"cuda:{number}"
+        place = "cpu" if kind == DL_CPU else f"cuda:{number}"
         return f"<DLPack array {self.view.elem}{spelled(self.shape)} on {place}>"
 
 
@@ -162,13 +164,13 @@ def _capsule_of(array: Any, place: Placement) -> object:
         raise Misfit(f"cannot be shared through DLPack: {error}") from None
 
 
-def _opened(capsule: object) -> tuple[_Tensor, int]:
+def _opened(capsule: object) -> tuple[_CapsuleTensor, int]:
     """The tensor inside a capsule, and its flags."""
     name = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
     if name == b"dltensor":
-        return _Tensor.from_address(_capsule_pointer(capsule, name)), 0
+        return _CapsuleTensor.from_address(_capsule_pointer(capsule, name)), 0
     if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+        managed = _VersionedTensor.from_address(_capsule_pointer(capsule, name))
         if managed.major == 1:
             return managed.tensor, managed.flags
     raise Misfit("gave something other than an unused capsule of DLPack 1 or earlier")

@@ -23,9 +23,9 @@ def framework_of(array: object) -> Framework:
 
         return CUPY
     if _is_instance(array, "jax", "Array"):
-        from klc.runtime.arrays.jax import JAX
+        from klc.runtime.arrays.jax import jax_framework
 
-        return JAX
+        return jax_framework(array)
     if hasattr(array, "__dlpack__"):
         from klc.runtime.arrays.dlpack import DLPACK
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import jax
 import jax.dlpack
 
+from klc.compiler.abi.structures import DL_CPU
 from klc.lang.elements import Elem
 from klc.runtime.arrays.dlpack import DLPack, Exported
 from klc.runtime.arrays.view import HOST, ArrayView, Placement, Shape
@@ -15,9 +17,16 @@ from klc.runtime.errors import Misfit
 
 
 class Jax(DLPack):
+    """The arrays of one JAX device. To DLPack all CPU devices are one, so this tells them apart."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+
     def gpu_of(self, array: Any) -> int | None:
         if isinstance(array, jax.core.Tracer):
             raise Misfit("is being traced by JAX; call the kernel outside `jit`, `grad` and `vmap`")
+        if array.is_deleted():
+            raise Misfit("has been deleted, or donated to a computation")
         return super().gpu_of(array)
 
     def view(self, array: Any, place: Placement) -> ArrayView:
@@ -33,9 +42,16 @@ class Jax(DLPack):
         return super().allocator(elem, shape, place)
 
     def finish(self, array: Any) -> Any:
-        if not isinstance(array, Exported):
-            array = Exported(self.result_view(array, HOST), None)
-        return jax.dlpack.from_dlpack(array)
+        if isinstance(array, Exported):
+            return jax.dlpack.from_dlpack(array)
+        number = self._device.local_hardware_id if self._device.platform == "cpu" else 0
+        return jax.dlpack.from_dlpack(Exported(self.result_view(array, HOST), (DL_CPU, number)))
 
 
-JAX = Jax()
+_on_device = cache(Jax)
+
+
+def jax_framework(array: Any) -> Jax:
+    """A tracer has no device, and `gpu_of` refuses it, as it does an array on several."""
+    devices = () if isinstance(array, jax.core.Tracer) else array.sharding.device_set
+    return _on_device(next(iter(devices), None))

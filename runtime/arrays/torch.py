@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import mmap
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from klc.lang.elements import Elem, plain
-from klc.runtime.arrays.numpy import AlignedEmpty
 from klc.runtime.arrays.view import DTYPE_NAMES, ArrayView, Framework, Placement, Shape, elem_named
 from klc.runtime.errors import Misfit
 from klc.runtime.python.untraced import Untraced
 
 _HUGE_PAGES_FROM = 4 << 20
 """From this size NumPy advises huge pages, which PyTorch's allocator does not."""
+
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+
+# PyTorch has no public way to ask who is watching a thread's operators.
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_count_function_modes = torch._C._len_torch_function_stack
+_is_jit_tracing = torch._C._is_tracing
+_is_pre_dispatch = partial(
+    torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
+)
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 
 def dtype_of(elem: Elem) -> Any:
@@ -26,6 +40,24 @@ def dtype_of(elem: Elem) -> Any:
 
 def elem_of(tensor: Any) -> Elem:
     return elem_named(str(tensor.dtype).removeprefix("torch."))
+
+
+def may_be_transformed() -> bool:
+    """Whether a tensor may have a tangent, or a tracer may be at work. It is quick to ask."""
+    return bool(
+        forward_ad._current_level >= 0
+        or _count_dispatch_modes()
+        or _is_jit_tracing()
+        or (_count_function_modes() and _is_pre_dispatch())
+    )
+
+
+def refuse_tangent(tensor: Any) -> None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise Misfit(
+            "has a forward-mode tangent, which a kernel would drop; "
+            "call the kernel in a `torch.autograd.Function` that defines `jvp`"
+        )
 
 
 class Torch(Framework):
@@ -51,9 +83,16 @@ class Torch(Framework):
             raise Misfit("is sparse or nested; pass a dense tensor")
         if array.is_neg():
             raise Misfit("is a lazily negated view; pass `.resolve_neg()`")
+        if _is_traced():
+            raise Misfit(
+                "is being traced by PyTorch, which cannot see a plain call of a kernel; "
+                "call `kernel.as_torch_op()`"
+            )
+        refuse_tangent(array)
         elem = elem_of(array)
         strides = tuple(step * elem.size for step in array.stride())
-        return ArrayView(_address_of(array), elem, tuple(array.shape), strides, True, array)
+        layout = ArrayView(0, elem, tuple(array.shape), strides, True, array)
+        return layout._replace(address=_address_of(array, layout.reach[1]))
 
     def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
         dtype, size = dtype_of(elem), math.prod(shape) * elem.size
@@ -69,6 +108,10 @@ class Torch(Framework):
             return partial(_on_stream, empty, torch.cuda.default_stream(device))
         return partial(_on_stream, empty, torch.cuda.ExternalStream(place.stream, device))
 
+    def memory_of(self, array: Any) -> object:
+        # `set_` and `.data =` part a tensor from its storage.
+        return array.untyped_storage()
+
     def mark_written(self, array: Any) -> None:
         torch.autograd.graph.increment_version(array)
 
@@ -76,23 +119,40 @@ class Torch(Framework):
 TORCH = Torch()
 
 
-def _address_of(tensor: Any) -> int:
+def _is_traced() -> bool:
+    """Whether operators are being recorded in a graph, which would lack a plain call."""
+    if _is_jit_tracing():
+        # Such a trace calls a `torch.autograd.Function` again. In one, forward gradients are off.
+        return bool(torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return _is_pre_dispatch() or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+
+
+def _address_of(tensor: Any, span: int) -> int:
+    """The address of the first element, from which the tensor's storage must hold `span` bytes."""
+    if not span:
+        return 0
+    offset = tensor.storage_offset() * tensor.element_size()
     has_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     try:
-        address = tensor.data_ptr() if has_memory else 0
+        address = tensor.data_ptr() if has_memory else offset
     except RuntimeError:
-        address = 0
-    if not address and tensor.numel():
+        address = offset
+    # With no memory, a view's address is its offset from null.
+    if address in (0, offset):
         raise Misfit(
-            "is a traced or wrapped tensor with no memory of its own; "
-            "under `torch.compile`, call `kernel.as_torch_op()`"
+            "has no memory of its own: it is traced or wrapped, or its storage was freed; "
+            "under `torch.compile` or `torch.func`, call `kernel.as_torch_op()`"
         )
+    if offset + span > tensor.untyped_storage().nbytes():
+        raise Misfit("reaches past the end of its storage, which has been shrunk")
     return int(address)
 
 
 def _on_huge_pages(shape: Shape, dtype: Any, size: int) -> Any:
-    storage = torch.from_numpy(AlignedEmpty((size,), np.dtype(np.uint8))()).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    start = _address_of(tensor, size)
+    _madvise(start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def _on_stream(empty: Callable[[], Any], stream: Any) -> Any:

@@ -145,5 +145,9 @@ class Framework(ABC):
         """What the user gets for something that the allocator made, once it is written."""
         return array
 
+    def memory_of(self, array: Any) -> object:
+        """An object that keeps the array's present memory from being reused."""
+        return array
+
     def mark_written(self, array: Any) -> None:  # noqa: B027
         """Tells the framework that one of the user's arrays has changed."""

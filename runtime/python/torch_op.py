@@ -5,26 +5,30 @@ Its shape function is the runtime's own solver, run on PyTorch's symbolic intege
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch._library.autograd import make_autograd_impl
 
 from klc.lang.elements import Elem
 from klc.lang.signature import ConstGeneric, Parameter, Signature, concrete
-from klc.runtime.arrays.torch import dtype_of, elem_of
+from klc.runtime.arrays.torch import dtype_of, elem_of, refuse_tangent
 from klc.runtime.call.generics import choose_types, given_generics
 from klc.runtime.call.shapes import solve
 from klc.runtime.errors import Misfit, argument_error
 
 _operators: dict[str, Callable[..., Any]] = {}
+_library = torch.library.Library("klc", "FRAGMENT")
 
 
 def register_operator(
     kernel: Callable[..., Any], signature: Signature, fingerprint: str
 ) -> Callable[..., Any]:
     """The operator's name holds the `fingerprint` of the source, since PyTorch caches by name."""
-    name = f"klc::{signature.name}_{fingerprint[:12]}"
+    name = f"{signature.name}_{fingerprint[:12]}"
     if name in _operators:
         return _operators[name]
     has_tensors = any(parameter.shape is not None for parameter in signature.parameters)
@@ -41,9 +45,70 @@ def register_operator(
         return results if len(results) > 1 else results[0] if results else None
 
     mutated = [parameter.name for parameter in signature.parameters if parameter.mutable]
-    operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=_schema(signature))
+    operator = torch.library.custom_op(
+        f"klc::{name}", run, mutates_args=mutated, schema=_schema(signature)
+    )
     operator.register_fake(shape_function)
+    operator.register_autograd = partial(_register_autograd, operator.register_autograd)
+    _guard_derivatives(operator, name, signature)
     return _operators.setdefault(name, operator)
+
+
+def _register_autograd(
+    register: Callable[..., None],
+    backward: Callable[..., Any],
+    /,
+    *,
+    setup_context: Callable[..., None] | None = None,
+) -> None:
+    """Registers a gradient, whose `setup_context` gets the generics only if it asks for them.
+
+    PyTorch would pass them always, as `keyword_only_inputs`.
+    """
+    if setup_context is not None:
+        wanted = inspect.signature(setup_context).parameters.values()
+        if not any(p.name == "keyword_only_inputs" or p.kind is p.VAR_KEYWORD for p in wanted):
+            setup_context = partial(_without_generics, setup_context)
+    register(backward, setup_context=setup_context)
+
+
+def _without_generics(
+    setup_context: Callable[..., None], /, keyword_only_inputs: object = None, **rest: object
+) -> None:
+    setup_context(**rest)
+
+
+def _guard_derivatives(operator: Any, name: str, signature: Signature) -> None:
+    """Puts a check before the operator's autograd kernel, where compiled graphs meet it too."""
+    differentiate = make_autograd_impl(getattr(torch.ops.klc, name).default, operator)
+
+    def guarded(keys: object, /, *args: object, **generics: object) -> object:
+        try:
+            _refuse_lost_derivatives(signature, args)
+        except Misfit as fault:
+            raise argument_error(signature, fault) from None
+        return differentiate(keys, *args, **generics)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        _library.impl(name, guarded, key, with_keyset=True)
+
+
+def _refuse_lost_derivatives(signature: Signature, args: Sequence[Any]) -> None:
+    """PyTorch takes a custom operator to have no tangent, and its writes to change no gradient."""
+    pairs = zip(signature.parameters, args, strict=False)
+    tensors = [(parameter, value) for parameter, value in pairs if torch.is_tensor(value)]
+    written = [each.name for each, value in tensors if each.mutable and value.is_floating_point()]
+    for parameter, tensor in tensors:
+        try:
+            refuse_tangent(tensor)
+            if written and tensor.requires_grad and torch.is_grad_enabled():
+                raise Misfit(
+                    f"requires grad, and autograd cannot follow the write to `{written[0]}`; pass "
+                    "`.detach()`, or call the operator under `torch.no_grad()` or in a "
+                    "`torch.autograd.Function`"
+                )
+        except Misfit as fault:
+            raise Misfit(f"`{parameter.name}` {fault}") from None
 
 
 def _schema(signature: Signature) -> str:
@@ -66,7 +131,8 @@ def _schema(signature: Signature) -> str:
 def _schema_type(parameter: Parameter, index: int) -> str:
     if parameter.shape is not None:
         return f"Tensor(a{index}!)" if parameter.mutable else "Tensor"
-    if not isinstance(parameter.elem, Elem):
+    # PyTorch's integer types stop at 2^63 - 1.
+    if not isinstance(parameter.elem, Elem) or parameter.elem is Elem.U64:
         return "Scalar"
     return "float" if parameter.elem.is_float else "SymInt" if parameter.elem.is_int else "bool"
 

@@ -78,6 +78,13 @@ def test_a_large_torch_result_is_an_ordinary_tensor(ops, torch):
     assert torch.equal(y, torch.ones(1024, 1025))
 
 
+def test_a_large_torch_result_can_be_resized(ops, torch):
+    x = torch.zeros(1 << 20)
+    for _ in range(4):
+        y = ops.plus_one(x).resize_(1 << 21)
+        assert torch.equal(y[: 1 << 20], x + 1)
+
+
 def test_a_gradient_is_never_silently_cut(ops, torch):
     x = torch.ones(3, requires_grad=True)
     with torch.no_grad():
@@ -201,3 +208,34 @@ def test_jax_is_not_allowed_to_narrow_a_result(ops, jax):
 def test_a_jax_tracer_is_refused(ops, jax):
     with pytest.raises(klc.ArgumentError, match="traced by JAX"):
         jax.jit(lambda x: ops.plus_one(x))(jax.numpy.ones(2))
+
+
+def test_a_deleted_jax_array_is_refused(ops, jax):
+    x, k = jax.numpy.ones(3), jax.numpy.float32(2)
+    x.delete()
+    k.delete()
+    with pytest.raises(klc.ArgumentError, match="`x` has been deleted"):
+        ops.plus_one(x)
+    with pytest.raises(klc.ArgumentError, match="`by` has been deleted"):
+        ops.scale(np.ones(3, np.float32), k)
+
+
+@pytest.mark.usefixtures("jax")
+def test_a_jax_result_stays_on_its_arguments_device(python):
+    printed = python(
+        """
+        import jax, klc, numpy as np
+        double = klc.compile("kernel double(x: f32[N]) -> (y: f32[N]) { y = 2 * x }").double
+        x, devices = np.ones(2, "f4"), jax.devices()
+        for number in (1, 1, 0, 1):
+            y = double(jax.device_put(x, devices[number]))
+            print(y.device.id, y.sum())
+        try:
+            double(jax.device_put(x, jax.NamedSharding(jax.make_mesh((2,), "i"), jax.P("i"))))
+        except klc.ArgumentError:
+            print("refused")
+        """,
+        JAX_PLATFORMS="cpu",
+        XLA_FLAGS="--xla_force_host_platform_device_count=2",
+    )
+    assert printed.splitlines() == ["1 4.0", "1 4.0", "0 4.0", "1 4.0", "refused"]
