@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import struct
+from collections.abc import Hashable
 from enum import Enum
 from functools import cached_property, total_ordering
 from importlib import import_module
@@ -144,6 +146,15 @@ def int_range(elem: Elem) -> tuple[int, int]:
     """The least and the greatest value of an integer type."""
     count = 1 << 8 * elem.size
     return (-count // 2, count // 2 - 1) if elem.is_signed else (0, count - 1)
+
+
+def exact_key(number: Number) -> Hashable:
+    """A key that is equal only for the same number: 0.0 is not -0.0, 0 or false, but NaN is NaN."""
+    return (
+        struct.pack("d", number)
+        if isinstance(number, float)
+        else (isinstance(number, bool), number)
+    )
 
 
 def _rounded(value: Number | Fraction, form: FloatFormat) -> float:

@@ -22,7 +22,6 @@ from klc.lang.ir.ops import (
     Element,
     Generate,
     Index,
-    Load,
     Op,
 )
 from klc.lang.ir.poly import Poly
@@ -79,6 +78,7 @@ class _Surveyor:
         self._is_watched, self._is_eager = is_watched, is_eager
         self._facts = Facts()
         self._position = 0
+        self._starts: dict[Op, int] = {}
         self._lazy: Generate | None = None
         self._homes: dict[Buffer, Generate | None] = {}
         self._reads: dict[Lazy, dict[object, Touch]] = {}
@@ -87,7 +87,7 @@ class _Surveyor:
 
     def block(self, block: Block, loops: tuple[Loop, ...]) -> None:
         for op in block:
-            start = self._position = self._position + 1
+            start = self._starts[op] = self._position = self._position + 1
             match op:
                 case Allocate():
                     self._homes[op.buffer] = self._lazy
@@ -144,16 +144,11 @@ class _Surveyor:
         if key not in reads and len(reads) >= _MAX_READS:
             key, touch = source, replace(touch, index=_anywhere(buffer), known=())
         if (other := reads.get(key)) is not None:
-            older, newer = sorted((other, touch), key=_age)
+            older, newer = sorted((other, touch), key=lambda read: self._starts[read.op])
             if older.through[0] is not newer.through[0]:
                 self.survey.superseded[buffer].append(replace(older, through=older.through[:-1]))
             touch = replace(newer, known=tuple(poly for poly in newer.known if poly in older.known))
         reads[key] = touch
-
-
-def _age(read: Touch) -> int:
-    assert isinstance(read.op, Load)
-    return read.op.result.age
 
 
 def _anywhere(buffer: Buffer) -> Index:

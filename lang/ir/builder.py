@@ -6,7 +6,7 @@ of the place being written. Any pass that rebuilds a block therefore also simpli
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ from klc.lang.ir.ops import (
     Access,
     Accumulate,
     Assume,
+    Block,
     Check,
     Compute,
     Construct,
@@ -62,11 +63,18 @@ class _Frame:
     assigned: set[Cell] = field(default_factory=set)
 
 
+@dataclass(frozen=True)
+class Bookmark:
+    """A place in a block that is still being written."""
+
+    block: list[Op]
+    position: int
+
+
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, fast: bool = False) -> None:
         self.facts = Facts()
-        self.fast = False
-        """Whether new float operations are under `@fast`."""
+        self._fast = fast
         self._frames = [_Frame(())]
         self._memory: dict[Hashable, Any] = {}
 
@@ -74,6 +82,20 @@ class Builder:
     def ops(self) -> list[Op]:
         """The block being written."""
         return self._frames[-1].ops
+
+    @property
+    def fast(self) -> bool:
+        """Whether new float operations are under `@fast`."""
+        return self._fast
+
+    @contextmanager
+    def fast_math(self, is_on: bool = True) -> Iterator[None]:
+        """Sets `fast` for what is written inside."""
+        outer, self._fast = self._fast, is_on
+        try:
+            yield
+        finally:
+            self._fast = outer
 
     def emit(self, op: Op) -> None:
         """Appends `op` as it is, unless it does nothing, and learns from it."""
@@ -115,8 +137,14 @@ class Builder:
 
     # Values
 
-    def compute(self, opcode: Opcode, *args: Value, elem: Elem | None = None) -> Value:
-        """`elem` is the type that a cast gives; the other opcodes imply theirs."""
+    def compute(
+        self, opcode: Opcode, *args: Value, elem: Elem | None = None, fast: bool | None = None
+    ) -> Value:
+        """The value of `opcode` on `args`.
+
+        `elem` is the type that a cast gives; the other opcodes imply theirs. `fast` overrides
+        the builder's own.
+        """
         elem = elem or (Elem.BOOL if opcode in COMPARISONS else args[-1].elem)
         if (folded := folding.fold(opcode, args, elem, self.facts)) is not None:
             return folded
@@ -127,7 +155,7 @@ class Builder:
         # Where the vectors cancel, as in `(base + lane) - lane`, the result is a scalar.
         if poly is not None and (_as_value(poly) or (lanes > 1 and poly.lanes == 1)):
             return self.index(poly)
-        fast = self.fast and elem.is_float
+        fast = (self._fast if fast is None else fast) and elem.is_float
 
         def make() -> Value:
             result = Value(elem, lanes=lanes)
@@ -242,6 +270,35 @@ class Builder:
             message = f"index [{holes}] is outside `{name}`, whose shape is [{holes}]"
             values = tuple(map(self.index, bounds.index + bounds.shape))
             self.emit(Check(inside, message, values, access.span))
+
+    # Going back, for what is known only once later code has been seen
+
+    def bookmark(self) -> Bookmark:
+        return Bookmark(self.ops, len(self.ops))
+
+    def written_since(self, mark: Bookmark) -> Block:
+        assert mark.block is self.ops
+        return tuple(self.ops[mark.position :])
+
+    def rewrite_since(self, mark: Bookmark, block: Iterable[Op]) -> None:
+        """Replaces what was written since `mark`.
+
+        Nothing is unlearnt, so `block` must define the same values and leave the same in the
+        cells that this builder declared.
+        """
+        assert mark.block is self.ops
+        self.ops[mark.position :] = block
+
+    def declare_at(self, mark: Bookmark, initial: Value, name: str = "") -> Cell:
+        """A cell that starts as a constant at `mark`, in this block or one around it."""
+        assert initial.constant is not None
+        cell = Cell(initial.elem, name)
+        mark.block.insert(mark.position, Declare(cell, initial))
+        return cell
+
+    def splice(self, block: Iterable[Op]) -> None:
+        """Appends, as they are, operations that `block()` collected here or further out."""
+        self.ops.extend(block)
 
     # Blocks
 

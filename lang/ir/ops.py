@@ -192,6 +192,8 @@ class Access:
     """Checked in order if the access is needed. With none, it is known to be in range."""
     unordered: bool = False
     cache: CacheHint | None = None
+    unchecked: bool = False
+    """Only the user vouches that it is in range, and only if it is needed."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -89,10 +89,9 @@ class Rewriter:
         builder, mapped = self.builder, self.mapped
         match op:
             case Compute():
-                outer, builder.fast = builder.fast, op.fast
-                result = builder.compute(op.opcode, *mapped(op.args), elem=op.result.elem)
-                builder.fast = outer
-                self.replacements[op.result] = result
+                self.replacements[op.result] = builder.compute(
+                    op.opcode, *mapped(op.args), elem=op.result.elem, fast=op.fast
+                )
             case Declare():
                 cell = builder.declare(mapped(op.initial), op.cell.name, op.cell.lanes)
                 self.replacements[op.cell] = cell

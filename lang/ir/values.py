@@ -6,12 +6,13 @@ Each is equal only to itself. Constants are interned, so that holds for them too
 from __future__ import annotations
 
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from klc.lang.elements import Elem, Number
+from klc.lang.elements import Elem, Number, exact_key
 from klc.lang.source import Span
 
 if TYPE_CHECKING:
@@ -19,7 +20,10 @@ if TYPE_CHECKING:
     from klc.lang.ir.poly import Poly
 
 ages = itertools.count()
-"""Numbers things as they are made. A definition mentions only what is older than itself."""
+"""Numbers things as they are made, which gives them a canonical order and says nothing of scope.
+
+A definition mentions only what is older than itself.
+"""
 
 
 class Value:
@@ -50,7 +54,7 @@ class Dimension(Value):
         super().__init__(Elem.I64, name)
 
 
-_constants: WeakValueDictionary[tuple[Elem, str], Value] = WeakValueDictionary()
+_constants: WeakValueDictionary[tuple[Elem, Hashable], Value] = WeakValueDictionary()
 
 
 def constant(elem: Elem, number: Number) -> Value:
@@ -58,8 +62,7 @@ def constant(elem: Elem, number: Number) -> Value:
     number = elem.constant(number)
     fresh = Value(elem)
     fresh.constant = number
-    # Keyed on the text, which tells 0.0 from -0.0 and makes NaN equal to itself.
-    return _constants.setdefault((elem, repr(number)), fresh)
+    return _constants.setdefault((elem, exact_key(number)), fresh)
 
 
 TRUE = constant(Elem.BOOL, True)

@@ -50,6 +50,15 @@ class Node:
         return f"{type(self).__name__}({', '.join(map(repr, self.parts().values()))})"
 
 
+def are_alike(first: object, second: object) -> bool:
+    """Whether two trees, or two fields of nodes, are the same but for their spans."""
+    if isinstance(first, Node) and isinstance(second, Node) and type(first) is type(second):
+        first, second = tuple(first.parts().values()), tuple(second.parts().values())
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(are_alike, first, second))
+    return first == second
+
+
 def walk(root: Node) -> Iterator[Node]:
     """`root` and every node below it, parents first."""
     pending = [root]

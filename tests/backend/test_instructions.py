@@ -77,9 +77,10 @@ def test_arithmetic(arch, lanes, opcode, elem, second, wanted):
 @pytest.mark.parametrize("fast", [False, True])
 def test_only_fast_code_is_fused(arch, fast):
     rig = Rig(arch)
-    area, rig.fast = rig.area(np.empty(0)), fast
+    area = rig.area(np.empty(0))
     a, b, c = (rig.read(area, Elem.F32, k, 4) for k in range(3))
-    rig.write(area, 0, rig.compute(Opcode.ADD, rig.compute(Opcode.MUL, a, b), c))
+    with rig.fast_math(fast):
+        rig.write(area, 0, rig.compute(Opcode.ADD, rig.compute(Opcode.MUL, a, b), c))
     assert bool(re.search(r"vfmadd|fmla|fma\.rn", rig.code())) == fast
 
 

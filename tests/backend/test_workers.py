@@ -105,9 +105,10 @@ def test_float_atomics_order_zeros_and_keep_nan(machine):
 
 def test_fast_code_still_gives_infinities(machine):
     rig = Rig(machine)
-    area, rig.fast = rig.area(np.float32([0, math.inf, 4, -1] * 2)), True
-    root = rig.compute(Opcode.SQRT, rig.read(area, Elem.F32, 0, 8))
-    rig.write(area, 0, rig.compute(Opcode.DIV, constant(Elem.F32, 1), root))
+    area = rig.area(np.float32([0, math.inf, 4, -1] * 2))
+    with rig.fast_math():
+        root = rig.compute(Opcode.SQRT, rig.read(area, Elem.F32, 0, 8))
+        rig.write(area, 0, rig.compute(Opcode.DIV, constant(Elem.F32, 1), root))
     rig.run()
     np.testing.assert_allclose(area.array, [math.inf, 0, 0.5, math.nan] * 2, rtol=1e-6)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import get_args
 
-from klc.lang.check.model.builtin import Invocation, builtin
+from klc.lang.check.model.builtin import Invocation, writing_builtin
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Item, Scalar, Tensor, shape_of
 from klc.lang.check.model.wording import described
@@ -15,8 +15,8 @@ from klc.lang.ir.ops import AtomicKind
 _KINDS: dict[str, AtomicKind] = {f"atomic_{kind}": kind for kind in get_args(AtomicKind)}
 
 
-@builtin("element", atomic_load="Reads an atomic element.")
-@builtin(
+@writing_builtin("element", atomic_load="Reads an atomic element.")
+@writing_builtin(
     "element, value",
     atomic_add="Adds to an atomic element, and gives its old value.",
     atomic_min="Lowers an atomic element to `value`, and gives its old value.",
@@ -24,7 +24,7 @@ _KINDS: dict[str, AtomicKind] = {f"atomic_{kind}": kind for kind in get_args(Ato
     atomic_swap="Replaces an atomic element, and gives its old value.",
     atomic_store="Writes an atomic element.",
 )
-@builtin(
+@writing_builtin(
     "element, expected, value",
     atomic_cas="Writes `value` if the element has the bits of `expected`, and gives its old value.",
 )

@@ -137,5 +137,5 @@ def _side(cx: Context, node: ast.Expr) -> tuple[Operand, Block]:
     in_shape = [value for extent in shape_of(side) for value in extent.values()]
     if may_fail and joins.is_movable(block) and defined_in(block).isdisjoint(in_shape):
         return side, block
-    cx.builder.ops.extend(block)
+    cx.builder.splice(block)
     return side, ()

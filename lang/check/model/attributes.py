@@ -28,6 +28,10 @@ def find(node: Attributable, name: str) -> ast.Attribute | None:
     return next((each for each in node.attributes if each.name.name == name), None)
 
 
+def is_fast(node: Attributable) -> bool:
+    return find(node, "fast") is not None
+
+
 def validate(cx: Context, node: Attributable) -> None:
     allowed = (
         ("fast", "associative", "commutative") if isinstance(node, ast.Function) else ("fast",)

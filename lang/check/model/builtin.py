@@ -31,6 +31,7 @@ class Invocation:
 
 
 Implementation = Callable[["Context", Invocation], Item]
+_Decorator = Callable[[Implementation], Implementation]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,8 @@ class Builtin:
     `...` takes any number."""
     doc: str
     run: Implementation
+    writes: bool
+    """Whether a call counts as changing a tensor."""
 
     @property
     def description(self) -> str:
@@ -61,11 +64,20 @@ registered: dict[str, Builtin] = {}
 """Complete only once `klc.lang.check.model.builtin.table` is imported: read it there."""
 
 
-def builtin(parameters: str, **docs: str) -> Callable[[Implementation], Implementation]:
+def builtin(parameters: str, **docs: str) -> _Decorator:
     """Registers a function under each keyword's name, with that documentation."""
+    return _registering(parameters, docs, writes=False)
 
+
+def writing_builtin(parameters: str, **docs: str) -> _Decorator:
+    """As `builtin`, for a function after which a tensor may hold other values."""
+    return _registering(parameters, docs, writes=True)
+
+
+def _registering(parameters: str, docs: Mapping[str, str], writes: bool) -> _Decorator:
     def register(run: Implementation) -> Implementation:
-        registered.update({name: Builtin(name, parameters, doc, run) for name, doc in docs.items()})
+        for name, doc in docs.items():
+            registered[name] = Builtin(name, parameters, doc, run, writes)
         return run
 
     return register

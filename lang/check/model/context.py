@@ -192,8 +192,7 @@ class Context:
     @contextmanager
     def apart(self) -> Iterator[list[Op]]:
         """Collects operations with a builder that knows nothing of the present place."""
-        outer, self.builder = self.builder, Builder()
-        self.builder.fast = outer.fast
+        outer, self.builder = self.builder, Builder(self.builder.fast)
         try:
             yield self.builder.ops
         finally:

@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from klc.lang.check.model.context import Context
-from klc.lang.elements import Elem
-from klc.lang.ir.ops import Declare, Op
+from klc.lang.ir.builder import Bookmark
 from klc.lang.ir.values import FALSE, TRUE, Cell
 from klc.lang.syntax import ast
 
@@ -24,8 +23,7 @@ _WORDS = {ast.Break: "break", ast.Continue: "continue", ast.Return: "return"}
 class Region:
     owner: ast.Node
     """The loop or the declaration whose body this is."""
-    ops: list[Op]
-    start: int
+    start: Bookmark
     running: Cell | None
     """A loop goes round again while this holds."""
     going: Cell | None = None
@@ -39,7 +37,7 @@ class Region:
 @contextmanager
 def region(cx: Context, owner: ast.Node, running: Cell | None = None) -> Iterator[Region]:
     regions = cx.frame.regions
-    regions.append(Region(owner, cx.builder.ops, len(cx.builder.ops), running))
+    regions.append(Region(owner, cx.builder.bookmark(), running))
     try:
         yield regions[-1]
     finally:
@@ -54,8 +52,7 @@ def take(cx: Context, node: Jump) -> None:
             left.is_broken |= isinstance(node, ast.Break)
         if not left.at_tail:
             if left.going is None:
-                left.going = Cell(Elem.BOOL, "going")
-                left.ops.insert(left.start, Declare(left.going, TRUE))
+                left.going = builder.declare_at(left.start, TRUE, "going")
             builder.set(left.going, FALSE, span)
             left.flagged_jumps += 1
 

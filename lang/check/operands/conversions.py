@@ -19,7 +19,7 @@ from klc.lang.check.model.items import (
     is_static,
 )
 from klc.lang.check.model.wording import source_text
-from klc.lang.elements import FLOAT_FORMATS, Elem, Number, int_range, wide
+from klc.lang.elements import FLOAT_FORMATS, Elem, Number, exact_key, int_range, wide
 from klc.lang.ir.ops import Access, Opcode
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Role, Value, constant
@@ -137,7 +137,10 @@ def _retyped(cx: Context, element: Element, elem: Elem, at: ast.Node, is_cast: b
     if isinstance(element, Untyped):
         return Scalar(constant(elem, _number(cx, element.number, elem, at, is_cast)), True)
     numbers, position = table(cx, element.palette, elem, at, is_cast), element.position
-    if len(numbers.contents) > _LONGEST_SELECT_CHAIN and len(set(map(repr, numbers.contents))) > 1:
+    if (
+        len(numbers.contents) > _LONGEST_SELECT_CHAIN
+        and len(set(map(exact_key, numbers.contents))) > 1
+    ):
         index = (Poly.of(builder.cast(position, Elem.I64)),)
         return Scalar(builder.load(numbers, index, Access(cx.site(at))))
     # An empty list has no element to read, so any value will do.

@@ -48,7 +48,7 @@ _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
 
 def of(number: int | float) -> Exact:
     """The constant that equals a Python number."""
-    is_special = isinstance(number, float) and (not math.isfinite(number) or repr(number) == "-0.0")
+    is_special = isinstance(number, float) and (not math.isfinite(number) or _is_minus_zero(number))
     return number if isinstance(number, int) or is_special else Fraction(number)
 
 
@@ -67,6 +67,10 @@ def apply(name: str, left: Exact, right: Exact) -> Exact:
         _admit(result.bit_length())
         return result
     return _on_floats(name, left, right)
+
+
+def _is_minus_zero(number: Exact) -> bool:
+    return number == 0 and math.copysign(1, number) < 0
 
 
 def _admit(bits: int | Fraction) -> None:
@@ -92,7 +96,7 @@ def _on_floats(name: str, left: Exact, right: Exact) -> Exact:
     if name in ("min", "max"):
         if left != left or right != right:
             return math.nan
-        chosen = _PYTHON[name](*[(n, repr(n) != "-0.0") for n in (left, right)])[0]
+        chosen = _PYTHON[name](*[(n, not _is_minus_zero(n)) for n in (left, right)])[0]
         return Fraction(chosen) if isinstance(chosen, int) else chosen
     if not _is_ordinary(name, left, right):
         return of(_by_ieee(name, left, right))

@@ -42,6 +42,8 @@ _MOVABLE = (
 
 @dataclass(frozen=True, eq=False)
 class _Arrival(Op):
+    """Stands for the writes of `item` until its join is closed."""
+
     item: Item
     node: ast.Node
 
@@ -104,7 +106,7 @@ class Join:
 
     def __init__(self, cx: Context, at: ast.Node) -> None:
         self._cx, self._at = cx, at
-        self._start = len(cx.builder.ops)
+        self._start = cx.builder.bookmark()
         self.arrivals: list[_Arrival] = []
 
     def arrive(self, item: Item, node: ast.Node) -> None:
@@ -112,10 +114,11 @@ class Join:
         self._cx.builder.emit(self.arrivals[-1])
 
     def close(self) -> Item:
-        cx, written = self._cx, self._cx.builder.ops
+        """The value that has arrived, by whichever branch ran."""
+        cx, written = self._cx, self._cx.builder.written_since(self._start)
         certain = next((each for each in self.arrivals if written and written[-1] is each), None)
         if certain:
-            written.pop()
+            cx.builder.rewrite_since(self._start, written[:-1])
         if certain and len(self.arrivals) == 1:
             return self.arrivals[0].item
         phis = [_Phi(cx, column, self._at) for column in self._columns()]
@@ -125,10 +128,10 @@ class Join:
                 phi.declare()
                 phi.write(which, self.arrivals[which].node)
         else:
-            self._require_outer_shapes(phis)
-            if len(phis) == 1 and (direct := self._without_storage(phis[0])):
+            self._require_outer_shapes(phis, written)
+            if len(phis) == 1 and (direct := self._without_storage(phis[0], written)):
                 return shaped_like(self.arrivals[0].item, [direct])
-            self._write_markers(phis)
+            self._write_markers(phis, written)
         return shaped_like(self.arrivals[0].item, [phi.read() for phi in phis])
 
     def _columns(self) -> list[tuple[Operand, ...]]:
@@ -148,9 +151,9 @@ class Join:
             rows.append(row)
         return list(zip(*rows, strict=True))
 
-    def _require_outer_shapes(self, phis: Sequence[_Phi]) -> None:
+    def _require_outer_shapes(self, phis: Sequence[_Phi], written: Block) -> None:
         values = [v for phi in phis for extent in phi.shape for v in extent.values()]
-        if values and not defined_in(tuple(self._cx.builder.ops[self._start :])).isdisjoint(values):
+        if values and not defined_in(written).isdisjoint(values):
             raise self._cx.error(
                 "shape-mismatch",
                 "the shape of this value depends on integers that are computed on the way to it",
@@ -158,25 +161,25 @@ class Join:
                 hint="compute the bounds first, and pass them in or name them with `let`",
             )
 
-    def _without_storage(self, phi: _Phi) -> Operand | None:
+    def _without_storage(self, phi: _Phi, written: Block) -> Operand | None:
         """A select, or a lazy tensor, if all that was written is one simple `If`."""
-        cx, written = self._cx, self._cx.builder.ops
-        match written[self._start :]:
+        cx = self._cx
+        match written:
             case [ops.If(condition, (*a, _Arrival()), (*b, _Arrival()))] if len(self.arrivals) == 2:
                 sides = tuple(a), tuple(b)
             case _:
                 return None
         if not phi.shape and not any(sides):
-            written.pop()
+            cx.builder.rewrite_since(self._start, ())
             values = [phi.encode(k, arrival.node) for k, arrival in enumerate(self.arrivals)]
             return phi.decode(cx.builder.select(condition, *values))
         if phi.shape and all(map(is_movable, sides)):
-            written.pop()
+            cx.builder.rewrite_since(self._start, ())
             return picked(cx, Scalar(condition), phi.candidates, sides, phi.shape, self._at)
         return None
 
-    def _write_markers(self, phis: Sequence[_Phi]) -> None:
-        cx, written = self._cx, self._cx.builder.ops
+    def _write_markers(self, phis: Sequence[_Phi], written: Block) -> None:
+        cx = self._cx
         with cx.apart() as declarations:
             for phi in phis:
                 phi.declare()
@@ -185,7 +188,7 @@ class Join:
             with cx.apart() as writes[arrival]:
                 for phi in phis:
                     phi.write(which, arrival.node)
-        written[self._start :] = [*declarations, *_filled(written[self._start :], writes)]
+        cx.builder.rewrite_since(self._start, [*declarations, *_filled(written, writes)])
 
 
 def _filled(block: Sequence[Op], writes: Mapping[Op, list[Op]]) -> Block:
@@ -238,7 +241,7 @@ def picked(
 
     def pick(index: Index) -> Element:
         def side(which: int) -> Element:
-            cx.builder.ops.extend(preludes[which])
+            cx.builder.splice(preludes[which])
             return tensors.element(cx, candidates[which], index, at)
 
         test = conversions.settled(cx, tensors.element(cx, condition, index, at), at)

@@ -45,10 +45,9 @@ def matrix_product(
             tensors.element(cx, b, (*lead, k, *column), at),
         )
         values = [conversions.convert(cx, factor, elem, at).value for factor in factors]
-        was_fast, builder.fast = builder.fast, True
-        result = builder.compute(Opcode.AND if elem is Elem.BOOL else Opcode.MUL, *values)
-        builder.fast = was_fast
-        return [result]
+        return [
+            builder.compute(Opcode.AND if elem is Elem.BOOL else Opcode.MUL, *values, fast=True)
+        ]
 
     operator = _fusing(builtin(Opcode.OR if elem is Elem.BOOL else Opcode.ADD, elem))
     shape = *batch, *rows, *columns, inner
@@ -61,8 +60,7 @@ def matrix_product(
 
 def _fusing(operator: Operator) -> Operator:
     """The same addition, free to fuse with the multiplication that feeds it."""
-    builder = Builder()
-    builder.fast = True
+    builder = Builder(fast=True)
     assert isinstance(operator.kind, Opcode)
     results = (builder.compute(operator.kind, *operator.left, *operator.right),)
     return replace(operator, body=tuple(builder.ops), results=results)

@@ -128,7 +128,10 @@ def _descend(
             k for k in view.doubtful if not builder.facts.in_range(index[k], tensor.shape[k])
         ]
         mode = tensor.edge.mode if tensor.edge else None
-        if not unproved or mode == "unchecked":
+        if not unproved:
+            continue
+        if mode == "unchecked":
+            access = replace(access, unchecked=True)
             continue
         if mode == "padded":
             return _padded(cx, tensor, index, unproved, access, act)

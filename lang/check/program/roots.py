@@ -26,7 +26,7 @@ from klc.lang.check.walk import (
     types,
     variables,
 )
-from klc.lang.elements import Elem, Number, plain
+from klc.lang.elements import Elem, Number, exact_key, plain
 from klc.lang.ir import ops
 from klc.lang.ir.ops import Access, Assume, Block, Opcode, Store
 from klc.lang.ir.poly import Poly
@@ -42,7 +42,6 @@ _SAFE_MAGNITUDE = (1 << 63) - (1 << 20)
 
 
 def test(cx: Context, node: ast.Test) -> ops.Kernel:
-    cx.builder.fast = attributes.find(node, "fast") is not None
     bodies.run(cx, node)
     return ops.Kernel(test_key(node), (), (), (), _written(cx), node.name.span)
 
@@ -97,7 +96,6 @@ class _Header:
         self, cx: Context, node: Callee, names: Sequence[ast.Name], choice: Generics
     ) -> None:
         self._cx = cx
-        cx.builder.fast = attributes.find(node, "fast") is not None
         for generic in node.generics:
             with cx.recovering(generic.name):
                 item = self._generic(node, generic, choice.get(generic.name.name))
@@ -133,7 +131,7 @@ class _Header:
         if generic.default:
             exact = generics.default_of(cx, generic.default)
             # A caller can pass a default only as a Python number, which is less precise.
-            if chosen is None or repr(chosen) == repr(constants.number_of(exact)):
+            if chosen is None or _is_same(chosen, constants.number_of(exact)):
                 return exact
         if chosen is None or isinstance(chosen, Elem):
             raise generics.unknown(cx, node, generic, generic)
@@ -197,6 +195,12 @@ class _Header:
             owner.name.span,
             self.dimensions.get(batch.name) if batch else None,
         )
+
+
+def _is_same(chosen: Elem | Number, default: Number | None) -> bool:
+    if isinstance(chosen, Elem) or default is None:
+        return False
+    return exact_key(chosen) == exact_key(default)
 
 
 def _must_not_wrap(value: Value) -> Iterator[Poly]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from klc.lang.analysis.rules import enforce
 from klc.lang.check.builtins.table import BUILTINS
+from klc.lang.check.model import attributes
 from klc.lang.check.model.context import Context, Frame, LimitError, RefusedError
 from klc.lang.check.model.items import Callee
 from klc.lang.check.model.modules import Module
@@ -55,7 +56,7 @@ class Survey:
     ) -> tuple[ops.Kernel | None, list[Diagnostic]]:
         kernel = None
         faults: list[Diagnostic] = []
-        with self.context(node, faults) as cx:
+        with self.context(node, faults) as cx, cx.builder.fast_math(attributes.is_fast(node)):
             match node:
                 case ast.Test():
                     kernel = roots.test(cx, node)

@@ -104,9 +104,9 @@ def _form(cx: Context, target: Item, node: ast.Assign) -> tuple[str | Declared, 
                     return None
         case _:
             return None
-    if repr(left) == repr(node.target):
+    if ast.are_alike(left, node.target):
         return combiner, right
-    return (combiner, left) if repr(right) == repr(node.target) and combiner != "-" else None
+    return (combiner, left) if ast.are_alike(right, node.target) and combiner != "-" else None
 
 
 def _operator(cx: Context, combiner: str | Declared, target: Item, at: ast.Assign) -> Operator:

@@ -59,8 +59,8 @@ def may_write(cx: Context, node: ast.Call) -> bool:
     match names.peek(cx, node.callee):
         case Declared(node=declaration):
             return any(parameter.mutable for parameter in declaration.parameters)
-        case Builtin(name=name):
-            return name.startswith("atomic")
+        case Builtin(writes=writes):
+            return writes
     return False
 
 
@@ -135,11 +135,8 @@ def inline(
         message = f"this makes more than {limits.INLINED_CALLS:,} calls"
         raise cx.limit(message, limits.INLINING_HINT)
     batches = parameters.bind(cx, frame, node, given, at)
-    was_fast, builder.fast = builder.fast, builder.fast or attributes.find(node, "fast") is not None
-    try:
+    with builder.fast_math(builder.fast or attributes.is_fast(node)):
         if isinstance(node, ast.Kernel):
             return bodies.called_kernel(cx, frame, node, batches, at)
         with cx.within(frame):
             return bodies.function(cx, node, batches)
-    finally:
-        builder.fast = was_fast

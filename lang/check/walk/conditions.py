@@ -70,7 +70,7 @@ def short_circuit(
         return Scalar(builder.compute(Opcode.AND if is_and else Opcode.OR, left.value, answer))
 
     def second() -> Scalar:
-        builder.ops.extend(ops)
+        builder.splice(ops)
         return Scalar(answer)
 
     sides = (second, lambda: truth(False)) if is_and else (lambda: truth(True), second)

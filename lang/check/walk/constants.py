@@ -48,9 +48,9 @@ def declared(cx: Context, module: Module, node: ast.Const, use: ast.Node) -> Ite
     with (
         cx.within(frame),
         cx.apart(),
+        cx.builder.fast_math(False),
         cx.moved(scope=Scope.DEVICE, depth=0, plane_loop=None, is_reachable=True),
     ):
-        cx.builder.fast = False
         item = _known(cx, compute, node.value, "a `const`", node.name.name)
     cx.refused_constants.remove(node)
     module.constants[key] = item

@@ -34,8 +34,12 @@ def unbound_names(cx: Context, callee: Callee, root: ast.Node) -> list[ast.Name]
 
 
 def solve(
-    cx: Context, frame: Frame, callee: Callee, slots: Sequence[parameters.Slot], at: ast.Node
-) -> tuple[parameters.Batches, dict[parameters.Slot, parameters.Slot]]:
+    cx: Context,
+    frame: Frame,
+    callee: Callee,
+    slots: Sequence[parameters.ArgumentPart],
+    at: ast.Node,
+) -> tuple[parameters.Batches, dict[parameters.ArgumentPart, parameters.ArgumentPart]]:
     """Binds them in `frame`. Gives the batches, and each argument at its parameter's shape."""
     axes = [(slot, *pair) for slot in slots for pair in _named_axes(cx, slot)]
     batches = _batches(cx, frame, slots, at)
@@ -51,12 +55,12 @@ def solve(
     }
 
 
-def _type_of(slot: parameters.Slot) -> ast.TensorType:
+def _type_of(slot: parameters.ArgumentPart) -> ast.TensorType:
     assert isinstance(slot.type, ast.TensorType)
     return slot.type
 
 
-def _named_axes(cx: Context, slot: parameters.Slot) -> Iterable[tuple[ast.Expr, Poly]]:
+def _named_axes(cx: Context, slot: parameters.ArgumentPart) -> Iterable[tuple[ast.Expr, Poly]]:
     written, shape = _type_of(slot), shape_of(slot.item)
     spare = len(shape) - len(written.shape)
     if spare < 0 or (spare and not written.batch):
@@ -64,13 +68,13 @@ def _named_axes(cx: Context, slot: parameters.Slot) -> Iterable[tuple[ast.Expr, 
     return zip(written.shape, shape[spare:], strict=True)
 
 
-def _leading(slot: parameters.Slot) -> Index:
+def _leading(slot: parameters.ArgumentPart) -> Index:
     shape = shape_of(slot.item)
     return shape[: len(shape) - len(_type_of(slot).shape)]
 
 
 def _batches(
-    cx: Context, frame: Frame, slots: Sequence[parameters.Slot], at: ast.Node
+    cx: Context, frame: Frame, slots: Sequence[parameters.ArgumentPart], at: ast.Node
 ) -> dict[str, Index]:
     batches: dict[str, Index] = {}
     for name in [written for slot in slots if (written := _type_of(slot).batch)]:
@@ -96,7 +100,7 @@ def _propagate(
     cx: Context,
     frame: Frame,
     callee: Callee,
-    axes: Sequence[tuple[parameters.Slot, ast.Expr, Poly]],
+    axes: Sequence[tuple[parameters.ArgumentPart, ast.Expr, Poly]],
 ) -> set[ast.Expr]:
     """Solves axes that have one unknown, for as long as there are any. Gives those extents."""
     solved: set[ast.Expr] = set()
@@ -116,7 +120,7 @@ def _solve_axis(
     frame: Frame,
     callee: Callee,
     name: ast.Name,
-    slot: parameters.Slot,
+    slot: parameters.ArgumentPart,
     node: ast.Expr,
     extent: Poly,
 ) -> bool:
@@ -175,7 +179,7 @@ def _hoist_known_parts(cx: Context, frame: Frame, node: ast.Expr, unknown: str) 
 def _fitted(
     cx: Context,
     frame: Frame,
-    slot: parameters.Slot,
+    slot: parameters.ArgumentPart,
     batches: parameters.Batches,
     solved: set[ast.Expr],
 ) -> Operand:
@@ -198,6 +202,6 @@ def _fitted(
     return item
 
 
-def _misfit(cx: Context, slot: parameters.Slot, hint: str = "") -> RefusedError:
+def _misfit(cx: Context, slot: parameters.ArgumentPart, hint: str = "") -> RefusedError:
     message = f"`{slot.name}` is `{source_text(slot.type)}`, and this is {described(slot.item)}"
     return cx.error("shape-mismatch", message, slot.node, hint=hint)

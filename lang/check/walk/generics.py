@@ -137,7 +137,7 @@ def _inferred(
     callee: Callee,
     generic: ast.TypeParameter,
     choices: Sequence[Elem],
-    slots: Sequence[parameters.Slot],
+    slots: Sequence[parameters.ArgumentPart],
     at: ast.Node,
 ) -> Elem:
     """Tensors that are written decide, or else other tensors, or else scalars and constants."""

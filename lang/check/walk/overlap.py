@@ -11,13 +11,13 @@ from klc.lang.check.model.items import Tensor, View
 from klc.lang.check.operands import views
 from klc.lang.check.operands.tensors import polys
 from klc.lang.check.walk import parameters
-from klc.lang.elements import Elem
 from klc.lang.ir.ops import Index, Opcode
 from klc.lang.ir.poly import Poly
+from klc.lang.ir.traverse import defined_in
 from klc.lang.ir.values import FALSE, TRUE, Value
 
 
-def require_apart(cx: Context, slots: Sequence[parameters.Slot]) -> None:
+def require_apart(cx: Context, slots: Sequence[parameters.ArgumentPart]) -> None:
     for a, b in itertools.combinations(slots, 2):
         if not (a.parameter.mutable or b.parameter.mutable):
             continue
@@ -40,25 +40,32 @@ def require_apart(cx: Context, slots: Sequence[parameters.Slot]) -> None:
 def _apart_if(cx: Context, a: Tensor, b: Tensor) -> Value:
     """A condition under which two views of one tensor have no element in common."""
     builder, facts = cx.builder, cx.builder.facts
-    oldest = Value(Elem.I64).age
-    with builder.block():
-        gaps = [x - y for x, y in zip(_any_element(cx, a), _any_element(cx, b), strict=True)]
+    arbitrary: set[Value] = set()
+    with builder.block() as written:
+        first, second = _any_element(cx, a, arbitrary), _any_element(cx, b, arbitrary)
+        gaps = [x - y for x, y in zip(first, second, strict=True)]
         if any(facts.at_most(1, gap) or facts.at_most(gap, -1) or _skips_zero(gap) for gap in gaps):
             return TRUE
-    fixed = [gap for gap in gaps if all(value.age < oldest for value in gap.values())]
+    local = arbitrary | defined_in(tuple(written))
+    fixed = [gap for gap in gaps if local.isdisjoint(gap.values())]
     result = FALSE
     for gap in fixed:
         result = builder.compute(Opcode.OR, result, builder.relate(Opcode.NE, gap, 0))
     return result
 
 
-def _any_element(cx: Context, tensor: Tensor) -> Index:
-    """Where in memory an arbitrary element of a view lies."""
-    index = polys(cx.builder.indices(tensor.shape))
+def _any_element(cx: Context, tensor: Tensor, arbitrary: set[Value]) -> Index:
+    """Where in memory an arbitrary element of a view lies. Its unknowns join `arbitrary`."""
+
+    def anywhere(shape: Index) -> Index:
+        arbitrary.update(indices := cx.builder.indices(shape))
+        return polys(indices)
+
+    index = anywhere(tensor.shape)
     while isinstance(view := tensor.origin, View):
         tensor, index = view.parent, view.locate(index)
         if tensor.edge and tensor.edge.mode == "clamped":
-            index = polys(cx.builder.indices(tensor.shape))
+            index = anywhere(tensor.shape)
     return index
 
 

@@ -28,7 +28,7 @@ Batches = Mapping[str, Index]
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class ArgumentPart:
     """One scalar or tensor of an argument, with the type written for it."""
 
     parameter: ast.Parameter
@@ -52,7 +52,9 @@ def signature_types(node: Callee) -> list[ast.Type]:
     return [each.type for each in node.parameters] + ([node.result] if node.result else [])
 
 
-def slots(cx: Context, frame: Frame, node: Callee, given: Mapping[str, Given]) -> list[Slot]:
+def slots(
+    cx: Context, frame: Frame, node: Callee, given: Mapping[str, Given]
+) -> list[ArgumentPart]:
     return [
         slot
         for parameter in node.parameters
@@ -64,7 +66,7 @@ def slots(cx: Context, frame: Frame, node: Callee, given: Mapping[str, Given]) -
 
 def _slots(
     cx: Context, parameter: ast.Parameter, written: ast.Type, item: Item, at: ast.Node
-) -> Iterator[Slot]:
+) -> Iterator[ArgumentPart]:
     if (
         isinstance(written, ast.TupleType)
         and isinstance(item, tuple)
@@ -73,7 +75,7 @@ def _slots(
         for inner, part in zip(written.items, item, strict=True):
             yield from _slots(cx, parameter, inner, part, at)
     elif isinstance(item, Operand) and not isinstance(written, ast.TupleType):
-        yield Slot(parameter, written, item, at)
+        yield ArgumentPart(parameter, written, item, at)
     else:
         message = (
             f"`{parameter.name.name}` is `{source_text(written)}`, and this is {described(item)}"
@@ -81,7 +83,7 @@ def _slots(
         raise cx.error("type-mismatch", message, at)
 
 
-def regrouped(given: Mapping[str, Given], parts: Sequence[Slot]) -> dict[str, Given]:
+def regrouped(given: Mapping[str, Given], parts: Sequence[ArgumentPart]) -> dict[str, Given]:
     """`given`, with its scalars and tensors replaced by those of the slots."""
     result = dict(given)
     for name in {slot.name for slot in parts}:
@@ -144,7 +146,7 @@ def _as_run_time(item: Item) -> Item:
     return Scalar(item.value) if isinstance(item, Scalar) else item
 
 
-def _converted(cx: Context, frame: Frame, slot: Slot) -> Slot:
+def _converted(cx: Context, frame: Frame, slot: ArgumentPart) -> ArgumentPart:
     parameter, item, at = slot.parameter, slot.item, slot.node
     with cx.within(frame):
         elem = types.element(cx, slot.type, may_be_atomic=parameter.mutable)
@@ -167,7 +169,7 @@ def _converted(cx: Context, frame: Frame, slot: Slot) -> Slot:
     return replace(slot, item=replace(typed, is_writable=False, is_atomic=False))
 
 
-def _lent(cx: Context, slot: Slot, elem: Elem) -> Tensor:
+def _lent(cx: Context, slot: ArgumentPart, elem: Elem) -> Tensor:
     """The argument of a `mut` parameter."""
     name, item, at = slot.name, slot.item, slot.node
     if not isinstance(item, Tensor) or (item.is_writable and item.kind is not plain(elem)):
