@@ -56,3 +56,25 @@ def variables_in(formula: Formula) -> set[str | Quantity]:
 
 def names_in(formula: Formula) -> set[str]:
     return {variable for variable in variables_in(formula) if isinstance(variable, str)}
+
+
+def linear_form(formula: Formula, name: str) -> tuple[Formula, Formula] | None:
+    """`(slope, offset)`, if the formula is `slope * name + offset` with `name` in neither."""
+    if name not in names_in(formula):
+        return 0, formula
+    if not isinstance(formula, tuple):
+        return 1, 0
+    operator, left, right = formula
+    if operator == "*" and name in names_in(right):
+        left, right = right, left
+    first, second = linear_form(left, name), linear_form(right, name)
+    if first and second and operator in ("+", "-"):
+        return _folded(operator, first[0], second[0]), _folded(operator, first[1], second[1])
+    if first and operator == "*" and name not in names_in(right):
+        return _folded("*", first[0], right), _folded("*", first[1], right)
+    return None
+
+
+def _folded(operator: str, left: Formula, right: Formula) -> Formula:
+    formula = operator, left, right
+    return formula if variables_in(formula) else evaluate(formula, {})

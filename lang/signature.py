@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from klc.lang.elements import Elem, Number, plain, wide
 from klc.lang.formula import Formula
@@ -46,6 +47,15 @@ class Term:
 
 
 @dataclass(frozen=True)
+class NamedAxis:
+    """An axis that a tensor declares. `position` counts from the first after any batch."""
+
+    tensor: str
+    position: int
+    term: Term
+
+
+@dataclass(frozen=True)
 class Parameter:
     """A parameter or a result. A scalar result is passed as a tensor with no axes."""
 
@@ -57,6 +67,78 @@ class Parameter:
     """`B`, if the shape starts with `*B`."""
     mutable: bool = False
     default: Number | None = None
+
+    @property
+    def axes(self) -> list[NamedAxis]:
+        return [NamedAxis(self.name, *pair) for pair in enumerate(self.shape or ())]
+
+    @property
+    def shape_text(self) -> str:
+        """Its shape as the source spells it."""
+        batch = [f"*{self.batch}"] if self.batch else []
+        return f"[{', '.join([*batch, *(term.text for term in self.shape or ())])}]"
+
+
+# The steps of a binding plan. They start from the numbers passed, and shapes of the right rank.
+
+
+@dataclass(frozen=True)
+class BroadcastBatch:
+    """Broadcasts the leading axes of `tensors`, and binds the batch to the product of the result.
+
+    A `mut` tensor must not stretch, and the product must be below `EXTENT_LIMIT`.
+    """
+
+    batch: str
+    tensors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SolveFor:
+    """Binds `name` so that `slope * name + offset` is the axis's extent.
+
+    That must have a whole solution, and for a dimension one from 0 up to `EXTENT_LIMIT`. The step
+    does nothing if `name` has a value, if another name of the axis has none, or if the slope is 0.
+    """
+
+    name: str
+    axis: NamedAxis
+    slope: Formula
+    offset: Formula
+
+
+@dataclass(frozen=True)
+class TakeDefault:
+    """Binds `name` if it has no value yet. Where `value` is None, that refuses the call."""
+
+    name: str
+    value: Number | None
+
+
+@dataclass(frozen=True)
+class CheckExtent:
+    """The axis of a parameter must have the extent that its term gives."""
+
+    axis: NamedAxis
+
+
+@dataclass(frozen=True)
+class CheckRequirement:
+    """The condition must be true."""
+
+    term: Term
+
+
+@dataclass(frozen=True)
+class ComputeExtent:
+    """The axis of a result has the extent that its term gives, from 0 up to `EXTENT_LIMIT`."""
+
+    axis: NamedAxis
+
+
+BindingStep = (
+    BroadcastBatch | SolveFor | TakeDefault | CheckExtent | CheckRequirement | ComputeExtent
+)
 
 
 @dataclass(frozen=True)
@@ -73,6 +155,16 @@ class Signature:
     doc: str
     file: str
     line: int
+    plan: tuple[BindingStep, ...] = ()
+    """How a call is bound and checked, in order. Every kind of caller follows it."""
+
+    @cached_property
+    def tensors(self) -> dict[str, Parameter]:
+        """The tensor parameters and then the results, by name."""
+        return {p.name: p for p in self.parameters + self.results if p.shape is not None}
+
+    def is_written(self, tensor: Parameter) -> bool:
+        return tensor.mutable or tensor in self.results
 
 
 def concrete(elem: Elem | GenericElem, generics: Generics) -> Elem:

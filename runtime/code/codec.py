@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import fields, is_dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 from klc.compiler.abi import slots
 from klc.compiler.abi.variant import LaunchInfo, Site, Variant
@@ -17,7 +17,9 @@ from klc.lang.elements import Elem
 _RECORDS: dict[str, type] = {
     record.__name__: record
     for record in (
+        *get_args(signature.BindingStep),
         signature.ConstGeneric,
+        signature.NamedAxis,
         signature.GenericElem,
         signature.Parameter,
         signature.Signature,

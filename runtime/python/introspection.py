@@ -8,7 +8,6 @@ import keyword
 from klc.lang.elements import Elem
 from klc.lang.signature import ConstGeneric, Parameter, Signature
 from klc.runtime.call.arguments import OPTIONS
-from klc.runtime.call.shapes import declared_shape
 
 
 def python_signature(signature: Signature) -> inspect.Signature:
@@ -44,5 +43,5 @@ def _python_name(name: str) -> str:
 def _type_text(parameter: Parameter) -> str:
     elem = parameter.elem
     text = str(elem) if isinstance(elem, Elem) else f"wide({elem.name})" if elem.wide else elem.name
-    shape = declared_shape(parameter) if parameter.shape or parameter.batch else ""
+    shape = parameter.shape_text if parameter.shape or parameter.batch else ""
     return f"{'mut ' if parameter.mutable else ''}{text}{shape}"

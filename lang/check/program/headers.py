@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from klc.lang.binding import propagate
 from klc.lang.check.model import attributes, patterns
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Callee
@@ -103,18 +104,22 @@ def _dimensions(cx: Context, node: Callee) -> list[ast.Name]:
     for batch in (each.batch for each in written if each.batch and each.batch.name not in found):
         message = "`*` is followed by a new name that starts with a capital letter"
         raise cx.error("bad-signature", message, batch, hint="write `*B`")
-    while waiting := [(r, new) for r in roots if (new := dimensions.unbound_names(cx, node, r))]:
-        solvable = [new[0] for r, new in waiting if len(new) == 1 and _is_linear(r, new[0].name)]
-        if not solvable:
-            root, new = waiting[0]
+
+    def solve(root: ast.Expr) -> bool:
+        new = dimensions.unbound_names(cx, node, root)
+        if is_solvable := len(new) == 1 and _is_linear(root, new[0].name):
+            cx.bind(new[0], None, "refused")
+        return is_solvable
+
+    propagate(roots, lambda root: isinstance(root, ast.Name), solve)
+    for root in roots:
+        if new := dimensions.unbound_names(cx, node, root):
             raise cx.error(
                 "bad-signature",
                 f"a call cannot tell {listed(name.name for name in new)} from this extent",
                 root,
                 hint="an extent is linear in at most one new name; pass the others as integers",
             )
-        for name in solvable:
-            cx.bind(name, None, "refused")
     return list(found.values())
 
 

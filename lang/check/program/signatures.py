@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from klc.lang import signature
+from klc.lang.binding import plan_binding
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.wording import header_text
 from klc.lang.check.program import formulas
@@ -34,8 +36,8 @@ def of_test(node: ast.Test) -> Signature:
 
 
 def of_kernel(cx: Context, node: ast.Kernel, dimensions: Sequence[ast.Name]) -> Signature:
-    reader = _Reader(cx, node, dimensions)
-    return Signature(
+    reader = _HeaderReader(cx, node, dimensions)
+    declared = Signature(
         node.name.name,
         tuple(map(reader.generic, node.generics)),
         tuple(reader.parameter(each, is_result=False) for each in node.parameters),
@@ -47,9 +49,10 @@ def of_kernel(cx: Context, node: ast.Kernel, dimensions: Sequence[ast.Name]) -> 
         node.span.source.path,
         node.span.line,
     )
+    return replace(declared, plan=plan_binding(declared))
 
 
-class _Reader:
+class _HeaderReader:
     def __init__(self, cx: Context, node: ast.Kernel, dimensions: Sequence[ast.Name]) -> None:
         self._cx = cx
         self._types = {

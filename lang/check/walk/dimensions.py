@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from klc.lang.binding import propagate
 from klc.lang.check.model.context import Context, Frame, RefusedError, escaped
 from klc.lang.check.model.items import Callee, Operand, Scalar, Tensor, Untyped, shape_of
 from klc.lang.check.model.wording import described, extent_text, shape_text, source_text
@@ -43,8 +44,6 @@ def solve(
     """Binds them in `frame`. Gives the batches, and each argument at its parameter's shape."""
     axes = [(slot, *pair) for slot in slots for pair in _named_axes(cx, slot)]
     batches = _batches(cx, frame, slots, at)
-    # A name that stands alone can be read off, so it goes first.
-    axes.sort(key=lambda axis: not isinstance(axis[1], ast.Name))
     solved = _propagate(cx, frame, callee, axes)
     with cx.within(frame):
         generics.take_defaults(cx, callee)
@@ -104,14 +103,17 @@ def _propagate(
 ) -> set[ast.Expr]:
     """Solves axes that have one unknown, for as long as there are any. Gives those extents."""
     solved: set[ast.Expr] = set()
-    count = -1
-    while count < len(solved):
-        count = len(solved)
-        for slot, node, extent in axes:
-            with cx.within(frame):
-                unknown = unbound_names(cx, callee, node)
-            if len(unknown) == 1 and _solve_axis(cx, frame, callee, unknown[0], slot, node, extent):
-                solved.add(node)
+
+    def solve(axis: tuple[parameters.Slot, ast.Expr, Poly]) -> bool:
+        slot, node, extent = axis
+        with cx.within(frame):
+            unknown = unbound_names(cx, callee, node)
+        if len(unknown) != 1 or not _solve_axis(cx, frame, callee, unknown[0], slot, node, extent):
+            return False
+        solved.add(node)
+        return True
+
+    propagate(axes, lambda axis: isinstance(axis[1], ast.Name), solve)
     return solved
 
 
