@@ -51,6 +51,19 @@ def test_matches_float64(name, dtype, rtol, atol, device):
     np.testing.assert_allclose(got.astype(np.float64), expected, rtol=rtol, atol=atol)
 
 
+def test_layernorm_is_accurate_far_from_zero_and_beside_an_outlier(device):
+    x = np.random.default_rng(0).standard_normal((6, 768), np.float32)
+    x[0], x[1] = 98765.4, -3e38
+    x[2] += 98765.4
+    x[3] -= 1e6
+    x[4, 0] = x[5, -1] = 1e4
+    weight, bias = np.ones(768, np.float32), np.zeros(768, np.float32)
+    expected = CASES["layernorm"][1](x.astype(np.float64), weight, bias)
+    got = nn.layernorm(x, weight, bias, out=x, device=device)
+    assert not got[:2].any()
+    np.testing.assert_allclose(got, expected, rtol=1e-6, atol=1e-7)
+
+
 def test_cross_entropy_is_accurate_on_large_logits(device):
     logits = np.random.default_rng(0).standard_normal((3, 37), np.float32) + 1e4
     label = np.array([0, 36, 5])
