@@ -1,6 +1,8 @@
-"""Removes lazy tensors: each is computed where its elements are taken, or else stored first.
+"""Computes each lazy tensor where its elements are taken, or else stores it first.
 
 `storage` makes that choice. An element is computed once in each block, however often it is taken.
+The only `Generate`s left are those whose checks must wait for a use, which are for `speculate`.
+Some of them assign cells, so dead code cannot be removed in between.
 """
 
 from __future__ import annotations
@@ -8,7 +10,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from klc.compiler.passes.storage import choose_storage
+from klc.compiler.passes.guards import guard_scalars
+from klc.compiler.passes.needs import Extents, all_positive
+from klc.compiler.passes.storage import StoredTensors, choose_storage
 from klc.lang.ir.ops import Access, Allocate, Declare, Element, Generate, Get, Kernel, Op, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
@@ -17,14 +21,15 @@ from klc.lang.ir.values import Buffer, Lazy, Role, Value
 
 
 def fuse(kernel: Kernel) -> Kernel:
-    if not contains(kernel.body, Generate):
-        return kernel
-    body, stored = choose_storage(kernel.body)
+    body, risks = guard_scalars(kernel.body, kernel.span)
+    if not contains(body, Generate):
+        return replace(kernel, body=body)
+    body, stored = choose_storage(body, risks)
     return _Fuser(stored).kernel(replace(kernel, body=body))
 
 
 class _Fuser(Rewriter):
-    def __init__(self, stored: set[Lazy]) -> None:
+    def __init__(self, stored: StoredTensors) -> None:
         super().__init__()
         self._stored = stored
         self._definitions: dict[Lazy, Generate] = {}
@@ -40,24 +45,29 @@ class _Fuser(Rewriter):
                     stack.pop()
                 case Element():
                     stack.append(self._take(op))
-                case Generate():
-                    (self._store if op.tensor in self._stored else self._defer)(op)
+                case Generate() if op.tensor not in self._stored:
+                    self._define(op)
+                case Generate() if (guard := self._stored[op.tensor]) is not None:
+                    self._store(op, guard)
                 case _ if op not in self._snapshots:
                     self.copy(op)
 
-    def _store(self, op: Generate) -> None:
+    def _store(self, op: Generate, guard: Extents) -> None:
         builder, shape = self.builder, self.mapped(op.tensor.shape)
         buffer = Buffer(op.tensor.name, op.tensor.elem, shape, Role.LOCAL, op.span)
+        names, clobbers = [index.name for index in op.indices], self.clobbers(op.body)
+
+        def fill() -> None:
+            with builder.forall(shape, op.span, names, label=op.label, clobbers=clobbers) as at:
+                self.bind(op.indices, at)
+                value = self.evaluate(op.body, op.value)
+                builder.emit(Store(buffer, tuple(map(Poly.of, at)), value, Access(op.span)))
+
         builder.emit(Allocate(buffer))
-        names = [index.name for index in op.indices]
-        clobbers = self.clobbers(op.body)
-        with builder.forall(shape, op.span, names, label=op.label, clobbers=clobbers) as indices:
-            self.bind(op.indices, indices)
-            value = self.evaluate(op.body, op.value)
-            builder.emit(Store(buffer, tuple(map(Poly.of, indices)), value, Access(op.span)))
+        builder.branch(all_positive(builder, guard), fill)
         self.replacements[op.tensor] = buffer
 
-    def _defer(self, op: Generate) -> None:
+    def _define(self, op: Generate) -> None:
         self._definitions[op.tensor] = op
         self.replacements[op.tensor] = replace(op.tensor, shape=self.mapped(op.tensor.shape))
         own = {declare.cell for declare in find(op.body, Declare)}
@@ -71,7 +81,7 @@ class _Fuser(Rewriter):
         source, index, access = self.mapped((op.tensor, op.index, op.access))
         builder.check_bounds(access)
         computed: list[Value] = builder.remember(("element", source, index), list)
-        if not computed and isinstance(source, Buffer):
+        if not computed and op.tensor in self._stored:
             computed.append(builder.load(source, index, replace(access, bounds=())))
         elif not computed:
             definition = self._definitions[op.tensor]

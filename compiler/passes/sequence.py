@@ -12,7 +12,7 @@ from klc.compiler.passes.fuse import fuse
 from klc.compiler.passes.rows import nest_rows
 from klc.compiler.passes.scans import fuse_scans
 from klc.compiler.passes.selects import convert_branches
-from klc.compiler.passes.sink import sink_reads
+from klc.compiler.passes.speculate import speculate
 from klc.compiler.passes.statements import merge_statements
 from klc.compiler.passes.unroll import unroll_loops
 from klc.compiler.passes.zero_fill import fill_with_zeros
@@ -29,8 +29,8 @@ PASSES: list[tuple[str, Callable[[Kernel], Kernel]]] = [
     # Before fusion, which copies code, and must not mistake a polynomial's loop for a reduction.
     ("unroll", unroll_loops),
     ("find needed elements", _remove_dead_code),
-    ("sink", sink_reads),
     ("fuse", fuse),
+    ("speculate", speculate),
     # Before bounds, since the prover can read `a & b` but not a branch that sets a flag.
     ("selects", convert_branches),
     ("find needed loads", _remove_dead_code),

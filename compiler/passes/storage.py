@@ -1,123 +1,89 @@
-"""Chooses the lazy tensors to store. All others are inlined.
+"""Chooses the lazy tensors to store, and how each is checked. All others are inlined.
 
-One is stored if its body has effects, if what it reads is overwritten before it is used, or if
-inlining would repeat costly work or multiply the code without end.
+One must be stored if its body has effects, or if what it reads is overwritten before it is used.
+One may be stored if `recomputation` finds that cheaper. Storing computes every element, so it is
+checked on the spot only if no unneeded element can fail. Otherwise its checks are deferred to its
+uses, by `speculate`.
 """
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import reduce
+from operator import or_
 
-from klc.compiler.passes.cost import cost, trips
 from klc.compiler.passes.demand import Demand, Demands
+from klc.compiler.passes.guards import Risks
+from klc.compiler.passes.needs import ALWAYS, PERHAPS, Extents, Need
+from klc.compiler.passes.recomputation import Recomputation, rank
 from klc.compiler.passes.slabs import Slab, with_slabs
 from klc.lang.analysis.dependence import Dependence
 from klc.lang.analysis.effects import effects
-from klc.lang.analysis.places import Loop, enter
 from klc.lang.analysis.touches import Survey, Touch, survey
-from klc.lang.ir.facts import Facts
-from klc.lang.ir.ops import Block, Check, Element, Forall, Generate, Index, Load, Op
-from klc.lang.ir.traverse import find, walk
-from klc.lang.ir.values import Lazy
+from klc.lang.ir.ops import Block, Forall, Generate, Load
+from klc.lang.ir.traverse import find
+from klc.lang.ir.values import Dimension, Lazy
 
-_MAX_COPIES = 32
-_MAX_DEPTH = 32
-_FEW_ELEMENTS = 8
-_CHEAP_LOOP = 256
-_COSTLY_ELEMENT = 20
+StoredTensors = dict[Lazy, Extents | None]
+"""For each, the condition under which it is computed and checked; None if its checks wait."""
 
 
-def choose_storage(block: Block) -> tuple[Block, set[Lazy]]:
-    """The tensors to store, and `block` with any that had to be added."""
-    stored = {op.tensor for op in find(block, Generate) if not effects(op.body).is_pure}
+def choose_storage(block: Block, risks: Risks) -> tuple[Block, StoredTensors]:
+    """`block` with any tensors that had to be added, and those to store."""
+    impure = {op.tensor for op in find(block, Generate) if not effects(op.body).is_pure}
+    stored = impure | risks.regions
     while True:
-        chooser = _Chooser(block, stored)
+        chooser = _StorageChooser(block, risks, impure, stored)
         chooser.store_costly()
         count = len(stored)
         if slabs := chooser.store_overwritten():
             block, copies = with_slabs(block, slabs)
             stored |= copies
         if len(stored) == count:
-            return block, stored
+            return block, {tensor: chooser.guards[tensor] for tensor in stored}
 
 
-class _Chooser:
-    def __init__(self, block: Block, stored: set[Lazy]) -> None:
-        self._block, self._stored = block, stored
+class _StorageChooser:
+    def __init__(self, block: Block, risks: Risks, impure: set[Lazy], stored: set[Lazy]) -> None:
+        self._block, self._risks, self._impure, self._stored = block, risks, impure, stored
         self._demands = Demands(block)
+        self.guards: StoredTensors = {}
+        """How each tensor would be checked, if it were stored."""
 
     def store_costly(self) -> None:
+        recomputation = Recomputation(self._demands)
         for op in reversed(self._demands.definitions):
             copies = self._demands.resolve(op, self._stored)
-            is_wasteful = self._repeats_a_loop(op, copies) or self._repeats_arithmetic(op, copies)
-            if self._explodes(op, copies) or (is_wasteful and self._has_room(op)):
+            guard = self.guards[op.tensor] = self._guard(op.tensor, copies)
+            if recomputation.is_worse(op, has_faults=guard is None):
                 self._stored.add(op.tensor)
 
-    def _explodes(self, op: Generate, copies: list[Demand]) -> bool:
-        uses = len(self._demands.uses[op.tensor])
-        is_multiplied = uses > 1 and len(copies) > max(_MAX_COPIES, 4 * uses)
-        return is_multiplied or any(len(copy.path) > _MAX_DEPTH for copy in copies)
-
-    def _repeats_a_loop(self, op: Generate, copies: list[Demand]) -> bool:
-        if not _holds_a_long_loop(op.body):
-            return False
-        if len(copies) <= _FEW_ELEMENTS and not any(copy.loops for copy in copies):
-            return False
-        is_repeated = len(copies) > 1 or any(copy.repeats for copy in copies)
-        return is_repeated and self._checks_only_needed(op)
-
-    def _repeats_arithmetic(self, op: Generate, copies: list[Demand]) -> bool:
-        """As `exp(a) @ b` would, for each column of `b`."""
-        shape = op.tensor.shape
-        is_repeated = any(copy.is_broadcast_outwards and copy.is_total(shape) for copy in copies)
-        return is_repeated and self._costs[op.tensor] >= _COSTLY_ELEMENT
-
-    @cached_property
-    def _costs(self) -> dict[Lazy, int]:
-        """Of one element, with those of the tensors that are mapped to it one for one."""
-        costs: dict[Lazy, int] = {}
-        for op in self._demands.definitions:
-            sources = {each.tensor for each in find(op.body, Element)}
-            mapped = (each for each in sources if _rank(each.shape) == _rank(op.tensor.shape))
-            inherited = sum(costs.get(each, 0) for each in mapped)
-            costs[op.tensor] = min(cost(op.body) + inherited, _COSTLY_ELEMENT)
-        return costs
-
-    def _has_room(self, op: Generate) -> bool:
-        """A single lane has room only for a constant shape."""
-        in_a_lane = any(
-            isinstance(outer, Generate)
-            or (isinstance(outer, Forall) and outer.construct != "parallel")
-            for outer, _, _ in self._demands.definitions[op]
+    def _guard(self, tensor: Lazy, copies: list[Demand]) -> Extents | None:
+        """A condition such that any failure in `tensor` is needed if it holds, and none if not."""
+        if tensor in self._risks.regions:
+            return None
+        if tensor in self._impure or tensor not in self._risks.fallible:
+            return frozenset()
+        need = (
+            reduce(or_, (self._need_for_all(tensor, copy) for copy in copies))
+            if copies
+            else PERHAPS
         )
-        return not in_a_lane or trips(op) is not None
+        guard = need.guard(self._risks.fallible[tensor].__contains__)
+        is_known = all(isinstance(v, Dimension) for extent in guard or () for v in extent.values())
+        return guard if is_known else None
 
-    def _checks_only_needed(self, op: Generate) -> bool:
-        """Whether computing every element can fail only where computing the needed ones would."""
-        copies = self._demands.copies[op.tensor]
-        return any(copy.is_total(op.tensor.shape) for copy in copies) or op not in self._fallible
-
-    @cached_property
-    def _fallible(self) -> set[Generate]:
-        facts, tensors, found = Facts(), set(), set()
-
-        def can_fail(op: Op) -> bool:
-            if isinstance(op, Load | Element):
-                is_proved = all(facts.in_bounds(bounds) for bounds in op.access.bounds)
-                return not is_proved or (isinstance(op, Element) and op.tensor in tensors)
-            inside = [can_fail(each) for block in enter(facts, op) for each in block]
-            if isinstance(op, Generate) and any(inside):
-                tensors.add(op.tensor)
-                found.add(op)
-                return False
-            return isinstance(op, Check) or any(inside)
-
-        for op in self._block:
-            can_fail(op)
-        return found
+    def _need_for_all(self, tensor: Lazy, copy: Demand) -> Need:
+        """When `copy` needs any element, and when it needs every one."""
+        reached = ALWAYS
+        for op, _, _ in copy.path:
+            if isinstance(op, Generate):
+                guard = self.guards[op.tensor]
+                reached &= PERHAPS if guard is None else Need(guard, guard)
+        covers = Need.inside(copy.ignored_axes.values()) if copy.is_total(tensor.shape) else PERHAPS
+        return reached & covers & Need(frozenset(copy.axes.values()), frozenset())
 
     def store_overwritten(self) -> dict[Load, Slab]:
-        """Gives the loads that are to read a copy of their slab instead."""
+        """Stores what a write would clobber. Gives the loads that are to read a slab instead."""
         slabs: dict[Load, Slab] = {}
         watched = {
             load.buffer
@@ -137,44 +103,34 @@ class _Chooser:
                 since = found.positions[read.through[0]].start
                 if write := dependence.spoiler(read, writes, since):
                     assert isinstance(read.op, Load)
-                    slabs |= self._cure(read.op, _cures(read, write, found))
+                    slabs |= self._save(read.op, _ahead_of(write, read, found))
         return slabs
 
-    def _cure(self, load: Load, cures: list[Generate]) -> dict[Load, Slab]:
-        """Stores the tensor of least rank, unless a slab is the better copy."""
-        fit = filter(self._checks_only_needed, cures)
-        best = min(fit, key=lambda op: _rank(op.tensor.shape), default=None)
-        needed = (copy.index for copy in self._demands.copies[cures[-1].tensor])
-        slab = Slab.under(load, cures[-1], needed)
+    def _save(self, load: Load, candidates: list[Generate]) -> dict[Load, Slab]:
+        """Stores the candidate of least rank, unless a slab is the better copy."""
+        without_faults = (op for op in candidates if self.guards[op.tensor] is not None)
+        best = min(without_faults, key=lambda op: rank(op.tensor.shape), default=None)
+        needed = (copy.index for copy in self._demands.copies[candidates[-1].tensor])
+        slab = Slab.under(load, candidates[-1], needed)
         # In a parallel loop, a whole axis may be far more than one iteration reads.
         is_parallel = any(
             isinstance(op, Forall) for op, _, _ in self._demands.definitions[slab.reader]
         )
-        if best is None or (not is_parallel and _rank(slab.shape) < _rank(best.tensor.shape)):
+        if best is None or (not is_parallel and rank(slab.shape) < rank(best.tensor.shape)):
             return {load: slab}
         self._stored.add(best.tensor)
         return {}
 
 
-def _holds_a_long_loop(block: Block) -> bool:
-    return any(
-        trips(op) is None or cost((op,)) > _CHEAP_LOOP for op in walk(block) if isinstance(op, Loop)
-    )
-
-
-def _cures(read: Touch, write: Touch, found: Survey) -> list[Generate]:
+def _ahead_of(write: Touch, read: Touch, found: Survey) -> list[Generate]:
     """The tensors that would, if stored, make `read` before `write`. Outermost first."""
     start = {op: found.positions[op].start for op in (*read.through, *write.loops)}
     first = read.through[0]
     limit = min([write.position, *(start[op] for op in write.loops if start[op] > start[first])])
-    cures = []
+    candidates = []
     for op in reversed(read.through):
         # One that is defined inside a later one is computed only when that one is.
         if start[op] < limit:
-            cures.append(op)
+            candidates.append(op)
             limit = start[op]
-    return cures
-
-
-def _rank(shape: Index) -> int:
-    return sum(extent != 1 for extent in shape)
+    return candidates

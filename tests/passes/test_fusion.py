@@ -198,7 +198,7 @@ def test_a_scalar_is_checked_only_where_it_is_needed(use, checks):
 
 def test_a_read_does_not_move_past_a_write():
     kernel = lowered(in_place("let old = x[2, 2]\nx = 7\nif M > 2 { x[0, 0] = old }"))
-    assert any(isinstance(op, Load) for op in kernel.body)
+    assert isinstance(next(op for op in walk(kernel.body) if isinstance(op, Load | Store)), Load)
 
 
 def test_a_needed_element_is_checked_in_the_users_terms():

@@ -1,0 +1,138 @@
+"""Judges whether a lazy tensor is cheaper to store than to compute again at each use.
+
+This is policy, and all its numbers are here. No answer changes a value or a check's outcome.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from functools import cached_property
+
+from klc.compiler.passes.cost import cost, trips
+from klc.compiler.passes.demand import Demand, Demands
+from klc.lang.analysis.places import Loop
+from klc.lang.ir.ops import Block, Element, Forall, Generate, Index
+from klc.lang.ir.poly import Poly, product
+from klc.lang.ir.traverse import find, walk
+from klc.lang.ir.values import Lazy, Value
+
+_MAX_COPIES = 32
+_MAX_COPIES_PER_USE = 4
+"""Past both, inlining is multiplying the code. Storing then keeps a chain's code linear."""
+_MAX_DEPTH = 32
+"""Of the loops and branches around a copy, which every later stage walks recursively."""
+_FEW_ELEMENTS = 8
+"""So few single elements take less work than a whole tensor is likely to."""
+_CHEAP_LOOP = 256
+"""A loop that costs no more is unrolled, and counts as arithmetic."""
+_LONG_AXIS = 8
+_COSTLY_ELEMENT = 20
+"""An element that costs about an `exp` is not computed again all along a long axis."""
+_TRIP_THROUGH_MEMORY = 128
+"""The instructions that a core runs while one element is written out and read back."""
+_TRIP_WITH_FAULTS = 4 * _TRIP_THROUGH_MEMORY
+"""The same for a tensor that needs a record of faults, which each read must then test."""
+_WINDOW = 64
+"""A constant axis no longer than this is taken for a window, and not for a pass over a tensor."""
+_TYPICAL_EXTENT = Poly.of(1 << 12)
+"""Stands for every unknown in a ratio of sizes. It makes margins such as `N - 4` negligible."""
+
+
+class Recomputation:
+    """Each question is about a tensor that `demands` has resolved."""
+
+    def __init__(self, demands: Demands) -> None:
+        self._demands = demands
+
+    def is_worse(self, op: Generate, has_faults: bool) -> bool:
+        """Whether to store `op`. If it `has_faults`, their records would be stored too."""
+        copies = self._demands.copies[op.tensor]
+        trip = _TRIP_WITH_FAULTS if has_faults else _TRIP_THROUGH_MEMORY
+        is_wasteful = (
+            _repeats_a_loop(op, copies)
+            or self._repeats_arithmetic(op, copies)
+            or (
+                (overlap := self._overlap(op, copies)) > 1
+                and (overlap - 1) * self._costs[op.tensor] >= trip
+            )
+        )
+        return self._multiplies_code(op, copies) or (is_wasteful and self._has_room(op))
+
+    def _multiplies_code(self, op: Generate, copies: list[Demand]) -> bool:
+        uses = len(self._demands.uses[op.tensor])
+        is_multiplied = uses > 1 and len(copies) > max(_MAX_COPIES, _MAX_COPIES_PER_USE * uses)
+        return is_multiplied or any(len(copy.path) > _MAX_DEPTH for copy in copies)
+
+    def _repeats_arithmetic(self, op: Generate, copies: list[Demand]) -> bool:
+        """Whether a broadcast repeats a costly element, as `exp(a) @ b` does for each column."""
+        shape = op.tensor.shape
+        is_repeated = any(_is_broadcast_outwards(copy) and copy.is_total(shape) for copy in copies)
+        return is_repeated and self._costs[op.tensor] >= _COSTLY_ELEMENT
+
+    def _overlap(self, op: Generate, copies: list[Demand]) -> float:
+        """About how often one pass computes each element, as a stencil or a filter does per tap."""
+        size = product(op.tensor.shape)
+        passes: dict[frozenset[Value], dict[object, int]] = defaultdict(dict)
+        for copy in copies:
+            is_opaque = any(v in self._demands.computed for s in copy.index for v in s.values())
+            moving = {i: n for i, n in copy.axes.items() if is_opaque or i not in copy.ignored_axes}
+            count = product(moving.values())
+            if set(count.values()) <= set(size.values()):
+                long = (i for i, n in moving.items() if n.constant is None or n.constant > _WINDOW)
+                windows = tuple(entry.copy for entry in copy.path if isinstance(entry.op, Loop))
+                passes[frozenset(long)][copy.index, windows] = _typical(count)
+        most = max((sum(counts.values()) for counts in passes.values()), default=0)
+        return most / max(_typical(size), 1)
+
+    @cached_property
+    def _costs(self) -> dict[Lazy, int]:
+        """Of one element, with those of the tensors that are mapped to it one for one."""
+        costs: dict[Lazy, int] = {}
+        for op in self._demands.definitions:
+            sources = Counter(each.tensor for each in find(op.body, Element))
+            inherited = sum(
+                costs.get(source, 0)
+                for source, reads in sources.items()
+                if reads == 1 and rank(source.shape) == rank(op.tensor.shape)
+            )
+            costs[op.tensor] = min(cost(op.body) + inherited, _TRIP_WITH_FAULTS)
+        return costs
+
+    def _has_room(self, op: Generate) -> bool:
+        """Whether it can be stored where it is: a single lane holds only a constant shape."""
+        in_a_lane = any(
+            isinstance(outer, Generate)
+            or (isinstance(outer, Forall) and outer.construct != "parallel")
+            for outer, _, _ in self._demands.definitions[op]
+        )
+        return not in_a_lane or trips(op) is not None
+
+
+def rank(shape: Index) -> int:
+    """The number of axes that may hold more than one element."""
+    return sum(extent != 1 for extent in shape)
+
+
+def _repeats_a_loop(op: Generate, copies: list[Demand]) -> bool:
+    if not _holds_a_long_loop(op.body):
+        return False
+    if len(copies) <= _FEW_ELEMENTS and not any(copy.loops for copy in copies):
+        return False
+    return len(copies) > 1 or any(copy.repeats for copy in copies)
+
+
+def _holds_a_long_loop(block: Block) -> bool:
+    return any(
+        trips(op) is None or cost((op,)) > _CHEAP_LOOP for op in walk(block) if isinstance(op, Loop)
+    )
+
+
+def _is_broadcast_outwards(copy: Demand) -> bool:
+    """Whether a long loop repeats it, and it cannot be hoisted out of the innermost."""
+    ignored = copy.ignored_axes
+    is_long = any((extent.constant or _LONG_AXIS) >= _LONG_AXIS for extent in ignored.values())
+    return is_long and list(copy.axes)[-1] not in ignored
+
+
+def _typical(size: Poly) -> int:
+    return max(size.substitute(lambda _: _TYPICAL_EXTENT).offset, 0)
