@@ -45,8 +45,8 @@ class Spares(ctypes.Structure):
     _fields_ = words("blocks", count=SPARE_BLOCKS)
 
 
-class Worker(ctypes.Structure):
-    """There is room for any host's `pthread_mutex_t` and `pthread_cond_t`."""
+class Sleeper(ctypes.Structure):
+    """Where a worker waits, with room for any host's `pthread_mutex_t` and `pthread_cond_t`."""
 
     _fields_ = words("asleep") + words("mutex", "condition", count=8) + words("padding", count=7)
 
@@ -57,13 +57,13 @@ class Pool(ctypes.Structure):
     _fields_ = [
         *words("threads", "busy", "started"),
         *words("padding_0", count=13),
-        *words("job", "crew", "context", "task", "captures", "count"),
+        *words("job", "workers", "context", "task", "captures", "count"),
         *words("padding_1", count=10),
-        *words("gate"),
+        *words("latch"),
         *words("padding_2", count=15),
         *words("next"),
         *words("padding_3", count=15),
-        ("workers", Worker * MAX_THREADS),
+        ("sleepers", Sleeper * MAX_THREADS),
     ]
 
 

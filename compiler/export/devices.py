@@ -17,9 +17,10 @@ from klc.compiler.abi.structures import (
 from klc.compiler.export.function import Compiled
 from klc.compiler.export.status import Code, attempt, failing, refuse_if, say
 from klc.compiler.native import libc
+from klc.compiler.native.affinity import usable_cpus
 from klc.compiler.native.cpu import run_on_cpu
 from klc.compiler.native.cuda import driver_status, prepare_gpu, run_on_gpu
-from klc.compiler.native.pool import POOL, forget_helpers
+from klc.compiler.native.pool import POOL, forget_workers
 from klc.compiler.native.words import (
     External,
     Global,
@@ -33,8 +34,6 @@ from klc.compiler.native.words import (
     choose,
     each,
     give_if,
-    greatest,
-    intrinsic,
     least,
     local,
     routine,
@@ -108,14 +107,9 @@ def prepare_cpu() -> None:
     with when(setting):
         count.set(libc.strtol(setting, 0, 10))
     with when(count < 1):
-        count.set(0)
-        mask_words = 128
-        mask = stack(mask_words)
-        error = libc.sched_getaffinity(0, 8 * mask_words, mask).as_int()
-        with when(error == 0), each(mask_words) as index:
-            count.set(count + Word(intrinsic("ctpop.i64", "i64", ("i64", mask[index]))))
-    POOL().threads = least(greatest(count, 1), MAX_THREADS)
-    libc.pthread_atfork(0, 0, forget_helpers.address)
+        count.set(usable_cpus())
+    POOL().threads = least(count, MAX_THREADS)
+    libc.pthread_atfork(0, 0, forget_workers.address)
 
 
 def set_threads(status: Word, count: Word) -> None:

@@ -1,8 +1,8 @@
 """The CPU's thread pool: one job at a time, whose caller is worker 0.
 
-The caller writes the job, opens the *gate*, and takes numbers like any other worker. Helpers
-count themselves in and out at the gate. When the numbers run out the caller shuts it and waits
-only for those inside, so a helper that is slow to wake delays nobody.
+The caller writes the job, opens the latch, and takes task numbers like any other worker. The
+other workers count themselves in and out of the latch. When the numbers run out the caller closes
+it and waits only for those counted in, so a worker that is slow to wake delays nobody.
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ from __future__ import annotations
 import ctypes
 
 from klc.compiler.abi.entry import FailureField
-from klc.compiler.abi.structures import Context, Pool, Worker
+from klc.compiler.abi.structures import Context, Pool, Sleeper
 from klc.compiler.native import libc
+from klc.compiler.native.affinity import MASK_BYTES, MASK_WORDS, read_affinity
 from klc.compiler.native.processor import pause
 from klc.compiler.native.words import (
     Global,
@@ -34,7 +35,7 @@ from klc.compiler.native.words import (
 POOL = Global("kl.pool", Pool)
 
 OPEN = 1 << 32
-"""The gate holds this bit, plus the number of helpers inside."""
+"""The latch holds this bit, plus the number of workers counted in."""
 SPINS = 2048
 """Some tens of microseconds: enough to bridge two launches, too little to starve other pools."""
 YIELDS = 2048
@@ -48,8 +49,8 @@ def has_failed(context: View) -> Word:
     return atomic_load(context.failure + 8 * FailureField.CLAIMED) != 0
 
 
-def _worker(number: Word) -> View:
-    return View(Worker, POOL().workers + number * ctypes.sizeof(Worker))
+def _sleeper(number: Word) -> View:
+    return View(Sleeper, POOL().sleepers + number * ctypes.sizeof(Sleeper))
 
 
 def _shared(field: str) -> Word:
@@ -58,7 +59,7 @@ def _shared(field: str) -> Word:
 
 @routine
 def run_tasks(caller: Word, task: Word, count: Word, captures: Word) -> None:
-    """Runs tasks alone for as long as another caller has the pool."""
+    """Runs every task: on the pool, or alone for as long as another caller has it."""
     context, busy = View(Context, caller), POOL().address_of("busy")
     with each(count) as number:
         give_if(has_failed(context))
@@ -72,19 +73,19 @@ def run_tasks(caller: Word, task: Word, count: Word, captures: Word) -> None:
 @routine
 def share_tasks(caller: Word, task: Word, first: Word, count: Word, captures: Word) -> None:
     pool = POOL()
-    crew = start_helpers(least(View(Context, caller).workers, count - first))
+    workers = start_workers(least(View(Context, caller).workers, count - first))
     pool.context, pool.task, pool.captures = caller, task, captures
     pool.next, pool.count = first, count
-    atomic("xchg", pool.address_of("crew"), crew)
-    atomic("add", pool.address_of("gate"), OPEN)
+    atomic("xchg", pool.address_of("workers"), workers)
+    atomic("add", pool.address_of("latch"), OPEN)
     atomic("add", pool.address_of("job"), 1)
-    wake_helpers(0)
+    wake_workers(0)
     take_tasks(0)
-    atomic("sub", pool.address_of("gate"), OPEN)
+    atomic("sub", pool.address_of("latch"), OPEN)
 
     waited = Variable(0)
     with loop() as leave_if:
-        leave_if(_shared("gate") == 0)
+        leave_if(_shared("latch") == 0)
         pause()
         with when(waited > SPINS):
             libc.sched_yield()
@@ -95,7 +96,7 @@ def share_tasks(caller: Word, task: Word, first: Word, count: Word, captures: Wo
 
 @routine
 def take_tasks(worker: Word) -> None:
-    """A number that was taken is always run, because a later task may be waiting for it."""
+    """Runs tasks until none is left. A task once taken must run: a later one may wait for it."""
     pool = POOL()
     context, task, captures, count = (
         View(Context, pool.context),
@@ -111,74 +112,78 @@ def take_tasks(worker: Word) -> None:
 
 
 @routine
-def start_helpers(wanted: Word) -> Operand:
-    """Gives the size of the crew, caller included: less than `wanted` if threads run out.
+def start_workers(wanted: Word) -> Operand:
+    """Gives the number of workers, caller included: less than `wanted` if threads run out.
 
-    A new thread inherits its creator's floating-point mode, which is already the right one.
+    A new thread inherits its creator's floating-point mode, which is already the right one, and its
+    affinity, which may be a single CPU.
     """
-    pool, attributes, thread = POOL(), stack(16), stack(1)
+    pool, attributes, thread, mask = POOL(), stack(16), stack(1), stack(MASK_WORDS)
+    give_if(wanted <= pool.started + 1, wanted)
+    read_affinity(mask)
     with each(wanted, start=pool.started + 1) as number:
-        worker = _worker(number)
-        worker.asleep = 0
-        libc.pthread_mutex_init(worker.mutex, 0)
-        libc.pthread_cond_init(worker.condition, 0)
+        sleeper = _sleeper(number)
+        sleeper.asleep = 0
+        libc.pthread_mutex_init(sleeper.mutex, 0)
+        libc.pthread_cond_init(sleeper.condition, 0)
         libc.pthread_attr_init(attributes)
         libc.pthread_attr_setstacksize(attributes, STACK_BYTES)
-        error = libc.pthread_create(thread, attributes, help_for_ever.address, number).as_int()
+        error = libc.pthread_create(thread, attributes, work_for_ever.address, number).as_int()
         libc.pthread_attr_destroy(attributes)
         give_if(error, number)
+        libc.pthread_setaffinity_np(thread[0], MASK_BYTES, mask)
         pool.started = number
     return wanted
 
 
 @routine
-def help_for_ever(number: Word) -> None:
-    gate, last_job = POOL().address_of("gate"), Variable(0)
+def work_for_ever(number: Word) -> None:
+    latch, last_job = POOL().address_of("latch"), Variable(0)
     with loop():
         wait_for_job(number, last_job)
         last_job.set(_shared("job"))
-        with when(atomic_load(gate) & OPEN):
-            wake_helpers(number)
-            # The job may have changed since we looked; inside the gate it cannot.
-            with when(atomic("add", gate, 1) & OPEN), when(number < _shared("crew")):
+        with when(atomic_load(latch) & OPEN):
+            wake_workers(number)
+            # The job may have changed since we looked; once we are counted in it cannot.
+            with when(atomic("add", latch, 1) & OPEN), when(number < _shared("workers")):
                 take_tasks(number)
-            atomic("sub", gate, 1)
+            atomic("sub", latch, 1)
 
 
 @routine
 def wait_for_job(number: Word, last_job: Word) -> None:
     def is_wanted() -> Word:
-        return (_shared("job") != last_job) & (number < _shared("crew"))
+        return (_shared("job") != last_job) & (number < _shared("workers"))
 
     with each(SPINS):
         give_if(is_wanted())
         pause()
-    worker = _worker(number)
-    libc.pthread_mutex_lock(worker.mutex)
+    sleeper = _sleeper(number)
+    libc.pthread_mutex_lock(sleeper.mutex)
     with loop() as leave_if:
         # Either we see the new job, or whoever announced it sees that we sleep.
-        atomic("xchg", worker.address_of("asleep"), 1)
+        atomic("xchg", sleeper.address_of("asleep"), 1)
         leave_if(is_wanted())
-        libc.pthread_cond_wait(worker.condition, worker.mutex)
-    atomic("xchg", worker.address_of("asleep"), 0)
-    libc.pthread_mutex_unlock(worker.mutex)
+        libc.pthread_cond_wait(sleeper.condition, sleeper.mutex)
+    atomic("xchg", sleeper.address_of("asleep"), 0)
+    libc.pthread_mutex_unlock(sleeper.mutex)
 
 
 @routine
-def wake_helpers(parent: Word) -> None:
+def wake_workers(parent: Word) -> None:
     first = parent * FAN_OUT + 1
-    with each(least(first + FAN_OUT, _shared("crew")), start=first) as number:
-        worker = _worker(number)
-        asleep = worker.address_of("asleep")
+    with each(least(first + FAN_OUT, _shared("workers")), start=first) as number:
+        sleeper = _sleeper(number)
+        asleep = sleeper.address_of("asleep")
         with when(atomic_load(asleep)), when(atomic("xchg", asleep, 0)):
             # Once we have held its mutex, it is waiting and cannot miss the signal.
-            libc.pthread_mutex_lock(worker.mutex)
-            libc.pthread_mutex_unlock(worker.mutex)
-            libc.pthread_cond_signal(worker.condition)
+            libc.pthread_mutex_lock(sleeper.mutex)
+            libc.pthread_mutex_unlock(sleeper.mutex)
+            libc.pthread_cond_signal(sleeper.condition)
 
 
 @routine
-def forget_helpers() -> None:
-    """For the child of a `fork`, which has none of its parent's threads."""
+def forget_workers() -> None:
+    """Empties the pool in the child of a `fork`, which has none of its parent's threads."""
     pool = POOL()
-    pool.started = pool.busy = pool.gate = pool.crew = 0
+    pool.started = pool.busy = pool.latch = pool.workers = 0

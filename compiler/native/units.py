@@ -5,11 +5,18 @@ from __future__ import annotations
 from klc.compiler.abi.build import Service
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.llvm import toolchain
-from klc.compiler.native import allocate, cpu, cuda, describe, entry, pool
+from klc.compiler.native import affinity, allocate, cpu, cuda, describe, entry, pool
 from klc.compiler.native.words import Module, Symbol
 
 PUBLIC: dict[Service, tuple[Symbol, ...]] = {
-    "cpu": (cpu.run_on_cpu, cpu.on_interrupt, cpu.INTERRUPT, pool.POOL, pool.forget_helpers),
+    "cpu": (
+        cpu.run_on_cpu,
+        cpu.on_interrupt,
+        cpu.INTERRUPT,
+        pool.POOL,
+        pool.forget_workers,
+        affinity.usable_cpus,
+    ),
     "cuda": (cuda.run_on_gpu, cuda.prepare_gpu),
     "entry": (
         entry.fast_entry,

@@ -10,7 +10,7 @@ from functools import cache, wraps
 from importlib import import_module
 
 from klc.compiler.abi.build import Service, compile_service
-from klc.compiler.abi.structures import MAX_THREADS, Interrupt, Pool
+from klc.compiler.abi.structures import Interrupt, Pool
 from klc.runtime.code.cache import cached
 from klc.runtime.devices.host import host_arch
 from klc.runtime.native.loader import Image
@@ -41,7 +41,7 @@ _threads: int | None = None
 
 
 def threads() -> int:
-    return _threads or min(len(os.sched_getaffinity(0)), MAX_THREADS)
+    return _threads or int(ctypes.CFUNCTYPE(ctypes.c_int64)(symbol("cpu", "usable_cpus"))())
 
 
 def set_threads(count: int) -> None:
@@ -60,7 +60,7 @@ def start_pool() -> None:
 
 def _after_fork() -> None:
     if "cpu" in _images:
-        ctypes.CFUNCTYPE(None)(symbol("cpu", "forget_helpers"))()
+        ctypes.CFUNCTYPE(None)(symbol("cpu", "forget_workers"))()
         interrupt().main_thread = threading.get_ident()
 
 
