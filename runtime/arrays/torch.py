@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import math
 import mmap
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 from klc.lang.elements import Elem, plain
 from klc.runtime.arrays.view import DTYPE_NAMES, ArrayView, Framework, Placement, Shape, elem_named
@@ -25,12 +27,16 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 )
 
 # PyTorch has no public way to ask who is watching a thread's operators.
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_count_function_modes = torch._C._len_torch_function_stack
-_is_jit_tracing = torch._C._is_tracing
-_is_pre_dispatch = partial(
-    torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
+TRANSFORM_PROBES: tuple[Callable[[], object], ...] = (
+    partial(operator.contains, vars(forward_ad).items(), ("_current_level", 0)),
+    partial(getattr, _python_dispatch, "_is_in_torch_dispatch_mode"),
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_tracing,
 )
+"""Unless one gives a true value, no tensor has a tangent and no tracer is at work.
+
+They are for the fast entry, and run no Python.
+"""
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 
@@ -40,16 +46,6 @@ def dtype_of(elem: Elem) -> Any:
 
 def elem_of(tensor: Any) -> Elem:
     return elem_named(str(tensor.dtype).removeprefix("torch."))
-
-
-def may_be_transformed() -> bool:
-    """Whether a tensor may have a tangent, or a tracer may be at work. It is quick to ask."""
-    return bool(
-        forward_ad._current_level >= 0
-        or _count_dispatch_modes()
-        or _is_jit_tracing()
-        or (_count_function_modes() and _is_pre_dispatch())
-    )
 
 
 def refuse_tangent(tensor: Any) -> None:
@@ -121,10 +117,11 @@ TORCH = Torch()
 
 def _is_traced() -> bool:
     """Whether operators are being recorded in a graph, which would lack a plain call."""
-    if _is_jit_tracing():
+    if torch._C._is_tracing():
         # Such a trace calls a `torch.autograd.Function` again. In one, forward gradients are off.
         return bool(torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return _is_pre_dispatch() or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    is_exporting = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    return is_exporting or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
 
 
 def _address_of(tensor: Any, span: int) -> int:

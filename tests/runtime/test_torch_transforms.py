@@ -1,6 +1,7 @@
 """Under PyTorch's autograd, tracers and transforms a kernel is right, or it is refused."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -103,6 +104,24 @@ def test_an_operator_is_mapped_functionalised_and_run_on_meta(kernels):
     assert thrice(x.to("meta")).shape == (3, 2)
 
 
+def test_the_probes_of_the_fast_entry_notice_every_transform():
+    from klc.runtime.arrays.torch import TRANSFORM_PROBES
+
+    answers = []
+
+    def probe(x):
+        answers.append(any(each() for each in TRANSFORM_PROBES))
+        return x + 1
+
+    for tracer in TRACERS.values():
+        tracer(probe, torch.ones(2))
+    with forward_ad.dual_level():
+        probe(0)
+    with torch.device("cpu"):
+        probe(0)
+    assert answers == [True] * (len(TRACERS) + 1) + [False]
+
+
 def test_a_mode_that_only_watches_lets_a_call_through(plain):
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -176,6 +195,16 @@ def test_a_generic_operator_takes_either_form_of_setup_context(kernels):
         for setup_context, generics in ((usual, {}), (with_generics, {"K": 5})):
             register(backward, setup_context=setup_context)
             assert torch.autograd.gradcheck(partial(square, **generics), x)
+
+
+def test_the_gradient_in_the_manual():
+    blocks = (Path(__file__).parents[2] / "docs/python.md").read_text().split("```")
+    source, example = (
+        next(block for block in blocks[1::2] if word in block).partition("\n")[2]
+        for word in ("kernel softmax", "register_autograd")
+    )
+    assert "assert torch.autograd.gradcheck" in example
+    exec(example, {"ops": klc.compile(source)})
 
 
 def test_an_operator_takes_every_u64(kernels):
