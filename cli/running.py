@@ -16,7 +16,7 @@ from klc.cli.options import Defines, Device, File, Includes, Seed, Target, Threa
 from klc.cli.writing import write_together
 
 if TYPE_CHECKING:
-    from klc.runtime.native.tracing import Span
+    from klc.runtime.native.tracing import TraceSpan
 
 
 def run(
@@ -88,7 +88,7 @@ def _refuse_clashes(paths: list[Path]) -> None:
             raise UsageError(f"{path} is named twice, so one would overwrite the other")
 
 
-def _chrome_trace(spans: Iterable[Span]) -> str:
+def _chrome_trace(spans: Iterable[TraceSpan]) -> str:
     events = [
         {"name": span.label, "cat": span.device, "ph": "X", "pid": 0, "tid": 0}
         | {"ts": span.start_us, "dur": span.duration_us}

@@ -11,6 +11,7 @@ from klc.compiler.native.context import enter, observed, status_of
 from klc.compiler.native.pool import has_failed
 from klc.compiler.native.words import (
     Operand,
+    Variable,
     View,
     Word,
     choose,
@@ -27,6 +28,7 @@ from klc.compiler.native.words import (
 # From cuda.h.
 ERROR_INVALID_VALUE = 1
 ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
+ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115
 HOST_ALLOC_PORTABLE_AND_MAPPED = 0x01 | 0x02
 ALLOCATION_TYPE_PINNED = 1
 LOCATION_TYPE_DEVICE = 1
@@ -74,7 +76,8 @@ def prepare_gpu(address: Word, ordinal: Word) -> Operand:
 def prepare_current_gpu(address: Word, ordinal: Word) -> Operand:
     gpu, cell = View(Gpu, address), stack(1)
     require(gpu.cuDeviceGet(cell, ordinal))
-    require(gpu.cuDeviceGetAttribute(cell, ATTRIBUTE_MULTIPROCESSOR_COUNT, load(cell, 4)))
+    device = load(cell, 4)
+    require(gpu.cuDeviceGetAttribute(cell, ATTRIBUTE_MULTIPROCESSOR_COUNT, device))
     gpu.multiprocessors = load(cell, 4)
 
     # With unified addressing, mapped memory has the same address on both sides.
@@ -82,6 +85,9 @@ def prepare_current_gpu(address: Word, ordinal: Word) -> Operand:
     require(gpu.cuMemHostAlloc(gpu.address_of("failure"), size, HOST_ALLOC_PORTABLE_AND_MAPPED))
     libc.memset(gpu.failure, 0, size)
 
+    # Some virtual GPUs have no pools. Their `pool` stays null.
+    require(gpu.cuDeviceGetAttribute(cell, ATTRIBUTE_MEMORY_POOLS_SUPPORTED, device))
+    give_if(load(cell, 4) == 0, Status.OK)
     properties = local(
         PoolProperties, kind=ALLOCATION_TYPE_PINNED, location=LOCATION_TYPE_DEVICE, ordinal=ordinal
     )
@@ -137,13 +143,18 @@ def launch_blocks(
 
 @routine
 def allocate_on_gpu(caller: Word, size: Word) -> Operand:
-    """In stream order, which is the only kind of allocation that a graph can capture."""
+    """Allocates from the pool if there is one, as only that can be captured in a graph."""
     context = View(Context, caller)
     gpu, block = _gpu(context), View(Scratch, libc.malloc(ctypes.sizeof(Scratch)))
     give_if(block.address == 0)
     # The driver answers a request for nothing with null, which would read as a failure.
     size, memory = choose(size, size, 1), block.address_of("memory")
-    with when(gpu.cuMemAllocFromPoolAsync(memory, size, gpu.pool, context.stream).as_int()):
+    result = Variable(0)
+    with when(gpu.pool):
+        result.set(gpu.cuMemAllocFromPoolAsync(memory, size, gpu.pool, context.stream))
+    with when(gpu.pool == 0):
+        result.set(gpu.cuMemAlloc(memory, size))
+    with when(result.as_int()):
         libc.free(block.address)
         give()
     block.older, context.scratch = context.scratch, block.address
@@ -155,7 +166,12 @@ def release_on_gpu(caller: Word) -> None:
     context = View(Context, caller)
     block = View(Scratch, context.scratch)
     context.scratch = block.older
-    _gpu(context).cuMemFreeAsync(block.memory, context.stream)
+    gpu = _gpu(context)
+    with when(gpu.pool):
+        gpu.cuMemFreeAsync(block.memory, context.stream)
+    with when(gpu.pool == 0):
+        gpu.cuStreamSynchronize(context.stream)
+        gpu.cuMemFree(block.memory)
     libc.free(block.address)
 
 

@@ -23,8 +23,6 @@ from klc.runtime.errors import Misfit, spelled
 
 _CUDA_HOST, _CUDA_MANAGED = 3, 13
 _READ_ONLY, _IS_COPY = 1, 2
-_LEGACY_STREAM = 1
-"""DLPack's name for stream 0."""
 
 _TYPE_CODES = {
     **{elem: 2 if elem.is_float else 0 if elem.is_signed else 1 for elem in DTYPE_NAMES},
@@ -154,7 +152,7 @@ class Exported:
 
 def _capsule_of(array: Any, place: Placement) -> object:
     """On a GPU, the producer makes our stream wait until the array is ready."""
-    options = {} if place.gpu is None else {"stream": place.stream or _LEGACY_STREAM}
+    options = {} if place.gpu is None else {"stream": place.stream or cuda.LEGACY_STREAM}
     try:
         try:
             return array.__dlpack__(max_version=(1, 1), **options)

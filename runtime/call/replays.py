@@ -19,9 +19,8 @@ def replay_of(
     if ran.code.executable is None or call.views.keys() != call.arrays.keys():
         return None
     if call.place.gpu is not None:
-        allocates = any(array.allocator for array in call.arrays.values())
-        # Which allocator suits a given stream depends on the stream that is current.
-        if allocates and arguments.stream is not None:
+        # Results are allocated on a given stream, and arguments kept alive for it, in Python.
+        if arguments.stream is not None:
             return None
         # Waiting, and ordering the streams of two frameworks, are done in Python.
         if must_wait(call) or len({array.framework for array in call.arrays.values()}) > 1:

@@ -17,6 +17,7 @@ from klc.lang.errors import DeviceError
 from klc.runtime.arrays.numpy import AlignedEmpty
 from klc.runtime.arrays.view import ArrayView
 from klc.runtime.call.binding import Call
+from klc.runtime.call.retention import retain
 from klc.runtime.devices import cuda, failures
 
 _MAX_WASTE = 4
@@ -93,26 +94,23 @@ def _on_gpu(call: Call, view: ArrayView, is_read: bool, is_written: bool) -> Ite
     if is_capturing and (must_wait(call) or span > _MAX_CAPTURED_BYTES):
         raise DeviceError("a CUDA graph cannot capture a copy from the host; pass GPU arrays")
 
-    memory = int(device.call("cuMemAllocAsync", span + ADDRESS_MODULUS, stream))
-    try:
+    with device.temporary(span + ADDRESS_MODULUS, stream) as memory:
         remote = memory + start % ADDRESS_MODULUS
         if is_capturing:
             # A captured copy would read our buffer again at each replay, long after it has gone.
             for offset, byte in enumerate(view.as_bits().tobytes()):
-                device.call("cuMemsetD8Async", remote + offset, byte, 1, stream)
+                device.call("cuMemsetD8Async", remote + offset, byte, 1, stream=stream)
         elif is_read:
-            device.call("cuMemcpyHtoDAsync", remote, start, span, stream)
+            device.call("cuMemcpyHtoDAsync", remote, start, span, stream=stream)
         yield view._replace(address=remote - low)
         if is_written:
             # The gaps of a view are someone else's, so one that has any goes through a buffer.
             buffer = None if span == view.size else np.empty(span, np.uint8)
             landing = start if buffer is None else buffer.ctypes.data
-            device.call("cuMemcpyDtoHAsync", landing, remote, span, stream)
-            device.call("cuStreamSynchronize", stream)
+            device.call("cuMemcpyDtoHAsync", landing, remote, span, stream=stream)
+            device.call("cuStreamSynchronize", stream=stream)
             if buffer is not None:
                 view.as_bits()[...] = view._replace(address=landing - low).as_bits()
-    finally:
-        device.call("cuMemFreeAsync", memory, stream)
 
 
 @contextmanager
@@ -127,10 +125,17 @@ def _in_stream_order(call: Call) -> Iterator[None]:
     for other in others:
         if other is not None:
             device.order(other, stream)
-    yield
-    for other in others:
-        if other is not None:
-            device.order(stream, other)
+    try:
+        yield
+    finally:
+        # A call that fails may have launched some of its work.
+        for other in others:
+            if other is not None:
+                device.order(stream, other)
+        if stream not in streams:
+            # What the call allocated was taken on `stream`, and is reused only in its order.
+            given = [array.value for array in call.arrays.values() if array.allocator is None]
+            retain(call.place.gpu, stream, given)
     if must_wait(call):
-        device.call("cuStreamSynchronize", stream)
+        device.call("cuStreamSynchronize", stream=stream)
         failures.report(device.native.take_failure())

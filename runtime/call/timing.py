@@ -61,7 +61,9 @@ def copy_bandwidth(device: str, seconds: float = 0.3) -> float:
         gpu = cuda.gpu(number or 0)
         source, target = gpu.allocate(_COPY_BYTES), gpu.allocate(_COPY_BYTES)
         median, _ = _sample(
-            lambda: gpu.call("cuMemcpyDtoDAsync", target.address, source.address, _COPY_BYTES, 0),
+            lambda: gpu.call(
+                "cuMemcpyDtoDAsync", target.address, source.address, _COPY_BYTES, stream=0
+            ),
             Placement(number or 0),
             seconds,
         )
@@ -94,11 +96,8 @@ def _elapsed(work: Callable[[], object], repeats: int, place: Placement) -> floa
         for _ in range(repeats):
             work()
         return time.perf_counter() - began
-    gpu = cuda.gpu(place.gpu)
-    with gpu.event(timed=True) as start, gpu.event(timed=True) as end:
-        gpu.call("cuEventRecord", start, place.stream)
-        for _ in range(repeats):
-            work()
-        gpu.call("cuEventRecord", end, place.stream)
-        gpu.call("cuEventSynchronize", end)
-        return float(gpu.call("cuEventElapsedTime", start, end)) / 1000
+    clock = cuda.gpu(place.gpu).clock(place.stream)
+    start = clock.mark()
+    for _ in range(repeats):
+        work()
+    return clock.microseconds(start, clock.mark()) / 1e6

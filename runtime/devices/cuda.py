@@ -13,13 +13,23 @@ from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from klc.compiler.abi.structures import DRIVER_VERSION
 from klc.compiler.abi.targets import TARGETS
 from klc.lang.errors import DeviceError
 
 if TYPE_CHECKING:
-    from klc.runtime.native.gpu import Gpu
+    from klc.runtime.native.gpu import GpuClock, GpuServices
 
 _EVENT_WITHOUT_TIMING = 2
+
+LEGACY_STREAM = 1
+"""The handle of what KL and the frameworks call stream 0.
+
+An environment variable can make cuda-python take 0 for the calling thread's own stream.
+"""
+
+FIRST_CUDA = {"sm_90": 12010, "sm_100": 12070, "sm_120": 12080}
+"""The first driver that reads an architecture's PTX, where that is later than `DRIVER_VERSION`."""
 
 
 class GpuInfo(NamedTuple):
@@ -30,7 +40,7 @@ class GpuInfo(NamedTuple):
     memory: int
 
 
-class Memory:
+class DeviceMemory:
     """Device memory that is freed when the last reference to it goes."""
 
     def __init__(self, device: CudaDevice, size: int) -> None:
@@ -42,10 +52,12 @@ class CudaDevice:
     def __init__(self, index: int) -> None:
         self.info = _describe(index)
         capability = int(self.info.arch.removeprefix("sm_"))
+        version = _call("cuDriverGetVersion")
         usable = [
             arch
             for arch, target in TARGETS.items()
             if target.is_gpu and int(arch.removeprefix("sm_")) <= capability
+            if FIRST_CUDA.get(arch, DRIVER_VERSION) <= version
         ]
         if not usable:
             raise DeviceError(f"{self.info.name} is {self.info.arch}, but KL needs sm_80 or later")
@@ -54,14 +66,19 @@ class CudaDevice:
         self._context = _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
 
     @cached_property
-    def native(self) -> Gpu:
-        from klc.runtime.native.gpu import Gpu
+    def native(self) -> GpuServices:
+        from klc.runtime.native.gpu import GpuServices
 
         with self._current():
-            return Gpu(self.info.index, int(self._context))
+            return GpuServices(self.info.index, int(self._context))
 
-    def call(self, function: str, *arguments: object) -> Any:
-        """Calls a driver function in this device's context, and gives its result."""
+    def call(self, function: str, *arguments: object, stream: int | None = None) -> Any:
+        """Calls a driver function in this device's context, and gives its result.
+
+        `stream` becomes its last argument.
+        """
+        if stream is not None:
+            arguments = (*arguments, stream or LEGACY_STREAM)
         with self._current():
             return _call(function, *arguments)
 
@@ -72,25 +89,57 @@ class CudaDevice:
         module = self.call("cuModuleLoadData", ptx.encode() + b"\0")
         return [int(self.call("cuModuleGetFunction", module, name.encode())) for name in symbols]
 
-    def allocate(self, size: int) -> Memory:
-        return Memory(self, size)
-
-    def is_capturing(self, stream: int) -> bool:
-        return int(self.call("cuStreamIsCapturing", stream)) != 0
+    def allocate(self, size: int) -> DeviceMemory:
+        return DeviceMemory(self, size)
 
     @contextmanager
-    def event(self, *, timed: bool = False) -> Iterator[object]:
-        event = self.call("cuEventCreate", 0 if timed else _EVENT_WITHOUT_TIMING)
-        try:
-            yield event
-        finally:
-            self.call("cuEventDestroy", event)
+    def temporary(self, size: int, stream: int) -> Iterator[int]:
+        """Gives the address of memory for the work that the block puts on `stream`."""
+        if self.native.has_memory_pools:
+            address = int(self.call("cuMemAllocAsync", size, stream=stream))
+            try:
+                yield address
+            finally:
+                self.call("cuMemFreeAsync", address, stream=stream)
+        else:
+            address = int(self.call("cuMemAlloc", size))
+            try:
+                yield address
+            finally:
+                self.call("cuStreamSynchronize", stream=stream)
+                self.call("cuMemFree", address)
+
+    def clock(self, stream: int) -> GpuClock:
+        from klc.runtime.native.gpu import GpuClock
+
+        return GpuClock(self.native, stream)
+
+    def is_capturing(self, stream: int) -> bool:
+        # The legacy stream never is, and asking about it is an error while some others are.
+        return stream > LEGACY_STREAM and int(self.call("cuStreamIsCapturing", stream=stream)) != 0
+
+    def mark(self, stream: int) -> object:
+        """An event after the work that is now on `stream`. The caller must destroy it."""
+        event = self.call("cuEventCreate", _EVENT_WITHOUT_TIMING)
+        self.call("cuEventRecord", event, stream=stream)
+        return event
+
+    def discard_if_passed(self, event: object) -> bool:
+        """Destroys `event` and gives true, unless the work before it has still to finish."""
+        driver = _driver()
+        with suppress(DeviceError), self._current():
+            if driver.cuEventQuery(event)[0] == driver.CUresult.CUDA_ERROR_NOT_READY:
+                return False
+            driver.cuEventDestroy(event)
+        return True
 
     def order(self, first: int, then: int) -> None:
         """Makes later work on the stream `then` wait for what is now on the stream `first`."""
-        with self.event() as event:
-            self.call("cuEventRecord", event, first)
-            self.call("cuStreamWaitEvent", then, event, 0)
+        event = self.mark(first)
+        try:
+            self.call("cuStreamWaitEvent", then or LEGACY_STREAM, event, 0)
+        finally:
+            self.call("cuEventDestroy", event)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -125,6 +174,12 @@ def gpu(index: int) -> CudaDevice:
 def opened_gpus() -> list[CudaDevice]:
     """The devices that this process has run kernels on."""
     return list(_opened.values()) if _opened_by == os.getpid() else []
+
+
+def ignore_captures() -> None:
+    """Lets this thread query events, which would spoil a graph that another is capturing."""
+    relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    _call("cuThreadExchangeStreamCaptureMode", relaxed)
 
 
 def describe_gpus() -> list[GpuInfo]:
@@ -184,8 +239,11 @@ def _driver() -> Any:
         raise DeviceError(f"GPUs need the package cuda-python: {error}") from None
     except (RuntimeError, OSError):
         raise DeviceError(
-            'no NVIDIA driver was found (libcuda.so.1); the device "sim" runs GPU code without one'
+            "no NVIDIA driver was found (libcuda.so.1, version 525 or later); "
+            'the device "sim" runs GPU code without one'
         ) from None
     if status:
         raise _failure("cuInit", status)
+    if driver.cuDriverGetVersion()[1] < DRIVER_VERSION:
+        raise DeviceError("the NVIDIA driver is too old: KL needs version 525 or later")
     return driver

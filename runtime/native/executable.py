@@ -19,7 +19,7 @@ from klc.runtime.native import services, tracing
 from klc.runtime.native.loader import Image, address_of
 
 if TYPE_CHECKING:
-    from klc.runtime.native.gpu import Gpu
+    from klc.runtime.native.gpu import GpuServices
 
 Failure = tuple[int, ...]
 """A failure record, from its `SITE` on."""
@@ -40,7 +40,7 @@ def slot_bits(value: Number, elem: Elem) -> int:
 class Executable:
     """A variant in memory."""
 
-    gpu: Gpu | None = None
+    gpu: GpuServices | None = None
 
     def __init__(self, variant: Variant, run: int) -> None:
         self.variant = variant
@@ -55,7 +55,9 @@ class Executable:
         """Reads a status and the failure record at an address. Raises unless a check failed."""
         raise NotImplementedError
 
-    def _call(self, slots: Slots, record: int, stream: int, clock: tracing.Clock) -> Failure | None:
+    def _call(
+        self, slots: Slots, record: int, stream: int, clock: tracing.TraceClock
+    ) -> Failure | None:
         block, observer = self.pack(slots), tracing.observer(self.variant.launches, clock)
         native, observe = ctypes.addressof(self.native), observer and address_of(observer)
         status = self._run(native, block.buffer_info()[0], record, stream, observe)

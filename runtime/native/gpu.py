@@ -20,6 +20,7 @@ from klc.runtime.native import services
 from klc.runtime.native.executable import Executable, Failure, FailureRecord
 
 _Prepare = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+_ElapsedTime = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
 
 
 def _driver_error(code: int) -> DeviceError:
@@ -34,22 +35,25 @@ def _checked(answer: tuple[Any, ...]) -> Any:
 
 
 def _function_address(name: str) -> int:
-    return int(_checked(driver.cuGetProcAddress(name.encode(), structures.DRIVER_VERSION, 0)) or 0)
+    """The function as `DRIVER_VERSION` has it. To such a one, stream 0 is the legacy stream."""
+    address = _checked(driver.cuGetProcAddress(name.encode(), structures.DRIVER_VERSION, 0))
+    if not address:
+        raise DeviceError(f"the NVIDIA driver is too old: it lacks {name}")
+    return int(address)
 
 
-class Gpu:
+class GpuServices:
     """One device's failure record and pool of scratch memory. They last as long as the process."""
 
     def __init__(self, ordinal: int, context: int) -> None:
         self.ordinal = ordinal
         functions = {name: _function_address(name) for name in structures.DRIVER_FUNCTIONS}
-        if missing := [name for name, address in functions.items() if not address]:
-            raise DeviceError(f"the NVIDIA driver is too old: it lacks {missing[0]}")
         self.native = structures.Gpu(context=context, **functions)
         prepare = _Prepare(services.symbol("cuda", "prepare_gpu"))
         if status := prepare(ctypes.addressof(self.native), ordinal):
             raise _driver_error(status - Status.DRIVER)
         self._record = FailureRecord.from_address(self.native.failure)
+        self.has_memory_pools = bool(self.native.pool)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -70,35 +74,42 @@ class Gpu:
         return failure if failure[0] else None
 
 
-class _Event:
+class _TimedEvent:
     def __init__(self, stream: int) -> None:
         self.handle = _checked(driver.cuEventCreate(0))
         weakref.finalize(self, driver.cuEventDestroy, self.handle).atexit = False
-        _checked(driver.cuEventRecord(self.handle, driver.CUstream(stream)))
+        _checked(driver.cuEventRecord(self.handle, stream or driver.CU_STREAM_LEGACY))
 
 
 class GpuClock:
     device = "cuda"
 
-    def __init__(self, gpu: Gpu, stream: int) -> None:
+    def __init__(self, gpu: GpuServices, stream: int) -> None:
         self._gpu, self._stream = gpu, stream
 
-    def mark(self) -> _Event:
-        return _Event(self._stream)
+    def mark(self) -> _TimedEvent:
+        with self._gpu.current():
+            return _TimedEvent(self._stream)
 
-    def microseconds(self, start: _Event, end: _Event) -> float:
+    def microseconds(self, start: _TimedEvent, end: _TimedEvent) -> float:
         with self._gpu.current():
             for event in (start, end):
                 _checked(driver.cuEventSynchronize(event.handle))
-            return 1000 * float(_checked(driver.cuEventElapsedTime(start.handle, end.handle)))
+            # From version 13, cuda-python's wrapper needs a form that drivers before 12.8 lack.
+            elapsed_time = _ElapsedTime(_function_address("cuEventElapsedTime"))
+            milliseconds = ctypes.c_float()
+            _checked(
+                (elapsed_time(ctypes.byref(milliseconds), int(start.handle), int(end.handle)),)
+            )
+            return 1000 * milliseconds.value
 
 
 class GpuExecutable(Executable):
     """`functions` holds a `CUfunction` for each launch. Their module must outlive this."""
 
-    gpu: Gpu
+    gpu: GpuServices
 
-    def __init__(self, variant: Variant, gpu: Gpu, functions: Sequence[int]) -> None:
+    def __init__(self, variant: Variant, gpu: GpuServices, functions: Sequence[int]) -> None:
         super().__init__(variant, services.symbol("cuda", "run_on_gpu"))
         self.gpu = gpu
         self._launches = array("Q")
@@ -108,7 +119,7 @@ class GpuExecutable(Executable):
         self.native.launches = self._launches.buffer_info()[0]
 
     def run(self, slots: Slots, stream: int) -> Failure | None:
-        """Enqueues the work. A check that fails in it shows in a later `Gpu.take_failure`."""
+        """Enqueues the work. A check that fails in it shows in a later `take_failure`."""
         return self._call(slots, 0, stream, GpuClock(self.gpu, stream))
 
     def outcome(self, status: int, record: int) -> Failure:

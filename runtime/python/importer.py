@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 
-class _Loader:
+class _KernelLoader:
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         from klc.runtime.code.unit import open_unit
         from klc.runtime.python.module import Module
@@ -31,7 +31,7 @@ class _Loader:
         vars(module)["__loaded__"] = True
 
 
-class _Finder:
+class _KernelFinder:
     def __init__(self) -> None:
         self.prefixes: set[str] = set()
 
@@ -46,13 +46,13 @@ class _Finder:
                 python = PathFinder.find_spec(name, path)
                 if python is not None and python.origin is not None:
                     return None
-                spec = ModuleSpec(name, _Loader(), origin=str(file))  # type: ignore[arg-type]
+                spec = ModuleSpec(name, _KernelLoader(), origin=str(file))  # type: ignore[arg-type]
                 spec.has_location = True
                 return spec
         return None
 
 
-_FINDER = _Finder()
+_FINDER = _KernelFinder()
 
 
 def install(prefix: str = "") -> None:

@@ -18,10 +18,10 @@ from klc.runtime.native import tracing
 CALLER = """
 import ctypes, os, pickle, sys
 from klc.lang.errors import DeviceError
-from klc.runtime.native.gpu import Gpu, GpuExecutable
+from klc.runtime.native.gpu import GpuServices, GpuExecutable
 
 name = ctypes.create_string_buffer(b"first")
-gpu = Gpu(3, context=0xC0)
+gpu = GpuServices(3, context=0xC0)
 executable = GpuExecutable(pickle.load(sys.stdin.buffer), gpu, [ctypes.addressof(name)])
 for blocks, size in [(5, 64), (0, 0), (2**31, 8), (1, 2**50), (6, 8)]:
     if blocks == 6:

@@ -1,6 +1,8 @@
 """Arrays that live on a GPU: streams, graphs and late errors."""
 
 import threading
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -69,6 +71,105 @@ def test_stream_overrides_the_current_one(ops, torch):
     results = [ops.plus_one(x, stream=stream) for stream in (side, side.cuda_stream)]
     side.synchronize()
     assert [y.tolist() for y in results] == [[5] * 1000] * 2
+
+
+@pytest.mark.parametrize("has_out", [False, True])
+def test_torch_arguments_outlive_their_names_on_a_given_stream(ops, torch, has_out):
+    side, size = torch.cuda.Stream(), 3 << 20
+    for _ in range(5):
+        x, out = torch.ones(size, device="cuda"), torch.empty(size, device="cuda")
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(SLOW)
+        y = ops.plus_one(x, out=out if has_out else None, stream=side)
+        ops.plus_one(x, out=torch.empty_like(x) if has_out else None, stream=side)
+        x.set_()
+        others = [torch.full((size,), 7.0, device="cuda") for _ in range(4)]
+        side.synchronize()
+        assert (y == 2).all() and all((other == 7).all() for other in others)
+        del others
+
+
+def test_cupy_arguments_outlive_their_names_on_a_given_stream(ops, torch, cupy):
+    side, size = cupy.cuda.Stream(non_blocking=True), 3 << 20
+    for out in (None, cupy.empty(size, "f4")) * 4:
+        x = cupy.ones(size, "f4")
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.ExternalStream(side.ptr)):
+            torch.cuda._sleep(SLOW)
+        y = ops.plus_one(x, out=out, stream=side)
+        ops.plus_one(x, stream=side)
+        del x
+        others = [cupy.full(size, 7, "f4") for _ in range(4)]
+        side.synchronize()
+        assert (y == 2).all() and all((other == 7).all() for other in others)
+        del others
+
+
+def test_held_memory_is_let_go_with_no_further_call_and_spoils_no_capture(ops, torch):
+    side, other, graph = torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    x, out = torch.ones(1 << 20, device="cuda"), torch.zeros(1 << 20, device="cuda")
+    counter = torch.zeros(1, device="cuda").add_(0)
+    ops.plus_one(x, out=out)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(SLOW)
+    ops.plus_one(x, out=out, stream=side)
+    held = weakref.ref(x.untyped_storage())
+    del x
+    assert held() is not None
+    with torch.cuda.stream(other):
+        graph.capture_begin()
+        counter.add_(1)
+        deadline = time.monotonic() + 30
+        while held() is not None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        graph.capture_end()
+    graph.replay()
+    assert held() is None and counter.item() == 1
+
+
+def test_arguments_outlive_their_names_in_a_branch_of_a_graph(ops, torch):
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    y = ops.plus_one(torch.ones(1 << 20, device="cuda"))
+    with torch.cuda.graph(graph):
+        x = torch.full_like(y, 4)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(SLOW)
+        ops.plus_one(x, out=y, stream=side)
+        del x
+        other = torch.full_like(y, 7)
+        torch.cuda.current_stream().wait_stream(side)
+    graph.replay()
+    assert (y == 5).all() and (other == 7).all()
+
+
+@pytest.mark.usefixtures("jax")
+def test_a_call_waits_on_its_own_stream_when_cuda_python_has_one_for_each_thread(python):
+    printed = python(
+        """
+        import jax, klc, numpy
+        slow = klc.compile('''kernel slow(x: u32[N], n: i64) -> (y: u32[N]) {
+            elementwise i in N { var h = x[i]; for _ in n { h = h * 69069 + (h >> 7) }; y[i] = h }
+        }''').slow
+        for seed in (1, 2, 3):
+            x = numpy.full(4, seed, "u4")
+            expected = slow(x, 20_000_000).tolist()
+            print(slow(jax.numpy.asarray(x), 20_000_000).tolist() == expected)
+            print(slow(x, 20_000_000, device="cuda").tolist() == expected)
+        """,
+        CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM="1",
+    )
+    assert printed.split() == ["True"] * 6
+
+
+def test_an_operator_refuses_to_lose_a_derivative(ops, torch):
+    w = torch.ones(2, device="cuda", requires_grad=True)
+    with pytest.raises(klc.ArgumentError, match="autograd cannot follow"):
+        ops.scale.as_torch_op()(w * 2)
+    with pytest.raises(klc.ArgumentError, match="tangent"):
+        torch.func.jvp(ops.plus_one.as_torch_op(), (w.detach(),), (w.detach(),))
 
 
 @pytest.mark.parametrize("warm_ups", [1, 3])

@@ -16,7 +16,8 @@ from klc.runtime.python.kernel import internals
 
 
 class MockGpu:
-    native = SimpleNamespace(take_failure=lambda: None)
+    native = SimpleNamespace(take_failure=lambda: None, has_memory_pools=True)
+    temporary = cuda.CudaDevice.temporary
 
     def __init__(self):
         self.live, self.capturing = {}, False
@@ -27,16 +28,16 @@ class MockGpu:
     def holds(self, address, size):
         return any(0 <= address - at <= len(block) - size for at, block in self.live.items())
 
-    def call(self, function, *arguments):
+    def call(self, function, *arguments, stream):
         match function, *arguments:
-            case "cuMemAllocAsync", size, _:
+            case "cuMemAllocAsync", size:
                 block = np.full(size + 256, 0xAB, np.uint8)
                 block = block[-block.ctypes.data % 256 :][:size]
                 self.live[block.ctypes.data] = block
                 return block.ctypes.data
-            case "cuMemFreeAsync", address, _:
+            case "cuMemFreeAsync", address:
                 del self.live[address]
-            case "cuMemcpyHtoDAsync" | "cuMemcpyDtoHAsync", target, source, size, _:
+            case "cuMemcpyHtoDAsync" | "cuMemcpyDtoHAsync", target, source, size:
                 assert self.holds(target if "HtoD" in function else source, size)
                 ctypes.memmove(target, source, size)
             case _:
