@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,10 @@ class Layout:
     at_start: bool = False
     gap: int = 0
     """Bytes between the array and its guard page."""
+
+    def moved(self, distance):
+        """The same strides, at another address."""
+        return replace(self, gap=self.gap + distance)
 
     def place(self, values):
         """A copy of `values` in this layout, and the bytes that it lies among."""

@@ -101,6 +101,8 @@ BINARY = {
     "min": minimum,
     "max": maximum,
 }
+UFUNCS = BINARY | {"min": np.minimum, "max": np.maximum}
+"""For updates, which need `ufunc.at`. These do not order the two zeros."""
 COMPARISONS = {
     "<": np.less,
     "<=": np.less_equal,

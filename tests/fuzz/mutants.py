@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from fuzz.elements import STORED
-from fuzz.trial import Outcome
+from fuzz.outcome import Outcome
 from klc.compiler.abi.variant import Request
 from klc.compiler.pipeline import compile_variant
 from klc.lang.errors import CompileError, InternalError
@@ -72,10 +72,13 @@ def _slipped(text, random):
 
 class Mutant(str):
     @classmethod
-    def draw(cls, random, _longest=None):
+    def draw(cls, random, *_how):
         return cls(_draw_source(random))
 
-    def run(self, device):
+    def turns(self, route):
+        return int(route == "kl")
+
+    def run(self, device, _route="kl"):
         program = Program(source_from_text(str(self)), search_path(()))
         target = "cpu" if device == "cpu" else "cuda"
         try:

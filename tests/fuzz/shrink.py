@@ -3,9 +3,9 @@
 import itertools
 from dataclasses import replace
 
-from fuzz.expressions import Expression, Formula, Literal, Name, Subscript
-from fuzz.program import children, nodes
-from fuzz.statements import Declare, For, If, Jump, Statement, While
+from fuzz.tree.expressions import Expression, Formula, Literal, Name, Subscript
+from fuzz.tree.program import children, nodes
+from fuzz.tree.statements import Declare, For, If, Jump, Statement, While
 
 _LOAD_BEARING = ("targets", "target", "parameters", "indices", "start", "shape", "ends")
 """Fields that the meaning of a program, or its freedom from races, rests on."""

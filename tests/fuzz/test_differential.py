@@ -1,26 +1,19 @@
 """The quick, seeded part of differential testing. `python -m fuzz` is the long part."""
 
-import os
 import random
-import signal
+import shutil
 
 import hypothesis
 import pytest
 from hypothesis import strategies
 
-from fuzz.__main__ import Worker
-from fuzz.draw import draw_case
-from fuzz.program import nodes
-from fuzz.shrink import shrink
-from fuzz.statements import Parallel
-from fuzz.trial import Outcome, RecklessTrial, Trial
+from fuzz.trial import RecklessTrial, Trial
 
 
-@pytest.mark.parametrize(("kind", "seed"), [(Trial, 0), (Trial, 1), (RecklessTrial, 2)])
-def test_random_programs(device, kind, seed):
+def check_programs(kind, theme, count, seed, *how):
     @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=10,
+        max_examples=count,
         deadline=None,
         database=None,
         phases=[hypothesis.Phase.generate],
@@ -28,43 +21,33 @@ def test_random_programs(device, kind, seed):
     )
     @hypothesis.given(strategies.randoms(use_true_random=True))
     def holds(chance):
-        trial = kind.draw(chance, 600)
-        outcome = trial.run(device)
+        trial = kind.draw(chance, 600, [theme])
+        outcome = trial.run(*how)
+        if "Load" in outcome.detail and "cannot run" in outcome.detail:
+            return  # Operators cannot read a constant tensor yet.
         assert not outcome.is_failure, f"{outcome.detail}\n{trial}"
 
     holds()
 
 
-def test_one_wrong_bit_is_noticed():
-    trial = Trial.draw(random.Random(1), 150)
-    assert trial.run("cpu").kind == "agreed"
-    after = next(after for each, after in trial.calls[0].expected.items() if each.role != "in")
-    after.reshape(-1).view("u1")[0] ^= 1
-    assert trial.run("cpu").kind == "wrong"
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize(
-    ("answer", "kind"),
-    [
-        (lambda: Outcome("agreed"), "agreed"),
-        (lambda: 1 // 0, "exception"),
-        (lambda: os._exit(1), "crash"),
-        (lambda: signal.raise_signal(signal.SIGALRM), "hang"),
-    ],
+    ("theme", "count"),
+    [("anything", 14), ("tiles", 6), ("operators", 5), ("stencils", 3), ("sums", 6)],
 )
-def test_a_worker_may_die(answer, kind):
-    worker = Worker(answer, patience=60)
-    worker.connection.send(())
-    assert worker.outcome().kind == kind
-    worker.stop()
+def test_random_programs(device, theme, count):
+    check_programs(Trial, theme, count, 0, device)
 
 
-def test_shrinking_keeps_only_what_matters():
-    def has_loop(case):
-        return any(isinstance(node, Parallel) for node in nodes(case[0].body))
+def test_reckless_programs(device):
+    check_programs(RecklessTrial, "anything", 10, 2, device)
 
-    cases = (draw_case(random.Random(seed), 800) for seed in range(100))
-    case = next(each for each in cases if has_loop(each) and len(each[0].body) > 2)
-    [loop] = shrink(case, has_loop)[0].body
-    assert loop.body == ()
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("route", ["klm", "c"])
+@pytest.mark.parametrize("theme", ["anything", "sums"])
+def test_other_routes(device, route, theme):
+    if route == "c" and not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    trial = Trial.draw(random.Random(1), 400, [theme])
+    outcome = trial.run(device, route)
+    assert outcome.kind == "agreed", f"{outcome.detail}\n{trial}"

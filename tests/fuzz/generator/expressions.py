@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 
 from fuzz import elements
-from fuzz.draw_folds import Folds
-from fuzz.draw_views import Views, length
 from fuzz.elements import BINARY, COMPARISONS, FLOATS, INTEGERS, STORED, WORDS, WORKING, cast, wide
-from fuzz.expressions import (
+from fuzz.generator.folds import Folds
+from fuzz.generator.scope import BUDGET, merged, place_of, stretched
+from fuzz.generator.views import Views, length
+from fuzz.tree.expressions import (
     LEAD,
     ONE,
     Comprehension,
@@ -22,7 +23,6 @@ from fuzz.expressions import (
     sizes,
     volume,
 )
-from fuzz.scope import BUDGET, merged, place_of, stretched
 
 _FLOAT_LITERALS = (1.0, 2.0, 0.0, -0.0, 0.5, -1.5, 0.1, 3.0, 7.0, 100.0, math.inf, math.nan)
 _INTEGER_LITERALS = (1, 2, 0, 3, 4, 7, 10, 31, 32, 64, 100, -1, -2, -7)

@@ -1,15 +1,17 @@
 """A whole random program: one kernel, the sizes to call it with, and what it must give."""
 
 import dataclasses
+import functools
 import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from fuzz.elements import FLOATS, STORED, cast, held
-from fuzz.expressions import LEAD, SCALAR, Extent, Frame, Name, sizes
-from fuzz.folds import USER_OPERATORS
-from fuzz.statements import Call, Statement, braced, run
+from fuzz.tree.expressions import LEAD, SCALAR, Extent, Frame, Name, sizes
+from fuzz.tree.operators import USER_OPERATORS
+from fuzz.tree.statements import Call, Statement, braced, run
+from fuzz.tree.sums import Estimate, RoundedSum
 
 _AWKWARD = (np.nan, np.inf, -np.inf, -0.0, 1e-40, 1e-310, 3e9, -1e19, 1e30, 65520.0, 0.1, 1e-7)
 
@@ -20,8 +22,8 @@ class Parameter:
     role: str
     """`in`, `mut`, `result` or `atomic`, which is a result too."""
     seed: int
-    is_small: bool = False
-    """Whether it holds whole numbers so small that every sum of them is exact."""
+    values: str = "any"
+    """`small` whole numbers have exact sums. `moderate` numbers have sums that only round."""
     is_batched: bool = False
 
     @property
@@ -51,8 +53,10 @@ class Parameter:
         random = np.random.default_rng(self.seed)
         if elem == "bool":
             return np.asarray(random.random(shape) < random.choice([0.02, 0.5, 0.5, 0.98]))
-        if self.is_small:
+        if self.values == "small":
             return cast(elem, random.integers(-3, 4, shape))
+        if self.values == "moderate":
+            return np.asarray(cast(elem, _moderate(random, shape)))
         values = random.integers(-9 * (elem[0] != "u"), 10, shape)
         is_awkward = random.random(shape) < random.choice([0, 0, 0.001, 0.1, 0.7])
         if elem in FLOATS:
@@ -67,6 +71,18 @@ class Parameter:
         return cast(elem, np.where(is_awkward, np.where(values % 2, edges, anything), values))
 
 
+def _moderate(random, shape):
+    """Equal terms make a plain running sum drift, and mixed signs make it cancel."""
+    match random.integers(4):
+        case 0:
+            return np.full(shape, 0.1)
+        case 1:
+            return random.uniform(0.5, 1, shape)
+        case 2:
+            return random.uniform(0.5, 1, shape) * random.choice([-1, 1], shape)
+    return np.exp2(random.uniform(-8, 8, shape))
+
+
 @dataclass(frozen=True)
 class Program:
     dimensions: tuple[Extent, ...]
@@ -76,21 +92,33 @@ class Program:
     """Whether its arrays are to be contiguous, as most real ones are."""
     declared: tuple[Parameter, ...]
     body: tuple[Statement, ...]
+    has_equations: bool = False
+    """Whether it has parameters from whose extents a call must solve for its dimensions."""
 
-    @property
+    @functools.cached_property
+    def rounds(self):
+        """Whether it has a result that depends on the order of a sum."""
+        return any(isinstance(statement, RoundedSum) for statement in self.body)
+
+    @functools.cached_property
     def parameters(self):
         """Those that the body uses, after one that binds each dimension."""
         words = set(re.findall(r"\w+", braced(self.body)))
         used = [each for each in self.declared if each.variable.name in words]
         words.update(re.findall(r"\w+", " ".join(map(str, used))))
-        binders = []
+        binders = self._equations() if self.has_equations else {}
         for extent in (each for each in self.dimensions if each.text in words):
-            is_batch = extent.text == "B"
-            filler = Parameter(
-                Name("u8", (extent,), extent.text.lower()), "in", 15, False, is_batch
-            )
-            binders.append(next((each for each in used if self._binds(each, extent)), filler))
-        return list(dict.fromkeys([*binders, *used]))
+            found = (each for each in used if self._binds(each, extent))
+            binders.setdefault(extent, next(found, _binder(extent, extent)))
+        return list(dict.fromkeys([*binders.values(), *used]))
+
+    def _equations(self):
+        """As in `m: u8[M + N], n: u8[2 * N + 1]`, where the first waits for the second."""
+        *earlier, last = named = [each for each in self.dimensions if each.text != "B"]
+        pairs = zip(earlier, named[1:], strict=True)
+        extents = {a: Extent(f"{a} + {b}", a.size + b.size) for a, b in pairs}
+        extents[last] = Extent(f"2 * {last} + 1", 2 * last.size + 1)
+        return {dimension: _binder(dimension, extent) for dimension, extent in extents.items()}
 
     def _binds(self, parameter, extent):
         shape = parameter.variable.shape
@@ -107,7 +135,7 @@ class Program:
             node.name: node.definition() for node in nodes(self.body) if isinstance(node, Call)
         }
         kernel = f"kernel main({taken}){f' -> ({given})' * bool(given)} {braced(self.body)}"
-        operators = [text.strip() for name, text in USER_OPERATORS.items() if name in kernel]
+        operators = [op.definition.strip() for name, op in USER_OPERATORS.items() if name in kernel]
         return "\n\n".join([*operators, *functions.values(), kernel]) + "\n"
 
     def argument(self, parameter):
@@ -115,7 +143,7 @@ class Program:
             return self._as_passed(parameter, parameter.initial())
 
     def evaluate(self):
-        """Each parameter's values after the call."""
+        """Each parameter's values after the call: an array, or else an `Estimate`."""
         values = {extent.text: np.full(SCALAR, extent.size) for extent in self.dimensions}
         with np.errstate(all="ignore"):
             for each in self.parameters:
@@ -129,7 +157,15 @@ class Program:
         """`values` in the type and shape that a caller sees."""
         shape = sizes(parameter.variable.shape)
         shape = self.batch + shape[1:] if parameter.is_batched else shape
+        if isinstance(values, Estimate):
+            return Estimate(*(each.reshape(shape) for each in values))
         return values.reshape(shape).astype(STORED[parameter.variable.elem], order="C")
+
+
+def _binder(dimension, extent):
+    """A parameter that is there only for its length."""
+    variable = Name("u8", (extent,), dimension.text.lower())
+    return Parameter(variable, "in", 15, is_batched=dimension.text == "B")
 
 
 def children(node):

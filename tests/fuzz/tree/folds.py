@@ -6,18 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fuzz.elements import BINARY, extremes, held
+from fuzz.tree.operators import USER_OPERATORS
 
 PLANE = 32
-
-USER_OPERATORS = {
-    "compose": """
-@associative(identity = (1, 0))
-fn compose[T: int](p: (T, T), q: (T, T)) -> (T, T) { return (p.0 * q.0, q.0 * p.1 + q.1) }""",
-    "latest": """
-@associative(identity = 0)
-fn latest[T: int](a: T, b: T) -> T { return a if b == 0 else b }""",
-}
-"""Neither commutes."""
 
 
 class Monoid(NamedTuple):
@@ -65,10 +56,8 @@ def _is_ragged(parts):
 
 
 def monoid(name, elem):
-    if name == "compose":
-        return Monoid(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), (1, 0))
-    if name == "latest":
-        return Monoid(lambda a, b: (np.where(b[0] == 0, a[0], b[0]),), (0,))
+    if name in USER_OPERATORS:
+        return Monoid(USER_OPERATORS[name].combine, USER_OPERATORS[name].identity)
     if name in ("min", "max"):
         identity = extremes(elem)[name == "min"]
     else:

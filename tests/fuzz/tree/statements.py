@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from fuzz.elements import cast, held
-from fuzz.expressions import (
+from fuzz.tree.expressions import (
     LEAD,
     SCALAR,
     Expression,

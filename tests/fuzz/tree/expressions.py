@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fuzz.elements import FLOATS, cast, held
-from fuzz.folds import by_plane
+from fuzz.tree.folds import by_plane
 
 LEAD = 6
 SCALAR = (1,) * LEAD

@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from fuzz.elements import STORED, WORKING
-from fuzz.expressions import Expression, Extent, Name, Subscript, constant, volume, whole
-from fuzz.program import Parameter
+from fuzz.tree.expressions import Expression, Extent, Name, Subscript, constant, volume, whole
+from fuzz.tree.program import Parameter
 
 BUDGET = 560_000
 """How often one expression may be evaluated. Sums of that many small numbers are exact in f32."""
@@ -82,6 +82,14 @@ class Draft:
         names = random.sample("MNKB", 3)
         self.dimensions = tuple(map(Extent, names, lengths))
         self.batch = self._factors(lengths[names.index("B")]) if "B" in names else ()
+        self.share_defined = 0.3
+        """Of reductions and scans, the share whose operator the program defines."""
+        self.tile_extents = ()
+        """If there are any, loop bodies work on small tensors with only these extents."""
+
+    def favour(self, **weights):
+        """Makes the methods of these names more or less likely to be picked."""
+        self._bias.update(weights)
 
     def _factors(self, size):
         factors = [k for k in range(1, 12) if size % k == 0]
@@ -104,11 +112,11 @@ class Draft:
         usual = [elem for elem in self.elems if elem in among]
         return self.random.choice(usual if usual and self.chance(0.75) else among)
 
-    def parameter(self, role, elem, shape, is_small=False):
+    def parameter(self, role, elem, shape, values="any"):
         variable = Name(elem, shape, self.name("x" if role == "in" else "y"))
         is_batched = bool(shape) and shape[0].text == "B"
         seed = self.random.getrandbits(16)
-        self.parameters.append(Parameter(variable, role, seed, is_small, is_batched))
+        self.parameters.append(Parameter(variable, role, seed, values, is_batched))
         return variable
 
 
@@ -145,6 +153,8 @@ class Scope:
             pool = [constant(draft.random.choice(_CONSTANTS))]
             if not constant_only:
                 pool += [*draft.dimensions, *draft.dimensions, draft.dimensions[0], *known[-3:]]
+            if draft.tile_extents and self.level != "device":
+                pool = draft.tile_extents
             pool = [extent for extent in pool if self.affords((*beside, *chosen, extent))]
             if self.level == "lane":
                 pool = [each for each in pool if volume((*chosen, each)) <= _LONGEST_IN_A_LANE]

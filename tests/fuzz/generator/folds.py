@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from fuzz import folds
-from fuzz.draw_views import below
 from fuzz.elements import FLOATS, INTEGERS, STORED, WORDS, WORKING, cast, wide
-from fuzz.expressions import LEAD, Formula, PlaneOperation, Rearranged, constant, sizes
-from fuzz.scope import stretched
+from fuzz.generator.scope import stretched
+from fuzz.generator.views import below
+from fuzz.tree import folds
+from fuzz.tree.expressions import LEAD, Formula, PlaneOperation, Rearranged, constant, sizes
+from fuzz.tree.operators import USER_OPERATORS
 
 _REDUCTIONS = {"+": "sum", "*": "prod", "min": "min", "max": "max", "|": "any", "&": "all"}
 _SCANS = {"+": "cumsum", "*": "cumprod"}
@@ -46,9 +47,13 @@ class Folds:
         if elem not in FLOATS:
             return self.tensor(elem, shape, depth)
         if self.scope.level != "function" and self.draft.chance(0.4):
-            variable = self.draft.parameter("in", elem, shape, is_small=True)
+            variable = self.draft.parameter("in", elem, shape, "small")
             return Formula(elem, shape, "{}", lambda values: values, (variable,), True)
-        operand = below(self.tensor(self.draft.elem(INTEGERS), shape, depth - 1), constant(4))
+        return self._below(4, elem, shape, depth)
+
+    def _below(self, limit, elem, shape, depth):
+        """Whole numbers from 0 up to `limit`."""
+        operand = below(self.tensor(self.draft.elem(INTEGERS), shape, depth - 1), constant(limit))
         return Formula(elem, shape, f"{elem}({{}})", partial(cast, elem), (operand,), True)
 
     def _folded(self, elem, shape, depth):
@@ -57,15 +62,18 @@ class Folds:
         if elem == "bool":
             return draft.random.choice("&|"), self.tensor(elem, shape, depth)
         names = ["min", "max"] + ["+", "+", "+"] * (elem not in ("i32", "u32"))
-        names += ["compose", "latest"] * (elem in WORDS) + ["*"] * (elem in ("i64", "u64"))
-        name = draft.random.choice(names)
+        names += ["*"] * (elem in ("i64", "u64"))
+        defined = [name for name, each in USER_OPERATORS.items() if elem in each.elems]
+        name = draft.random.choice(defined if draft.chance(draft.share_defined) else names)
+        if name in defined and (limit := USER_OPERATORS[name].operands_below):
+            return name, self._below(limit, elem, shape, depth)
         if name == "+" and elem in WORDS:
             unsigned = ("u32", "u64")
             sources = [
                 each for each in ("bool", *INTEGERS) if (each in unsigned) == (elem == "u64")
             ]
         else:
-            is_builtin = name not in folds.USER_OPERATORS
+            is_builtin = name not in defined
             sources = [
                 each for each in STORED if each == elem or (is_builtin and wide(each) == elem)
             ]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fuzz.elements import INTEGERS, WORDS, cast, wide
-from fuzz.expressions import (
+from fuzz.tree.expressions import (
     CLAMPED,
     PADDED,
     SCALAR,

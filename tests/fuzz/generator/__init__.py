@@ -1,0 +1,1 @@
+"""Draws programs that are well typed, free of races and quick to run."""
