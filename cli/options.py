@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from klc.cli.errors import UsageError
+from klc.cli.errors import DataError, UsageError
 from klc.compiler.abi.structures import MAX_THREADS
 from klc.lang.elements import ELEMS, Elem, Number
 from klc.lang.imports import read_source
@@ -103,7 +103,7 @@ def generics_from(
     defines: Mapping[str, str], signatures: Sequence[Signature]
 ) -> dict[str, Elem | Number]:
     """Reads the texts of `-D`, each of which must name a generic of one of the kernels."""
-    from klc.cli.data.literals import parse_number
+    from klc.cli.data.literals import parse_number, quoted
 
     known = {generic.name: generic for signature in signatures for generic in signature.generics}
     chosen: dict[str, Elem | Number] = {}
@@ -111,9 +111,12 @@ def generics_from(
         if name not in known:
             raise UsageError(f"there is no generic `{name}`; the generics are: {listed(known)}")
         is_type = isinstance(known[name], TypeGeneric)
-        value = ELEMS.get(text) if is_type else parse_number(text)
+        try:
+            value = ELEMS.get(text) if is_type else parse_number(text)
+        except DataError as error:
+            raise UsageError(f"`{name}`: {error}") from None
         if value is None:
             wanted = "an element type, such as f32, bf16 or i64" if is_type else "a number"
-            raise UsageError(f"`{name}` must be {wanted}, but got `{text}`")
+            raise UsageError(f"`{name}` must be {wanted}, but got {quoted(text)}")
         chosen[name] = value
     return chosen

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from klc.lang.phrases import listed
 
 MOST_KEYS_SHOWN = 20
 EIGHT_BIT_FLOATS = {"F8_E4M3": Elem.F8E4M3, "F8_E5M2": Elem.F8E5M2}
+NOT_IN_NUMPY = (Elem.BF16, Elem.F8E4M3, Elem.F8E5M2)
 
 
 def _read_npy(path: Path, key: str | None) -> NDArray[Any]:
@@ -50,10 +52,14 @@ def _read_safetensors(path: Path, key: str | None) -> NDArray[Any]:
 READERS = {"npy": _read_npy, "npz": _read_npz, "safetensors": _read_safetensors}
 
 
+def in_numpy_type(array: NDArray[Any]) -> NDArray[Any]:
+    """`array`, but as `f32` if it is `bf16` or `f8`, which `f32` holds exactly."""
+    is_foreign = any(array.dtype == elem.dtype for elem in NOT_IN_NUMPY)
+    return array.astype(np.float32) if is_foreign else array
+
+
 def write_npy(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
-    # The format has no `bf16` or `f8`, and `f32` holds them exactly.
-    is_standard = array.dtype.isbuiltin == 1
-    array = np.asarray(array, None if is_standard else np.float32, order="C")
+    array = np.asarray(in_numpy_type(array), order="C")
     np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
     # Unlike `np.save`, this keeps the system's reason when a write fails.
     file.write(array.data)
@@ -64,8 +70,13 @@ def write_safetensors(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
 
 
 def _npy_array(file: IO[bytes]) -> NDArray[Any]:
+    # NumPy saves `f8e5m2` as a one-byte float, a type that its own reader does not know.
+    is_f8e5m2 = b"{'descr': '<f1'" in file.read(32)
+    file.seek(0)
+    if is_f8e5m2:
+        file = io.BytesIO(file.read().replace(b"<f1", b"|u1", 1))
     array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
-    return array
+    return array.view(Elem.F8E5M2.dtype) if is_f8e5m2 else array
 
 
 def _chosen(path: Path, key: str | None, keys: Sequence[str]) -> str:

@@ -16,6 +16,8 @@ from klc.lang.phrases import counted
 from klc.lang.signature import Parameter
 
 CHANNELS = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
+GREY_DEPTHS = {"1": 1, "L;2": 2, "L;4": 4, "L": 8, "I;16B": 16}
+"""The bits of a grey sample in the file, by Pillow's raw mode."""
 
 
 def read(path: Path, parameter: Parameter) -> NDArray[Any]:
@@ -71,18 +73,33 @@ def _pixels(path: Path) -> NDArray[Any]:
             image = Image.open(file, formats=["PNG"])
             if getattr(image, "is_animated", False):
                 raise DataError(f"{path} is an animation; save one frame of it")
-            if image.mode.startswith("I"):
-                return np.array(image, np.uint16)[:, :, None]
+            raw_mode = str(image.tile[0][3]) if image.tile else ""
+            if raw_mode in GREY_DEPTHS:
+                return _grey_pixels(image, GREY_DEPTHS[raw_mode])
             # Pillow would drop the low byte of each sample without a word.
-            if any(";16" in str(tile[3]) for tile in image.tile):
-                raise DataError(f"{path} has 16-bit colour; save it with 8 bits, or as .npy")
-            colour = "L" if image.mode in ("1", "L", "LA") else "RGB"
-            mode = colour + "A" if image.has_transparency_data else colour
-            return np.atleast_3d(np.array(image.convert(mode)))
+            if ";16" in raw_mode:
+                held = CHANNELS[2] if raw_mode.startswith("LA") else "colour"
+                raise DataError(f"{path} has 16-bit {held}; save it with 8 bits, or as .npy")
+            if image.mode == "LA":
+                return np.array(image)
+            return np.array(image.convert("RGBA" if image.has_transparency_data else "RGB"))
         except UnidentifiedImageError:
             raise DataError(f"{path} is not a PNG picture") from None
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise DataError(f"{path} cannot be read: {error}") from None
+
+
+def _grey_pixels(image: Image.Image, depth: int) -> NDArray[Any]:
+    """Grey over the range of `u8` or `u16`, with alpha if the file names a transparent level.
+
+    Pillow scales the samples of a shallow picture, but not that level.
+    """
+    grey: NDArray[Any] = np.array(image, "u2") if depth == 16 else np.array(image.convert("L"))
+    if "transparency" not in image.info:
+        return grey[:, :, None]
+    white, top_level = np.iinfo(grey.dtype).max, 2**depth - 1
+    transparent = (image.info["transparency"] & top_level) * (white // top_level)
+    return np.dstack([grey, np.where(grey == transparent, 0, white).astype(grey.dtype)])
 
 
 def _with_channels(pixels: NDArray[Any], wanted: int, path: Path) -> NDArray[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import math
 import re
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -11,14 +12,17 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from klc.cli.data.literals import NAMED, Nested
+from klc.cli.data.array_files import in_numpy_type
+from klc.cli.data.literals import NAMED, Nested, quoted
 from klc.cli.errors import DataError
 from klc.lang.elements import Number
 
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 """One thousand and more in one country, one and a bit in another."""
-NAME = re.compile(r"(?!n/?a$|null$|none$).*[^\W\d_]", re.IGNORECASE | re.DOTALL)
-"""A column's name has a letter, and is not a mark for a missing value."""
+MISSING = re.compile(r"|n[./]?a\.?|<na>|null|none|#n/?[adv](?: n/a)?|#\S+[!?]|err:\d+", re.I)
+"""How data frames and spreadsheets write a missing value, or a formula that failed."""
+NOT_DATA = re.compile(r'# .*|"?sep=."?')
+"""A comment, or the line that tells Excel the delimiter."""
 
 
 class Row(NamedTuple):
@@ -32,7 +36,7 @@ def read(path: Path) -> Nested:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise DataError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
-    lines = ["" if line.startswith("# ") else line for line in text.split("\n")]
+    lines = ["" if NOT_DATA.fullmatch(line) else line for line in text.split("\n")]
     last = next((line for line in reversed(lines) if line.strip()), "")
     delimiter = next((mark for mark in ";\t" if mark in last.strip()), ",")
     try:
@@ -47,8 +51,7 @@ def read(path: Path) -> Nested:
 def write(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
     if array.ndim > 2:
         raise DataError(f"a .csv has at most 2 axes, but `{name}` has {array.ndim}; use .npy")
-    if array.dtype.isbuiltin != 1:
-        array = array.astype(np.float32)
+    array = in_numpy_type(array)
     table = array if array.ndim == 2 else array.reshape(-1, 1)
     text = io.StringIO()
     # NumPy prints the fewest digits that read back as the same number.
@@ -60,18 +63,25 @@ def _rows(lines: list[str], delimiter: str) -> list[Row]:
     """The rows that are not blank, without the empty columns at either side."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    # A quoted nothing is how a file of one column marks a missing value.
-    rows = [row for row in rows if any(row.cells) or lines[row.line - 1] == '""']
+    # Bare delimiters are a row of missing values, and so is a quoted nothing.
+    rows = [row for row in rows if len(row.cells) > 1 or lines[row.line - 1].strip()]
     used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
     kept = slice(min(used, default=0), max(used, default=0) + 1)
     return [Row(line, cells[kept]) for line, cells in rows]
 
 
 def _without_header(rows: list[Row]) -> list[Row]:
-    if not rows:
+    first = next((row for row in rows if any(row.cells)), None)
+    if first is None:
         raise DataError("there are no numbers")
-    first = rows[0]
+    if all(map(_is_name, first.cells)):
+        rows = rows[rows.index(first) + 1 :]
     for row in rows:
+        if not any(row.cells):
+            raise DataError(
+                f"line {row.line}: every cell is empty; write nan for each missing value, or delete"
+                " the line"
+            )
         if len(row.cells) != len(first.cells):
             raise DataError(
                 f"line {row.line} has {len(row.cells)} values, but line {first.line} has"
@@ -82,8 +92,6 @@ def _without_header(rows: list[Row]) -> list[Row]:
             f"line {first.line} starts with an empty cell; fill it in, or if that column numbers"
             " the rows, remove the column"
         )
-    if all(map(_is_name, first.cells)):
-        rows = rows[1:]
     if not rows:
         raise DataError("there are no numbers under the header")
     return rows
@@ -91,7 +99,10 @@ def _without_header(rows: list[Row]) -> list[Row]:
 
 def _is_name(cell: str) -> bool:
     starts_as_number = re.match(r"[-+.]?\d", cell)
-    return bool(NAME.match(cell)) and not starts_as_number and _parsed(cell) is None
+    has_letter = any(map(str.isalpha, cell))
+    return (
+        has_letter and not (starts_as_number or MISSING.fullmatch(cell)) and _parsed(cell) is None
+    )
 
 
 def _with_decimal_points(rows: list[Row]) -> list[Row]:
@@ -113,6 +124,7 @@ def _with_decimal_points(rows: list[Row]) -> list[Row]:
 
 
 def _parsed(cell: str) -> Number | None:
+    cell = cell.replace("\N{MINUS SIGN}", "-")
     try:
         return int(cell) if cell.lstrip("+-").isdecimal() else float(cell)
     except ValueError:
@@ -120,10 +132,15 @@ def _parsed(cell: str) -> Number | None:
 
 
 def _number(row: Row, cell: str) -> Number:
-    if (number := _parsed(cell)) is None:
-        fault = f"`{cell}` is not a number" if cell else "a cell is empty"
+    number = _parsed(cell)
+    if number is None and MISSING.fullmatch(cell):
+        fault = f"{quoted(cell)} is not a number" if cell else "a cell is empty"
+        raise DataError(f"line {row.line}: {fault}; write nan for a missing value")
+    if number is None:
         raise DataError(
-            f"line {row.line}: {fault}; under one header line at most, write only plain numbers"
-            " such as -1234.5, or nan"
+            f"line {row.line}: {quoted(cell)} is not a number; under one header line at most, write"
+            " only plain numbers such as -1234.5, or nan"
         )
+    if abs(number) == math.inf and cell[-1].isdigit():
+        raise DataError(f"line {row.line}: {quoted(cell)} is too large; floats stop at 1.8e308")
     return number

@@ -81,7 +81,7 @@ def _pixels_as(pixels: Array, elem: Elem) -> Array:
 
 def _raw_as(array: Array, elem: Elem) -> Array:
     """`np.save` keeps the bytes of a `bf16` or `f8` array, but not its type."""
-    if elem not in (Elem.BF16, Elem.F8E4M3, Elem.F8E5M2) or elem.size != array.itemsize:
+    if elem not in array_files.NOT_IN_NUMPY or elem.size != array.itemsize:
         raise DataError(
             f"the file holds raw {array.itemsize}-byte items, not {elem}; if they are bf16 or f8,"
             " name the type, as in -D T=bf16"

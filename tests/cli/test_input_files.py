@@ -15,10 +15,47 @@ GREY = np.array([[0, 51], [102, 255]], np.uint8)
 RGB = np.arange(12, dtype=np.uint8).reshape(2, 2, 3) * 20
 
 
+def write_png(samples, depth, colour_type, transparent=None):
+    """Writes `x.png`, one row of pixels, in forms that Pillow cannot save."""
+
+    def chunk(kind, body):
+        return struct.pack(f">I4s{len(body)}sI", len(body), kind, body, zlib.crc32(kind + body))
+
+    width = len(samples) // {0: 1, 2: 3, 4: 2, 6: 4}[colour_type]
+    bits = [int(bit) for sample in samples for bit in f"{sample:0{depth}b}"]
+    chunks = [
+        chunk(b"IHDR", struct.pack(">IIBBBBB", width, 1, depth, colour_type, 0, 0, 0)),
+        b"" if transparent is None else chunk(b"tRNS", struct.pack(">H", transparent)),
+        chunk(b"IDAT", zlib.compress(b"\0" + np.packbits(bits).tobytes())),
+        chunk(b"IEND", b""),
+    ]
+    Path("x.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+
+
 @pytest.mark.parametrize(("dtype", "order"), [("<f4", "C"), ("<f4", "F"), (">f4", "F")])
 def test_npy_in_any_order(klc, dtype, order):
     np.save("x.npy", np.array(TABLE, dtype, order=order))
     assert klc.json("run ops.kl matrix x=x.npy") == {"y": TABLE}
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("i8", 2**24 + 1), ("f8", 0.1)])
+def test_a_big_endian_npy_keeps_its_type_through_a_mut_parameter(klc, dtype, value):
+    np.save("x.npy", np.array([value], f">{dtype}"))
+    for name in ("y.npy", "y.csv", "y.safetensors"):
+        klc(f"run ops.kl scale x=x.npy by=1 --out {name}")
+    for saved in (np.load("y.npy"), safetensors.numpy.load_file("y.safetensors")["x"]):
+        np.testing.assert_array_equal(saved, np.array([value], dtype), strict=True)
+    assert Path("y.csv").read_text() == f"{value}\n"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"), [(ml_dtypes.float8_e4m3fn, "f8e4m3"), (ml_dtypes.float8_e5m2, "f8e5m2")]
+)
+def test_npy_of_f8(klc, dtype, name):
+    np.save("x.npy", np.array(TABLE, dtype, order="F"))
+    np.savez_compressed("x.npz", np.array(TABLE, dtype))
+    assert klc.json(f"run ops.kl same x=x.npy -D T={name}") == {"y": TABLE}
+    assert klc.json(f"run ops.kl same x=x.npz -D T={name}") == {"y": TABLE}
 
 
 def test_npy_of_the_wrong_type_is_not_converted(klc):
@@ -99,7 +136,10 @@ def test_an_unusual_name(klc):
         "a;b;c\n1;2.5;-3\n4;5;6\n",
         "a;b;c\n1;2,5;-3\n4;5;6\n",
         "1\t2.5\t-3\n4\t5\t6\n",
-        "\n\n1, 2.5 , -3\n\n,,\n  \n4,5,6\n\n",
+        "\n\n1, 2.5 , -3\n\n  \n4,5,6\n\n",
+        ",,\na,b,c\n1,2.5,-3\n4,5,6\n",
+        "#a,#n,#name\n1,2.5,\N{MINUS SIGN}3\n4,5,6\n",
+        "sep=;\n1;2,5;-3\n4;5;6\n",
         ",1,2.5,-3,,\n,4,5,6,,\n",
         "# a b c\n1e0,+2.5,-3.0\n4,5,6\n",
     ],
@@ -117,7 +157,15 @@ def test_csv_forms(klc, text):
         (b"1,2\n\n3\n", "line 3 has 1 values, but line 1 has 2"),
         (b"Sales\na,b\n1,2\n", "one header line"),
         (b"1,2,3\n4,,6\n", "line 2: a cell is empty"),
-        (b'1\n""\n3\n', "line 2: a cell is empty"),
+        (b'1\n""\n3\n', "line 2: every cell is empty"),
+        (b"1,2\n,\n3,4\n", "line 2: every cell is empty; write nan for each missing value"),
+        (b",\n1,2\n", "line 1: every cell is empty"),
+        (b"a;b\n1;2\n;\n", "line 3: every cell is empty"),
+        (b"1\t2\n\t\n3\t4\n", "line 2: every cell is empty"),
+        (b"#N/A\n3\n", "line 1: `#N/A` is not a number; write nan for a missing value"),
+        (b"#DIV/0!,#NAME?\n3,4\n", "line 1: `#DIV/0!` is not a number"),
+        (b"<NA>\n3\n", "line 1: `<NA>` is not a number"),
+        (b"1,-1e999\n", "line 1: `-1e999` is too large"),
         (b"1,two\n3,4\n", "line 1: `two` is not a number"),
         (b"NA\n3\n", "line 1: `NA` is not a number"),
         (b"1O\n3\n", "line 1: `1O` is not a number"),
@@ -175,14 +223,23 @@ def test_16_bit_grey(klc):
     klc.refuses("run ops.kl grey x=x.png", "the picture has 16 bits")
 
 
-def test_16_bit_colour_is_not_cut_to_8(klc):
-    def chunk(kind, body):
-        return struct.pack(f">I4s{len(body)}sI", len(body), kind, body, zlib.crc32(kind + body))
+@pytest.mark.parametrize("depth", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize("transparent", [0, 1])
+def test_a_transparent_grey_level_becomes_alpha(klc, depth, transparent):
+    levels, white = [0, 1, 2**depth - 1], 65535 if depth == 16 else 255
+    write_png(levels, depth, 0, transparent)
+    pixels = [[level * white // levels[-1], white * (level != transparent)] for level in levels]
+    assert klc.json("run ops.kl same x=x.png") == {"y": [pixels]}
+    klc.refuses("run ops.kl matrix x=x.png", "flatten its transparent parts")
 
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
-    pixels = chunk(b"IDAT", zlib.compress(bytes(range(7))))
-    Path("x.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b""))
-    klc.refuses("run ops.kl same x=x.png", "16-bit colour")
+
+@pytest.mark.parametrize(
+    ("colour_type", "cause"),
+    [(2, "16-bit colour"), (4, "16-bit grey with alpha"), (6, "16-bit colour")],
+)
+def test_16_bit_channels_are_not_cut_to_8(klc, colour_type, cause):
+    write_png(range(12), 16, colour_type)
+    klc.refuses("run ops.kl same x=x.png", cause)
 
 
 def test_a_jpeg_named_png(klc):

@@ -93,6 +93,17 @@ def test_a_bad_value_is_refused_with_its_cause(klc, words, cause):
     klc.refuses(f"run ops.kl same {words}", cause)
 
 
+@pytest.mark.parametrize("number", ["1" + "0" * 5000, "0x" + "f" * 5000, "-1e999"], ids=len)
+def test_a_huge_number_is_refused_briefly(klc, number):
+    for line, status in [
+        (f"run ops.kl scale x=[1] by=1 -D K={number}", 2),
+        (f"compile ops.kl -k scale -D K={number}", 2),
+        (f"run ops.kl same x=zeros({number})", 1),
+    ]:
+        message = klc(line, status).stderr
+        assert "has a number that is too large" in message and len(message) < 300
+
+
 def test_nothing_is_evaluated(klc, folder):
     klc.refuses("""run ops.kl same "x=[open('made','w').write('')]" """, "is not a value")
     assert not (folder / "made").exists()
