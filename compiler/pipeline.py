@@ -21,11 +21,11 @@ from klc.compiler.limits import check_limits
 from klc.compiler.passes.in_place import merge_aliases
 from klc.compiler.passes.sequence import PASSES
 from klc.compiler.schedule.scheduler import schedule
+from klc.lang.environment import standard_environment
 from klc.lang.errors import Error, InternalError
 from klc.lang.ir.ops import Kernel
 from klc.lang.machine import Machine
 from klc.lang.program import Program
-from klc.lang.recursion import deep_recursion
 
 
 def optimise(program: Program, request: Request) -> Kernel:
@@ -102,7 +102,7 @@ def _verified(kernel: Kernel) -> Kernel:
 @contextmanager
 def _stage(name: str, request: Request) -> Iterator[None]:
     try:
-        with deep_recursion():
+        with standard_environment():
             yield
     except (Error, AliasRefusedError, MemoryError):
         raise

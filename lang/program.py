@@ -9,11 +9,11 @@ from klc.lang.check.model.references import Recorder, Reference
 from klc.lang.check.program import headers, reports, signatures, usage
 from klc.lang.check.program.survey import Survey
 from klc.lang.diagnostics import Diagnostic
+from klc.lang.environment import standard_environment
 from klc.lang.errors import CompileError
 from klc.lang.imports import Resolver
 from klc.lang.ir import ops
 from klc.lang.machine import Machine
-from klc.lang.recursion import deep_recursion
 from klc.lang.signature import Generics, Signature
 from klc.lang.source import Source
 from klc.lang.syntax import ast
@@ -32,7 +32,7 @@ class Program:
         self._runnable: dict[str, ast.Kernel | ast.Test] = {}
         self._dimensions: dict[Callee, list[ast.Name]] = {}
         self._faults = loader.diagnostics
-        with deep_recursion():
+        with standard_environment():
             self._module, self._tree = loader.load(root)
             for module in loader.loaded.values():
                 self._read_headers(module)
@@ -40,7 +40,7 @@ class Program:
 
     def check(self, every_type: bool = True) -> list[Diagnostic]:
         """The errors in order, or else the warnings. Unless `every_type`, a generic tries one."""
-        with deep_recursion():
+        with standard_environment():
             survey = Survey(self._module, self._dimensions, Machine())
             found = self._faults + survey.of_file(self._tree, every_type)
             found = found or survey.warnings + usage.warnings(self._tree, self._module.exported())
@@ -50,7 +50,7 @@ class Program:
         """The IR of a kernel, or of a test by its key. Raises `CompileError`."""
         kernel, faults = None, self._faults
         if not faults:
-            with deep_recursion():
+            with standard_environment():
                 survey = Survey(self._module, self._dimensions, machine)
                 kernel, faults = survey.elaborate(self._runnable[name], generics)
         if kernel is None or faults:
@@ -61,7 +61,7 @@ class Program:
         """What each name in the root stands for."""
         recorder = Recorder(self.root)
         self._module.constants.clear()
-        with deep_recursion():
+        with standard_environment():
             survey = Survey(self._module, self._dimensions, Machine(), recorder)
             survey.of_file(self._tree, every_type=False)
         return sorted(recorder.references.values(), key=lambda each: each.use.start)

@@ -8,10 +8,10 @@ from klc.compiler.sim import memory
 from klc.compiler.sim.interpreter import CheckFailedError, FaultError, Interpreter, uniform
 from klc.compiler.sim.memory import Region
 from klc.compiler.sim.threads import Threads, accesses
+from klc.lang.environment import standard_environment
 from klc.lang.errors import DeviceError, InternalError
 from klc.lang.ir import ops
 from klc.lang.ir.traverse import defined_in
-from klc.lang.recursion import deep_recursion
 
 WORKERS = 4
 """The multiprocessors that the simulated GPU reports."""
@@ -27,7 +27,7 @@ def simulate(plan: lane.Plan, slots: Slots) -> tuple[int, ...] | None:
     """Runs a CUDA plan on host addresses. Gives the failure record from `SITE` on, or None."""
     host = _Host(plan, slots)
     try:
-        with deep_recursion():
+        with standard_environment():
             host.block(plan.body)
     except CheckFailedError as failure:
         return failure.record
