@@ -1,9 +1,10 @@
 """From KL source to the IR that the scheduler gets, and ways to look at it."""
 
-from passes.interpreter import CheckFailedError, Interpreter
+from ir.recording import Recorder
 
 from klc.compiler.passes.sequence import PASSES
 from klc.lang.imports import search_path, source_from_text
+from klc.lang.ir.interpreter import FailedCheckError
 from klc.lang.ir.ops import Allocate, Clear, Element, Forall, Generate
 from klc.lang.ir.traverse import blocks, contains, find, walk
 from klc.lang.ir.verifier import verify
@@ -45,10 +46,10 @@ def outcome(kernel, sizes=SIZES, backwards=False):
         return repr(
             {
                 name: sorted(elements.items())
-                for name, elements in Interpreter(backwards).call(kernel, sizes, scattered).items()
+                for name, elements in Recorder(backwards).call(kernel, sizes, scattered).items()
             }
         )
-    except CheckFailedError:
+    except FailedCheckError:
         return "a check failed"
 
 

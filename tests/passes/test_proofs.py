@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 
 from ir.chance import randomized
-from passes.interpreter import CheckFailedError, Interpreter
+from ir.recording import Recorder
 
 from klc.compiler.abi.variant import AliasRefusedError
 from klc.compiler.passes.in_place import merge_aliases
@@ -12,6 +12,7 @@ from klc.compiler.passes.zero_fill import fill_with_zeros
 from klc.lang.analysis.rules import enforce
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
+from klc.lang.ir.interpreter import FailedCheckError
 from klc.lang.ir.ops import Access, Bounds, Clear, Kernel, Opcode, Store
 from klc.lang.ir.poly import ONE, Poly
 from klc.lang.ir.values import TRUE, Buffer, Dimension, Role, constant
@@ -93,14 +94,14 @@ def tensor(name, shape, role=Role.RESULT):
 
 def accesses(kernel, sizes, backwards=False):
     """What the kernel touches, in order, given tensors with room for anything."""
-    interpreter = Interpreter(backwards)
-    interpreter.state.update({M: sizes["M"], N: sizes["N"]})
-    interpreter.state.update(
-        {each: defaultdict(int) for each in kernel.parameters + kernel.results}
-    )
+    interpreter = Recorder(backwards)
+    interpreter.define([M, N], [sizes["M"], sizes["N"]])
+    for each in kernel.parameters + kernel.results:
+        interpreter.provide(each, ())
+        interpreter.run([Clear(each)])
     try:
         interpreter.run(kernel.body)
-    except CheckFailedError:
+    except FailedCheckError:
         return []
     return interpreter.log
 
@@ -135,10 +136,10 @@ def test_a_dropped_fill_leaves_no_element_unset(rng):
             continue
         for sizes in SIZES:
             try:
-                expected = Interpreter().call(cleared, sizes, None)
-            except CheckFailedError:
+                expected = Recorder().call(cleared, sizes, None)
+            except FailedCheckError:
                 continue
-            assert Interpreter().call(kernel, sizes, None) == expected
+            assert Recorder().call(kernel, sizes, None) == expected
 
 
 @randomized(10)

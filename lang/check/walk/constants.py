@@ -22,8 +22,14 @@ from klc.lang.check.model.wording import described
 from klc.lang.check.operands import exact, views
 from klc.lang.check.operands.tensors import over, polys
 from klc.lang.check.walk import expressions, types
-from klc.lang.check.walk.evaluation import Evaluator, FailedCheckError, NotConstantError
 from klc.lang.elements import Elem, Number
+from klc.lang.ir.interpreter import (
+    Evaluator,
+    FailedCheckError,
+    StepLimitError,
+    UndefinedAccessError,
+    UnknownValueError,
+)
 from klc.lang.ir.values import Buffer, Role, constant
 from klc.lang.syntax import ast
 
@@ -96,17 +102,20 @@ def of_number(number: Number) -> Untyped | Scalar:
 def _known(cx: Context, compute: Callable[[], Item], at: ast.Node, what: str, name: str) -> Item:
     with cx.builder.block() as ops:
         item = compute()
-        evaluator = Evaluator()
+        evaluator = Evaluator(limits.EVALUATION_STEPS)
         try:
             evaluator.run(ops)
+            if evaluator.printed:
+                hint = "it is computed when the program is compiled: take `print` out of it"
+                raise cx.error("not-constant", f"{what} cannot print", at, hint=hint)
             return map_leaves(lambda leaf: _evaluated(cx, evaluator, leaf, name, at), item)
-        except NotConstantError:
+        except UnknownValueError:
             hint = "use literals, a `const`, or a `const` generic"
             message = f"{what} must be known at compile time"
             raise cx.error("not-constant", message, at, "this depends on the run", hint) from None
-        except FailedCheckError as failure:
+        except (FailedCheckError, UndefinedAccessError) as failure:
             raise cx.error("not-constant", f"this has no value: {failure}", at) from None
-        except OverflowError:
+        except StepLimitError:
             message = f"finding this constant takes more than {limits.EVALUATION_STEPS:,} steps"
             hint = "compute it in a kernel, and pass it as an argument"
             raise cx.error("program-limit", message, at, hint=hint) from None
@@ -128,12 +137,13 @@ def _evaluated(cx: Context, evaluator: Evaluator, item: Item, name: str, at: ast
 def _tabulated(
     cx: Context, evaluator: Evaluator, tensor: Tensor, name: str, at: ast.Node
 ) -> Tensor:
-    shape = fixed_shape(map(evaluator.integer, tensor.shape))
+    shape = fixed_shape(evaluator.point(tensor.shape))
     with cx.builder.block() as ops:
         indices = cx.builder.indices(shape)
         element = views.read(cx, tensor, polys(indices), at)
     found = []
-    for _ in evaluator.each_index(indices, shape):
+    for point in evaluator.points(shape):
+        evaluator.define(indices, point)
         evaluator.run(ops)
         found.append(_evaluated(cx, evaluator, element, name, at))
     if tensor.palette:
