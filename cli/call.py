@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from klc.cli.data.values import Value, parse_value
+from klc.cli.data.values import ParsedValue, parse_value
 from klc.cli.errors import DataError, UsageError
 from klc.cli.options import assignments, generics_from, kernel_named
 from klc.lang.elements import Elem, Number
@@ -52,7 +52,7 @@ class Call:
     def arguments(self, seed: int) -> dict[str, object]:
         """Arrays, numbers and generics by name. Whether they fit is left to the kernel's call."""
         given = [p for p in self.signature.parameters if p.name in self.texts]
-        values: dict[Parameter, Value] = {}
+        values: dict[Parameter, ParsedValue] = {}
         for parameter in given:
             with self._blaming(parameter):
                 values[parameter] = parse_value(self.texts[parameter.name], parameter, seed)
@@ -66,7 +66,7 @@ class Call:
             arguments[parameter.name] = array.item() if is_number else np.require(array, None, "W")
         return arguments
 
-    def _types(self, values: Mapping[Parameter, Value]) -> dict[str, Elem]:
+    def _types(self, values: Mapping[Parameter, ParsedValue]) -> dict[str, Elem]:
         """Chooses as a call from Python would. A picture's type is only a hint."""
 
         def elems(origin: str) -> dict[str, Elem]:

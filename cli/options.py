@@ -18,7 +18,7 @@ from klc.lang.signature import Signature, TypeGeneric
 from klc.lang.source import Source
 
 
-class Device(StrEnum):
+class DeviceName(StrEnum):
     CPU = "cpu"
     CUDA = "cuda"
     SIM = "sim"
@@ -37,7 +37,9 @@ Words = Annotated[
         " randint(low,high,..), or a file: .npy, .npz:key, .safetensors:key, .csv, .png.",
     ),
 ]
-Target = Annotated[Device, typer.Option("--target", help="Where to run. sim simulates a GPU.")]
+TargetOption = Annotated[
+    DeviceName, typer.Option("--target", help="Where to run. sim simulates a GPU.")
+]
 Defines = Annotated[
     list[str] | None,
     typer.Option("-D", "--define", metavar="NAME=VALUE", help="Choose a generic: T=bf16, R=2."),
@@ -54,7 +56,9 @@ Includes = Annotated[
     ),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Seed of the random generators.")]
-Threads = Annotated[int | None, typer.Option(min=1, max=MAX_THREADS, help="How many CPU threads.")]
+ThreadsOption = Annotated[
+    int | None, typer.Option(min=1, max=MAX_THREADS, help="How many CPU threads.")
+]
 
 
 def source_files(paths: Iterable[Path]) -> Iterator[Path]:

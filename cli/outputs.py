@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from klc.cli.data import array_files, pictures, tables
-from klc.cli.data.values import ELEM_OF_DTYPE, Array
+from klc.cli.data import array_files, csv_files, png_files
+from klc.cli.data.values import ELEM_OF_DTYPE, DataArray
 from klc.cli.errors import UsageError
 from klc.cli.options import assignments
 from klc.cli.terminal import line_width, show_table
@@ -22,8 +22,8 @@ from klc.lang.signature import Signature
 WRITERS = {
     ".npy": array_files.write_npy,
     ".safetensors": array_files.write_safetensors,
-    ".csv": tables.write,
-    ".png": pictures.write,
+    ".csv": csv_files.write,
+    ".png": png_files.write,
 }
 MOST_SHOWN = 100
 """A larger array shows only its corners."""
@@ -50,15 +50,15 @@ def destinations(words: Sequence[str], signature: Signature) -> dict[str, Path]:
     return paths
 
 
-def array_writer(path: Path, name: str, array: Array) -> Content:
+def array_writer(path: Path, name: str, array: DataArray) -> Content:
     return lambda file: WRITERS[path.suffix.lower()](file, name, array)
 
 
-def print_json(outputs: Mapping[str, Array]) -> None:
+def print_json(outputs: Mapping[str, DataArray]) -> None:
     print(json.dumps({name: array.tolist() for name, array in outputs.items()}))
 
 
-def show_outputs(outputs: Mapping[str, Array], written: Mapping[str, Path]) -> None:
+def show_outputs(outputs: Mapping[str, DataArray], written: Mapping[str, Path]) -> None:
     if not outputs:
         return
     types = {name: _type_of(array) for name, array in outputs.items()}
@@ -67,17 +67,17 @@ def show_outputs(outputs: Mapping[str, Array], written: Mapping[str, Path]) -> N
         (
             name,
             Text(types[name], "cyan"),
-            f"written to {written[name]}" if name in written else _corners(array, room),
+            f"written to {written[name]}" if name in written else _abridged(array, room),
         )
         for name, array in outputs.items()
     )
 
 
-def _type_of(array: Array) -> str:
+def _type_of(array: DataArray) -> str:
     return f"{ELEM_OF_DTYPE[array.dtype]}{list(array.shape) or ''}"
 
 
-def _corners(array: Array, room: int) -> str:
+def _abridged(array: DataArray, room: int) -> str:
     def spelled(number: Any) -> str:
         value = number.item()
         return f"{value:.6g}" if isinstance(value, float) else str(value).lower()

@@ -12,7 +12,16 @@ import typer
 
 import klc
 from klc.cli.errors import UsageError
-from klc.cli.options import Defines, Device, File, Includes, Seed, Target, Threads, Words
+from klc.cli.options import (
+    Defines,
+    DeviceName,
+    File,
+    Includes,
+    Seed,
+    TargetOption,
+    ThreadsOption,
+    Words,
+)
 from klc.cli.writing import write_together
 
 if TYPE_CHECKING:
@@ -22,7 +31,7 @@ if TYPE_CHECKING:
 def run(
     file: File,
     words: Words = None,
-    target: Target = Device.CPU,
+    target: TargetOption = DeviceName.CPU,
     defines: Defines = None,
     includes: Includes = None,
     out: Annotated[
@@ -36,7 +45,7 @@ def run(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     seed: Seed = 0,
-    threads: Threads = None,
+    threads: ThreadsOption = None,
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the launches as a Chrome trace.")
     ] = None,

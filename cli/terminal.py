@@ -30,7 +30,7 @@ def _console(stderr: bool = False) -> Console:
     return console
 
 
-def _harmless(part: str | Text) -> str | Text:
+def _sanitised(part: str | Text) -> str | Text:
     """Plain strings may hold a user's text, and in it characters that a terminal would obey."""
     return part if isinstance(part, Text) else "\n".join(map(printable, part.split("\n")))
 
@@ -42,7 +42,7 @@ def line_width() -> int:
 
 def show(*parts: str | Text) -> None:
     """One line on standard output."""
-    _console().print(*map(_harmless, parts), soft_wrap=True)
+    _console().print(*map(_sanitised, parts), soft_wrap=True)
 
 
 def show_markdown(text: str) -> None:
@@ -56,7 +56,7 @@ def show_table(rows: Iterable[Iterable[str | Text]]) -> None:
     """Columns with no rules, the first in bold."""
     table = Table.grid(padding=(0, 2))
     for row in rows:
-        table.add_row(*map(_harmless, row))
+        table.add_row(*map(_sanitised, row))
     table.columns[0].style = "bold"
     for column in table.columns:
         column.overflow = "fold"
@@ -69,7 +69,7 @@ def show_table(rows: Iterable[Iterable[str | Text]]) -> None:
 
 def tell(*parts: str | Text) -> None:
     """One line on standard error."""
-    _console(stderr=True).print(*map(_harmless, parts), soft_wrap=True)
+    _console(stderr=True).print(*map(_sanitised, parts), soft_wrap=True)
 
 
 def warn(text: str) -> None:

@@ -8,7 +8,7 @@ import typer
 from rich.text import Text
 
 from klc.cli.errors import UsageError
-from klc.cli.options import Device, Includes, Paths, source_files
+from klc.cli.options import DeviceName, Includes, Paths, source_files
 from klc.cli.terminal import FAULT, progress, show, tell_error
 from klc.lang.errors import DeviceError, Error
 
@@ -19,7 +19,7 @@ FAILED = Text("FAILED", "bold red")
 def test(
     paths: Paths,
     targets: Annotated[
-        list[Device] | None,
+        list[DeviceName] | None,
         typer.Option("--target", help="Where to run: cpu by default. May repeat."),
     ] = None,
     only: Annotated[
@@ -36,7 +36,7 @@ def test(
     from klc.runtime.code.unit import open_unit
     from klc.runtime.python.kernel import Kernel
 
-    devices = list(dict.fromkeys(targets or [Device.CPU]))
+    devices = list(dict.fromkeys(targets or [DeviceName.CPU]))
     files = list(source_files(paths))
     passed = failed = 0
     with progress(len(files)) as begin:

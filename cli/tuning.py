@@ -13,7 +13,7 @@ from rich.text import Text
 import klc
 from klc.cli.building import ARCHS, Hardware, choose_archs
 from klc.cli.errors import UsageError
-from klc.cli.options import Defines, Device, File, Includes, Seed, Threads, Words
+from klc.cli.options import Defines, DeviceName, File, Includes, Seed, ThreadsOption, Words
 from klc.cli.terminal import progress, show, show_table
 from klc.lang.source import Source
 
@@ -30,7 +30,7 @@ def bench(
     seconds: Annotated[float, typer.Option(help="How long to keep calling.")] = 1.0,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     seed: Seed = 0,
-    threads: Threads = None,
+    threads: ThreadsOption = None,
 ) -> None:
     """Time a kernel, and compare its bandwidth with a copy's on the same device.
 
@@ -80,7 +80,7 @@ def _duration(seconds: float) -> str:
 def inspect(
     file: File,
     words: Words = None,
-    target: Annotated[Device | None, typer.Option(help="cpu by default. Needs no GPU.")] = None,
+    target: Annotated[DeviceName | None, typer.Option(help="cpu by default. Needs no GPU.")] = None,
     arch: Annotated[
         str | None, typer.Option("--arch", metavar="ARCH", help=f"{', '.join(ARCHS)}.")
     ] = None,
@@ -100,8 +100,8 @@ def inspect(
     from klc.runtime.code.ahead import generic_choices, request_for, typical_request
     from klc.runtime.devices.architectures import arch_for
 
-    if target is Device.SIM:
-        target, arch = Device.CUDA, arch or arch_for("sim")
+    if target is DeviceName.SIM:
+        target, arch = DeviceName.CUDA, arch or arch_for("sim")
     (chosen,) = choose_archs(
         [Hardware(target)] if target else [], [arch] if arch else [], Hardware.CPU
     )

@@ -28,13 +28,13 @@ class StoredTable(TypedDict):
     """For each symbol, the state to go to, or `~n` to reduce by rule `n`. State 0 starts."""
 
 
-class Table(NamedTuple):
+class ParseTable(NamedTuple):
     rules: list[Rule]
     states: IntParseTable
     """A fixed token goes by its spelling."""
 
 
-def load_table() -> Table:
+def load_table() -> ParseTable:
     """The table of the grammar as it is now."""
     grammar = GRAMMAR_FILE.read_text("utf-8")
     stored: StoredTable = json.loads(TABLE_FILE.read_bytes())
@@ -46,7 +46,7 @@ def load_table() -> Table:
         for number, row in enumerate(stored["states"])
     }
     first, last = {START: 0}, {START: stored["states"][0][START]}
-    return Table(rules, IntParseTable(states, first, last))  # type: ignore[no-untyped-call]
+    return ParseTable(rules, IntParseTable(states, first, last))  # type: ignore[no-untyped-call]
 
 
 def build_table(grammar: str) -> StoredTable:

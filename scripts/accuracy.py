@@ -25,7 +25,7 @@ import numpy as np
 import klc
 
 # A NumPy array or a PyTorch tensor; and the module, `xp` below, that it belongs to.
-Array = Any
+FloatArray = Any
 Namespace = Any
 
 DTYPES: dict[str, Any] = {"f32": np.float32, "f64": np.float64}
@@ -35,7 +35,7 @@ NEGLIGIBLE = 1e-27
 
 
 @dataclass(frozen=True)
-class Bound:
+class ErrorBound:
     """At most `ulps` units in the last place, for a last argument no larger than `reach`.
 
     A result under `floor` is measured in the units of `floor`, which makes the bound absolute.
@@ -52,28 +52,28 @@ class Bound:
 
 
 @dataclass(frozen=True)
-class Function:
+class LibraryFunction:
     """`formula` is the reference, if neither NumPy nor PyTorch has one under the same name."""
 
     name: str
-    exact: Bound = Bound(4)
-    fast: Bound = Bound(8, NEGLIGIBLE)
-    formula: Callable[..., Array] | None = None
+    exact: ErrorBound = ErrorBound(4)
+    fast: ErrorBound = ErrorBound(8, NEGLIGIBLE)
+    formula: Callable[..., FloatArray] | None = None
     arity: int = 1
 
-    def reference(self, xp: Namespace, *arguments: Array) -> Array:
+    def reference(self, xp: Namespace, *arguments: FloatArray) -> FloatArray:
         if self.formula:
             return self.formula(xp, *arguments)
         return getattr(xp, self.name)(*arguments)
 
 
 @dataclass(frozen=True, order=True)
-class Worst:
+class WorstError:
     ulps: float
     arguments: tuple[float, ...]
 
 
-def error_function(name: str, xp: Namespace, x: Array) -> Array:
+def error_function(name: str, xp: Namespace, x: FloatArray) -> FloatArray:
     """erf or erfc, which NumPy lacks."""
     if xp is not np:
         return getattr(xp, name)(x)
@@ -90,73 +90,73 @@ erf = functools.partial(error_function, "erf")
 erfc = functools.partial(error_function, "erfc")
 
 
-def cbrt(xp: Namespace, x: Array) -> Array:
+def cbrt(xp: Namespace, x: FloatArray) -> FloatArray:
     return np.cbrt(x) if xp is np else xp.copysign(abs(x) ** (1 / 3), x)
 
 
-def sigmoid(xp: Namespace, x: Array) -> Array:
+def sigmoid(xp: Namespace, x: FloatArray) -> FloatArray:
     return 1 / (1 + xp.exp(-x))
 
 
-def gated(xp: Namespace, x: Array, gate: Array) -> Array:
+def gated(xp: Namespace, x: FloatArray, gate: FloatArray) -> FloatArray:
     return xp.where(gate == 0, 0, x * gate)
 
 
-def silu(xp: Namespace, x: Array) -> Array:
+def silu(xp: Namespace, x: FloatArray) -> FloatArray:
     return gated(xp, x, sigmoid(xp, x))
 
 
-def gelu(xp: Namespace, x: Array) -> Array:
+def gelu(xp: Namespace, x: FloatArray) -> FloatArray:
     return gated(xp, x, erfc(xp, -x / xp.sqrt(xp.full_like(x, 2))) / 2)
 
 
-def gelu_tanh(xp: Namespace, x: Array) -> Array:
+def gelu_tanh(xp: Namespace, x: FloatArray) -> FloatArray:
     slope = xp.sqrt(2 / xp.atan(xp.ones_like(x)))
     return gated(xp, x, sigmoid(xp, slope * (x + x * x * x * 44715 / 10**6)))
 
 
-def softplus(xp: Namespace, x: Array) -> Array:
+def softplus(xp: Namespace, x: FloatArray) -> FloatArray:
     return xp.logaddexp(x, xp.zeros_like(x))
 
 
 FUNCTIONS = (
-    Function("sqrt", Bound(0.5)),
-    Function("rsqrt", formula=lambda xp, x: 1 / xp.sqrt(x)),
-    Function("cbrt", formula=cbrt),
-    Function("hypot", arity=2),
-    Function("exp", Bound(2), Bound(128, NEGLIGIBLE)),
-    Function("exp2", Bound(2)),
-    Function("expm1", Bound(2)),
-    Function("log", Bound(2), Bound(8, 1)),
-    Function("log2", Bound(2), Bound(8, 1)),
-    Function("log10", Bound(2), Bound(8, 1)),
-    Function("log1p", Bound(2)),
-    Function("pow", fast=Bound(512, NEGLIGIBLE, 8), arity=2),
-    Function("sin", fast=Bound(8, 1, 6.3)),
-    Function("cos", fast=Bound(8, 1, 6.3)),
-    Function("tan", fast=Bound(32, 1, 1)),
-    Function("asin"),
-    Function("acos"),
-    Function("atan"),
-    Function("atan2", arity=2),
-    Function("sinh"),
-    Function("cosh"),
-    Function("tanh", fast=Bound(8192, NEGLIGIBLE)),
-    Function("asinh"),
-    Function("acosh"),
-    Function("atanh"),
-    Function("erf", formula=erf),
-    Function("erfc", formula=erfc),
-    Function("sigmoid", Bound(5, NEGLIGIBLE), Bound(8, 1), sigmoid),
-    Function("silu", Bound(5, NEGLIGIBLE), Bound(8, 1), silu),
-    Function("gelu", Bound(2, 1), Bound(8, 1), gelu),
-    Function("gelu_tanh", Bound(3, 1), Bound(8, 1), gelu_tanh),
-    Function("softplus", Bound(4), Bound(8, 1), softplus),
+    LibraryFunction("sqrt", ErrorBound(0.5)),
+    LibraryFunction("rsqrt", formula=lambda xp, x: 1 / xp.sqrt(x)),
+    LibraryFunction("cbrt", formula=cbrt),
+    LibraryFunction("hypot", arity=2),
+    LibraryFunction("exp", ErrorBound(2), ErrorBound(128, NEGLIGIBLE)),
+    LibraryFunction("exp2", ErrorBound(2)),
+    LibraryFunction("expm1", ErrorBound(2)),
+    LibraryFunction("log", ErrorBound(2), ErrorBound(8, 1)),
+    LibraryFunction("log2", ErrorBound(2), ErrorBound(8, 1)),
+    LibraryFunction("log10", ErrorBound(2), ErrorBound(8, 1)),
+    LibraryFunction("log1p", ErrorBound(2)),
+    LibraryFunction("pow", fast=ErrorBound(512, NEGLIGIBLE, 8), arity=2),
+    LibraryFunction("sin", fast=ErrorBound(8, 1, 6.3)),
+    LibraryFunction("cos", fast=ErrorBound(8, 1, 6.3)),
+    LibraryFunction("tan", fast=ErrorBound(32, 1, 1)),
+    LibraryFunction("asin"),
+    LibraryFunction("acos"),
+    LibraryFunction("atan"),
+    LibraryFunction("atan2", arity=2),
+    LibraryFunction("sinh"),
+    LibraryFunction("cosh"),
+    LibraryFunction("tanh", fast=ErrorBound(8192, NEGLIGIBLE)),
+    LibraryFunction("asinh"),
+    LibraryFunction("acosh"),
+    LibraryFunction("atanh"),
+    LibraryFunction("erf", formula=erf),
+    LibraryFunction("erfc", formula=erfc),
+    LibraryFunction("sigmoid", ErrorBound(5, NEGLIGIBLE), ErrorBound(8, 1), sigmoid),
+    LibraryFunction("silu", ErrorBound(5, NEGLIGIBLE), ErrorBound(8, 1), silu),
+    LibraryFunction("gelu", ErrorBound(2, 1), ErrorBound(8, 1), gelu),
+    LibraryFunction("gelu_tanh", ErrorBound(3, 1), ErrorBound(8, 1), gelu_tanh),
+    LibraryFunction("softplus", ErrorBound(4), ErrorBound(8, 1), softplus),
 )
 
 
 @functools.cache
-def kernel(function: Function, fast: bool) -> Callable[..., Array]:
+def kernel(function: LibraryFunction, fast: bool) -> Callable[..., FloatArray]:
     names = "xy"[: function.arity]
     return klc.compile(
         "from nn import gelu, gelu_tanh, sigmoid, silu, softplus\n"
@@ -166,7 +166,7 @@ def kernel(function: Function, fast: bool) -> Callable[..., Array]:
     ).apply
 
 
-def special_values(kind: str) -> Array:
+def special_values(kind: str) -> FloatArray:
     """The values that C has rules for, and their neighbours."""
     info = np.finfo(DTYPES[kind])
     sizes = [0, info.smallest_subnormal, info.tiny, 0.5, 1 - info.epsneg, 1, 1 + info.eps, 1.5, 2]
@@ -189,7 +189,7 @@ def near_quarter_turns(kind: str) -> Iterator[float]:
 
 
 @functools.cache
-def hard_cases(kind: str) -> Array:
+def hard_cases(kind: str) -> FloatArray:
     """Values around which an algorithm changes course, overflows or cancels."""
     info = np.finfo(DTYPES[kind])
     powers = [*range(-info.nmant - 2, 102), *range(info.maxexp - 3, info.maxexp)]
@@ -203,7 +203,7 @@ def hard_cases(kind: str) -> Array:
     return np.concatenate([special_values(kind), around, -around])
 
 
-def random_values(kind: str, count: int, rng: np.random.Generator) -> Array:
+def random_values(kind: str, count: int, rng: np.random.Generator) -> FloatArray:
     """A shuffled mix: any bits, everyday sizes, the neighbourhood of 1, and wider spans."""
     dtype, share = DTYPES[kind], count // 8
     size = np.dtype(dtype).itemsize
@@ -219,7 +219,7 @@ def random_values(kind: str, count: int, rng: np.random.Generator) -> Array:
 
 
 @np.errstate(all="ignore")
-def sample(function: Function, kind: str, count: int, seed: int = 0) -> list[Array]:
+def sample(function: LibraryFunction, kind: str, count: int, seed: int = 0) -> list[FloatArray]:
     """One array for each argument."""
     rng = np.random.default_rng(seed)
     x, y = random_values(kind, count, rng), random_values(kind, count, rng)
@@ -235,7 +235,9 @@ def sample(function: Function, kind: str, count: int, seed: int = 0) -> list[Arr
     ]
 
 
-def ulp_errors(xp: Namespace, got: Array, reference: Array, kind: str, floor: float) -> Array:
+def ulp_errors(
+    xp: Namespace, got: FloatArray, reference: FloatArray, kind: str, floor: float
+) -> FloatArray:
     """Infinite where only one side is NaN, or, with no floor, where a zero has the wrong sign."""
     info = np.finfo(DTYPES[kind])
     # Halving makes room for infinity, which counts as the number just past the largest.
@@ -249,7 +251,7 @@ def ulp_errors(xp: Namespace, got: Array, reference: Array, kind: str, floor: fl
     return xp.where(xp.isnan(got) & xp.isnan(reference), 0, xp.where(wrong, math.inf, errors))
 
 
-def promised(xp: Namespace, arguments: list[Array], bound: Bound) -> Array:
+def promised(xp: Namespace, arguments: list[FloatArray], bound: ErrorBound) -> FloatArray:
     """Where a @fast bound applies: no argument is so extreme that a step could be flushed."""
     sizes = [abs(argument) for argument in arguments]
     extreme = (
@@ -261,42 +263,44 @@ def promised(xp: Namespace, arguments: list[Array], bound: Bound) -> Array:
 @np.errstate(all="ignore")
 def worst(
     xp: Namespace,
-    function: Function,
+    function: LibraryFunction,
     kind: str,
     fast: bool,
-    arguments: list[Array],
-    got: Array,
-    reference: Array,
-) -> Worst:
+    arguments: list[FloatArray],
+    got: FloatArray,
+    reference: FloatArray,
+) -> WorstError:
     bound = function.fast if fast else function.exact
     errors = ulp_errors(xp, xp.asarray(got, dtype=reference.dtype), reference, kind, bound.floor)
     if fast:
         errors = xp.where(promised(xp, arguments, bound), errors, 0)
     at = errors.argmax()
-    return Worst(float(errors[at]), tuple(float(argument[at]) for argument in arguments))
+    return WorstError(float(errors[at]), tuple(float(argument[at]) for argument in arguments))
 
 
 @functools.lru_cache(maxsize=1)
 @np.errstate(all="ignore")
-def sample_with_reference(function: Function, kind: str, count: int) -> tuple[list[Array], Array]:
+def sample_with_reference(
+    function: LibraryFunction, kind: str, count: int
+) -> tuple[list[FloatArray], FloatArray]:
     arguments = sample(function, kind, count)
     return arguments, function.reference(np, *(a.astype(WIDER[kind]) for a in arguments))
 
 
 def measure_sample(
-    function: Function, kind: str, fast: bool, device: str, count: int = QUICK_SAMPLES
-) -> Worst:
+    function: LibraryFunction, kind: str, fast: bool, device: str, count: int = QUICK_SAMPLES
+) -> WorstError:
     arguments, reference = sample_with_reference(function, kind, count)
     got = kernel(function, fast)(*arguments, device=device)
     return worst(np, function, kind, fast, arguments, got, reference)
 
 
-def measure_every_f32(function: Function, device: str, stride: int) -> list[Worst]:
+def measure_every_f32(function: LibraryFunction, device: str, stride: int) -> list[WorstError]:
     """Without and with @fast, over every `stride`-th bit pattern. The data stays on the device."""
     import torch
 
     span = stride << (26 if device.startswith("cuda") else 16)
-    found = [Worst(0, ())] * 2
+    found = [WorstError(0, ())] * 2
     for start in range(-(2**31), 2**31, span):
         bits = torch.arange(start, min(start + span, 2**31), stride, device=device)
         x = bits.to(torch.int32).view(torch.float32)
@@ -307,7 +311,9 @@ def measure_every_f32(function: Function, device: str, stride: int) -> list[Wors
     return found
 
 
-def measure(function: Function, options: argparse.Namespace) -> dict[tuple[str, bool], Worst]:
+def measure(
+    function: LibraryFunction, options: argparse.Namespace
+) -> dict[tuple[str, bool], WorstError]:
     """The worst case by type, without and with @fast."""
     found = {
         (kind, fast): measure_sample(function, kind, fast, options.device, options.samples)
@@ -340,7 +346,7 @@ def parse_options(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> int:
     options = parse_options(argv)
-    print("| Function | Bound | `f32` | `f64` | `@fast` bound | `f32` | `f64` |")
+    print("| LibraryFunction | ErrorBound | `f32` | `f64` | `@fast` bound | `f32` | `f64` |")
     print("|---|---|---|---|---|---|---|")
     failures = []
     for function in FUNCTIONS:

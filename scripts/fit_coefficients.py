@@ -24,7 +24,7 @@ LAWSON_STEPS = 150
 INVERSE_PI_WORDS = 40
 ERFC_PIVOT = 3
 
-Function = Callable[[mp.mpf], mp.mpf]
+RealFunction = Callable[[mp.mpf], mp.mpf]
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,18 @@ class Fit:
 
     name: str
     formula: str
-    target: Function
-    weight: Function
+    target: RealFunction
+    weight: RealFunction
     interval: tuple[float, float]
     degrees: dict[str, int]
 
 
-def of_square(function: Function) -> Function:
+def of_square(function: RealFunction) -> RealFunction:
     """`function` of x, as a function of x * x."""
     return lambda z: function(mp.sqrt(z))
 
 
-def odd_tail(function: Function, name: str, end: float, degrees: dict[str, int]) -> Fit:
+def odd_tail(function: RealFunction, name: str, end: float, degrees: dict[str, int]) -> Fit:
     """The fit of p in function(x) = x + x^3 p(x^2), for |x| <= end."""
     return Fit(
         f"{name}_tail",

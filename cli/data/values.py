@@ -13,13 +13,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from klc.cli.data import array_files, pictures, tables
+from klc.cli.data import array_files, csv_files, png_files
 from klc.cli.data.literals import GeneratorCall, Nested, parse_literal
 from klc.cli.errors import DataError
 from klc.lang.elements import ELEMS, FLOAT_FORMATS, Elem, int_range
 from klc.lang.signature import Parameter
 
-Array = NDArray[Any]
+DataArray = NDArray[Any]
 
 FILE = re.compile(r"(.*?\.(npy|npz|safetensors|csv|png))(?::(.*))?", re.IGNORECASE | re.DOTALL)
 
@@ -27,15 +27,15 @@ ELEM_OF_DTYPE = {elem.dtype: elem for elem in ELEMS.values() if not elem.is_atom
 
 
 @dataclass(frozen=True)
-class Value:
+class ParsedValue:
     elem: Elem
     """The type that suits it best, when the parameter leaves the choice open."""
-    array: Callable[[Elem], Array]
+    array: Callable[[Elem], DataArray]
     """Gives it as an array of that type. A typed array stays as it is."""
     origin: Literal["numbers", "picture", "array"] = "numbers"
 
 
-def parse_value(text: str, parameter: Parameter, seed: int) -> Value:
+def parse_value(text: str, parameter: Parameter, seed: int) -> ParsedValue:
     if file := FILE.fullmatch(text):
         return _from_file(Path(file[1]).expanduser(), file[2].lower(), file[3], parameter)
     literal = parse_literal(text)
@@ -45,25 +45,27 @@ def parse_value(text: str, parameter: Parameter, seed: int) -> Value:
     return _untyped(_array_of(literal))
 
 
-def _from_file(path: Path, kind: str, key: str | None, parameter: Parameter) -> Value:
+def _from_file(path: Path, kind: str, key: str | None, parameter: Parameter) -> ParsedValue:
     if key is not None and kind not in ("npz", "safetensors"):
         raise DataError(f"{path} holds one array, so leave out `:{key}`")
     if kind == "csv":
-        return _untyped(_shaped_for(parameter, _array_of(tables.read(path))))
+        return _untyped(_shaped_for(parameter, _array_of(csv_files.read(path))))
     if kind == "png":
-        pixels = pictures.read(path, parameter)
-        return Value(ELEM_OF_DTYPE[pixels.dtype], partial(_pixels_as, pixels), origin="picture")
+        pixels = png_files.read(path, parameter)
+        return ParsedValue(
+            ELEM_OF_DTYPE[pixels.dtype], partial(_pixels_as, pixels), origin="picture"
+        )
 
     array = array_files.READERS[kind](path, key)
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     if array.dtype in ELEM_OF_DTYPE:
-        return Value(ELEM_OF_DTYPE[array.dtype], lambda elem: array, origin="array")
+        return ParsedValue(ELEM_OF_DTYPE[array.dtype], lambda elem: array, origin="array")
     if array.dtype in (np.dtype("V1"), np.dtype("V2")):
-        return Value(Elem.F32, partial(_raw_as, array))
+        return ParsedValue(Elem.F32, partial(_raw_as, array))
     raise DataError(f"{path} holds {array.dtype.name}, which is not one of KL's element types")
 
 
-def _shaped_for(parameter: Parameter, table: Array) -> Array:
+def _shaped_for(parameter: Parameter, table: DataArray) -> DataArray:
     """One row or one column is a vector, and one cell a scalar, unless more axes are wanted."""
     named_axes = len(parameter.shape or ())
     if table.size == 1 and not named_axes and not parameter.batch:
@@ -71,7 +73,7 @@ def _shaped_for(parameter: Parameter, table: Array) -> Array:
     return table.ravel() if named_axes < 2 and 1 in table.shape else table
 
 
-def _pixels_as(pixels: Array, elem: Elem) -> Array:
+def _pixels_as(pixels: DataArray, elem: Elem) -> DataArray:
     """Integers keep their levels. Floats run from 0 to 1."""
     white = np.iinfo(pixels.dtype).max
     if elem.is_int and int_range(elem)[1] < white:
@@ -79,7 +81,7 @@ def _pixels_as(pixels: Array, elem: Elem) -> Array:
     return _fitted(pixels if elem.is_int else pixels / white, elem)
 
 
-def _raw_as(array: Array, elem: Elem) -> Array:
+def _raw_as(array: DataArray, elem: Elem) -> DataArray:
     """`np.save` keeps the bytes of a `bf16` or `f8` array, but not its type."""
     if elem not in array_files.NOT_IN_NUMPY or elem.size != array.itemsize:
         raise DataError(
@@ -89,7 +91,7 @@ def _raw_as(array: Array, elem: Elem) -> Array:
     return array.view(elem.dtype)
 
 
-def _array_of(nested: Nested) -> Array:
+def _array_of(nested: Nested) -> DataArray:
     """Python's numbers as an array that loses no integer which some element type could hold."""
     try:
         array = np.array(nested)
@@ -103,12 +105,12 @@ def _array_of(nested: Nested) -> Array:
     return array
 
 
-def _untyped(numbers: Array) -> Value:
+def _untyped(numbers: DataArray) -> ParsedValue:
     natural = {"f": Elem.F32, "b": Elem.BOOL}.get(numbers.dtype.kind, Elem.I64)
-    return Value(natural, partial(_fitted, numbers))
+    return ParsedValue(natural, partial(_fitted, numbers))
 
 
-def _fitted(numbers: Array, elem: Elem) -> Array:
+def _fitted(numbers: DataArray, elem: Elem) -> DataArray:
     """`numbers` as `elem`. Floats may round; nothing else may change."""
     if elem.is_float:
         form = FLOAT_FORMATS[str(elem)]
@@ -135,7 +137,7 @@ def _fitted(numbers: Array, elem: Elem) -> Array:
     return numbers.astype(elem.dtype)
 
 
-def rounded(values: NDArray[np.float64], elem: Elem) -> Array:
+def rounded(values: NDArray[np.float64], elem: Elem) -> DataArray:
     """Rounds once, where `ml_dtypes` would round through `f32` and fail to saturate."""
     form = FLOAT_FORMATS[str(elem)]
     with np.errstate(over="ignore", invalid="ignore"):
@@ -146,14 +148,14 @@ def rounded(values: NDArray[np.float64], elem: Elem) -> Array:
         return np.asarray(values).astype(elem.dtype)
 
 
-def _generated(call: GeneratorCall, random: np.random.Generator) -> Value:
-    def drawn(draw: Callable[..., Array], shape: tuple[int, ...], elem: Elem) -> Array:
+def _generated(call: GeneratorCall, random: np.random.Generator) -> ParsedValue:
+    def drawn(draw: Callable[..., DataArray], shape: tuple[int, ...], elem: Elem) -> DataArray:
         if not elem.is_float:
             raise DataError(f"{call.name} draws floats, not {elem}; use randint(low,high,...)")
         precision = np.float64 if elem is Elem.F64 else np.float32
         return draw(shape, precision).astype(elem.dtype, copy=False)
 
-    def integers(low: int, high: int, shape: tuple[int, ...], elem: Elem) -> Array:
+    def integers(low: int, high: int, shape: tuple[int, ...], elem: Elem) -> DataArray:
         _fitted(_array_of([low, high - 1]), elem)
         dtype = np.dtype(np.int64) if elem.is_float else elem.dtype
         return random.integers(low, high, shape, dtype).astype(elem.dtype, copy=False)
@@ -161,14 +163,16 @@ def _generated(call: GeneratorCall, random: np.random.Generator) -> Value:
     match call.name, call.arguments:
         case "randn" | "rand", extents:
             draw = random.standard_normal if call.name == "randn" else random.random
-            return Value(Elem.F32, partial(drawn, draw, _shape(extents)))
+            return ParsedValue(Elem.F32, partial(drawn, draw, _shape(extents)))
         case "zeros" | "ones", extents:
             shape = _shape(extents)
-            return Value(Elem.F32, lambda elem: np.full(shape, call.name == "ones", elem.dtype))
+            return ParsedValue(
+                Elem.F32, lambda elem: np.full(shape, call.name == "ones", elem.dtype)
+            )
         case "arange", (count,):
             return _untyped(np.arange(*_shape((count,))))
         case "randint", (int(low), int(high), *rest) if -(2**63) <= low < high <= 2**63:
-            return Value(Elem.I64, partial(integers, low, high, _shape(tuple(rest))))
+            return ParsedValue(Elem.I64, partial(integers, low, high, _shape(tuple(rest))))
         case "arange", _:
             raise DataError("arange takes one count, as in arange(8)")
         case "randint", _:

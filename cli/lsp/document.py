@@ -75,7 +75,7 @@ class Document:
 
     def _diagnostic(self, found: Diagnostic) -> types.Diagnostic:
         """`found`, placed in this file: a fault in another shows at the call that led to it."""
-        trail = list(_trail(found.span))
+        trail = list(_call_chain(found.span))
         place = next((span for span in trail if span.source == self.source), None)
         related = [(label.span, label.text or "see here") for label in found.labels[1:]]
         related += [(span, "this call led there") for span in trail[1:] if span is not place]
@@ -97,7 +97,7 @@ class Document:
         )
 
 
-def _trail(span: Span | None) -> Iterator[Span]:
+def _call_chain(span: Span | None) -> Iterator[Span]:
     while span:
         yield span
         span = span.called_from

@@ -15,7 +15,7 @@ from lark.grammar import Rule
 from lark.parse_tree_builder import ParseTreeBuilder
 from lark.parsers.lalr_parser_state import ParseConf, ParserState
 
-from klc.grammar.table import START, Table, load_table
+from klc.grammar.table import START, ParseTable, load_table
 from klc.lang.syntax.builder import Builder
 from klc.lang.syntax.faults import Faults, LimitError
 from klc.lang.syntax.lexer import END_OF_FILE, Token
@@ -28,7 +28,7 @@ _Callback = Callable[[list[Any]], Any]
 
 
 @cache
-def _grammar() -> tuple[Table, dict[Rule, _Callback]]:
+def _grammar() -> tuple[ParseTable, dict[Rule, _Callback]]:
     """The table, and for each rule what drops its punctuation and splices in its repetitions."""
     table = load_table()
     shaper = cast(Any, ParseTreeBuilder)(table.rules, lark.Tree, maybe_placeholders=True)

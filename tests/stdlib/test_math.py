@@ -70,7 +70,9 @@ def check(forms, a, b, device):
 
 @pytest.mark.parametrize("kind", accuracy.DTYPES)
 def test_floats(kind, device):
-    check(FLOAT_FORMS, *accuracy.sample(accuracy.Function("mod", arity=2), kind, 200), device)
+    check(
+        FLOAT_FORMS, *accuracy.sample(accuracy.LibraryFunction("mod", arity=2), kind, 200), device
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint32])

@@ -25,7 +25,7 @@ NOT_DATA = re.compile(r'# .*|"?sep=."?')
 """A comment, or the line that tells Excel the delimiter."""
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     line: int
     cells: list[str]
 
@@ -59,18 +59,18 @@ def write(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
     file.write(text.getvalue().encode())
 
 
-def _rows(lines: list[str], delimiter: str) -> list[Row]:
+def _rows(lines: list[str], delimiter: str) -> list[CsvRow]:
     """The rows that are not blank, without the empty columns at either side."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    rows = [CsvRow(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     # Bare delimiters are a row of missing values, and so is a quoted nothing.
     rows = [row for row in rows if len(row.cells) > 1 or lines[row.line - 1].strip()]
     used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
     kept = slice(min(used, default=0), max(used, default=0) + 1)
-    return [Row(line, cells[kept]) for line, cells in rows]
+    return [CsvRow(line, cells[kept]) for line, cells in rows]
 
 
-def _without_header(rows: list[Row]) -> list[Row]:
+def _without_header(rows: list[CsvRow]) -> list[CsvRow]:
     first = next((row for row in rows if any(row.cells)), None)
     if first is None:
         raise DataError("there are no numbers")
@@ -105,7 +105,7 @@ def _is_name(cell: str) -> bool:
     )
 
 
-def _with_decimal_points(rows: list[Row]) -> list[Row]:
+def _with_decimal_points(rows: list[CsvRow]) -> list[CsvRow]:
     """Where semicolons or tabs part the columns, a comma may be the decimal mark."""
     marked = [(row, cell) for row in rows for cell in row.cells if "," in cell or "." in cell]
     with_comma = [(row, cell) for row, cell in marked if "," in cell]
@@ -118,7 +118,7 @@ def _with_decimal_points(rows: list[Row]) -> list[Row]:
             " with a decimal point and no grouping"
         )
     return [
-        Row(line, [cell if "." in cell else cell.replace(",", ".") for cell in cells])
+        CsvRow(line, [cell if "." in cell else cell.replace(",", ".") for cell in cells])
         for line, cells in rows
     ]
 
@@ -131,7 +131,7 @@ def _parsed(cell: str) -> Number | None:
         return NAMED.get(cell.lower())
 
 
-def _number(row: Row, cell: str) -> Number:
+def _number(row: CsvRow, cell: str) -> Number:
     number = _parsed(cell)
     if number is None and MISSING.fullmatch(cell):
         fault = f"{quoted(cell)} is not a number" if cell else "a cell is empty"
