@@ -49,6 +49,9 @@ def elem_of(tensor: Any) -> Elem:
 
 
 def refuse_tangent(tensor: Any) -> None:
+    # Inside an operator autograd has had its say, and asking for a tangent can fail an assertion.
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality):
+        return
     if forward_ad.unpack_dual(tensor).tangent is not None:
         raise Misfit(
             "has a forward-mode tangent, which a kernel would drop; "

@@ -152,6 +152,11 @@ def test_an_operator_refuses_a_tangent(operator):
             transformed(torch.ones(2))
 
 
+def test_a_kernel_may_be_called_below_autograd_while_there_are_tangents(plain):
+    with forward_ad.dual_level(), torch._C._AutoDispatchBelowADInplaceOrView():
+        assert plain(torch.ones(2)).tolist() == [3, 3]
+
+
 def test_an_autograd_function_may_call_a_kernel_under_them(fresh):
     class Thrice(torch.autograd.Function):
         forward = jvp = backward = staticmethod(lambda ctx, x: fresh.thrice(x))
