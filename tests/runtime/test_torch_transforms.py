@@ -212,6 +212,7 @@ def test_the_gradient_in_the_manual():
     exec(example, {"ops": klc.compile(source)})
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older scalars may stop at 2^63 - 1")
 def test_an_operator_takes_every_u64(kernels):
     offset, zero = kernels.offset.as_torch_op(), torch.zeros(1, dtype=torch.uint64)
     for k in (5, 2**63, 2**64 - 1):
