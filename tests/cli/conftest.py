@@ -25,7 +25,9 @@ def folder(tmp_path, monkeypatch):
 
 class Klc:
     def __call__(self, line, status=0):
-        result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+        runner = CliRunner()
+        runner.mix_stderr = False  # The oldest typer mixes it into standard output.
+        result = runner.invoke(app, shlex.split(line), catch_exceptions=False)
         assert result.exit_code == status, result.output
         assert "a bug in klc" not in result.stderr
         return result

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -51,6 +52,14 @@ def test_the_wheel_is_pure_and_holds_every_file(wheel):
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
     assert wheel.name.endswith("-py3-none-any.whl")
+
+
+@pytest.mark.parametrize("version", ["12.9.4", "13.0.3"])
+def test_the_bindings_that_pytorch_asks_for_are_allowed(version):
+    requirements = {
+        each.name: each for each in map(Requirement, PROJECT["project"]["dependencies"])
+    }
+    assert version in requirements["cuda-python"].specifier
 
 
 def test_the_installed_command_runs_a_sample(wheel, folder):
