@@ -54,6 +54,11 @@ def _lengths_of_sums(random):
     return draw_lengths(random)
 
 
+def _lengths_of_chains(random):
+    """Mostly with room for an interior."""
+    return [length + 40 * (random.random() < 0.85) for length in draw_lengths(random)]
+
+
 class Theme(NamedTuple):
     draw_body: Callable
     weight: int
@@ -66,7 +71,7 @@ THEMES = {
     "anything": Theme(_anything, 50),
     "tiles": Theme(_small_tiles, 22),
     "operators": Theme(_defined_operators, 10),
-    "stencils": Theme(draw_chain, 6, allowance=2.5),
+    "stencils": Theme(draw_chain, 6, allowance=2.5, draw_lengths=_lengths_of_chains),
     "sums": Theme(_rounded_sum, 12, draw_lengths=_lengths_of_sums),
 }
 

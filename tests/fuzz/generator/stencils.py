@@ -40,7 +40,7 @@ def draw_chain(statements):
     modes = random.choice([[_PLAIN], [PADDED], [CLAMPED], [_PLAIN, PADDED, CLAMPED]])
     stage = Subscript(elem, row, source, (*rows, *map(whole, row))) if rows else source
     body, margin = [], 0
-    for _ in range(random.choice([2, 3, 4, 6, 7, 9, 12, 16])):
+    for _ in range(random.choice([2, 3, 4, 6, 7, 9, *([12, 16] if len(row) == 1 else [])])):
         mode, radius = random.choice(modes), random.choice([1, 1, 1, 2])
         margin += radius if margin or mode == _PLAIN else 0
         taps = [_tap(stage, indices, mode, at) for at in _offsets(random, len(row), radius)]
