@@ -21,8 +21,8 @@ GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 """One thousand and more in one country, one and a bit in another."""
 MISSING = re.compile(r"|n[./]?a\.?|<na>|null|none|#n/?[adv](?: n/a)?|#\S+[!?]|err:\d+", re.I)
 """How data frames and spreadsheets write a missing value, or a formula that failed."""
-NOT_DATA = re.compile(r'# .*|"?sep=."?')
-"""A comment, or the line that tells Excel the delimiter."""
+DECLARED_DELIMITER = re.compile(r'"?sep=([,;\t|])"?$', re.MULTILINE)
+"""The first line of a file that is meant for Excel."""
 
 
 class CsvRow(NamedTuple):
@@ -36,9 +36,12 @@ def read(path: Path) -> Nested:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise DataError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
-    lines = ["" if NOT_DATA.fullmatch(line) else line for line in text.split("\n")]
-    last = next((line for line in reversed(lines) if line.strip()), "")
-    delimiter = next((mark for mark in ";\t" if mark in last.strip()), ",")
+    lines = ["" if line.startswith("# ") else line for line in text.split("\n")]
+    if declared := DECLARED_DELIMITER.match(text):
+        lines[0], delimiter = "", declared[1]
+    else:
+        last = next((line for line in reversed(lines) if line.strip()), "")
+        delimiter = next((mark for mark in ";\t" if mark in last.strip()), ",")
     try:
         rows = _without_header(_rows(lines, delimiter))
         if delimiter != ",":

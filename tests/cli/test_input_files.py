@@ -181,6 +181,11 @@ def test_csv_that_could_be_misread(klc, data, cause):
     klc.refuses("run ops.kl matrix x=x.csv", cause)
 
 
+def test_a_declared_delimiter_is_obeyed_in_a_file_of_one_column(klc):
+    Path("x.csv").write_text("sep=;\n1,5\n2,25\n")
+    assert klc.json("run ops.kl matrix x=x.csv") == {"y": [[1.5], [2.25]]}
+
+
 def test_one_csv_row_or_column_is_as_the_parameter_wants(klc):
     Path("row.csv").write_text("1,2\n")
     Path("column.csv").write_text("x\n1\n2\n")
