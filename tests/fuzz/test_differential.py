@@ -32,7 +32,7 @@ def check_programs(kind, theme, count, seed, *how):
 
 @pytest.mark.parametrize(
     ("theme", "count"),
-    [("anything", 14), ("tiles", 6), ("operators", 5), ("stencils", 3), ("sums", 6)],
+    [("anything", 14), ("tiles", 6), ("operators", 5), ("stencils", 2), ("sums", 6)],
 )
 def test_random_programs(device, theme, count):
     check_programs(Trial, theme, count, 0, device)

@@ -13,7 +13,7 @@ _PRODUCTS = np.array([[_ORDERS.index(tuple(p[k] for k in q)) for q in _ORDERS] f
 """The multiplication table of the permutations of three things."""
 
 
-class Operator(NamedTuple):
+class UserOperator(NamedTuple):
     definition: str
     combine: Callable
     """Takes and gives tuples of arrays."""
@@ -33,7 +33,7 @@ fn {name}[T: int](a: T, b: T) -> T {{ return T({lookup.format(name.upper())}) }}
     def combine(a, b):
         return (_PRODUCTS[a[0], b[0]].astype(a[0].dtype),)
 
-    return Operator(definition, combine, (0,), WORDS, len(_ORDERS))
+    return UserOperator(definition, combine, (0,), WORDS, len(_ORDERS))
 
 
 def _by_key(key, least):
@@ -49,18 +49,18 @@ fn by_{key}[T: f32 | f64](a: T, b: T) -> T {{ return b if {key}(b) > {key}(a) el
     def combine(a, b):
         return (np.where(getattr(np, key)(b[0]) > getattr(np, key)(a[0]), b[0], a[0]),)
 
-    return Operator(definition, combine, (least,), ("f32", "f64"), 4)
+    return UserOperator(definition, combine, (least,), ("f32", "f64"), 4)
 
 
 USER_OPERATORS = {
-    "compose": Operator(
+    "compose": UserOperator(
         """
 @associative(identity = (1, 0))
 fn compose[T: int](p: (T, T), q: (T, T)) -> (T, T) { return (p.0 * q.0, q.0 * p.1 + q.1) }""",
         lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]),
         (1, 0),
     ),
-    "latest": Operator(
+    "latest": UserOperator(
         """
 @associative(identity = 0)
 fn latest[T: int](a: T, b: T) -> T { return a if b == 0 else b }""",
