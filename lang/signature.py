@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from klc.lang.elements import Elem, Number, plain, wide
-from klc.lang.formula import Formula
+from klc.lang.formula import Formula, names_in
 
 EXTENT_LIMIT = 1 << 48
 """Every dimension is below this, so that sums of subscripts cannot overflow."""
@@ -162,6 +162,12 @@ class Signature:
     def tensors(self) -> dict[str, Parameter]:
         """The tensor parameters and then the results, by name."""
         return {p.name: p for p in self.parameters + self.results if p.shape is not None}
+
+    @cached_property
+    def names_checked(self) -> set[str]:
+        """The names that some shape or `requires` depends on."""
+        terms = [axis.term for tensor in self.tensors.values() for axis in tensor.axes]
+        return {name for term in (*terms, *self.requires) for name in names_in(term.formula)}
 
     def is_written(self, tensor: Parameter) -> bool:
         return tensor.mutable or tensor in self.results

@@ -6,6 +6,7 @@ import ctypes
 from typing import Any
 
 from klc.compiler.abi.entry import FAILURE_FIELDS, ContextField
+from klc.lang.elements import Elem
 
 MAX_THREADS = 1024
 SPARE_BLOCKS = 4
@@ -24,6 +25,15 @@ class Executable(ctypes.Structure):
     """
 
     _fields_ = words("run", "entry", "gpu", "launches")
+
+
+class EntryHook(ctypes.Structure):
+    """The end of a kernel's Python object: its vectorcall function, and what that needs.
+
+    `general` is the Python function for the calls that no `CallForm` takes.
+    """
+
+    _fields_ = words("function", "first_form", "general")
 
 
 class Context(ctypes.Structure):
@@ -99,6 +109,12 @@ class Gpu(ctypes.Structure):
 
 
 DL_CPU, DL_CUDA = 1, 2
+_DLPACK_CODES = {Elem.BF16: 4, Elem.BOOL: 6, Elem.F8E4M3: 10, Elem.F8E5M2: 12}
+
+
+def dlpack_code(elem: Elem) -> int:
+    """The `DLDataTypeCode` of a type that is not atomic."""
+    return _DLPACK_CODES.get(elem, 2 if elem.is_float else 0 if elem.is_signed else 1)
 
 
 class DLTensor(ctypes.Structure):

@@ -79,6 +79,11 @@ class Variant:
     ptx: str
     """Empty on the CPU."""
 
+    @property
+    def guards(self) -> tuple[Formula, ...]:
+        """All of them, first those that most often tell it from another variant."""
+        return self.prefers + self.needs
+
 
 class AliasRefusedError(Exception):
     """The compiler cannot prove that `result` may overwrite `parameter` in place."""

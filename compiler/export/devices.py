@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from klc.compiler.abi.entry import FAILURE_FIELDS, FailureField, Status
 from klc.compiler.abi.structures import (
     DRIVER_FUNCTIONS,
     DRIVER_VERSION,
     MAX_THREADS,
+    DLTensor,
     Executable,
     Gpu,
     words,
@@ -40,6 +41,7 @@ from klc.compiler.native.words import (
     stack,
     string,
     when,
+    word,
 )
 
 MAX_GPUS = 64
@@ -211,13 +213,13 @@ def take_failure(status: Word, ordinal: Word, explain: Word) -> None:
         libc.memset(gpu.failure, 0, 8 * FAILURE_FIELDS)
 
 
-def common_gpu(status: Word, tensors: Sequence[View]) -> Word:
-    """The ordinal of the GPU that holds all the tensors, made ready."""
-    ordinal = Variable(tensors[0].ordinal if tensors else 0)
-    for tensor in tensors[1:]:
-        with failing(tensor.ordinal != ordinal):
-            say(status, "`", (tensor.name,), "` is on GPU ", tensor.ordinal, ", but `")
-            say(status, (tensors[0].name,), "` is on GPU ", ordinal)
+def common_gpu(status: Word, tensors: Mapping[str, Word]) -> Word:
+    """The ordinal of the GPU that holds all these `DLTensor`s, made ready."""
+    ordinals = {name: View(DLTensor, tensor).device_id for name, tensor in tensors.items()}
+    (first, ordinal), *others = ordinals.items() or [("", word(0))]
+    for name, other in others:
+        with failing(other != ordinal):
+            say(status, f"`{name}` is on GPU ", other, f", but `{first}` is on GPU ", ordinal)
     attempt(use_gpu(status, ordinal))
     return ordinal
 

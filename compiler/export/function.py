@@ -10,7 +10,7 @@ from klc.compiler.abi.slots import Address, Slot, Stride
 from klc.compiler.abi.variant import ADDRESS_MODULUS, Variant
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import Error
-from klc.lang.signature import Generics, Parameter, Signature, concrete
+from klc.lang.signature import BroadcastBatch, Generics, Parameter, Signature, concrete
 
 GENERAL_BATCH_RANK = 4
 """How many axes of a batch, once those that step evenly are merged, the general variant takes."""
@@ -31,15 +31,8 @@ class Function:
         return self.signature.parameters + self.signature.results
 
     @property
-    def tensors(self) -> list[Parameter]:
-        return [argument for argument in self.arguments if argument.shape is not None]
-
-    @property
     def batches(self) -> list[str]:
-        return list(dict.fromkeys(tensor.batch for tensor in self.tensors if tensor.batch))
-
-    def is_written(self, tensor: Parameter) -> bool:
-        return tensor.mutable or tensor in self.signature.results
+        return [step.batch for step in self.signature.plan if isinstance(step, BroadcastBatch)]
 
     def elem(self, argument: Parameter) -> Elem:
         return concrete(argument.elem, self.generics)
@@ -47,7 +40,7 @@ class Function:
     def example(self, *, aligned: bool) -> dict[Slot, Number]:
         """Neighbours on each last axis touch, and rows may be aligned. No size is known."""
         slots: dict[Slot, Number] = {}
-        for tensor in self.tensors:
+        for tensor in self.signature.tensors.values():
             rank = len(tensor.shape or ()) + bool(tensor.batch)
             strides: list[Slot] = [Stride(tensor.name, axis) for axis in range(rank)]
             if aligned:

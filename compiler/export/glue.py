@@ -7,22 +7,40 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from klc.compiler.abi.assembler import NotNativeError
+from klc.compiler.abi.contract import CallerRules, Contract
 from klc.compiler.abi.structures import DL_CPU, DL_CUDA
 from klc.compiler.abi.targets import Target
-from klc.compiler.export import devices, scalars
-from klc.compiler.export.binding import Binding
-from klc.compiler.export.function import Compiled, Function, control_name
-from klc.compiler.export.status import Code, CStatus, say, say_failure
+from klc.compiler.export import devices
+from klc.compiler.export.arguments import llvm_type, receive_scalar, receive_tensor
+from klc.compiler.export.function import (
+    GENERAL_BATCH_RANK,
+    Compiled,
+    ExportError,
+    Function,
+    control_name,
+)
+from klc.compiler.export.refusals import refusal_writer
+from klc.compiler.export.status import Code, CStatus, failing, say, say_failure
+from klc.compiler.native.binder import run_binder
+from klc.compiler.native.processor import ieee_arithmetic
 from klc.compiler.native.words import (
     Module,
     Operand,
     Routine,
     Symbol,
     Word,
+    constant_bytes,
     define_function,
     give,
+    stack,
+    when,
 )
 from klc.lang.elements import Elem
+
+C_RULES = CallerRules(
+    narrow_floats_as=Elem.F32, batch_rank=GENERAL_BATCH_RANK, may_share_memory=False
+)
 
 
 @dataclass(frozen=True)
@@ -64,26 +82,48 @@ def glue(
 def _kernel(
     function: Function, variants: Sequence[Compiled], explain: Routine, on_gpu: bool
 ) -> _Public:
-    def build(status: Word, *names: str) -> Operand:
-        pointers, numbers = {}, {}
-        for argument, name in zip(function.arguments, names, strict=False):
+    signature, device_type = function.signature, DL_CUDA if on_gpu else DL_CPU
+    try:
+        contract = Contract(signature, function.generics, C_RULES, on_gpu)
+    except NotNativeError as lack:
+        raise ExportError(f"{signature.name}: a C function cannot check {lack}") from None
+    selectors = [
+        contract.selector(
+            compiled.variant.needs,
+            [slot for slot, _ in compiled.variant.slots],
+            dict.fromkeys(function.batches, compiled.batch_rank),
+            aliases={},
+        )
+        for compiled in variants
+    ]
+
+    def build(status: Word, *parameters: str) -> Operand:
+        frame, tensors = stack(max(selector.frame_size for selector in selectors)), {}
+        for argument, parameter in zip(function.arguments, parameters, strict=False):
+            name, elem = argument.name, function.elem(argument)
             if argument.shape is None:
-                numbers[argument.name] = scalars.receive(name, function.elem(argument))
+                frame[contract.places[name]] = receive_scalar(parameter, elem)
             else:
-                pointers[argument.name] = Word(name)
-        binding = Binding(function, status, pointers, numbers, DL_CUDA if on_gpu else DL_CPU)
+                tensors[name], record = Word(parameter), frame + 8 * contract.places[name]
+                receive_tensor(status, record, tensors[name], name, elem, device_type)
+        for program in (contract.parameters, contract.results):
+            with ieee_arithmetic():
+                outcome = run_binder(constant_bytes(program.code), frame)
+            with failing(outcome):
+                refusal_writer(signature, contract, program)(status, frame, outcome)
+
         call: Callable[..., Operand] = devices.call_on_cpu
         if on_gpu:
-            ordinal = devices.common_gpu(status, list(binding.tensors.values()))
-            call = partial(devices.call_on_gpu, ordinal=ordinal, stream=Word(names[-1]))
-        for compiled in variants:
-            with binding.served_by(compiled) as slots:
-                give(call(status, compiled, slots, explain))
+            ordinal = devices.common_gpu(status, tensors)
+            call = partial(devices.call_on_gpu, ordinal=ordinal, stream=Word(parameters[-1]))
+        for compiled, selector in zip(variants, selectors, strict=True):
+            with when(run_binder(constant_bytes(selector.code), frame) == 0):
+                give(call(status, compiled, frame + 8 * selector.slots, explain))
         say(status, "there is no code for arguments like these")
         return Code.ARGUMENT_ERROR
 
     types = [
-        scalars.llvm_type(function.elem(argument)) if argument.shape is None else "i64"
+        llvm_type(function.elem(argument)) if argument.shape is None else "i64"
         for argument in function.arguments
     ]
     return _Public(function.name, (*types, *["i64"] * on_gpu), build)
@@ -91,10 +131,10 @@ def _kernel(
 
 def _control(prefix: str, explain: Routine, on_gpu: bool) -> _Public:
     def set_threads(status: Word, count: str) -> None:
-        devices.set_threads(status, scalars.receive(count, Elem.I32).bits)
+        devices.set_threads(status, receive_scalar(count, Elem.I32))
 
     def synchronize(status: Word, ordinal: str, stream: str) -> Operand:
-        device = scalars.receive(ordinal, Elem.I32).bits
+        device = receive_scalar(ordinal, Elem.I32)
         return devices.synchronize(status, explain, device, Word(stream))
 
     if on_gpu:

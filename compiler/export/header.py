@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from klc.compiler.abi.targets import Target
+from klc.compiler.export.arguments import c_type
 from klc.compiler.export.function import Function, control_name, identifier
-from klc.compiler.export.scalars import c_type
 
 _TAKEN = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await

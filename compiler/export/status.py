@@ -57,10 +57,11 @@ def say(status: Word, *parts: str | Word | tuple[Word]) -> None:
 
 
 @routine
-def say_shape(status: Word, extents: Word, rank: Word) -> None:
+def say_shape(status: Word, extents: Word, rank: Word, step: Word) -> None:
+    """`extents` is the address of the outermost, and the next is `step` words on."""
     say(status, "[")
     with each(rank) as axis:
-        say(status, (choose(axis, string(", "), string("")),), extents[axis])
+        say(status, (choose(axis, string(", "), string("")),), extents[axis * step])
     say(status, "]")
 
 

@@ -5,20 +5,25 @@ from __future__ import annotations
 from klc.compiler.native.words import (
     External,
     Operand,
+    Variable,
     Word,
     current_module,
     instruction,
     stack,
+    when,
+    word,
 )
+
+PY_EQ = 2
 
 incref = External("Py_IncRef", 1)
 decref = External("Py_DecRef", 1)
 vectorcall = External("PyObject_Vectorcall", 4)
-get_attribute = External("PyObject_GetAttr", 2)
+compare = External("PyObject_RichCompareBool", 3)
+is_true = External("PyObject_IsTrue", 1)
 tuple_item = External("PyTuple_GetItem", 2)
-list_item = External("PyList_GetItem", 2)
-bytes_data = External("PyBytes_AsString", 1)
-new_bytes = External("PyBytes_FromStringAndSize", 2)
+set_tuple_item = External("PyTuple_SetItem", 3)
+new_tuple = External("PyTuple_New", 1)
 new_int = External("PyLong_FromLongLong", 1)
 int_value = External("PyLong_AsLongLong", 1)
 error_occurred = External("PyErr_Occurred", 0)
@@ -32,9 +37,17 @@ def type_of(thing: Word) -> Word:
     return thing[1]
 
 
-def length(sequence: Word) -> Word:
-    """Of a tuple or a list."""
-    return sequence[2]
+def length(items: Word) -> Word:
+    """Of a tuple."""
+    return items[2]
+
+
+def equal(left: Word, right: Word) -> Word:
+    """False too if comparing them raised."""
+    answer = Variable(left == right)
+    with when(answer == 0):
+        answer.set(compare(left, right, PY_EQ).as_int() == 1)
+    return word(answer)
 
 
 def float_bits(number: Word) -> Word:

@@ -1,191 +1,198 @@
-"""The fast entry: a CPython function that replays calls which Python has already accepted.
+"""The fast entry: a CPython function that makes calls by the scripts of `klc.compiler.abi.script`.
 
-It decides nothing itself. Whatever matches no record goes to Python's general path, untouched.
+It refuses nothing itself. A call that every script declines goes to Python's general path.
 """
 
 from __future__ import annotations
 
+import ctypes
+from collections.abc import Callable
+
+from klc.compiler.abi.binder import GREATEST_WORD
 from klc.compiler.abi.entry import FAILURE_FIELDS, FailureField, Status
-from klc.compiler.abi.records import MAX_LEAVES, Item, Patch, Record, Rule
-from klc.compiler.abi.structures import DL_CUDA, Executable, Interrupt
+from klc.compiler.abi.script import CallForm, CodeCandidate, DispatchTable, ScriptAction, ScriptStep
+from klc.compiler.abi.structures import DL_CUDA, EntryHook, Executable, Interrupt, words
 from klc.compiler.native import cpython, libc
-from klc.compiler.native.describe import (
+from klc.compiler.native.binder import run_binder
+from klc.compiler.native.floats import to_real
+from klc.compiler.native.objects import (
     INTERPRETER,
-    Description,
-    ExchangeApi,
-    describe,
-    describe_all,
-    extend_key,
-    new_description,
-    rows,
+    call_function,
+    exchange_api,
+    new_array,
+    new_numpy,
+    new_tuple,
+    read_layout,
+    read_number,
+    read_numpy,
+    read_torch,
 )
-from klc.compiler.native.floats import narrow
+from klc.compiler.native.processor import ieee_arithmetic
 from klc.compiler.native.words import (
     Operand,
     Variable,
     View,
     Word,
     atomic_load,
+    choose,
     each,
     give,
     give_if,
+    loop,
     routine,
+    rows,
     stack,
+    switch,
     when,
 )
 
 RAISED, DECLINED = 0, 1
-"""What a replay may give in place of an object."""
-
-CLOCK_MONOTONIC_COARSE = 6
-"""It ticks every few milliseconds, and reading it takes no system call."""
+"""What a script may give in place of an object."""
 
 
-@routine
-def fast_entry(memo: Word, arguments: Word, positional: Word, keywords: Word) -> Operand:
-    """`memo` is `(general path, [(record, what keeps it alive), ...])`."""
-    call = new_description()
-    with when(describe_call(call.address, arguments, positional, keywords)):
-        found = find_record(call.address, cpython.tuple_item(memo, 1))
-        with when(found):
-            # Another thread may drop the record from the memo while we run.
-            cpython.incref(found)
-            borrowed = call.leaves
-            outcome = replay(call.address, _record(found).address)
-            with each(call.leaves, start=borrowed) as leaf:
-                cpython.decref(call.objects[leaf])
-            cpython.decref(found)
-            give_if(outcome != DECLINED, outcome)
-    return cpython.vectorcall(cpython.tuple_item(memo, 0), arguments, positional, keywords)
+class ScriptRun(ctypes.Structure):
+    """One try of a script. It has `count` objects so far, and `failure` is a failure record."""
 
-
-def _record(item: Word) -> View:
-    return View(Record, cpython.bytes_data(cpython.tuple_item(item, 0)))
+    _fields_ = [
+        *words("objects", "count", "frame", "candidates", "gpu_failure"),
+        *words("chosen", "has_launched", "status", "failure"),
+        *words("own_failure", count=FAILURE_FIELDS),
+    ]
 
 
 @routine
-def describe_call(address: Word, arguments: Word, positional: Word, keywords: Word) -> Operand:
-    """The key starts with the numbers of arguments, and the identities of the keywords."""
-    call, named = View(Description, address), Variable(0)
+def fast_entry(kernel: Word, arguments: Word, count_and_flag: Word, keywords: Word) -> Operand:
+    """The vectorcall function of a kernel's `EntryHook`."""
+    hook, positional = (
+        View(EntryHook, kernel + INTERPRETER().hook_offset),
+        count_and_flag & GREATEST_WORD,
+    )
+    named, next_form = Variable(0), Variable(hook.first_form)
     with when(keywords):
         named.set(cpython.length(keywords))
-    give_if((named > MAX_LEAVES) | INTERPRETER().open_traces[0], False)
-    extend_key(call, positional, named)
-    with each(named) as position:
-        extend_key(call, cpython.tuple_item(keywords, position))
-    return describe_all(address, arguments, positional + named)
+    with when(INTERPRETER().open_traces[0] == 0), loop() as leave_if:
+        leave_if(next_form == 0)
+        form = View(CallForm, next_form)
+        with when((form.positional == positional) & (form.keywords == named)):
+            with ieee_arithmetic():
+                outcome = try_form(form.address, arguments, keywords)
+            give_if(outcome != DECLINED, outcome)
+        next_form.set(form.next)
+    return cpython.vectorcall(hook.general, arguments, count_and_flag, keywords)
 
 
 @routine
-def has_key(address: Word, key: Word) -> Operand:
-    call = View(Description, address)
-    give_if(call.length != key[0], False)
-    return libc.memcmp(call.key, key + 8, 8 * key[0]).as_int() == 0
+def try_form(address: Word, arguments: Word, keywords: Word) -> Operand:
+    form, run = View(CallForm, address), View(ScriptRun, stack(ctypes.sizeof(ScriptRun) // 8))
+    passed = 1 + form.positional + form.keywords
+    borrowed = passed + form.keywords
+    run.objects = objects = stack(borrowed + form.steps[0])
+    objects[0] = INTERPRETER().none
+    with each(passed, start=1) as index:
+        objects[index] = arguments[index - 1]
+    with each(form.keywords) as index:
+        objects[passed + index] = cpython.tuple_item(keywords, index)
+    # Another thread may add code meanwhile, which would need a larger frame.
+    dispatch = View(DispatchTable, form.dispatch)
+    run.frame, run.candidates = stack(dispatch.frame_size), dispatch.candidates
+    run.count, run.gpu_failure, run.has_launched = borrowed, dispatch.gpu_failure, False
+
+    outcome = conclude(run.address, take_steps(run.address, form.steps), form.result)
+    with each(run.count, start=borrowed) as index:
+        cpython.decref(objects[index])
+    return outcome
 
 
 @routine
-def find_record(call: Word, items: Word) -> Operand:
-    with each(cpython.length(items)) as index:
-        item = cpython.list_item(items, index)
-        record = _record(item)
-        with when(has_key(call, record.key)):
-            give_if(obeys(View(Description, call).values, record.rules), item)
-    return 0
+def take_steps(address: Word, steps: Word) -> Operand:
+    """Gives whether all succeeded."""
+    run = View(ScriptRun, address)
+    objects, frame = run.objects, run.frame
 
+    def keep(made: Word) -> Word:
+        objects[run.count] = made
+        run.count += made != 0
+        return made
 
-@routine
-def obeys(values: Word, rules: Word) -> Operand:
-    with rows(rules, Rule) as rule:
-        value = (values[rule.leaf] - values[rule.origin]) & rule.mask
-        give_if(((rule.low <= value) & (value <= rule.high)) != rule.inside, False)
+    def read_integer_as_real() -> Word:
+        is_read = read_number(step, cpython.int_value(thing), place)
+        place[0] = to_real(place[0])
+        return is_read
+
+    def read_torch_stream() -> Word:
+        return exchange_api().current_stream(DL_CUDA, step.detail, place).as_int() == 0
+
+    with rows(steps, ScriptStep) as (_, step):
+        thing, place = objects[step.source], frame + 8 * step.place
+        give_if((step.type != 0) & (step.type != cpython.type_of(thing)), False)
+        actions: dict[int, Callable[[], Operand]] = {
+            ScriptAction.CALL: lambda: keep(call_function(step.address, objects)),
+            ScriptAction.NEW_TUPLE: lambda: keep(new_tuple(step.detail, objects)),
+            ScriptAction.REQUIRE_EQUAL: lambda: cpython.equal(thing, step.detail),
+            ScriptAction.REQUIRE_FALSE: lambda: cpython.is_true(thing).as_int() == 0,
+            ScriptAction.READ_INTEGER: lambda: read_number(step, cpython.int_value(thing), place),
+            ScriptAction.READ_INTEGER_AS_REAL: read_integer_as_real,
+            ScriptAction.READ_REAL: lambda: read_number(step, cpython.float_bits(thing), place),
+            ScriptAction.READ_NUMPY: lambda: read_numpy(step, thing, place),
+            ScriptAction.READ_TORCH: lambda: read_torch(step.address, thing, place),
+            ScriptAction.READ_LAYOUT: lambda: read_layout(thing, step.size, place),
+            ScriptAction.READ_TORCH_STREAM: read_torch_stream,
+            ScriptAction.BIND: lambda: run_binder(step.detail, frame) == 0,
+            ScriptAction.NEW_NUMPY: lambda: keep(new_numpy(step.address, frame)),
+            ScriptAction.NEW_ARRAY: lambda: keep(new_array(step.address, frame)),
+            ScriptAction.SELECT: lambda: select_code(address),
+            ScriptAction.LAUNCH: lambda: launch_code(address, place[0]),
+        }
+        give_if(switch(step.action, actions) == 0, False)
     return True
 
 
-def _call_for_effect(function: Word, *arguments: Operand) -> None:
-    result = cpython.call(function, *arguments)
-    give_if(result == 0, RAISED)
-    cpython.decref(result)
-
-
 @routine
-def give_up() -> Operand:
-    """The general path will meet the same fault, and knows how to word it. Ctrl-C must get out."""
-    is_fault = cpython.error_matches(INTERPRETER().exception).as_int()
-    give_if((cpython.error_occurred() != 0) & (is_fault == 0), RAISED)
-    cpython.clear_error()
-    return DECLINED
-
-
-@routine
-def replay(address: Word, accepted: Word) -> Operand:
-    """The leaves that it adds to the description are the caller's to release."""
-    call, record, python = View(Description, address), View(Record, accepted), INTERPRETER()
-    with when(record.pending):
-        give_if(atomic_load(record.pending + 8 * FailureField.CLAIMED), DECLINED)
-
-    call.length = 0
-    with rows(record.allocators, Item) as allocator:
-        array = cpython.call(allocator.value)
-        with when(array == 0):
-            give(give_up())
-        with when(describe(address, array) == 0):
-            give(give_up())
-    give_if(has_key(address, record.fresh_key) == 0, DECLINED)
-
-    slots = stack(record.slots[0])
-    libc.memcpy(slots, record.slots + 8, 8 * record.slots[0])
-    with rows(record.patches, Patch) as patch:
-        slots[patch.slot] = value = call.values[patch.leaf]
-        with when(patch.size):
-            slots[patch.slot] = narrow(value, patch.precision, patch.min_exponent, patch.size)
-    with rows(record.versioned, Item) as leaf:
-        _call_for_effect(python.increment_version, call.objects[leaf.value])
-    give_if(run(accepted, slots) == 0, RAISED)
-    return results(address, accepted)
-
-
-@routine
-def run(accepted: Word, slots: Word) -> Operand:
-    """Gives whether the kernel succeeded. Since any kernel may loop, the GIL is always released."""
-    record, python, stream = View(Record, accepted), INTERPRETER(), stack(1)
-    stream[0] = record.stream
-    with when(record.ordinal >= 0):
-        exchange = View(ExchangeApi, python.exchange_api)
-        give_if(exchange.current_stream(DL_CUDA, record.ordinal, stream).as_int(), False)
-
-    failure, interrupt = Variable(stack(FAILURE_FIELDS)), View(Interrupt, python.interrupt)
-    with when((record.pending == 0) & (libc.pthread_self() == interrupt.main_thread)):
-        failure.set(interrupt.failure)
-        # `signal.signal` displaces our handler, and asking whether it has costs a system call.
-        # So we ask once a tick, and miss only a call in the same tick as both it and another call.
-        now = stack(2)
-        libc.clock_gettime(CLOCK_MONOTONIC_COARSE, now)
-        with when(now[1] != python.watched_at):
-            python.watched_at = now[1]
-            _call_for_effect(python.watch_for_interrupts)
-
-    thread = cpython.release_gil()
-    status = View(Executable, record.executable).run(
-        record.executable, slots, failure, stream[0], 0
-    )
-    cpython.acquire_gil(thread)
-    give_if(status == Status.OK, True)
-    code, where = cpython.new_int(status), cpython.new_int(failure)
-    with when((code != 0) & (where != 0)):
-        cpython.decref(cpython.call(record.fail, code, where))
-    cpython.decref(code)
-    cpython.decref(where)
+def select_code(address: Word) -> Operand:
+    run = View(ScriptRun, address)
+    with when(run.gpu_failure):
+        # The general path reports what an earlier call left.
+        give_if(atomic_load(run.gpu_failure + 8 * FailureField.CLAIMED), False)
+    with rows(run.candidates, CodeCandidate) as (_, candidate):
+        is_passed_over = Variable(False)
+        with each(candidate.rivals[0]) as index, when(is_passed_over == 0):
+            is_passed_over.set(run_binder(candidate.rivals[1 + index], run.frame) == 0)
+        with when(is_passed_over == 0):
+            run.chosen = candidate.address
+            give_if(run_binder(candidate.selector, run.frame) == 0, True)
     return False
 
 
 @routine
-def results(address: Word, accepted: Word) -> Operand:
-    call, record, arrays = View(Description, address), View(Record, accepted), stack(MAX_LEAVES)
-    count = record.results[0]
-    arrays[0] = INTERPRETER().none
-    with each(count) as position:
-        arrays[position] = call.objects[record.results[1 + position]]
-    with when(count > 1):
-        give(cpython.vectorcall(record.pack, arrays, count, 0))
-    cpython.incref(arrays[0])
-    return arrays[0]
+def launch_code(address: Word, stream: Word) -> Operand:
+    """Since any kernel may loop, the GIL is always released."""
+    run, interrupt = View(ScriptRun, address), View(Interrupt, INTERPRETER().interrupt)
+    is_interruptible = libc.pthread_self() == interrupt.main_thread
+    run.failure = choose(is_interruptible, interrupt.failure, run.own_failure)
+    chosen, thread = View(CodeCandidate, run.chosen), cpython.release_gil()
+    slots, executable = run.frame + 8 * chosen.slots, View(Executable, chosen.executable)
+    run.status = executable.run(executable.address, slots, run.failure, stream, 0)
+    cpython.acquire_gil(thread)
+    run.has_launched = True
+    return True
+
+
+@routine
+def conclude(address: Word, has_succeeded: Word, result: Word) -> Operand:
+    """Gives a new reference to the result, `RAISED` or `DECLINED`."""
+    run, python = View(ScriptRun, address), INTERPRETER()
+    with when(has_succeeded == 0):
+        # The general path will meet the same fault, and can word it. Ctrl-C must get out.
+        is_fault = cpython.error_matches(python.exception).as_int()
+        give_if(run.has_launched | (cpython.error_occurred() != 0) & (is_fault == 0), RAISED)
+        cpython.clear_error()
+        give(DECLINED)
+    with when(run.status != Status.OK):
+        status, record = cpython.new_int(run.status), cpython.new_int(run.failure)
+        with when((status != 0) & (record != 0)):
+            cpython.decref(cpython.call(View(CodeCandidate, run.chosen).fail, status, record))
+        cpython.decref(status)
+        cpython.decref(record)
+        give(RAISED)
+    cpython.incref(run.objects[result])
+    return run.objects[result]

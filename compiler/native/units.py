@@ -5,7 +5,7 @@ from __future__ import annotations
 from klc.compiler.abi.build import Service
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.llvm import toolchain
-from klc.compiler.native import affinity, allocate, cpu, cuda, describe, entry, pool
+from klc.compiler.native import affinity, cpu, cuda, entry, objects, pool
 from klc.compiler.native.words import Module, Symbol
 
 PUBLIC: dict[Service, tuple[Symbol, ...]] = {
@@ -18,12 +18,7 @@ PUBLIC: dict[Service, tuple[Symbol, ...]] = {
         affinity.usable_cpus,
     ),
     "cuda": (cuda.run_on_gpu, cuda.prepare_gpu),
-    "entry": (
-        entry.fast_entry,
-        allocate.aligned_array,
-        describe.describe_for_python,
-        describe.INTERPRETER,
-    ),
+    "entry": (entry.fast_entry, objects.INTERPRETER),
 }
 
 

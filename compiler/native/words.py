@@ -16,7 +16,7 @@ Addresses are words too, and the C calling conventions of our hosts pass both al
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -278,6 +278,27 @@ def each(stop: Operand, start: Operand = 0) -> Iterator[Word]:
         counter.set(index + 1)
 
 
+@contextmanager
+def rows(table: Word, layout: type[ctypes.Structure]) -> Iterator[tuple[Word, View]]:
+    """Each index and structure of a table, which starts with their count."""
+    with each(table[0]) as index:
+        yield index, View(layout, table + 8 + index * ctypes.sizeof(layout))
+
+
+def switch(selector: Word, cases: Mapping[int, Callable[[], Operand]]) -> Word:
+    """The value of the case that `selector` names. Any other selector takes the first."""
+    code, results = _code.get(), []
+    labels, end = {key: code.label() for key in cases}, code.label()
+    targets = " ".join(f"i64 {int(key)}, label {label}" for key, label in labels.items())
+    statement("switch i64 {}, label {} [{}]", selector, next(iter(labels.values())), targets)
+    for key, build in cases.items():
+        code.start(labels[key])
+        results.append(f"[{_text(build())}, {code.block}]")
+        statement("br label {}", end)
+    code.start(end)
+    return Word(instruction("phi i64 {}", ", ".join(results)))
+
+
 def give(value: Operand = 0) -> None:
     """Returns from the function."""
     code = _code.get()
@@ -373,7 +394,11 @@ class Global(Symbol):
         return View(self.layout, self.address)
 
 
+def constant_bytes(contents: bytes) -> Word:
+    """Their address."""
+    return Word(f"ptrtoint ({current_module().data(contents)} to i64)")
+
+
 def string(text: str) -> Word:
     """The address of a constant C string."""
-    address = current_module().data(text.encode(errors="backslashreplace") + b"\0")
-    return Word(f"ptrtoint ({address} to i64)")
+    return constant_bytes(text.encode(errors="backslashreplace") + b"\0")

@@ -19,7 +19,7 @@ from klc.runtime.arrays.view import DTYPE_NAMES, ArrayView, Framework, Placement
 from klc.runtime.errors import Misfit
 from klc.runtime.python.untraced import Untraced
 
-_HUGE_PAGES_FROM = 4 << 20
+HUGE_PAGES_FROM = 4 << 20
 """From this size NumPy advises huge pages, which PyTorch's allocator does not."""
 
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
@@ -96,7 +96,7 @@ class Torch(Framework):
     def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
         dtype, size = dtype_of(elem), math.prod(shape) * elem.size
         if place.gpu is None:
-            if size >= _HUGE_PAGES_FROM:
+            if size >= HUGE_PAGES_FROM:
                 return Untraced(partial(_on_huge_pages, shape, dtype, size))
             return partial(torch.empty, shape, dtype=dtype, device=torch.device("cpu"))
         device = torch.device("cuda", place.gpu)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from klc.lang.phrases import counted, listed
 from klc.lang.signature import Signature
+from klc.runtime.devices.architectures import Device
 from klc.runtime.errors import Misfit
 
 OPTIONS = ("out", "device", "stream")
 
-Device: TypeAlias = Literal["cpu", "cuda", "sim"]
 Position: TypeAlias = int | str | tuple[str, int]
 """Where a value stood in the call: its index, its keyword, or its index in `out=(...)`."""
 
@@ -60,7 +60,7 @@ def sort_arguments(
         if array is not None:
             values[result.name], positions[result.name] = array, position
     device, gpu = parse_device(kwargs.get("device"))
-    return Arguments(values, positions, generics, device, gpu, _handle(kwargs.get("stream")))
+    return Arguments(values, positions, generics, device, gpu, stream_handle(kwargs.get("stream")))
 
 
 def parse_device(device: object) -> tuple[Device | None, int | None]:
@@ -89,7 +89,7 @@ def _outs(signature: Signature, out: object) -> list[tuple[Position, object]]:
     return outs
 
 
-def _handle(stream: Any) -> int | None:
+def stream_handle(stream: Any) -> int | None:
     """The `CUstream` of a stream from PyTorch, CuPy or cuda-python, or of a plain number."""
     if stream is None:
         return None

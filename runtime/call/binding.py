@@ -26,10 +26,11 @@ from klc.runtime.arrays.view import (
     Placement,
     Shape,
 )
-from klc.runtime.call.arguments import Arguments, Device
+from klc.runtime.call.arguments import Arguments
 from klc.runtime.call.generics import choose_types, given_generics
 from klc.runtime.call.overlap import find_aliases
 from klc.runtime.call.shapes import Extents, solve
+from klc.runtime.devices.architectures import Device
 from klc.runtime.errors import Misfit, described, spelled
 
 

@@ -11,14 +11,14 @@ from klc.runtime.arrays.view import ArrayView, Placement
 from klc.runtime.call.binding import Call
 from klc.runtime.call.slots import flatten
 from klc.runtime.call.staging import staged
-from klc.runtime.code.variants import Code, Store, request_of
+from klc.runtime.code.variants import LoadedCode, Store, request_of
 from klc.runtime.devices import cuda, failures
 from klc.runtime.devices.architectures import arch_for
 from klc.runtime.devices.host import host_arch
 
 
 class Prepared(NamedTuple):
-    code: Code
+    code: LoadedCode
     slots: Slots
     place: Placement
     views: Mapping[str, ArrayView]
@@ -38,7 +38,7 @@ def prepared(store: Store, call: Call) -> Iterator[Prepared]:
         request = request_of(
             call.signature, call.generics, arch, host_arch(), ranks, call.aliases, slots
         )
-        code = store.code_for(call, request)
+        code = store.code_for(request, call.device, gpu)
         for name in call.written:
             if (array := call.arrays[name]).allocator is None:
                 array.framework.mark_written(array.value)

@@ -55,12 +55,6 @@ def solve(
     return Extents(solver.values, solver.batches)
 
 
-def names_checked(signature: Signature) -> set[str]:
-    """The names that some shape or `requires` depends on."""
-    terms = [term for each in signature.parameters + signature.results for term in each.shape or ()]
-    return {name for term in (*terms, *signature.requires) for name in names_in(term.formula)}
-
-
 def _check_rank(parameter: Parameter, shape: Shape) -> None:
     named = len(parameter.axes)
     if len(shape) < named or (len(shape) > named and not parameter.batch):

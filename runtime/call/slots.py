@@ -1,7 +1,8 @@
-"""Flattens a call to its slots."""
+"""Flattens a call to its slots, as the native binder does for the calls that it takes."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from klc.compiler.abi.slots import Address, BatchExtent, Slot, Stride
@@ -19,44 +20,52 @@ def flatten(
     slots: dict[Slot, Number] = {
         name: extents.values[name] for name in (*signature.dimensions, *scalars)
     }
-    tensors = [each for each in signature.parameters + signature.results if each.name in views]
-
-    batch_axes: dict[str, list[tuple[int, int]]] = {}
+    leading: dict[str, Shape] = {}
     ranks = {}
     for batch, shape in extents.batches.items():
-        carriers = [tensor for tensor in tensors if tensor.batch == batch]
+        carriers = [tensor for tensor in signature.tensors.values() if tensor.batch == batch]
         merged = _merged(shape, [_stretched(views[each.name], each, shape) for each in carriers])
+        merged = merged or [(math.prod(shape), tuple(_item(views[t.name], t) for t in carriers))]
         ranks[batch] = len(merged)
         slots.update({BatchExtent(batch, k): extent for k, (extent, _) in enumerate(merged)})
         for number, tensor in enumerate(carriers):
-            batch_axes[tensor.name] = [(extent, strides[number]) for extent, strides in merged]
+            leading[tensor.name] = tuple(strides[number] for _, strides in merged)
 
-    for tensor in tensors:
-        view = views[tensor.name]
-        first_named = len(view.shape) - len(tensor.shape or ())
-        named = zip(view.shape[first_named:], view.strides[first_named:], strict=True)
-        axes = [*batch_axes.get(tensor.name, ()), *named]
-        shape = tuple(extent for extent, _ in axes)
-        slots[Address(tensor.name)] = view.address
-        # A stride that is never used is made ordinary, so that it never calls for new code.
-        for k, packed in enumerate(packed_strides(shape, view.elem.size)):
-            slots[Stride(tensor.name, k)] = (
-                axes[k][1] if shape[k] > 1 and 0 not in shape else packed
-            )
+    for name, tensor in signature.tensors.items():
+        view = views[name]
+        named = _ordinary_strides(view)[len(view.shape) - len(tensor.axes) :]
+        slots[Address(name)] = view.address
+        slots.update({Stride(name, k): s for k, s in enumerate(leading.get(name, ()) + named)})
     return slots, ranks
+
+
+def _ordinary_strides(view: ArrayView) -> Shape:
+    """A stride that is never used becomes a packed tensor's, so that it calls for no new code."""
+    packed, is_empty = packed_strides(view.shape, view.elem.size), 0 in view.shape
+    axes = zip(view.shape, view.strides, packed, strict=True)
+    return tuple(own if extent > 1 and not is_empty else usual for extent, own, usual in axes)
+
+
+def _item(view: ArrayView, tensor: Parameter) -> int:
+    """The stride of a packed batch of tensors like this one."""
+    named = view.shape[len(view.shape) - len(tensor.axes) :]
+    return packed_strides((1, *named), view.elem.size)[0]
 
 
 def _stretched(view: ArrayView, tensor: Parameter, batch: Shape) -> Shape:
     """The strides of `view` along the axes of the whole batch: 0 where it is broadcast."""
-    rank = len(view.shape) - len(tensor.shape or ())
-    own = (view.strides[k] if view.shape[k] > 1 else 0 for k in range(rank))
+    rank, strides = len(view.shape) - len(tensor.axes), _ordinary_strides(view)
+    own = (strides[k] if view.shape[k] > 1 else 0 for k in range(rank))
     return (*(0,) * (len(batch) - rank), *own)
 
 
 def _merged(batch: Shape, strides: list[Shape]) -> list[tuple[int, Shape]]:
-    """The fewest axes that walk the batch in row-major order, each with every tensor's stride."""
+    """The fewest axes that walk the batch in row-major order, each with every tensor's stride.
+
+    A batch of one element, or of none, needs no axis.
+    """
     if 0 in batch:
-        return [(0, (0,) * len(strides))]
+        return []
     axes: list[tuple[int, Shape]] = []
     for k, extent in enumerate(batch):
         steps = tuple(own[k] for own in strides)
@@ -65,4 +74,4 @@ def _merged(batch: Shape, strides: list[Shape]) -> list[tuple[int, Shape]]:
         if axes and axes[-1][1] == tuple(step * extent for step in steps):
             extent *= axes.pop()[0]
         axes.append((extent, steps))
-    return axes or [(1, (0,) * len(strides))]
+    return axes

@@ -23,7 +23,7 @@ from klc.runtime.arrays.view import ArrayView
 from klc.runtime.call.arguments import sort_arguments
 from klc.runtime.call.binding import bind
 from klc.runtime.call.generics import given_generics
-from klc.runtime.call.shapes import Extents, names_checked, solve
+from klc.runtime.call.shapes import Extents, solve
 from klc.runtime.call.slots import flatten
 from klc.runtime.code.unit import Unit, unit_from_bundle
 from klc.runtime.code.variants import holds, request_key, request_of
@@ -155,7 +155,7 @@ def _requests(signature: Signature, generics: Generics, arch: str, host: str) ->
 
     constants = {name: value for name, value in generics.items() if not isinstance(value, Elem)}
     scalars = [each.name for each in signature.parameters if each.shape is None]
-    checked = names_checked(signature)
+    checked = signature.names_checked
     for outer, inner in _SIZES:
         sizes = {
             name: inner if name in innermost else outer

@@ -17,10 +17,10 @@ from klc.compiler.abi.variant import ADDRESS_MODULUS, AliasRefusedError, Request
 from klc.lang.errors import InternalError
 from klc.lang.formula import Formula, evaluate
 from klc.lang.signature import Generics, Signature
-from klc.runtime.call.binding import Call
 from klc.runtime.code import cache, codec
 from klc.runtime.code.unit import Unit
 from klc.runtime.devices import cuda, failures
+from klc.runtime.devices.architectures import Device
 from klc.runtime.devices.host import archs_within
 from klc.runtime.errors import Misfit
 from klc.runtime.native.executable import CpuExecutable, Failure
@@ -29,14 +29,23 @@ if TYPE_CHECKING:
     from klc.runtime.native.gpu import GpuExecutable
 
 
-class Code(NamedTuple):
-    """Code that is ready to run, and the calls that it is for."""
+Guards = tuple[Formula, ...]
 
-    guards: tuple[Formula, ...]
+
+class LoadedCode(NamedTuple):
+    """Code that is ready to run, for calls that differ from `request` only in their slots."""
+
+    request: Request
+    guards: Guards
+    rivals: tuple[Guards, ...]
+    """The guards of code that takes precedence, whether it is loaded or not."""
     run: Callable[..., Failure | None]
     """Takes the slots, and on a GPU the stream."""
     executable: CpuExecutable | GpuExecutable | None
     """None in the simulator."""
+
+    def serves(self, slots: Slots) -> bool:
+        return holds(self.guards, slots) and not any(holds(each, slots) for each in self.rivals)
 
 
 def request_of(
@@ -67,62 +76,70 @@ def holds(guards: Iterable[Formula], slots: Slots) -> bool:
     return all(evaluate(guard, slots) for guard in guards)
 
 
+class _Found(NamedTuple):
+    variant: Variant
+    guards: Guards
+    rivals: tuple[Guards, ...] = ()
+
+
 class Store:
     """The code of one kernel."""
 
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
-        self._known: dict[tuple[object, ...], list[Code]] = {}
+        self._by_key: dict[tuple[object, ...], list[LoadedCode]] = {}
+        self._by_device: dict[tuple[Device, int | None], list[LoadedCode]] = {}
 
-    def code_for(self, call: Call, request: Request) -> Code:
-        key = (call.device, call.place.gpu, request_key(request))
+    def loaded(self, device: Device, gpu: int | None) -> list[LoadedCode]:
+        """The code that is in memory for a device, oldest first."""
+        return self._by_device.setdefault((device, gpu), [])
+
+    def code_for(self, request: Request, device: Device, gpu: int | None) -> LoadedCode:
+        key = (device, gpu, request_key(request))
         if code := self._in_memory(key, request.example):
             return code
         with COMPILING:
             if code := self._in_memory(key, request.example):
                 return code
             try:
-                code = (
-                    self._simulated(request)
-                    if call.device == "sim"
-                    else self._native(call, request)
-                )
+                code = self._simulated(request) if device == "sim" else self._native(request, gpu)
             except AliasRefusedError as refusal:
                 raise Misfit(
                     f"the output for `{refusal.result}` is `{refusal.parameter}` itself, but this "
                     "kernel may read an element after writing over it; pass another array"
                 ) from None
-            if not holds(code.guards, request.example):
+            if not code.serves(request.example):
                 raise InternalError(f"{request.kernel}: the guards refuse the call they came from")
-            self._known.setdefault(key, []).append(code)
+            self.loaded(device, gpu).append(code)
+            self._by_key.setdefault(key, []).append(code)
             return code
 
-    def _in_memory(self, key: tuple[object, ...], slots: Slots) -> Code | None:
-        return next((code for code in self._known.get(key, ()) if holds(code.guards, slots)), None)
+    def _in_memory(self, key: tuple[object, ...], slots: Slots) -> LoadedCode | None:
+        return next((code for code in self._by_key.get(key, ()) if code.serves(slots)), None)
 
-    def _simulated(self, request: Request) -> Code:
+    def _simulated(self, request: Request) -> LoadedCode:
         simulation = compile_simulation(self._unit.program, request)
         failures.register(simulation.sites)
-        return Code(simulation.guards, simulation.run, None)
+        return LoadedCode(request, simulation.guards, (), simulation.run, None)
 
-    def _native(self, call: Call, request: Request) -> Code:
-        variant, guards = self._prebuilt(request) or self._cached(request)
+    def _native(self, request: Request, gpu: int | None) -> LoadedCode:
+        variant, guards, rivals = self._prebuilt(request) or self._cached(request)
         failures.register(variant.sites)
         executable: CpuExecutable | GpuExecutable
-        if call.place.gpu is None:
+        if gpu is None:
             executable = CpuExecutable(variant)
         else:
             from klc.runtime.native.gpu import GpuExecutable
 
-            device = cuda.gpu(call.place.gpu)
+            device = cuda.gpu(gpu)
             functions = device.load(variant.ptx, [launch.symbol for launch in variant.launches])
             executable = GpuExecutable(variant, device.native, functions)
-        return Code(guards, executable.run, executable)
+        return LoadedCode(request, guards, rivals, executable.run, executable)
 
-    def _prebuilt(self, request: Request) -> tuple[Variant, tuple[Formula, ...]] | None:
+    def _prebuilt(self, request: Request) -> _Found | None:
         """The module's first variant that is tuned for the call, or else its last that is right.
 
-        The guards given with it say just that, so earlier calls never sway the choice.
+        The guards and rivals given with it say just that, so earlier calls never sway the choice.
         """
         variants = [
             variant
@@ -131,30 +148,20 @@ class Store:
                 request_key(replace(request, arch=arch, host_arch=host)), ()
             )
         ]
-        ranked = [(each, each.needs + each.prefers) for each in variants]
+        ranked = [(each, each.guards) for each in variants]
         ranked += [(each, each.needs) for each in reversed(variants)]
-        passed_over: list[Formula] = []
-        for variant, guards in ranked:
+        for rank, (variant, guards) in enumerate(ranked):
             if holds(guards, request.example):
-                return variant, (*guards, *passed_over)
-            passed_over.append(_not_all(guards))
+                return _Found(variant, guards, tuple(rival for _, rival in ranked[:rank]))
         return None
 
-    def _cached(self, request: Request) -> tuple[Variant, tuple[Formula, ...]]:
+    def _cached(self, request: Request) -> _Found:
         key = f"{self._unit.bundle.fingerprint} {request_key(request)}"
         for entry in cache.read(key):
             variant = codec.decode_variant(entry)
-            if holds(guards := variant.needs + variant.prefers, request.example):
-                return variant, guards
+            if holds(variant.guards, request.example):
+                return _Found(variant, variant.guards)
 
         variant = compile_variant(self._unit.program, request)
-        guards = variant.needs + variant.prefers
-        cache.write(key, codec.encode_variant(variant), name=cache.digest(guards))
-        return variant, guards
-
-
-def _not_all(guards: Iterable[Formula]) -> Formula:
-    together: Formula = True
-    for guard in guards:
-        together = ("and", together, guard)
-    return ("==", together, False)
+        cache.write(key, codec.encode_variant(variant), name=cache.digest(variant.guards))
+        return _Found(variant, variant.guards)

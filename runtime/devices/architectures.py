@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Literal, TypeAlias
+
 from klc.lang.errors import DeviceError
-from klc.runtime.call.arguments import Device
 from klc.runtime.devices import cuda
 from klc.runtime.devices.host import host_arch
+
+Device: TypeAlias = Literal["cpu", "cuda", "sim"]
 
 SIMULATED_ARCH = "sm_90"
 OLDEST_GPU_ARCH = "sm_80"

@@ -1,7 +1,7 @@
 """A kernel as a Python callable.
 
-The general path below checks a call, finds its code and runs it. It then hands the call to a
-native memo, which repeats calls with the same descriptors without coming back to Python.
+The general path below checks a call, finds its code and runs it. It then teaches the fast entry
+the call's form, and later calls of that form, whatever their shapes, do not come back to Python.
 """
 
 from __future__ import annotations
@@ -12,23 +12,27 @@ from collections.abc import Callable
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
+from klc.lang.environment import default_float_mode
 from klc.lang.signature import Signature
 from klc.runtime.call.arguments import sort_arguments
 from klc.runtime.call.binding import bind
 from klc.runtime.call.execution import prepared
-from klc.runtime.call.replays import replay_of
 from klc.runtime.code.unit import Unit
 from klc.runtime.code.variants import Store
 from klc.runtime.devices.threads import apply_thread_setting
+from klc.runtime.entry.hook import with_entry_hook
 from klc.runtime.errors import Misfit, argument_error
-from klc.runtime.native.memo import Memo
 from klc.runtime.python.untraced import Untraced
 
+if TYPE_CHECKING:
+    from klc.runtime.entry.fast_entry import FastEntry
 
+
+@with_entry_hook
 class Kernel:
     """Call it with arrays and numbers. `out=`, `device=`, `stream=` and generics go by name."""
 
-    # Calls go straight to what the slot `__call__` holds, with no Python frame between.
+    # `__call__` is a slot so that `torch.compile` finds no method there to trace.
     __slots__ = ("__call__", "__dict__", "__weakref__")
     if TYPE_CHECKING:
         __call__: Callable[..., Any]
@@ -37,8 +41,8 @@ class Kernel:
         self._unit = unit
         self._signature = unit.signatures.get(name) or unit.tests[name]
         self._store = Store(unit)
-        self._memo = Memo(Untraced(self._general_call))
-        self.__call__ = self._memo.entry
+        self._was_called = False
+        self.__call__ = Untraced(self._general_call)
         self.__name__ = self.__qualname__ = name
         self.__doc__ = f"{self._signature.text}\n\n{self._signature.doc}".strip()
 
@@ -66,27 +70,45 @@ class Kernel:
 
         return register_operator(self, self._signature, self._unit.bundle.fingerprint)
 
+    @cached_property
+    def _pack(self) -> type[tuple[object, ...]] | None:
+        """The named tuple for the results, if there are several."""
+        names = tuple(result.name for result in self._signature.results)
+        return _results_type(names) if len(names) > 1 else None
+
+    @cached_property
+    def _fast_entry(self) -> FastEntry:
+        from klc.runtime.entry.fast_entry import FastEntry
+
+        # Threads may race to here, and only the entry that is kept may lend native code anything.
+        entry: FastEntry = vars(self).setdefault(
+            "_fast_entry", FastEntry(self, self._store, self._pack)
+        )
+        return entry
+
     def _general_call(self, /, *args: object, **kwargs: object) -> Any:
         signature = self._signature
         apply_thread_setting()
-        try:
-            arguments = sort_arguments(signature, args, kwargs)
-            call = bind(signature, arguments)
-            with prepared(self._store, call) as ready:
-                ready.launch()
-        except Misfit as fault:
-            raise argument_error(signature, fault) from None
+        with default_float_mode():
+            try:
+                arguments = sort_arguments(signature, args, kwargs)
+                call = bind(signature, arguments)
+                with prepared(self._store, call) as ready:
+                    ready.launch()
+            except Misfit as fault:
+                raise argument_error(signature, fault) from None
+            # A kernel that is called only once should not pay for the fast entry.
+            if self._was_called:
+                self._fast_entry.learn(call, arguments, args, kwargs)
+            self._was_called = True
 
-        names = tuple(result.name for result in signature.results)
-        pack = _results_type(names) if len(names) > 1 else None
-        if replay := replay_of(call, arguments, ready, pack):
-            self._memo.remember(args, kwargs, replay)
-            self.__call__ = self._memo.entry
         results = [
             array.value if array.allocator is None else array.framework.finish(array.value)
-            for array in map(call.arrays.__getitem__, names)
+            for array in (call.arrays[result.name] for result in signature.results)
         ]
-        return pack(*results) if pack else results[0] if results else None
+        if self._pack:
+            return tuple.__new__(self._pack, results)
+        return results[0] if results else None
 
 
 def internals(kernel: Kernel) -> tuple[Signature, Store]:
@@ -101,11 +123,11 @@ def _unpickled(unit: Unit, name: str) -> Kernel:
 
 
 def _results(names: tuple[str, ...], *arrays: object) -> tuple[object, ...]:
-    return _results_type(names)(*arrays)
+    return tuple.__new__(_results_type(names), arrays)
 
 
 @cache
-def _results_type(names: tuple[str, ...]) -> Callable[..., tuple[object, ...]]:
+def _results_type(names: tuple[str, ...]) -> type[tuple[object, ...]]:
     def reduce(results: tuple[object, ...]) -> tuple[object, ...]:
         return _results, (names, *results)
 

@@ -7,10 +7,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from klc.compiler.abi.structures import DLTensor
+from klc.compiler.abi.structures import DLTensor, dlpack_code
 from klc.compiler.export import export
 from klc.compiler.export.status import Code, CStatus
-from klc.compiler.export.tensors import dlpack_code
 from klc.lang.elements import Elem
 from klc.lang.imports import search_path, source_from_text
 from klc.lang.program import Program

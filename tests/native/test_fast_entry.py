@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import klc
-from klc.runtime.native.memo import MAX_RECORDS
 
 SOURCE = """
 kernel saxpy(a: f32, x: f32[*S], y: f32[*S]) -> (z: f32[*S]) { z = a * x + y }
@@ -183,7 +182,7 @@ def test_threads_may_call_while_records_come_and_go(ops):
         return all((ops.saxpy(2.0, x, x) == 3 * length).all() for _ in range(5))
 
     with ThreadPoolExecutor(4) as callers:
-        assert all(callers.map(call, [*range(20, 20 + 2 * MAX_RECORDS)] * 2))
+        assert all(callers.map(call, [*range(20, 20 + 128)] * 2))
 
 
 def test_nothing_leaks_and_no_array_is_kept(ops):

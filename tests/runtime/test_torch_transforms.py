@@ -37,7 +37,7 @@ def on_a_copy(update):
     return function
 
 
-@pytest.fixture(params=["first"])
+@pytest.fixture(params=["first", "repeated"])
 def fresh(request):
     """Kernels that have not been called, or that have been called often."""
     kernels = klc.compile(SOURCE)

@@ -104,7 +104,7 @@ def _propagate(
     """Solves axes that have one unknown, for as long as there are any. Gives those extents."""
     solved: set[ast.Expr] = set()
 
-    def solve(axis: tuple[parameters.Slot, ast.Expr, Poly]) -> bool:
+    def solve(axis: tuple[parameters.ArgumentPart, ast.Expr, Poly]) -> bool:
         slot, node, extent = axis
         with cx.within(frame):
             unknown = unbound_names(cx, callee, node)
