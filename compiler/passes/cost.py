@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from klc.lang.analysis.places import Loop, axes
-from klc.lang.ir.ops import Assume, Block, Compute, Declare, Get, Op, Opcode, Set, While
+from klc.lang.ir.ops import Assume, Block, Call, Compute, Declare, Get, Op, Opcode, Set, While
 from klc.lang.ir.traverse import blocks
 
 _UNKNOWN_TRIPS = 64
@@ -28,6 +28,8 @@ def trips(loop: Loop) -> int | None:
 def _cost(op: Op) -> int:
     if isinstance(op, Compute):
         return _WEIGHTS.get(op.opcode, 1)
+    if isinstance(op, Call):
+        return cost(op.function.body)
     if isinstance(op, Declare | Get | Set | Assume):
         return 0
     inside = sum(map(cost, blocks(op)))

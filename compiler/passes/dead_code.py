@@ -7,6 +7,7 @@ and the control flow that is left empty.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from klc.lang.ir.ops import (
     PURE,
@@ -16,12 +17,14 @@ from klc.lang.ir.ops import (
     Op,
 )
 from klc.lang.ir.traverse import blocks, definitions, operands, state, with_blocks
+from klc.lang.ir.values import Value
 
 
-def remove_dead_code(block: Block) -> Block:
+def remove_dead_code(block: Block, results: Iterable[Value] = ()) -> Block:
+    """`block` without what neither its effects nor `results` need."""
     liveness = _Liveness()
     liveness.index(block, None, None)
-    return _kept(block, liveness.live())
+    return _kept(block, liveness.live(results))
 
 
 class _Liveness:
@@ -63,9 +66,9 @@ class _Liveness:
         else:
             self._effects.append(op)
 
-    def live(self) -> set[Op]:
+    def live(self, results: Iterable[Value]) -> set[Op]:
         live: set[Op] = set()
-        pending = list(self._effects)
+        pending = self._effects + [op for value in results for op in self._makers.get(value, ())]
         while pending:
             op = pending.pop()
             if op not in live:

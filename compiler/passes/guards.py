@@ -23,6 +23,7 @@ from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import (
     Access,
     Block,
+    Call,
     Check,
     Compute,
     Declare,
@@ -104,7 +105,7 @@ class _Guarder:
                 ops += self._guarded(op, self._needs[original], its_failure)
             else:
                 ops.append(op)
-                if isinstance(op, Compute | Get | Declare | Set) and its_failure is not None:
+                if isinstance(op, Compute | Call | Get | Declare | Set) and its_failure is not None:
                     self._tainted.add(op.cell if isinstance(op, Declare | Set) else op.result)
             self._later.difference_update(definitions(op))
             failure = _common(failure, its_failure)

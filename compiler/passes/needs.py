@@ -18,6 +18,7 @@ from klc.lang.analysis.places import axes
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import (
     Block,
+    Call,
     Check,
     Compute,
     Declare,
@@ -135,7 +136,7 @@ class _NeedAnalysis:
 def _need_for(op: Op, own: set[Cell], uses: _Uses) -> Need:
     """From the `uses` after `op`, which lose those that it defines. `own` are its block's cells."""
     match op:
-        case Compute() | Get() | Load() | Element():
+        case Compute() | Call() | Get() | Load() | Element():
             return uses.pop(op.result, PERHAPS)
         case Generate():
             return uses.pop(op.tensor, PERHAPS) if effects(op.body).is_pure else ALWAYS

@@ -1,4 +1,7 @@
-"""The passes, in order. After them a kernel has no `Generate`, `Element`, `Clear` or `Bounds`."""
+"""The passes, in order.
+
+After them a kernel has no `Call`, `KernelCall`, `Generate`, `Element`, `Clear` or `Bounds`.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from klc.compiler.passes.bounds import check_bounds
+from klc.compiler.passes.calls import drop_kernel_calls, inline_calls
 from klc.compiler.passes.copies import elide_copies
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.passes.fuse import fuse
@@ -26,11 +30,14 @@ def _remove_dead_code(kernel: Kernel) -> Kernel:
 
 
 PASSES: list[tuple[str, Callable[[Kernel], Kernel]]] = [
+    ("kernel calls", drop_kernel_calls),
     # Before fusion, which copies code, and must not mistake a polynomial's loop for a reduction.
     ("unroll", unroll_loops),
     ("find needed elements", _remove_dead_code),
     ("fuse", fuse),
     ("speculate", speculate),
+    # After fusion, which then copies one operation for each call and leaves it in its loop.
+    ("inline", inline_calls),
     # Before bounds, since the prover can read `a & b` but not a branch that sets a flag.
     ("selects", convert_branches),
     ("find needed loads", _remove_dead_code),

@@ -36,6 +36,7 @@ from klc.lang.ir.ops import (
     Allocate,
     Assume,
     Block,
+    Call,
     Check,
     Compute,
     Declare,
@@ -134,7 +135,7 @@ class _Speculator(Rewriter):
 
     def visit(self, op: Op) -> None:
         match op:
-            case Compute() | Get():
+            case Compute() | Call() | Get():
                 self._carried[op.result] = self._passed_on(op)
                 self.copy(op)
             case Declare(initial=value) | Set(value=value) if op.cell in self._own_cells:
@@ -156,8 +157,8 @@ class _Speculator(Rewriter):
     def _faults_of(self, items: Iterable[object]) -> Faults:
         return self._writer.union(self._carried.get(each, {}) for each in items)
 
-    def _passed_on(self, op: Compute | Get) -> Faults:
-        if isinstance(op, Get) or op.opcode is not Opcode.SELECT:
+    def _passed_on(self, op: Compute | Call | Get) -> Faults:
+        if not isinstance(op, Compute) or op.opcode is not Opcode.SELECT:
             return self._faults_of([op.cell] if isinstance(op, Get) else op.args)
         condition, then, otherwise = (self._faults_of([arg]) for arg in op.args)
         sides = [

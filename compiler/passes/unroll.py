@@ -26,10 +26,10 @@ def should_unroll(count: int, body: Block) -> bool:
 def unroll_loops(kernel: Kernel) -> Kernel:
     if all(loop.count.constant is None for loop in find(kernel.body, For)):
         return kernel
-    return _Unroller().kernel(kernel)
+    return Unroller().kernel(kernel)
 
 
-class _Unroller(Rewriter):
+class Unroller(Rewriter):
     def visit(self, op: Op) -> None:
         if isinstance(op, For):
             count = self.mapped(op.count).constant

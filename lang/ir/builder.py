@@ -20,6 +20,7 @@ from klc.lang.ir.ops import (
     Accumulate,
     Assume,
     Block,
+    Call,
     Check,
     Compute,
     Construct,
@@ -27,9 +28,11 @@ from klc.lang.ir.ops import (
     Element,
     For,
     Forall,
+    Function,
     Get,
     If,
     Index,
+    KernelCall,
     Load,
     Op,
     Opcode,
@@ -111,6 +114,10 @@ class Builder:
             case Accumulate():
                 for cell in op.cells:
                     self._hold(cell, None)
+            case KernelCall():
+                for result in op.results:
+                    if isinstance(result, Cell) and result.elem.is_float:
+                        self._hold(result, None)
             case If(then=(), otherwise=()) | For(body=()) | Forall(body=()):
                 return
         self.ops.append(op)
@@ -166,6 +173,16 @@ class Builder:
 
         result = self.remember((opcode, args, elem, fast) if poly is None else poly, make)
         return self.decided(result) if elem is Elem.BOOL else result
+
+    def call(self, function: Function, args: tuple[Value, ...], span: Span) -> Value:
+        """The value of `function` on `args`."""
+
+        def make() -> Value:
+            result = Value(function.result.elem)
+            self.ops.append(Call(result, function, args, span))
+            return result
+
+        return self.remember((function, args), make)
 
     def adopt(self, op: Compute) -> None:
         """Appends an existing operation, whose result then serves for equal ones."""

@@ -145,6 +145,12 @@ class Evaluator:
             case ops.Compute(result, opcode, args):
                 numbers = list(map(number, args))
                 known[result] = fold_constants(opcode, numbers, args[0].elem, result.elem)
+            case ops.Call(result, function, args):
+                self.define(function.parameters, list(map(number, args)))
+                self.run(function.body)
+                known[result] = number(function.result)
+            case ops.KernelCall():
+                pass
             case ops.Declare():
                 known[op.cell] = _Contents({(): number(op.initial)}, len(self._loops))
             case ops.Get():

@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from fractions import Fraction
 from functools import cache
 from typing import ClassVar, Literal
 
-from klc.lang.elements import Elem
+from klc.lang.elements import Elem, Number
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Cell, Dimension, Lazy, Value
 from klc.lang.source import Span
@@ -171,6 +172,29 @@ class Set(Op):
     effect = Effect(writes=True)
 
 
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A declared function of scalars, for one choice of types and of `@fast`.
+
+    `body` sees only `parameters` and constant tables, and has no effect outside itself.
+    """
+
+    name: QualifiedName
+    parameters: tuple[Value, ...]
+    body: Block
+    result: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Op):
+    result: Value
+    function: Function
+    args: tuple[Value, ...]
+    span: Span
+
+    effect = PURE
+
+
 # Tensors
 
 CacheHint = Literal["streaming", "keep", "global"]
@@ -283,6 +307,28 @@ class Element(Op):
     effect = Effect(reads=True)
 
 
+GenericValue = Elem | Number | Fraction
+
+
+@dataclass(frozen=True, eq=False)
+class KernelCall(Op):
+    """Says that `results` hold what a kernel gives for `args`. Its inlined body precedes this.
+
+    It counts as writing to each result what is there already. So every later use of a float
+    result depends on it, while the proofs see the body as if there were no call.
+    """
+
+    callee: QualifiedName
+    generics: tuple[GenericValue, ...]
+    """These, the arguments and the results are in the order of the callee's header."""
+    args: tuple[Value | Lazy, ...]
+    """Of the parameters' own types and shapes, with `*B` as one axis."""
+    results: tuple[Buffer | Cell, ...]
+    span: Span
+
+    effect = Effect(reads=True, writes=True)
+
+
 # Control
 
 
@@ -379,6 +425,10 @@ class Operator:
         return self.kind.name if isinstance(self.kind, QualifiedName) else self.kind.value
 
     @property
+    def parameters(self) -> tuple[Value, ...]:
+        return self.left + self.right
+
+    @property
     def elems(self) -> tuple[Elem, ...]:
         return tuple(value.elem for value in self.identity)
 
@@ -395,6 +445,11 @@ class Accumulate(Op):
     cells: tuple[Cell, ...]
     values: tuple[Value, ...]
     span: Span
+    factors: tuple[Value, Value] | None = None
+    """In the loop of `a @ b`, the elements of `a` and of `b`, each in its own tensor's type.
+
+    The one value is their product, once both are converted to the operator's type.
+    """
 
     effect = Effect(reads=True, writes=True)
 

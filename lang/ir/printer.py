@@ -27,7 +27,9 @@ def show(kernel: Kernel) -> str:
     header = f"kernel {_quoted(kernel.name)}({printer.declared(kernel.parameters)})"
     if kernel.results:
         header += f" -> ({printer.declared(kernel.results)})"
-    return "\n".join([f"{header} {{", *printer.lines(kernel.body, _INDENT), "}"])
+    return "\n".join(
+        [f"{header} {{", *printer.lines(kernel.body, _INDENT), "}", *printer.functions()]
+    )
 
 
 def show_block(block: Block) -> str:
@@ -44,6 +46,7 @@ class Printer:
     def __init__(self) -> None:
         self._names: dict[object, str] = {}
         self._taken: Counter[str] = Counter()
+        self._functions: list[ops.Function] = []
 
     def lines(self, block: Block, indent: str = "") -> Iterator[str]:
         for op in block:
@@ -62,6 +65,15 @@ class Printer:
                 yield f"{indent}{_INDENT}yield {self.text(op.value)}"
             if inner:
                 yield indent + "}"
+
+    def functions(self) -> Iterator[str]:
+        """The definition of each function that has been named, or that one of those names."""
+        for function in self._functions:
+            yield ""
+            yield f"fn {self.text(function)}({self.declared(function.parameters)}) {{"
+            yield from self.lines(function.body, _INDENT)
+            yield f"{_INDENT}return {self.text(function.result)}"
+            yield "}"
 
     def declared(self, things: Iterable[Value | Cell | Buffer | Lazy]) -> str:
         """Each name with its type."""
@@ -90,6 +102,10 @@ class Printer:
                 return self.text(function)
             case Operator():
                 return item.name
+            case ops.Function():
+                if item not in self._names:
+                    self._functions.append(item)
+                return self._name(item, f"{_quoted(item.name.module)}.", item.name.name)
             case QualifiedName():
                 return f"{_quoted(item.module)}.{item.name}"
             case str():
@@ -133,6 +149,11 @@ class Printer:
         match op:
             case ops.Compute():
                 return f"{op.opcode.value} {listed(op.args)}" + " fast" * op.fast
+            case ops.Call():
+                return f"call {text(op.function)}{text(op.args)}"
+            case ops.KernelCall():
+                generics = f"[{listed(op.generics)}]" if op.generics else ""
+                return f"called {text(op.callee)}{generics}{text(op.args)} -> {text(op.results)}"
             case ops.Declare():
                 return f"var {self.declared([op.cell])} = {text(op.initial)}"
             case ops.Get():
@@ -151,7 +172,8 @@ class Printer:
                 place = self._element(op.buffer, op.index, op.access)
                 return f"atomic_{op.kind} {place}, {listed(op.args)}".rstrip(", ")
             case ops.Accumulate():
-                return f"accumulate {listed(op.cells)} by {text(op.operator)} {listed(op.values)}"
+                update = f"accumulate {listed(op.cells)} by {text(op.operator)} {listed(op.values)}"
+                return update + (f" product of ({self.declared(op.factors)})" if op.factors else "")
             case ops.AccumulateAt():
                 place = self._element(op.buffer, op.index, op.access)
                 return f"accumulate {place} by {text(op.operator)} {text(op.value)}"

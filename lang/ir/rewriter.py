@@ -18,6 +18,7 @@ from klc.lang.ir.ops import (
     Allocate,
     Block,
     Bounds,
+    Call,
     Compute,
     Declare,
     Element,
@@ -92,6 +93,8 @@ class Rewriter:
                 self.replacements[op.result] = builder.compute(
                     op.opcode, *mapped(op.args), elem=op.result.elem, fast=op.fast
                 )
+            case Call():
+                self.replacements[op.result] = builder.call(op.function, mapped(op.args), op.span)
             case Declare():
                 cell = builder.declare(mapped(op.initial), op.cell.name, op.cell.lanes)
                 self.replacements[op.cell] = cell

@@ -8,22 +8,32 @@ from typing import TypeVar
 from klc.lang.ir.ops import (
     Access,
     Accumulate,
+    Assume,
     Block,
     Bounds,
+    Call,
     Compute,
+    Declare,
     For,
     Forall,
     Generate,
+    Get,
+    If,
     Kernel,
+    KernelCall,
+    Load,
     Op,
     Prefix,
+    Set,
+    While,
 )
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.values import Buffer, Cell, Lazy, Value
+from klc.lang.ir.values import Buffer, Cell, Lazy, Role, Value
 
 OpT = TypeVar("OpT", bound=Op)
 
 _STATE = Cell, Buffer, Lazy
+_SCALAR_WORK = Compute, Call, Declare, Get, Set, If, For, While, Assume
 
 
 class Record:
@@ -49,6 +59,21 @@ def walk(block: Block) -> Iterator[Op]:
         yield op
         for inner in reversed(blocks(op)):
             pending.extend(reversed(inner))
+
+
+def walk_inlined(block: Block) -> Iterator[Op]:
+    """As `walk` would once each `Call` were replaced by the body of its function."""
+    for op in walk(block):
+        yield from walk_inlined(op.function.body) if isinstance(op, Call) else (op,)
+
+
+def computes_only(block: Block) -> bool:
+    """Whether it works on scalars alone, but for reading constant tables, and cannot fail."""
+    return all(
+        isinstance(op, _SCALAR_WORK)
+        or (isinstance(op, Load) and op.buffer.role is Role.TABLE and not op.access.bounds)
+        for op in walk(block)
+    )
 
 
 def find(block: Block, kind: type[OpT]) -> list[OpT]:
@@ -105,6 +130,8 @@ def state(op: Op) -> tuple[Cell | Buffer | Lazy, ...]:
     """The cells and tensors that `op` itself names, which are what its `effect` acts on."""
     if isinstance(op, Accumulate):
         return op.cells
+    if isinstance(op, KernelCall):
+        return *(arg for arg in op.args if isinstance(arg, Lazy)), *op.results
     return tuple(item for item in vars(op).values() if isinstance(item, _STATE))
 
 

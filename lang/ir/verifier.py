@@ -9,7 +9,7 @@ from klc.lang.elements import Elem
 from klc.lang.ir import ops
 from klc.lang.ir.ops import COMPARISONS, Block, Kernel, Op, Opcode
 from klc.lang.ir.printer import show_block
-from klc.lang.ir.traverse import blocks, definitions, operands, state
+from klc.lang.ir.traverse import blocks, computes_only, definitions, operands, state
 from klc.lang.ir.values import Buffer, Cell, Lazy, Role, Value
 
 _Thing = Value | Cell | Buffer | Lazy
@@ -34,6 +34,7 @@ class _Verifier:
     def __init__(self) -> None:
         self.visible: dict[_Thing, None] = {}
         self._defined: set[_Thing] = set()
+        self._verified: set[ops.Function | ops.Operator] = set()
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
@@ -55,10 +56,24 @@ class _Verifier:
             )
             _require(is_constant or thing in self.visible, f"{thing.name!r} is not visible", op)
 
+    def _closed(self, code: ops.Function | ops.Operator, user: Op) -> None:
+        """Checks that a function or an operator sees nothing of the places that use it."""
+        if code in self._verified:
+            return
+        inner = _Verifier()
+        inner._verified = self._verified
+        self._verified.add(code)
+        _require(computes_only(code.body), "a function or operator does more than compute", user)
+        inner._define(code.parameters, user)
+        inner.block(code.body, None)
+        inner._use([code.result] if isinstance(code, ops.Function) else code.results, user)
+
     def block(self, block: Block, parent: Op | None) -> None:
         for op in block:
             _check_types(op)
             _check_place(op, parent)
+            if isinstance(op, ops.Call | ops.Accumulate | ops.AccumulateAt | ops.Prefix):
+                self._closed(op.function if isinstance(op, ops.Call) else op.operator, op)
             match op:
                 case ops.While():
                     with self._scope():
@@ -101,6 +116,9 @@ def _check_types(op: Op) -> None:
             agree(*(arg.elem for arg in op.args))
             agree(op.result.elem, Elem.BOOL if op.opcode in COMPARISONS else elem)
             _require(elem.size >= 4 or elem is Elem.BOOL, "arithmetic on a narrow type", op)
+        case ops.Call(function=function):
+            agree(*(tuple(each.elem for each in side) for side in (op.args, function.parameters)))
+            agree(op.result.elem, function.result.elem)
         case ops.Declare(initial=value) | ops.Set(value=value) | ops.Get(result=value):
             agree(op.cell.elem, value.elem)
         case (
@@ -122,6 +140,9 @@ def _check_types(op: Op) -> None:
         case ops.Accumulate(cells=targets) | ops.Prefix(results=targets):
             groups = targets, op.values
             agree(op.operator.elems, *(tuple(each.elem for each in group) for group in groups))
+    if isinstance(op, ops.Accumulate) and op.factors:
+        is_sum = op.operator.kind in (Opcode.ADD, Opcode.OR)
+        _require(is_sum and len(op.values) == 1, "a product that is no sum", op)
     for target in state(op) if op.effect.writes else ():
         is_read_only = isinstance(target, Buffer) and target.is_read_only
         _require(not is_read_only, "a write to a read-only buffer", op)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal
 
+from klc.lang.check.model import limits
 from klc.lang.check.model.items import Item, Scalar, Variable
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Check, Op
+from klc.lang.ir.ops import Check, Function, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Cell, Value
 from klc.lang.machine import Machine
@@ -103,6 +104,16 @@ class Frame:
         return None
 
 
+@dataclass(frozen=True)
+class ElaboratedFunction:
+    """What came of elaborating a function for unknown arguments, and how much that inlined."""
+
+    function: Function | None
+    """None if its calls are inlined instead."""
+    calls: int
+    expressions: int
+
+
 class Context:
     def __init__(
         self,
@@ -121,6 +132,7 @@ class Context:
         self.diagnostics: list[Diagnostic] = []
         self.warnings: list[Diagnostic] = []
         self.inlined_expressions = self.inlined_calls = 0
+        self.functions: dict[Hashable, ElaboratedFunction] = {}
         self.refused_constants: set[ast.Const] = set()
         self.variable_cells: set[Cell] = set()
         """Those of the user's variables, which only an assignment by name can change."""
@@ -261,6 +273,19 @@ class Context:
         label = Label((node.name if isinstance(node, Declaration) else node).span)
         self.diagnostics.append(Diagnostic("program-limit", message, (label,), hint))
         return LimitError()
+
+    def count_inlined(self, calls: int = 0, expressions: int = 0) -> None:
+        """Adds to what has been inlined, and gives up past the limits."""
+        self.inlined_calls += calls
+        self.inlined_expressions += expressions
+        if self.inlined_calls > limits.INLINED_CALLS:
+            message = f"this makes more than {limits.INLINED_CALLS:,} calls"
+        elif self.inlined_expressions > (most := limits.INLINED_EXPRESSIONS):
+            message = f"inlining the calls here takes more than {most:,} expressions"
+        else:
+            return
+        hint = "every call is inlined: repeat work with a loop, not with calls that multiply"
+        raise self.limit(message, hint)
 
     @contextmanager
     def recovering(self, *unbound: ast.Node) -> Iterator[None]:

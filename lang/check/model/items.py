@@ -153,8 +153,7 @@ class Declared:
 
     @property
     def qualified_name(self) -> QualifiedName:
-        path = None if self.module.is_library else self.module.source.path
-        return QualifiedName(self.module.name, self.node.name.name, path)
+        return self.module.qualified(self.node.name.name)
 
 
 Item: TypeAlias = (

@@ -18,5 +18,3 @@ EVALUATION_STEPS = 1_000_000
 """Operations run to find the value of one constant."""
 TYPE_CHOICES = 256
 """Past this many combinations of a declaration's types, each generic is varied alone."""
-
-INLINING_HINT = "every call is inlined: repeat work with a loop, not with calls that multiply"

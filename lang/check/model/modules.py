@@ -12,6 +12,7 @@ from klc.lang.check.model.wording import suggestion
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.errors import CompileError
 from klc.lang.imports import LIBRARY_FOLDER, Resolver, library_source
+from klc.lang.ir.ops import QualifiedName
 from klc.lang.machine import Machine
 from klc.lang.source import Source
 from klc.lang.syntax import ast
@@ -42,11 +43,26 @@ class Module:
     def exported(self) -> list[str]:
         """What `math` imports is its own, since it is written in parts."""
         parts = self.imported if self.is_library and self.name == "math" else ()
-        return [name for name in (*self.definitions, *parts) if not name.startswith("_")]
+        return [name for name in (*self.definitions, *parts) if not is_private(name)]
+
+    def qualified(self, name: str) -> QualifiedName:
+        """The full name of one of its declarations. The parts of `math` count as `math`."""
+        if not self.is_library:
+            return QualifiedName(self.name, name, self.source.path)
+        origin, _ = math().imported.get(name, (None, None))
+        return QualifiedName("math" if origin and origin.name == self.name else self.name, name)
+
+    def offers(self, name: str) -> bool:
+        """Whether one of its declarations is part of the library's public interface."""
+        return self.is_library and not any(map(is_private, (self.qualified(name).module, name)))
 
     def module(self, name: str) -> Module | None:
         """What this one imports as `name`."""
         return library(name) if self.is_library else self.modules.get(name)
+
+
+def is_private(name: str) -> bool:
+    return name.startswith("_")
 
 
 def is_library(source: Source) -> bool:

@@ -30,13 +30,13 @@ from klc.lang.check.operands import conversions, tensors
 from klc.lang.elements import Elem
 from klc.lang.ir import ops
 from klc.lang.ir.ops import Block, Effect, Index, Op
-from klc.lang.ir.traverse import defined_in, walk
+from klc.lang.ir.traverse import defined_in, walk_inlined
 from klc.lang.ir.values import Buffer, Cell, Value, constant
 from klc.lang.syntax import ast
 
 _MOVABLE = (
     *(ops.Compute, ops.Load, ops.Element, ops.Generate),
-    *(ops.If, ops.Declare, ops.Get, ops.Set),
+    *(ops.If, ops.Declare, ops.Get, ops.Set, ops.KernelCall),
 )
 
 
@@ -226,7 +226,7 @@ def either(
 
 def is_movable(block: Block) -> bool:
     """Whether it is cheap and harmless to run `block` again for each element of a tensor."""
-    return all(isinstance(op, _MOVABLE) for op in walk(block))
+    return all(isinstance(op, _MOVABLE) for op in walk_inlined(block))
 
 
 def picked(

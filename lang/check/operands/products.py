@@ -9,12 +9,10 @@ from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Operand, Scalar, Tensor
 from klc.lang.check.model.wording import described, extent_text, shape_text
 from klc.lang.check.operands import conversions, tensors
-from klc.lang.check.operands.reductions import reduced
 from klc.lang.elements import Elem, wide
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.operators import builtin
-from klc.lang.ir.ops import Index, Opcode, Operator
-from klc.lang.ir.values import Value
+from klc.lang.ir.ops import Accumulate, Index, Opcode, Operator
 from klc.lang.syntax import ast
 
 
@@ -37,30 +35,35 @@ def matrix_product(
     batch = tensors.joint_shape(cx, [a.shape[:-2], b.shape[:-2]], at)
     elem = wide(conversions.common(cx, [a.kind, b.kind], at))
 
-    def term(index: Index) -> list[Value]:
-        builder, lead, k = cx.builder, index[: len(batch)], index[-1]
-        row, column = index[len(batch) :][: len(rows)], index[len(batch) + len(rows) : -1]
-        factors = (
-            tensors.element(cx, a, (*lead, *row, k), at),
-            tensors.element(cx, b, (*lead, k, *column), at),
+    multiply, add = (Opcode.AND, Opcode.OR) if elem is Elem.BOOL else (Opcode.MUL, Opcode.ADD)
+    builder, operator, span = cx.builder, _fusing(add, elem), cx.site(at)
+
+    def factor(source: Tensor, index: Index) -> Scalar:
+        """An element in its own type, or if it has none in that of the product."""
+        element = tensors.element(cx, source, index, at)
+        return (
+            element if isinstance(element, Scalar) else conversions.convert(cx, element, elem, at)
         )
-        values = [conversions.convert(cx, factor, elem, at).value for factor in factors]
-        return [
-            builder.compute(Opcode.AND if elem is Elem.BOOL else Opcode.MUL, *values, fast=True)
-        ]
 
-    operator = _fusing(builtin(Opcode.OR if elem is Elem.BOOL else Opcode.ADD, elem))
-    shape = *batch, *rows, *columns, inner
-    result = reduced(
-        cx, operator, shape, [len(shape) - 1], term, lambda totals: Scalar(totals[0]), at
-    )
-    assert isinstance(result, Operand)
-    return result
+    def total(index: Index) -> Scalar:
+        lead, rest = index[: len(batch)], index[len(batch) :]
+        row, column = rest[: len(rows)], rest[len(rows) :]
+        cell = builder.declare(operator.identity[0], operator.name)
+
+        def step(k: Index) -> None:
+            x, y = factor(a, (*lead, *row, *k)), factor(b, (*lead, *k, *column))
+            converted = [conversions.convert(cx, each, elem, at).value for each in (x, y)]
+            term = builder.compute(multiply, *converted, fast=True)
+            builder.emit(Accumulate(operator, (cell,), (term,), span, (x.value, y.value)))
+
+        tensors.for_each(cx, (inner,), step, at)
+        return Scalar(builder.get(cell, span))
+
+    return tensors.tabulate(cx, (*batch, *rows, *columns), total, at)
 
 
-def _fusing(operator: Operator) -> Operator:
-    """The same addition, free to fuse with the multiplication that feeds it."""
-    builder = Builder(fast=True)
-    assert isinstance(operator.kind, Opcode)
-    results = (builder.compute(operator.kind, *operator.left, *operator.right),)
+def _fusing(add: Opcode, elem: Elem) -> Operator:
+    """The operator that adds, free to fuse with the multiplication that feeds it."""
+    builder, operator = Builder(fast=True), builtin(add, elem)
+    results = (builder.compute(add, *operator.parameters),)
     return replace(operator, body=tuple(builder.ops), results=results)

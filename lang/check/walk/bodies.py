@@ -6,11 +6,19 @@ from dataclasses import replace
 
 from klc.lang.check.model import jumps
 from klc.lang.check.model.context import Context, Frame, RefusedError, escaped
-from klc.lang.check.model.items import Item, Scalar, Tensor, leaves, shaped_like
+from klc.lang.check.model.items import Declared, Item, Scalar, Tensor, leaves, shaped_like
 from klc.lang.check.model.wording import source_text
 from klc.lang.check.operands import tensors, views
 from klc.lang.check.operands.joins import Join
-from klc.lang.check.walk import conditions, expressions, parameters, statements, types, variables
+from klc.lang.check.walk import (
+    conditions,
+    expressions,
+    parameters,
+    statements,
+    types,
+    variables,
+    whole_calls,
+)
 from klc.lang.elements import plain
 from klc.lang.ir.ops import Clear
 from klc.lang.ir.values import Buffer, constant
@@ -108,7 +116,12 @@ def is_in_memory(declared: types.Shaped) -> bool:
 
 
 def called_kernel(
-    cx: Context, frame: Frame, node: ast.Kernel, batches: parameters.Batches, at: ast.Node
+    cx: Context,
+    frame: Frame,
+    callee: Declared,
+    node: ast.Kernel,
+    batches: parameters.Batches,
+    at: ast.Node,
 ) -> Item:
     for requirement in node.requires:
         _require(cx, frame, node, requirement, at)
@@ -123,6 +136,7 @@ def called_kernel(
             )
             results.append(start_result(cx, result, declared, buffer))
         run(cx, node)
+        whole_calls.record_kernel_call(cx, callee, node, results)
         final = [
             _as_callers(cx, _finished(cx, item, each), each.type, batches)
             for item, each in zip(results, node.results, strict=True)

@@ -12,7 +12,7 @@ from klc.lang.check.model.context import Context, Frame, Scope
 from klc.lang.check.model.items import Declared, Item, Scalar, Tensor, shape_of
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import tensors
-from klc.lang.check.walk import bodies, expressions, generics, names, parameters, types
+from klc.lang.check.walk import bodies, expressions, generics, names, parameters, types, whole_calls
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Index
 from klc.lang.ir.values import Value
@@ -129,14 +129,12 @@ def enter(
 def inline(
     cx: Context, callee: Declared, frame: Frame, given: Mapping[str, Given], at: ast.Node
 ) -> Item:
+    """The result of a call whose frame `enter` has made. Writes its body, or a `Call`."""
     builder, node = cx.builder, callee.node
-    cx.inlined_calls += 1
-    if cx.inlined_calls > limits.INLINED_CALLS:
-        message = f"this makes more than {limits.INLINED_CALLS:,} calls"
-        raise cx.limit(message, limits.INLINING_HINT)
+    cx.count_inlined(calls=1)
     batches = parameters.bind(cx, frame, node, given, at)
     with builder.fast_math(builder.fast or attributes.is_fast(node)):
         if isinstance(node, ast.Kernel):
-            return bodies.called_kernel(cx, frame, node, batches, at)
+            return bodies.called_kernel(cx, frame, callee, node, batches, at)
         with cx.within(frame):
-            return bodies.function(cx, node, batches)
+            return whole_calls.function_call(cx, callee, node) or bodies.function(cx, node, batches)

@@ -29,13 +29,10 @@ from klc.lang.check.operands.reductions import Term
 from klc.lang.check.walk import calls, constants, expressions, operators, types
 from klc.lang.elements import Elem, wide
 from klc.lang.ir import operators as algebra
-from klc.lang.ir import ops
-from klc.lang.ir.ops import Index, Op, Operator
-from klc.lang.ir.traverse import walk
+from klc.lang.ir.ops import Index, Operator
+from klc.lang.ir.traverse import computes_only
 from klc.lang.ir.values import Value
 from klc.lang.syntax import ast
-
-_PURE = ops.Compute, ops.Declare, ops.Get, ops.Set, ops.If, ops.For, ops.While, ops.Assume
 
 
 @dataclass(frozen=True)
@@ -120,7 +117,7 @@ def of_function(
             for leaf in leaves(types.conform(cx, result, declared, at))
             if isinstance(leaf, Scalar)
         ]
-    if not all(map(_is_pure, walk(tuple(body)))):
+    if not computes_only(tuple(body)):
         hint = "it may run any number of times: keep `assert`, `print` and tensors out of it"
         raise cx.error(
             "bad-operator", f"`{name}` does more than compute with scalars", at, hint=hint
@@ -167,9 +164,3 @@ def _type_of(item: Item) -> types.Type:
         return tuple(map(_type_of, item))
     assert isinstance(item, Scalar)
     return types.Shaped(item.kind)
-
-
-def _is_pure(op: Op) -> bool:
-    return isinstance(op, _PURE) or (
-        isinstance(op, ops.Load) and op.buffer.is_read_only and not op.access.bounds
-    )

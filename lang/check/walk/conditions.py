@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import islice
 
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Element, Item, Operand, Scalar, Tensor, truth
@@ -12,6 +13,7 @@ from klc.lang.check.walk import expressions
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Compute, Opcode
 from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.traverse import walk_inlined
 from klc.lang.ir.values import Value
 from klc.lang.syntax import ast
 
@@ -65,7 +67,8 @@ def short_circuit(
         if left.value.constant is None:
             builder.learn(left.value, is_and)
         answer = right().value
-    if len(ops) <= _MOST_SPECULATED and all(isinstance(op, Compute) for op in ops):
+    work = list(islice(walk_inlined(tuple(ops)), _MOST_SPECULATED + 1))
+    if len(work) <= _MOST_SPECULATED and all(isinstance(op, Compute) for op in work):
         answer = Rewriter(builder).evaluate(tuple(ops), answer)
         return Scalar(builder.compute(Opcode.AND if is_and else Opcode.OR, left.value, answer))
 

@@ -41,7 +41,7 @@ from klc.lang.syntax import ast
 
 def reference(cx: Context, node: ast.Expr) -> Item:
     if len(cx.frames) > 1:
-        _count_inlined(cx)
+        cx.count_inlined(expressions=1)
     match node:
         case ast.Name():
             return names.resolve(cx, node)
@@ -170,12 +170,3 @@ def _tuple(cx: Context, node: ast.Tuple) -> Item:
 def _may_write(cx: Context, root: ast.Node) -> bool:
     """Whether evaluating an expression could write to a tensor."""
     return any(isinstance(node, ast.Call) and calls.may_write(cx, node) for node in ast.walk(root))
-
-
-def _count_inlined(cx: Context) -> None:
-    cx.inlined_expressions += 1
-    if cx.inlined_expressions > limits.INLINED_EXPRESSIONS:
-        raise cx.limit(
-            f"inlining the calls here takes more than {limits.INLINED_EXPRESSIONS:,} expressions",
-            limits.INLINING_HINT,
-        )
