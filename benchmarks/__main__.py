@@ -15,7 +15,7 @@ from benchmarks.results import KL, Results
 from benchmarks.rows import COPY
 from benchmarks.sections import CPU_ONLY, SECTIONS
 from benchmarks.session import Session
-from benchmarks.worker import ProbeError, Worker
+from benchmarks.worker import ProbeError, ProbeProcess
 
 
 def parse_options() -> argparse.Namespace:
@@ -115,7 +115,7 @@ def main() -> None:
         shrink=options.shrink,
         seconds=options.seconds,
         timeout=options.timeout,
-        worker=Worker(options.timeout),
+        worker=ProbeProcess(options.timeout),
     )
     try:
         results = run(session, options.sections, path)

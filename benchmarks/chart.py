@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.results import KL, Line, Results
+from benchmarks.results import KL, ResultLine, Results
 
 STYLES = {
     KL: ("KL", "#d1495b"),
@@ -21,7 +21,7 @@ STYLES = {
 }
 
 
-def draw(results: Results, lines: list[Line], path: Path) -> None:
+def draw(results: Results, lines: list[ResultLine], path: Path) -> None:
     """The suffix of `path` chooses the format."""
     figure = Figure(figsize=(9, 1.4 + 0.45 * len(lines)), layout="constrained")
     axes = figure.subplots()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import geometric_mean
 
-from benchmarks.results import KL, Line, Results
+from benchmarks.results import KL, ResultLine, Results
 from benchmarks.rows import OUTSIDE_COPY_MEAN, SUITE
 
 GPU_SHARE_OF_COPY = 0.90
@@ -23,14 +23,14 @@ def markdown(results: Results) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def progress(results: Results, line: Line) -> str:
+def progress(results: Results, line: ResultLine) -> str:
     """One line of text, for while the run goes on."""
     cells = _cells(results, line, list(line.sides))
     figures = "  ".join(f"{head} {text}" for head, text in cells.items() if text)
     return f"{line.name}:  {figures}"
 
 
-def _figure(line: Line, side: str) -> str:
+def _figure(line: ResultLine, side: str) -> str:
     if side not in line.sides:
         return ""
     cost = line.sides[side].cost
@@ -52,7 +52,7 @@ def _verdict(value: float, target: float) -> str:
     return "met" if value >= target else "MISSED"
 
 
-def _cells(results: Results, line: Line, sides: list[str]) -> dict[str, str]:
+def _cells(results: Results, line: ResultLine, sides: list[str]) -> dict[str, str]:
     share, ratio = results.share_of_copy(line), line.ratio
     return {side: _figure(line, side) for side in sides} | {
         "of copy": "" if share is None else f"{share:.2f}",
@@ -61,7 +61,7 @@ def _cells(results: Results, line: Line, sides: list[str]) -> dict[str, str]:
     }
 
 
-def _table(results: Results, lines: list[Line]) -> str:
+def _table(results: Results, lines: list[ResultLine]) -> str:
     sides = list(dict.fromkeys(side for line in lines for side in line.sides))
     rows = [{"row": line.name} | _cells(results, line, sides) for line in lines]
     heads = [head for head in rows[0] if any(row[head] for row in rows)]
@@ -76,7 +76,7 @@ def _table(results: Results, lines: list[Line]) -> str:
     return "\n".join(map(text, [{head: head for head in heads}, rule, *rows]))
 
 
-def _findings(results: Results, section: str, lines: list[Line]) -> Iterator[str]:
+def _findings(results: Results, section: str, lines: list[ResultLine]) -> Iterator[str]:
     def mean(what: str, values: list[float], target: float | None, whole: int) -> Iterator[str]:
         if values:
             value = geometric_mean(values)

@@ -27,7 +27,7 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Line:
+class ResultLine:
     name: str
     sides: dict[str, Measurement]
     target: float
@@ -68,9 +68,9 @@ class Results:
     machine: dict[str, str]
     copy: float | None = None
     """The bandwidth of a large copy, in GB/s."""
-    sections: dict[str, list[Line]] = field(default_factory=dict)
+    sections: dict[str, list[ResultLine]] = field(default_factory=dict)
 
-    def share_of_copy(self, line: Line, side: str | None = KL) -> float | None:
+    def share_of_copy(self, line: ResultLine, side: str | None = KL) -> float | None:
         bandwidth = line.bandwidth(side)
         return bandwidth / self.copy if bandwidth and self.copy else None
 
@@ -83,5 +83,5 @@ class Results:
         for lines in results["sections"].values():
             for index, line in enumerate(lines):
                 sides = {name: Measurement(**side) for name, side in line["sides"].items()}
-                lines[index] = Line(**line | {"sides": sides})
+                lines[index] = ResultLine(**line | {"sides": sides})
         return cls(**results)

@@ -16,7 +16,7 @@ OUTSIDE_COPY_MEAN = ("histogram", "mandelbrot")
 
 
 @dataclass(frozen=True)
-class Row:
+class SuiteRow:
     kernel: str
     shape: tuple[int, ...]
     elem: str = "T"
@@ -30,45 +30,45 @@ class Row:
         extents = "x".join(map(str, self.shape))
         return f"{self.kernel} {extents} {self.elem} {self.layout}".strip()
 
-    def scaled(self, factor: float) -> Row:
+    def scaled(self, factor: float) -> SuiteRow:
         shape = list(self.shape)
         shape[self.scaled_axis] = max(4, round(shape[self.scaled_axis] * factor))
         return replace(self, shape=tuple(shape))
 
-    def fitted(self, device: str, shrink: int) -> Row:
+    def fitted(self, device: str, shrink: int) -> SuiteRow:
         """This row, which is written for the GPU, as `device` runs it."""
         usual, share = ("bf16", 1) if device == "cuda" else ("f32", CPU_SHARE)
         elem = usual if self.elem == "T" else self.elem
         return replace(self, elem=elem).scaled(1 / (share * shrink))
 
 
-COPY = Row("copy", (2**29,), "f32")
+COPY = SuiteRow("copy", (2**29,), "f32")
 
 SUITE = (
-    Row("saxpy", (2**27,), "f32"),
-    Row("bias_gelu", (16384, 8192)),
-    Row("swiglu", (16384, 8192)),
-    Row("black_scholes", (2**26,), "f32"),
-    Row("stencil", (8192, 8192), "f32"),
-    Row("transposed", (8192, 8192), "f32"),
-    Row("softmax", (2**21, 64)),
-    Row("softmax", (32768, 4096)),
-    Row("softmax", (32768, 4099)),
-    Row("softmax", (4096, 32768)),
-    Row("softmax", (1024, 131072)),
-    Row("rmsnorm", (32768, 4096)),
-    Row("layernorm", (32768, 4096)),
-    Row("cross_entropy", (4096, 50257)),
-    Row("total", (2**27,), "f32"),
-    Row("column_sum", (32768, 4096), "f32"),
-    Row("running_sum", (2**27,), "f32"),
-    Row("histogram", (2**28,), "u8"),
-    Row("mandelbrot", (4096, 4096), "f32"),
+    SuiteRow("saxpy", (2**27,), "f32"),
+    SuiteRow("bias_gelu", (16384, 8192)),
+    SuiteRow("swiglu", (16384, 8192)),
+    SuiteRow("black_scholes", (2**26,), "f32"),
+    SuiteRow("stencil", (8192, 8192), "f32"),
+    SuiteRow("transposed", (8192, 8192), "f32"),
+    SuiteRow("softmax", (2**21, 64)),
+    SuiteRow("softmax", (32768, 4096)),
+    SuiteRow("softmax", (32768, 4099)),
+    SuiteRow("softmax", (4096, 32768)),
+    SuiteRow("softmax", (1024, 131072)),
+    SuiteRow("rmsnorm", (32768, 4096)),
+    SuiteRow("layernorm", (32768, 4096)),
+    SuiteRow("cross_entropy", (4096, 50257)),
+    SuiteRow("total", (2**27,), "f32"),
+    SuiteRow("column_sum", (32768, 4096), "f32"),
+    SuiteRow("running_sum", (2**27,), "f32"),
+    SuiteRow("histogram", (2**28,), "u8"),
+    SuiteRow("mandelbrot", (4096, 4096), "f32"),
 )
 
 NEIGHBOURS = (
     *(
-        Row(kernel, (2**27 // length, length), elem)
+        SuiteRow(kernel, (2**27 // length, length), elem)
         for kernel, elem in (
             ("softmax", "T"),
             ("layernorm", "T"),
@@ -78,23 +78,23 @@ NEIGHBOURS = (
         for length in (3, 100, 1000, 10000)
     ),
     *(
-        Row(kernel, (count, 2**27 // count), elem, scaled_axis=1)
+        SuiteRow(kernel, (count, 2**27 // count), elem, scaled_axis=1)
         for kernel, elem in (("softmax", "T"), ("rmsnorm", "T"), ("column_sum", "f32"))
         for count in (8, 1)
     ),
     *(
-        Row(kernel, (16384, 4096), elem)
+        SuiteRow(kernel, (16384, 4096), elem)
         for kernel in ("swiglu", "softmax", "layernorm", "transposed")
         for elem in ("f16", "f64")
     ),
-    Row("transposed", (2**26 // 3, 3), "f32"),
-    Row("transposed", (8191, 8193), "f32"),
-    Row("saxpy", (16384, 8192), "f32", "broadcast"),
-    Row("swiglu", (16384, 8192), "T", "broadcast"),
-    Row("saxpy", (16384, 8192), "f32", "transposed"),
-    Row("softmax", (32768, 4096), "T", "transposed"),
-    Row("total", (32768, 4096), "f32", "transposed"),
-    Row("column_sum", (32768, 4096), "f32", "transposed"),
+    SuiteRow("transposed", (2**26 // 3, 3), "f32"),
+    SuiteRow("transposed", (8191, 8193), "f32"),
+    SuiteRow("saxpy", (16384, 8192), "f32", "broadcast"),
+    SuiteRow("swiglu", (16384, 8192), "T", "broadcast"),
+    SuiteRow("saxpy", (16384, 8192), "f32", "transposed"),
+    SuiteRow("softmax", (32768, 4096), "T", "transposed"),
+    SuiteRow("total", (32768, 4096), "f32", "transposed"),
+    SuiteRow("column_sum", (32768, 4096), "f32", "transposed"),
 )
 
 GROWING = tuple(row for row in SUITE if row.kernel in ("saxpy", "rmsnorm", "total", "running_sum"))

@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.peers import COMPILING, takes_on
-from benchmarks.results import KL, Line, Measurement
-from benchmarks.rows import GROWING, NEIGHBOURS, SUITE, Row
+from benchmarks.results import KL, Measurement, ResultLine
+from benchmarks.rows import GROWING, NEIGHBOURS, SUITE, SuiteRow
 from benchmarks.session import Session
 from benchmarks.startup import startup
-from benchmarks.worker import ProbeError, Worker
+from benchmarks.worker import ProbeError, ProbeProcess
 
 OF_BEST_PEER = 0.95
 OF_LINEAR_SCALING = 0.8
@@ -22,30 +22,34 @@ FUNCTION_LENGTH = 65536
 """Fits the second-level cache, and hides the cost of a call."""
 
 
-def throughput(rows: tuple[Row, ...], session: Session) -> Iterator[Line]:
+def throughput(rows: tuple[SuiteRow, ...], session: Session) -> Iterator[ResultLine]:
     chosen, device = session.chosen(rows), session.device
     _compile_peers_side_by_side(chosen, session)
     for row in chosen:
         try:
             moved = session.worker.call("throughput:bytes_moved", row, device)
         except ProbeError as error:
-            yield Line(row.name, {KL: Measurement(failure=f"no reference: {error}")}, OF_BEST_PEER)
+            yield ResultLine(
+                row.name, {KL: Measurement(failure=f"no reference: {error}")}, OF_BEST_PEER
+            )
             continue
         sides = {
             side: session.measure("throughput:checked_time", row, side, device, session.seconds)
             for side in (KL, *(peer for peer in session.peers if takes_on(peer, row)))
         }
-        yield Line(row.name, sides, OF_BEST_PEER, moved=0 if row.kernel == "mandelbrot" else moved)
+        yield ResultLine(
+            row.name, sides, OF_BEST_PEER, moved=0 if row.kernel == "mandelbrot" else moved
+        )
 
 
-def _compile_peers_side_by_side(rows: list[Row], session: Session) -> None:
+def _compile_peers_side_by_side(rows: list[SuiteRow], session: Session) -> None:
     """Fills the peers' disk caches from several processes, before anything is timed."""
     peers = [peer for peer in session.peers if peer in COMPILING]
     jobs = [(row, peer) for row in rows for peer in peers if takes_on(peer, row)]
     count = min(session.threads * 3 // 4, len(jobs) // 2)
 
-    def drain(pending: Iterable[tuple[Row, str]]) -> None:
-        worker = Worker(session.timeout)
+    def drain(pending: Iterable[tuple[SuiteRow, str]]) -> None:
+        worker = ProbeProcess(session.timeout)
         for row, peer in pending:
             # A peer that fails will fail again when it is timed, and is reported then.
             with contextlib.suppress(ProbeError):
@@ -61,26 +65,26 @@ def _compile_peers_side_by_side(rows: list[Row], session: Session) -> None:
                 pool.submit(drain, rest)
 
 
-def calls(session: Session) -> Iterator[Line]:
+def calls(session: Session) -> Iterator[ResultLine]:
     length, peer = (2048, "eager") if session.device == "cuda" else (16, "numpy")
     sides = {
         side: session.measure("small_calls:add", side, length, session.device, session.seconds)
         for side in (KL, peer)
     }
-    yield Line(f"add, {length} elements, out= given", sides, 1)
+    yield ResultLine(f"add, {length} elements, out= given", sides, 1)
 
 
-def functions(session: Session) -> Iterator[Line]:
+def functions(session: Session) -> Iterator[ResultLine]:
     for name in filter(session.wants, ("exp", "log", "tanh", "erf", "sin")):
         arguments = name, FUNCTION_LENGTH, session.threads, session.seconds
         sides = {
             side: session.measure("small_calls:function", side, *arguments)
             for side in ((KL, "eager") if name == "erf" else (KL, "eager", "numpy"))
         }
-        yield Line(f"{name}, {FUNCTION_LENGTH} f32, one thread", sides, 1)
+        yield ResultLine(f"{name}, {FUNCTION_LENGTH} f32, one thread", sides, 1)
 
 
-def threads(session: Session) -> Iterator[Line]:
+def threads(session: Session) -> Iterator[ResultLine]:
     row = SUITE[-1].fitted("cpu", session.shrink)
 
     def timed(count: int) -> Measurement:
@@ -91,12 +95,12 @@ def threads(session: Session) -> Iterator[Line]:
     for count in range(2, session.threads + 1):
         if count.bit_count() == 1 or count == session.threads:
             sides = {KL: timed(count), "linear": _times(alone, 1 / count)}
-            yield Line(f"{row.name}, {count} threads", sides, OF_LINEAR_SCALING)
+            yield ResultLine(f"{row.name}, {count} threads", sides, OF_LINEAR_SCALING)
 
 
-def growth(session: Session) -> Iterator[Line]:
-    def line(name: str, small: Measurement, large: Measurement) -> Line:
-        return Line(name, {KL: large, "linear": _times(small, 10)}, OF_LINEAR_GROWTH)
+def growth(session: Session) -> Iterator[ResultLine]:
+    def line(name: str, small: Measurement, large: Measurement) -> ResultLine:
+        return ResultLine(name, {KL: large, "linear": _times(small, 10)}, OF_LINEAR_GROWTH)
 
     for row in session.chosen(GROWING):
         costs = (
@@ -113,7 +117,7 @@ def growth(session: Session) -> Iterator[Line]:
         yield line(f"compiling {10 * steps} {form}, from {steps}", *costs)
 
 
-def memory(session: Session) -> Iterator[Line]:
+def memory(session: Session) -> Iterator[ResultLine]:
     # Scratch that earlier sections left with the process would not be seen.
     session.worker.stop()
     for row in session.chosen(SUITE):
@@ -122,14 +126,14 @@ def memory(session: Session) -> Iterator[Line]:
                 KL: session.measure("memory:temporary_bytes", row, session.device),
                 "largest input": session.measure("memory:largest_input", row, session.device),
             }
-            yield Line(row.name, sides, target=2, unit="bytes")
+            yield ResultLine(row.name, sides, target=2, unit="bytes")
 
 
 def _times(measurement: Measurement, factor: float) -> Measurement:
     return replace(measurement, cost=measurement.cost and measurement.cost * factor)
 
 
-SECTIONS: dict[str, Callable[[Session], Iterator[Line]]] = {
+SECTIONS: dict[str, Callable[[Session], Iterator[ResultLine]]] = {
     "suite": partial(throughput, SUITE),
     "calls": calls,
     "startup": startup,

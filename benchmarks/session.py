@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from benchmarks.results import Measurement
-from benchmarks.rows import Row
-from benchmarks.worker import ProbeError, Worker
+from benchmarks.rows import SuiteRow
+from benchmarks.worker import ProbeError, ProbeProcess
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class Session:
     seconds: float
     """How long to time one side of one row."""
     timeout: float
-    worker: Worker
+    worker: ProbeProcess
 
     def wants(self, name: str) -> bool:
         return any(pattern in name for pattern in self.patterns)
 
-    def chosen(self, rows: Iterable[Row]) -> list[Row]:
+    def chosen(self, rows: Iterable[SuiteRow]) -> list[SuiteRow]:
         fitted = (row.fitted(self.device, self.shrink) for row in rows)
         return [row for row in fitted if self.wants(row.name)]
 

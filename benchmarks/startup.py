@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.results import KL, Line, Measurement
+from benchmarks.results import KL, Measurement, ResultLine
 from benchmarks.rows import SUITE_SOURCE
 from benchmarks.session import Session
 
@@ -49,7 +49,7 @@ def softmax(x):
 {RUN}"""
 
 
-def startup(session: Session) -> Iterator[Line]:
+def startup(session: Session) -> Iterator[ResultLine]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (kernel,) = re.findall(r"^kernel softmax.*?^}", SUITE_SOURCE.read_text(), re.M | re.S)
@@ -60,15 +60,15 @@ def startup(session: Session) -> Iterator[Line]:
             return _median([sys.executable, *arguments], runs, cache, folder, session.timeout)
 
         cold = {KL: timed("-c", WITH_KL, source, runs=3), "numba": timed("-c", WITH_NUMBA, runs=1)}
-        yield Line("empty cache", cold, 2)
+        yield ResultLine("empty cache", cold, 2)
 
         bare = {"import numpy": timed("-c", "import numpy", runs=7)}
         warm = timed("-c", WITH_KL, source, runs=7, cache="warm")
-        yield Line("warm cache", {KL: warm, **bare}, 1 / 2.5)
+        yield ResultLine("warm cache", {KL: warm, **bare}, 1 / 2.5)
 
         built = timed("-m", "klc.cli", "compile", source, "-o", module, runs=0)
         loaded = built if built.failure else timed("-c", WITH_KL, module, runs=7)
-        yield Line(".klm, empty cache", {KL: loaded, **bare}, 1 / 2.5)
+        yield ResultLine(".klm, empty cache", {KL: loaded, **bare}, 1 / 2.5)
 
 
 def _median(

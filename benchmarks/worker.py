@@ -16,7 +16,7 @@ class ProbeError(Exception):
     """A probe raised, crashed or ran out of time."""
 
 
-class Worker:
+class ProbeProcess:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._child: tuple[BaseProcess, Connection] | None = None

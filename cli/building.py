@@ -117,7 +117,7 @@ def compile(
     if output is None or emit in LISTINGS:
         _deliver(_listing(unit, signatures, generics, _only(chosen_archs, emit), emit), output)
     elif emit is Emit.KLM:
-        from klc.runtime.code.ahead import build_module
+        from klc.runtime.call.ahead import build_module
 
         if output.suffix != ".klm":
             raise UsageError(f"a module's name must end in .klm, but got {output}")
@@ -177,7 +177,7 @@ def _listing(
 ) -> str:
     """Each kernel's code for a large, packed and aligned call, with its first choice of types."""
     from klc.compiler import pipeline
-    from klc.runtime.code.ahead import generic_choices, typical_request
+    from klc.runtime.call.ahead import generic_choices, typical_request
 
     requests = (
         typical_request(signature, generic_choices(signature, generics)[0], arch)
@@ -195,8 +195,8 @@ def _export(
     output: Path,
 ) -> Path:
     from klc.compiler.export import export
-    from klc.runtime.code.ahead import generic_choices
-    from klc.runtime.devices.host import host_arch
+    from klc.runtime.call.ahead import generic_choices
+    from klc.runtime.host import host_arch
 
     header = output.with_suffix(".h")
     if header == output:

@@ -21,7 +21,7 @@ from klc.runtime.errors import Misfit, argument_error
 
 
 @dataclass(frozen=True)
-class Call:
+class CommandCall:
     unit: Unit
     signature: Signature
     texts: Mapping[str, str]
@@ -35,7 +35,7 @@ class Call:
         words: Sequence[str] | None,
         defines: Sequence[str] | None,
         includes: Sequence[Path] | None,
-    ) -> Call:
+    ) -> CommandCall:
         words = list(words or ())
         name = words.pop(0) if words and words[0].isidentifier() else None
         texts = assignments(words, "name=VALUE")

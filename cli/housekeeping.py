@@ -49,7 +49,7 @@ def cache(
     """
     from rich.filesize import decimal
 
-    from klc.runtime.code.cache import clear, usage
+    from klc.runtime.cache import clear, usage
 
     held = clear() if action else usage()
     amount = f"{counted(held.entries, 'file')}, {decimal(held.size)}"
@@ -66,7 +66,7 @@ def version_of(distribution: str) -> str:
 
 
 def _cpu() -> str:
-    from klc.runtime.devices.host import host_arch
+    from klc.runtime.host import host_arch
 
     try:
         return f"{host_arch()}, {counted(klc.get_num_threads(), 'thread')}"

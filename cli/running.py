@@ -60,11 +60,11 @@ def run(
     import numpy as np
 
     from klc.cli import outputs
-    from klc.cli.call import Call
+    from klc.cli.call import CommandCall
     from klc.runtime.native import tracing
     from klc.runtime.python.kernel import Kernel
 
-    call = Call.parse(file, words, defines, includes)
+    call = CommandCall.parse(file, words, defines, includes)
     signature = call.signature
     paths = outputs.destinations(out or (), signature)
     _refuse_clashes([file, *paths.values(), *([trace] if trace else [])])

@@ -38,13 +38,13 @@ def bench(
         klc bench softmax.kl 'x=randn(4096,4096)'
         klc bench softmax.kl 'x=randn(32768,4096)' -D T=bf16 --target cuda
     """
-    from klc.cli.call import Call
-    from klc.runtime.call.timing import copy_bandwidth, time_calls
+    from klc.cli.call import CommandCall
     from klc.runtime.python.kernel import Kernel
+    from klc.runtime.python.timing import copy_bandwidth, time_calls
 
     if not 0 < seconds <= 3600:
         raise UsageError("--seconds must be above 0, and at most 3600")
-    call = Call.parse(file, words, defines, includes)
+    call = CommandCall.parse(file, words, defines, includes)
     name = call.signature.name
     if threads:
         klc.set_num_threads(threads)
@@ -95,9 +95,9 @@ def inspect(
         klc inspect softmax.kl
         klc inspect softmax.kl 'x=randn(512,4099)' -D T=bf16 --arch sm_90
     """
-    from klc.cli.call import Call
+    from klc.cli.call import CommandCall
     from klc.compiler.pipeline import plan
-    from klc.runtime.code.ahead import generic_choices, request_for, typical_request
+    from klc.runtime.call.ahead import generic_choices, request_for, typical_request
     from klc.runtime.devices.architectures import arch_for
 
     if target is DeviceName.SIM:
@@ -105,7 +105,7 @@ def inspect(
     (chosen,) = choose_archs(
         [Hardware(target)] if target else [], [arch] if arch else [], Hardware.CPU
     )
-    call = Call.parse(file, words, defines, includes)
+    call = CommandCall.parse(file, words, defines, includes)
     signature, program = call.signature, call.unit.program
     if call.texts:
         request = request_for(signature, call.arguments(seed=0), chosen)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from benchmarks.rows import Row
+from benchmarks.rows import SuiteRow
 
 PEERS = {
     "cpu": ("eager", "compile", "numpy", "numba"),
@@ -13,7 +13,7 @@ COMPILING = ("compile", "numba", "triton")
 """Peers that are slow to compile, and keep what they compile on disk."""
 
 
-def takes_on(peer: str, row: Row) -> bool:
+def takes_on(peer: str, row: SuiteRow) -> bool:
     match peer:
         case "triton":
             by_rows = row.kernel in ("softmax", "cross_entropy")

@@ -9,7 +9,7 @@ import numpy as np
 from numba import get_num_threads, njit, prange
 from numpy import float32 as f32
 
-Array = np.ndarray[Any, Any]
+NumbaArray = np.ndarray[Any, Any]
 
 jit = njit(parallel=True, fastmath=True, error_model="numpy", cache=True)
 inline = njit(inline="always", fastmath=True, error_model="numpy")
@@ -21,7 +21,7 @@ LOWEST = f32(-3e38)
 
 
 @jit
-def saxpy(a: float, x: Array, y: Array) -> Array:
+def saxpy(a: float, x: NumbaArray, y: NumbaArray) -> NumbaArray:
     z, factor = np.empty_like(x), f32(a)
     for i in prange(len(x)):
         z[i] = factor * x[i] + y[i]
@@ -34,7 +34,7 @@ def _normal_cdf(d: float) -> float:
 
 
 @jit
-def bias_gelu(x: Array, bias: Array) -> Array:
+def bias_gelu(x: NumbaArray, bias: NumbaArray) -> NumbaArray:
     y = np.empty_like(x)
     for i in prange(len(x)):
         for j in range(len(bias)):
@@ -44,7 +44,7 @@ def bias_gelu(x: Array, bias: Array) -> Array:
 
 
 @jit
-def swiglu(a: Array, g: Array) -> Array:
+def swiglu(a: NumbaArray, g: NumbaArray) -> NumbaArray:
     y = np.empty_like(a)
     for i in prange(len(a)):
         for j in range(a.shape[1]):
@@ -53,7 +53,7 @@ def swiglu(a: Array, g: Array) -> Array:
 
 
 @jit
-def black_scholes(s: Array, k: Array, t: Array) -> Array:
+def black_scholes(s: NumbaArray, k: NumbaArray, t: NumbaArray) -> NumbaArray:
     call = np.empty_like(s)
     for i in prange(len(s)):
         v = f32(0.3) * math.sqrt(t[i])
@@ -63,7 +63,7 @@ def black_scholes(s: Array, k: Array, t: Array) -> Array:
 
 
 @jit
-def stencil(x: Array) -> Array:
+def stencil(x: NumbaArray) -> NumbaArray:
     y = np.empty((x.shape[0] - 2, x.shape[1] - 2), f32)
     for i in prange(len(y)):
         above, row, below, out = x[i], x[i + 1], x[i + 2], y[i]
@@ -73,7 +73,7 @@ def stencil(x: Array) -> Array:
 
 
 @jit
-def transposed(x: Array) -> Array:
+def transposed(x: NumbaArray) -> NumbaArray:
     height, width = x.shape
     y = np.empty((width, height), x.dtype)
     across, down = (width + TILE - 1) // TILE, (height + TILE - 1) // TILE
@@ -87,7 +87,7 @@ def transposed(x: Array) -> Array:
 
 
 @inline
-def _row_max(row: Array) -> float:
+def _row_max(row: NumbaArray) -> float:
     top = LOWEST
     for j in range(len(row)):
         top = max(top, row[j])
@@ -95,7 +95,7 @@ def _row_max(row: Array) -> float:
 
 
 @jit
-def softmax(x: Array) -> Array:
+def softmax(x: NumbaArray) -> NumbaArray:
     y = np.empty_like(x)
     for i in prange(len(x)):
         row, out = x[i], y[i]
@@ -110,7 +110,7 @@ def softmax(x: Array) -> Array:
 
 
 @jit
-def rmsnorm(x: Array, w: Array) -> Array:
+def rmsnorm(x: NumbaArray, w: NumbaArray) -> NumbaArray:
     y = np.empty_like(x)
     for i in prange(len(x)):
         squares = f32(0)
@@ -123,7 +123,7 @@ def rmsnorm(x: Array, w: Array) -> Array:
 
 
 @jit
-def layernorm(x: Array, w: Array, bias: Array) -> Array:
+def layernorm(x: NumbaArray, w: NumbaArray, bias: NumbaArray) -> NumbaArray:
     y = np.empty_like(x)
     for i in prange(len(x)):
         mass, squares = f32(0), f32(0)
@@ -139,7 +139,7 @@ def layernorm(x: Array, w: Array, bias: Array) -> Array:
 
 
 @jit
-def cross_entropy(logits: Array, label: Array) -> Array:
+def cross_entropy(logits: NumbaArray, label: NumbaArray) -> NumbaArray:
     loss = np.empty(len(label), f32)
     for i in prange(len(label)):
         row = logits[i]
@@ -151,7 +151,7 @@ def cross_entropy(logits: Array, label: Array) -> Array:
 
 
 @jit
-def total(x: Array) -> float:
+def total(x: NumbaArray) -> float:
     mass = f32(0)
     for i in prange(len(x)):
         mass += x[i]
@@ -159,14 +159,14 @@ def total(x: Array) -> float:
 
 
 @inline
-def _share(x: Array, part: int) -> Array:
+def _share(x: NumbaArray, part: int) -> NumbaArray:
     """One thread's run of the first axis."""
     number = np.int64(part)
     return x[len(x) * number // THREADS : len(x) * (number + 1) // THREADS]
 
 
 @jit
-def column_sum(x: Array) -> Array:
+def column_sum(x: NumbaArray) -> NumbaArray:
     # The padding keeps two threads' sums out of one cache line.
     partial = np.zeros((THREADS, x.shape[1] + 16), f32)
     for part in prange(THREADS):
@@ -184,7 +184,7 @@ def column_sum(x: Array) -> Array:
 
 
 @jit
-def running_sum(x: Array) -> Array:
+def running_sum(x: NumbaArray) -> NumbaArray:
     y, totals = np.empty_like(x), np.empty(THREADS, f32)
     for part in prange(THREADS):
         values, mass = _share(x, part), f32(0)
@@ -202,7 +202,7 @@ def running_sum(x: Array) -> Array:
 
 
 @jit
-def histogram(x: Array) -> Array:
+def histogram(x: NumbaArray) -> NumbaArray:
     # Four tables for each thread, so that equal neighbours do not wait for each other.
     tables = np.zeros((THREADS, 4, 256), np.uint32)
     for part in prange(THREADS):
@@ -216,7 +216,7 @@ def histogram(x: Array) -> Array:
 
 
 @njit(fastmath=True, error_model="numpy", cache=True)
-def _mandelbrot_row(out: Array, cy: float, limit: int) -> None:
+def _mandelbrot_row(out: NumbaArray, cy: float, limit: int) -> None:
     """Steps `LANES` pixels together without a branch, which is what lets LLVM use SIMD."""
     width = len(out)
     cx, x, y = np.empty(LANES, f32), np.empty(LANES, f32), np.empty(LANES, f32)
@@ -241,7 +241,7 @@ def _mandelbrot_row(out: Array, cy: float, limit: int) -> None:
 
 
 @jit
-def mandelbrot(height: int, width: int, limit: int) -> Array:
+def mandelbrot(height: int, width: int, limit: int) -> NumbaArray:
     steps = np.empty((height, width), np.int32)
     # Rows are dealt out in turn, since those in the middle cost the most.
     for part in prange(THREADS):

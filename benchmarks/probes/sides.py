@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks.peers import eager
-from benchmarks.probes.timing import Call
+from benchmarks.probes.timing import TimedCall
 from benchmarks.probes.workload import Workload
 from benchmarks.results import KL
 from benchmarks.rows import SUITE_SOURCE
@@ -22,7 +22,7 @@ def suite() -> Any:
     return klc.load(SUITE_SOURCE)
 
 
-def calls(side: str, work: Workload) -> list[Call]:
+def calls(side: str, work: Workload) -> list[TimedCall]:
     """The ways that `side` has to do the work. The fastest one counts."""
     kernel = work.row.kernel
     # On the CPU these views share the tensors' memory, so all sides read the same pages.

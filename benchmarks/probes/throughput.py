@@ -9,13 +9,13 @@ from functools import partial
 import torch
 
 from benchmarks.probes.sides import as_tensor, calls
-from benchmarks.probes.timing import Call, median_seconds, wait_for
+from benchmarks.probes.timing import TimedCall, median_seconds, wait_for
 from benchmarks.probes.workload import Workload, workload
 from benchmarks.results import KL, Measurement
-from benchmarks.rows import Row
+from benchmarks.rows import SuiteRow
 
 
-def copy_bandwidth(row: Row, device: str, budget: float) -> float:
+def copy_bandwidth(row: SuiteRow, device: str, budget: float) -> float:
     """GB/s of the faster of PyTorch's two ways to copy."""
     source = torch.rand(row.shape, device=device)
     copy = torch.empty_like(source)
@@ -25,29 +25,29 @@ def copy_bandwidth(row: Row, device: str, budget: float) -> float:
     return 2 * source.nbytes / seconds / 1e9
 
 
-def bytes_moved(row: Row, device: str) -> int:
+def bytes_moved(row: SuiteRow, device: str) -> int:
     return workload(row, device).bytes_moved()
 
 
-def fill_cache(row: Row, side: str, device: str) -> None:
+def fill_cache(row: SuiteRow, side: str, device: str) -> None:
     """Makes `side` compile, and so leave its code on disk for the process that times it."""
     for call in calls(side, workload(row, device)):
         call()
 
 
-def checked_time(row: Row, side: str, device: str, budget: float) -> Measurement:
+def checked_time(row: SuiteRow, side: str, device: str, budget: float) -> Measurement:
     work = workload(row, device)
     tried = [_checked_time(call, side, work, budget) for call in calls(side, work)]
     return min(tried, key=lambda way: (not way.failure, way.cost))
 
 
-def unchecked_time(row: Row, device: str, budget: float) -> Measurement:
+def unchecked_time(row: SuiteRow, device: str, budget: float) -> Measurement:
     """KL's time on data too large to hold a float64 reference beside."""
     (call,) = calls(KL, workload(row, device))
     return Measurement(median_seconds(call, device, budget))
 
 
-def with_threads(row: Row, threads: int, usual: int, budget: float) -> Measurement:
+def with_threads(row: SuiteRow, threads: int, usual: int, budget: float) -> Measurement:
     import klc
 
     klc.set_num_threads(threads)
@@ -57,7 +57,7 @@ def with_threads(row: Row, threads: int, usual: int, budget: float) -> Measureme
         klc.set_num_threads(usual)
 
 
-def _checked_time(call: Call, side: str, work: Workload, budget: float) -> Measurement:
+def _checked_time(call: TimedCall, side: str, work: Workload, budget: float) -> Measurement:
     start = time.perf_counter()
     result = as_tensor(call())
     wait_for(work.device)

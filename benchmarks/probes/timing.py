@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import torch
 
-Call = Callable[[], object]
+TimedCall = Callable[[], object]
 
 LEAST_SAMPLES = 5
 MOST_QUEUED = 50
@@ -24,11 +24,11 @@ SPIN_SECONDS = 0.04
 """Long enough for the spinning workers of the side before to fall asleep."""
 
 
-def median_seconds(call: Call, device: str, budget: float) -> float:
+def median_seconds(call: TimedCall, device: str, budget: float) -> float:
     return _on_gpu(call, budget) if device == "cuda" else _on_cpu(call, budget)
 
 
-def seconds_per_small_call(call: Call, device: str, budget: float) -> float:
+def seconds_per_small_call(call: TimedCall, device: str, budget: float) -> float:
     """Wall time, host overhead included, of a call too short to time alone."""
     batch = 200
 
@@ -45,7 +45,7 @@ def wait_for(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def _on_cpu(call: Call, budget: float) -> float:
+def _on_cpu(call: TimedCall, budget: float) -> float:
     time.sleep(SPIN_SECONDS)
     timer = timeit.Timer(call)
     # Warming up grows the heap, and lets the system spread the woken threads over the cores.
@@ -64,7 +64,7 @@ def _on_cpu(call: Call, budget: float) -> float:
     return min(medians)
 
 
-def _on_gpu(call: Call, budget: float) -> float:
+def _on_gpu(call: TimedCall, budget: float) -> float:
     call()
     torch.cuda.synchronize()
     start = time.perf_counter()

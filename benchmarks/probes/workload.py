@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.peers import eager
-from benchmarks.rows import Row
+from benchmarks.rows import SuiteRow
 
 DTYPES = {
     "u8": torch.uint8,
@@ -27,7 +27,7 @@ MANDELBROT_TOLERANCE = 0.01
 
 
 class Workload:
-    def __init__(self, row: Row, device: str) -> None:
+    def __init__(self, row: SuiteRow, device: str) -> None:
         self.row = row
         self.device = device
         torch.manual_seed(0)
@@ -71,7 +71,7 @@ workload = lru_cache(maxsize=1)(Workload)
 """The sides of a row come one after another, and share its data."""
 
 
-def _arguments(row: Row, device: str) -> tuple[Any, ...]:
+def _arguments(row: SuiteRow, device: str) -> tuple[Any, ...]:
     shape, dtype = row.shape, DTYPES[row.elem]
 
     def normal(*extents: int) -> torch.Tensor:

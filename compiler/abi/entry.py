@@ -1,6 +1,6 @@
 """The contract between a compiled kernel and whatever calls it. Every field is 8 bytes.
 
-    i32 entry(Context *context, const i64 *slots)
+    i32 entry(EntryContext *context, const i64 *slots)
 
 The entry runs on the host and returns a `Status`. It reaches the outside only through the
 function pointers of its context, so one object serves Python and C alike.
@@ -31,21 +31,21 @@ class ContextField(IntEnum):
     WORKERS = 1
     """How many CPU threads may run tasks, or how many multiprocessors the GPU has."""
     LAUNCH = 2
-    """`Status launch(Context *, i64 index, Task *, i64 count, i64 *captures, i64 captured)`.
+    """`Status launch(EntryContext *, i64 index, Task *, i64 count, i64 *captures, i64 captured)`.
 
     `index` counts into `Variant.launches`; `captures` holds `captured` fields; `count` may be 0.
-    On the CPU it runs `void task(Context *, i64 *captures, i64 number, i64 worker)` for each
+    On the CPU it runs `void task(EntryContext *, i64 *captures, i64 number, i64 worker)` for each
     number below `count`, with `worker < WORKERS`, hands numbers out in ascending order, waits
     for them, and gives FAILED if the record is set. On the GPU `task` is null: it enqueues
     `count` blocks, whose parameters are the captures and nothing else.
     """
     ALLOCATE = 3
-    """`void *allocate(Context *, i64 bytes)`: device scratch aligned to 64 bytes, or null."""
+    """`void *allocate(EntryContext *, i64 bytes)`: device scratch aligned to 64 bytes, or null."""
     RELEASE = 4
-    """`void release(Context *)` frees the newest live allocation. The caller of the entry
+    """`void release(EntryContext *)` frees the newest live allocation. The caller of the entry
     frees whatever is still live when it returns."""
     FETCH = 5
-    """`Status fetch(Context *, void *host, void *device, i64 bytes)` waits for all launches so
+    """`Status fetch(EntryContext *, void *host, void *device, i64 bytes)` waits for all launches so
     far, copies, and gives FAILED if the record is set. Only GPU entries call it."""
     PRINT = 6
     """`int print(int descriptor, const char *format, ...)`: `dprintf`."""

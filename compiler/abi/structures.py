@@ -17,8 +17,8 @@ def words(*names: str, count: int | None = None) -> list[tuple[str, Any]]:
     return [(name, ctypes.c_int64 * count if count else ctypes.c_int64) for name in names]
 
 
-class Executable(ctypes.Structure):
-    """A loaded variant: `Status run(Executable *, i64 *slots, i64 *failure, stream, observer)`.
+class ExecutableRecord(ctypes.Structure):
+    """A loaded variant: `Status run(this, i64 *slots, i64 *failure, stream, observer)`.
 
     `observer(index, finished)`, unless it is null, is called on both sides of each launch.
     On a GPU, `launches` holds a function and its number of threads for each launch.
@@ -36,7 +36,7 @@ class EntryHook(ctypes.Structure):
     _fields_ = words("function", "first_form", "general")
 
 
-class Context(ctypes.Structure):
+class EntryContext(ctypes.Structure):
     """`scratch` is the newest live allocation, and `depth` counts them."""
 
     _fields_ = words(

@@ -7,7 +7,7 @@ from klc.compiler.abi.structures import DL_CPU, DLTensor, dlpack_code
 from klc.compiler.export.status import attempt, failing, refuse_if, say, say_shape
 from klc.compiler.native.floats import bits_of
 from klc.compiler.native.tensors import describe_tensor
-from klc.compiler.native.words import View, Word, choose, instruction, routine, string
+from klc.compiler.native.words import StructView, Word, choose, instruction, routine, string
 from klc.lang.elements import Elem
 
 DL_CUDA_HOST, DL_CUDA_MANAGED = 3, 13
@@ -47,7 +47,7 @@ def receive_tensor(
 def check_kind(
     status: Word, given: Word, label: Word, device_type: Word, elem: Word, code: Word, size: Word
 ) -> None:
-    source, name = View(DLTensor, given), (label,)
+    source, name = StructView(DLTensor, given), (label,)
     refuse_if(given == 0, status, name, " is a null pointer")
     kind, on_cpu = source.device_type, device_type == DL_CPU
     with failing((kind != device_type) & (kind != choose(on_cpu, DL_CUDA_HOST, DL_CUDA_MANAGED))):
@@ -60,7 +60,7 @@ def check_kind(
 
 @routine
 def read_tensor(status: Word, given: Word, label: Word, record: Word, size: Word) -> None:
-    source, name, tensor = View(DLTensor, given), (label,), View(TensorRecord, record)
+    source, name, tensor = StructView(DLTensor, given), (label,), StructView(TensorRecord, record)
     rank, data = source.ndim, source.data + source.byte_offset
     refuse_if((rank > 0) & (source.shape == 0), status, name, " has a null shape")
     fault = describe_tensor(record, data, size, rank, source.shape, source.strides, size)

@@ -11,12 +11,12 @@ from klc.compiler.abi.structures import (
     DRIVER_VERSION,
     MAX_THREADS,
     DLTensor,
-    Executable,
+    ExecutableRecord,
     Gpu,
     words,
 )
 from klc.compiler.export.function import Compiled
-from klc.compiler.export.status import Code, attempt, failing, refuse_if, say
+from klc.compiler.export.status import StatusCode, attempt, failing, refuse_if, say
 from klc.compiler.native import libc
 from klc.compiler.native.affinity import usable_cpus
 from klc.compiler.native.cpu import run_on_cpu
@@ -24,12 +24,12 @@ from klc.compiler.native.cuda import driver_status, prepare_gpu, run_on_gpu
 from klc.compiler.native.pool import POOL, forget_workers
 from klc.compiler.native.words import (
     External,
-    Global,
-    Operand,
+    GlobalStruct,
     Routine,
-    Variable,
-    View,
+    StructView,
     Word,
+    WordOperand,
+    WordVariable,
     atomic,
     atomic_load,
     choose,
@@ -73,7 +73,7 @@ class Loaded(ctypes.Structure):
     _fields_ = words("launches", count=MAX_GPUS)
 
 
-PROCESS = Global("kl.process", Process)
+PROCESS = GlobalStruct("kl.process", Process)
 
 
 def _entry(compiled: Compiled) -> Word:
@@ -81,22 +81,22 @@ def _entry(compiled: Compiled) -> Word:
 
 
 def _report(status: Word, outcome: Word) -> None:
-    with failing(outcome == Status.OUT_OF_MEMORY, Code.DEVICE_ERROR):
+    with failing(outcome == Status.OUT_OF_MEMORY, StatusCode.DEVICE_ERROR):
         say(status, "out of memory for the kernel's temporary tensors")
 
 
 # The CPU
 
 
-def call_on_cpu(status: Word, compiled: Compiled, slots: Word, explain: Routine) -> Operand:
+def call_on_cpu(status: Word, compiled: Compiled, slots: Word, explain: Routine) -> WordOperand:
     """`explain(status, record)` words a failure record."""
     start_cpu()
-    record, executable = stack(FAILURE_FIELDS), local(Executable, entry=_entry(compiled))
+    record, executable = stack(FAILURE_FIELDS), local(ExecutableRecord, entry=_entry(compiled))
     outcome = run_on_cpu(executable.address, slots, record, 0, 0)
     _report(status, outcome)
-    with failing(outcome, Code.KERNEL_ERROR):
+    with failing(outcome, StatusCode.KERNEL_ERROR):
         explain(status, record)
-    return Code.OK
+    return StatusCode.OK
 
 
 def start_cpu() -> None:
@@ -105,7 +105,7 @@ def start_cpu() -> None:
 
 @routine
 def prepare_cpu() -> None:
-    count, setting = Variable(0), libc.getenv(string("KLC_NUM_THREADS"))
+    count, setting = WordVariable(0), libc.getenv(string("KLC_NUM_THREADS"))
     with when(setting):
         count.set(libc.strtol(setting, 0, 10))
     with when(count < 1):
@@ -124,13 +124,13 @@ def set_threads(status: Word, count: Word) -> None:
 # GPUs
 
 
-def _gpu(ordinal: Word) -> View:
-    return View(Gpu, PROCESS().gpus + ordinal * ctypes.sizeof(Gpu))
+def _gpu(ordinal: Word) -> StructView:
+    return StructView(Gpu, PROCESS().gpus + ordinal * ctypes.sizeof(Gpu))
 
 
 @routine
 def report_driver(status: Word, outcome: Word) -> None:
-    with failing(outcome >= Status.DRIVER, Code.DEVICE_ERROR):
+    with failing(outcome >= Status.DRIVER, StatusCode.DEVICE_ERROR):
         name = stack(1)
         PROCESS().cuGetErrorName(outcome - Status.DRIVER, name)
         say(status, "the CUDA driver reported ", (choose(name[0], name[0], string("an error")),))
@@ -140,10 +140,10 @@ def _require(status: Word, result: Word) -> None:
     attempt(report_driver(status, driver_status(result)))
 
 
-def _once(flag: Word, build: Routine, *arguments: Operand) -> None:
+def _once(flag: Word, build: Routine, *arguments: WordOperand) -> None:
     """Runs `build`, under the lock, until it has set the word at `flag`. Passes on its failure."""
     with when(atomic_load(flag) == 0):
-        code = Variable(Code.OK)
+        code = WordVariable(StatusCode.OK)
         libc.pthread_mutex_lock(PROCESS().mutex)
         with when(flag[0] == 0):
             code.set(build(*arguments, flag))
@@ -155,7 +155,7 @@ def _once(flag: Word, build: Routine, *arguments: Operand) -> None:
 def open_gpu(status: Word, ordinal: Word, is_open: Word) -> None:
     process, gpu, cell = PROCESS(), _gpu(ordinal), stack(1)
     library = libc.dlopen(string("libcuda.so.1"), RTLD_NOW)
-    with failing(library == 0, Code.DEVICE_ERROR):
+    with failing(library == 0, StatusCode.DEVICE_ERROR):
         say(status, "there is no NVIDIA driver: libcuda.so.1 cannot be loaded")
     find = libc.dlsym(library, string("cuGetProcAddress_v2"))
     for table, names in ((gpu, DRIVER_FUNCTIONS), (process, LOADING_FUNCTIONS)):
@@ -163,7 +163,7 @@ def open_gpu(status: Word, ordinal: Word, is_open: Word) -> None:
             cell[0] = 0
             with when(find):
                 find(string(name), cell, DRIVER_VERSION, 0, 0)
-            with failing(cell[0] == 0, Code.DEVICE_ERROR):
+            with failing(cell[0] == 0, StatusCode.DEVICE_ERROR):
                 say(status, "the NVIDIA driver is too old: it lacks ", (string(name),))
             setattr(table, name, cell[0])
     _require(status, process.cuInit(0))
@@ -186,7 +186,7 @@ def load_module(status: Word, ordinal: Word, ptx: Word, listing: Word, loaded: W
     launches = libc.malloc(16 * count + 1)
     _report(status, choose(launches, Status.OK, Status.OUT_OF_MEMORY))
     gpu.cuCtxPushCurrent(gpu.context)
-    result = Variable(0)
+    result = WordVariable(0)
     with when(count):
         result.set(process.cuModuleLoadData(module, ptx).as_int())
     with each(count) as index, when(result == 0):
@@ -203,19 +203,19 @@ def load_module(status: Word, ordinal: Word, ptx: Word, listing: Word, loaded: W
 def take_failure(status: Word, ordinal: Word, explain: Word) -> None:
     """Reports, once, a check that failed in any launch so far."""
     gpu = _gpu(ordinal)
-    give_if(atomic_load(gpu.failure + 8 * FailureField.CLAIMED) == 0, Code.OK)
+    give_if(atomic_load(gpu.failure + 8 * FailureField.CLAIMED) == 0, StatusCode.OK)
     gpu.cuCtxPushCurrent(gpu.context)
     result = PROCESS().cuCtxSynchronize()
     gpu.cuCtxPopCurrent(stack(1))
     _require(status, result)
-    with failing(True, Code.KERNEL_ERROR):
+    with failing(True, StatusCode.KERNEL_ERROR):
         explain(status, gpu.failure)
         libc.memset(gpu.failure, 0, 8 * FAILURE_FIELDS)
 
 
 def common_gpu(status: Word, tensors: Mapping[str, Word]) -> Word:
     """The ordinal of the GPU that holds all these `DLTensor`s, made ready."""
-    ordinals = {name: View(DLTensor, tensor).device_id for name, tensor in tensors.items()}
+    ordinals = {name: StructView(DLTensor, tensor).device_id for name, tensor in tensors.items()}
     (first, ordinal), *others = ordinals.items() or [("", word(0))]
     for name, other in others:
         with failing(other != ordinal):
@@ -226,29 +226,29 @@ def common_gpu(status: Word, tensors: Mapping[str, Word]) -> Word:
 
 def call_on_gpu(
     status: Word, compiled: Compiled, slots: Word, explain: Routine, ordinal: Word, stream: Word
-) -> Operand:
+) -> WordOperand:
     attempt(take_failure(status, ordinal, explain.address))
     launches = compiled.variant.launches
     listing = stack(1 + 2 * len(launches))
     listing[0] = len(launches)
     for index, launch in enumerate(launches):
         listing[2 * index + 1], listing[2 * index + 2] = string(launch.symbol), launch.threads
-    loaded = Global(f"{compiled.symbol}.loaded", Loaded)().launches + 8 * ordinal
+    loaded = GlobalStruct(f"{compiled.symbol}.loaded", Loaded)().launches + 8 * ordinal
     _once(loaded, load_module, status, ordinal, string(compiled.variant.ptx), listing)
 
     gpu = _gpu(ordinal).address
-    executable = local(Executable, entry=_entry(compiled), gpu=gpu, launches=loaded[0])
+    executable = local(ExecutableRecord, entry=_entry(compiled), gpu=gpu, launches=loaded[0])
     outcome = run_on_gpu(executable.address, slots, 0, stream, 0)
     _report(status, outcome)
     attempt(report_driver(status, outcome))
     with when(outcome):
         attempt(take_failure(status, ordinal, explain.address))
-    with failing(outcome, Code.KERNEL_ERROR):
+    with failing(outcome, StatusCode.KERNEL_ERROR):
         say(status, "the call was cut short, because a kernel of another thread failed")
-    return Code.OK
+    return StatusCode.OK
 
 
-def synchronize(status: Word, explain: Routine, ordinal: Word, stream: Word) -> Operand:
+def synchronize(status: Word, explain: Routine, ordinal: Word, stream: Word) -> WordOperand:
     attempt(use_gpu(status, ordinal))
     gpu = _gpu(ordinal)
     gpu.cuCtxPushCurrent(gpu.context)

@@ -21,15 +21,15 @@ from klc.compiler.export.function import (
     control_name,
 )
 from klc.compiler.export.refusals import refusal_writer
-from klc.compiler.export.status import Code, CStatus, failing, say, say_failure
+from klc.compiler.export.status import CStatus, StatusCode, failing, say, say_failure
 from klc.compiler.native.binder import run_binder
 from klc.compiler.native.processor import ieee_arithmetic
 from klc.compiler.native.words import (
-    Module,
-    Operand,
+    NativeModule,
+    NativeSymbol,
     Routine,
-    Symbol,
     Word,
+    WordOperand,
     constant_bytes,
     define_function,
     give,
@@ -44,13 +44,13 @@ C_RULES = CallerRules(
 
 
 @dataclass(frozen=True)
-class _Public(Symbol):
+class _Public(NativeSymbol):
     """A C function that returns a `KLStatus`. `build(status, *parameters)` gives its code."""
 
     types: tuple[str, ...]
-    build: Callable[..., Operand | None]
+    build: Callable[..., WordOperand | None]
 
-    def define(self, module: Module, linkage: str) -> None:
+    def define(self, module: NativeModule, linkage: str) -> None:
         names = [f"%p{index}" for index in range(len(self.types))]
         listed = "".join(f", {kind} {name}" for kind, name in zip(self.types, names, strict=True))
         checked, words = f'@"kl.checked.{self.name}"', ctypes.sizeof(CStatus) // 4
@@ -74,7 +74,7 @@ def glue(
     explain = Routine("kl.explain", 2, partial(say_failure, sites=sites.values()))
     publics = [_kernel(function, compiled, explain, on_gpu) for function, compiled in variants]
     publics.append(_control(prefix, explain, on_gpu))
-    module = Module(host)
+    module = NativeModule(host)
     module.publish(*publics)
     return str(module)
 
@@ -97,7 +97,7 @@ def _kernel(
         for compiled in variants
     ]
 
-    def build(status: Word, *parameters: str) -> Operand:
+    def build(status: Word, *parameters: str) -> WordOperand:
         frame, tensors = stack(max(selector.frame_size for selector in selectors)), {}
         for argument, parameter in zip(function.arguments, parameters, strict=False):
             name, elem = argument.name, function.elem(argument)
@@ -112,7 +112,7 @@ def _kernel(
             with failing(outcome):
                 refusal_writer(signature, contract, program)(status, frame, outcome)
 
-        call: Callable[..., Operand] = devices.call_on_cpu
+        call: Callable[..., WordOperand] = devices.call_on_cpu
         if on_gpu:
             ordinal = devices.common_gpu(status, tensors)
             call = partial(devices.call_on_gpu, ordinal=ordinal, stream=Word(parameters[-1]))
@@ -120,7 +120,7 @@ def _kernel(
             with when(run_binder(constant_bytes(selector.code), frame) == 0):
                 give(call(status, compiled, frame + 8 * selector.slots, explain))
         say(status, "there is no code for arguments like these")
-        return Code.ARGUMENT_ERROR
+        return StatusCode.ARGUMENT_ERROR
 
     types = [
         llvm_type(function.elem(argument)) if argument.shape is None else "i64"
@@ -133,7 +133,7 @@ def _control(prefix: str, explain: Routine, on_gpu: bool) -> _Public:
     def set_threads(status: Word, count: str) -> None:
         devices.set_threads(status, receive_scalar(count, Elem.I32))
 
-    def synchronize(status: Word, ordinal: str, stream: str) -> Operand:
+    def synchronize(status: Word, ordinal: str, stream: str) -> WordOperand:
         device = receive_scalar(ordinal, Elem.I32)
         return devices.synchronize(status, explain, device, Word(stream))
 

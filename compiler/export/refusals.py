@@ -13,7 +13,7 @@ from klc.compiler.abi.binder import BatchRecord, TensorRecord
 from klc.compiler.abi.contract import BinderProgram, Contract
 from klc.compiler.export.function import GENERAL_BATCH_RANK
 from klc.compiler.export.status import say, say_shape
-from klc.compiler.native.words import Routine, View, Word, when
+from klc.compiler.native.words import Routine, StructView, Word, when
 from klc.lang.formula import names_in
 from klc.lang.signature import NamedAxis, Signature, SolveFor, Term
 
@@ -23,12 +23,12 @@ class _ShapeAt(NamedTuple):
     place: int
 
 
-_Message = tuple[str | FrameWord | _ShapeAt, ...]
+_MessageParts = tuple[str | FrameWord | _ShapeAt, ...]
 
 
 def refusal_writer(signature: Signature, contract: Contract, program: BinderProgram) -> Routine:
     """`write(status, frame, outcome)`, for what the binder gave. Functions that agree share one."""
-    cases: list[tuple[int, int, _Message]] = []
+    cases: list[tuple[int, int, _MessageParts]] = []
     first = 1
     for refusal, run in groupby(program.refusals):
         last = first + len(list(run)) - 1
@@ -41,13 +41,13 @@ def refusal_writer(signature: Signature, contract: Contract, program: BinderProg
 
 
 def _write(
-    cases: Sequence[tuple[int, int, _Message]], status: Word, frame: Word, outcome: Word
+    cases: Sequence[tuple[int, int, _MessageParts]], status: Word, frame: Word, outcome: Word
 ) -> None:
     for low, high, message in cases:
         with when((low <= outcome) & (outcome <= high)):
             for part in message:
                 if isinstance(part, _ShapeAt):
-                    record = View(part.record, frame + 8 * part.place)
+                    record = StructView(part.record, frame + 8 * part.place)
                     say_shape(status, record.shape + 8 * (record.rank - 1), record.rank, -1)
                 else:
                     say(status, part if isinstance(part, str) else frame[part.index])
@@ -60,14 +60,14 @@ def _term_of(refusal: Refusal) -> Term | None:
     return None
 
 
-def _message(signature: Signature, contract: Contract, refusal: Refusal) -> _Message:
+def _message(signature: Signature, contract: Contract, refusal: Refusal) -> _MessageParts:
     def expectation(tensor: str) -> str:
         return f"`{tensor}` must have shape {signature.tensors[tensor].shape_text}"
 
-    def actual(tensor: str) -> _Message:
+    def actual(tensor: str) -> _MessageParts:
         return ", but has shape ", _ShapeAt(TensorRecord, contract.places[tensor])
 
-    def values(term: Term) -> _Message:
+    def values(term: Term) -> _MessageParts:
         parts: list[str | FrameWord] = []
         for name in sorted(names_in(term.formula)):
             value, label = contract.values[name], f"{', ' if parts else ' with '}{name} = "

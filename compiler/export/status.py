@@ -1,6 +1,6 @@
 """The `KLStatus` that exported functions return, and the native code that words it.
 
-Routines of the export take its address first, and give a `Code`: 0 unless they have filled it in.
+Routines of the export take its address first, and give a `StatusCode`: 0 unless they fill it in.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from klc.compiler.abi.entry import FailureField
 from klc.compiler.abi.variant import Site
 from klc.compiler.native import libc
 from klc.compiler.native.words import (
-    Operand,
-    View,
+    StructView,
     Word,
+    WordOperand,
     choose,
     each,
     give,
@@ -31,7 +31,7 @@ from klc.compiler.native.words import (
 MESSAGE_BYTES = 508
 
 
-class Code(IntEnum):
+class StatusCode(IntEnum):
     OK = 0
     ARGUMENT_ERROR = 1
     KERNEL_ERROR = 2
@@ -51,7 +51,7 @@ def say(status: Word, *parts: str | Word | tuple[Word]) -> None:
         else:
             template += "%s" if isinstance(part, tuple) else "%lld"
             values.append(part[0] if isinstance(part, tuple) else part)
-    message = View(CStatus, status).message
+    message = StructView(CStatus, status).message
     used = libc.strlen(message)
     libc.snprintf(message + used, -used + MESSAGE_BYTES, string(template), *values)
 
@@ -66,14 +66,14 @@ def say_shape(status: Word, extents: Word, rank: Word, step: Word) -> None:
 
 
 @contextmanager
-def failing(condition: Operand, code: Code = Code.ARGUMENT_ERROR) -> Iterator[None]:
+def failing(condition: WordOperand, code: StatusCode = StatusCode.ARGUMENT_ERROR) -> Iterator[None]:
     """Returns `code` if the condition holds, after a block that says why."""
     with when(condition):
         yield
         give(code)
 
 
-def refuse_if(condition: Operand, status: Word, *reason: str | Word | tuple[Word]) -> None:
+def refuse_if(condition: WordOperand, status: Word, *reason: str | Word | tuple[Word]) -> None:
     with failing(condition):
         say(status, *reason)
 

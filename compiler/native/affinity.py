@@ -5,9 +5,9 @@ from __future__ import annotations
 from klc.compiler.abi.structures import MAX_THREADS
 from klc.compiler.native import libc
 from klc.compiler.native.words import (
-    Operand,
-    Variable,
     Word,
+    WordOperand,
+    WordVariable,
     each,
     give_if,
     greatest,
@@ -31,9 +31,9 @@ RTLD_DEFAULT = 0
 
 
 @routine
-def usable_cpus() -> Operand:
+def usable_cpus() -> WordOperand:
     """Gives how many threads can run at once, from 1 to `MAX_THREADS`."""
-    mask, count = stack(MASK_WORDS), Variable(0)
+    mask, count = stack(MASK_WORDS), WordVariable(0)
     read_affinity(mask)
     with each(MASK_WORDS) as index:
         count.set(count + Word(intrinsic("ctpop.i64", "i64", ("i64", mask[index]))))
@@ -53,7 +53,7 @@ def read_affinity(mask: Word) -> None:
         mask[index] |= own[index]
 
 
-def _read_thread_affinity(thread: Operand, mask: Word) -> None:
+def _read_thread_affinity(thread: WordOperand, mask: Word) -> None:
     libc.memset(mask, 0, MASK_BYTES)
     libc.sched_getaffinity(thread, MASK_BYTES, mask)
 
@@ -100,11 +100,11 @@ def add_place(mask: Word, place: Word) -> None:
 
 
 @routine
-def cpu_quota() -> Operand:
+def cpu_quota() -> WordOperand:
     """Gives the tightest quota of the process's control groups, in CPUs, or `MAX_THREADS`."""
     file = libc.fopen(string("/proc/self/cgroup"), string("re"))
     give_if(file == 0, MAX_THREADS)
-    line, quota = stack(PATH_BYTES // 8), Variable(MAX_THREADS)
+    line, quota = stack(PATH_BYTES // 8), WordVariable(MAX_THREADS)
     with loop() as leave_if:
         leave_if(libc.fgets(line, PATH_BYTES, file) == 0)
         quota.set(least(quota, hierarchy_quota(line)))
@@ -113,7 +113,7 @@ def cpu_quota() -> Operand:
 
 
 @routine
-def hierarchy_quota(line: Word) -> Operand:
+def hierarchy_quota(line: Word) -> WordOperand:
     """Reads `number:controllers:path`, and gives the least quota of that group and those above it.
 
     A container may see its own group as the root, so the path need not exist. Version 2 lists no
@@ -129,7 +129,7 @@ def hierarchy_quota(line: Word) -> Operand:
         store(delimiter, ord(","), 1)
     give_if((is_unified == 0) & (libc.strstr(controllers, string(",cpu,")) == 0), MAX_THREADS)
 
-    quota = Variable(MAX_THREADS)
+    quota = WordVariable(MAX_THREADS)
     with loop() as leave_if:
         quota.set(least(quota, group_quota(path, is_unified)))
         slash = libc.strrchr(path, ord("/"))
@@ -139,7 +139,7 @@ def hierarchy_quota(line: Word) -> Operand:
 
 
 @routine
-def group_quota(path: Word, is_unified: Word) -> Operand:
+def group_quota(path: Word, is_unified: Word) -> WordOperand:
     """Gives one group's quota in CPUs, rounded up. No quota reads as `max` or as -1."""
     numbers = stack(3)
     numbers[0] = numbers[1] = 0

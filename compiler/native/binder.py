@@ -8,9 +8,9 @@ from klc.compiler.abi.binder import LEAST_WORD, BinderOp, Instruction
 from klc.compiler.native import floats, tensors
 from klc.compiler.native.integers import checked, floor_divide
 from klc.compiler.native.words import (
-    Operand,
-    Variable,
     Word,
+    WordOperand,
+    WordVariable,
     choose,
     flag,
     give_if,
@@ -22,13 +22,13 @@ from klc.compiler.native.words import (
     switch,
 )
 
-_Cases = dict[int, Callable[[], Operand]]
+_Cases = dict[int, Callable[[], WordOperand]]
 
 
 @routine
-def run_binder(program: Word, frame: Word) -> Operand:
+def run_binder(program: Word, frame: Word) -> WordOperand:
     """The caller must have set the default floating-point mode."""
-    frame[0], overflowed = 0, Variable(False)
+    frame[0], overflowed = 0, WordVariable(False)
     with rows(program, Instruction) as (index, step):
         left = frame[step.left] + step.left_constant
         right = frame[step.right] + step.right_constant
@@ -40,7 +40,7 @@ def run_binder(program: Word, frame: Word) -> Operand:
     return 0
 
 
-def _on_integers(left: Word, right: Word, overflowed: Variable) -> _Cases:
+def _on_integers(left: Word, right: Word, overflowed: WordVariable) -> _Cases:
     def quotient() -> Word:
         overflowed.set((left == LEAST_WORD) & (right == -1))
         return floor_divide(left, right)[0]

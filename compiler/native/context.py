@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from klc.compiler.abi.entry import Status
-from klc.compiler.abi.structures import Executable
+from klc.compiler.abi.structures import ExecutableRecord
 from klc.compiler.native import libc
 from klc.compiler.native.processor import ieee_arithmetic
-from klc.compiler.native.words import View, Word, choose, loop, when
+from klc.compiler.native.words import StructView, Word, choose, loop, when
 
 
-def enter(context: View, slots: Word) -> Word:
+def enter(context: StructView, slots: Word) -> Word:
     """Calls the entry, and frees the scratch that it leaves."""
     context.print = libc.dprintf.address
     with ieee_arithmetic():
-        status = View(Executable, context.executable).entry(context.address, slots).as_int()
+        status = (
+            StructView(ExecutableRecord, context.executable).entry(context.address, slots).as_int()
+        )
     with loop() as leave_if:
         leave_if(context.scratch == 0)
         context.release(context.address)
@@ -28,7 +30,7 @@ def status_of(has_failed: Word) -> Word:
 
 
 @contextmanager
-def observed(context: View, launch: Word) -> Iterator[None]:
+def observed(context: StructView, launch: Word) -> Iterator[None]:
     with when(context.observer):
         context.observer(launch, False)
     yield

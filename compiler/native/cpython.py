@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from klc.compiler.native.words import (
     External,
-    Operand,
-    Variable,
     Word,
+    WordOperand,
+    WordVariable,
     current_module,
     instruction,
     stack,
@@ -44,7 +44,7 @@ def length(items: Word) -> Word:
 
 def equal(left: Word, right: Word) -> Word:
     """False too if comparing them raised."""
-    answer = Variable(left == right)
+    answer = WordVariable(left == right)
     with when(answer == 0):
         answer.set(compare(left, right, PY_EQ).as_int() == 1)
     return word(answer)
@@ -56,7 +56,7 @@ def float_bits(number: Word) -> Word:
     return Word(instruction("bitcast double {} to i64", value))
 
 
-def call(function: Word, *arguments: Operand) -> Word:
+def call(function: Word, *arguments: WordOperand) -> Word:
     """A new reference, or null with an exception set."""
     array = stack(len(arguments))
     for position, argument in enumerate(arguments):

@@ -5,15 +5,15 @@ from __future__ import annotations
 import ctypes
 
 from klc.compiler.abi.entry import FAILURE_FIELDS, Status
-from klc.compiler.abi.structures import Context, Executable, Gpu, Scratch, words
+from klc.compiler.abi.structures import EntryContext, ExecutableRecord, Gpu, Scratch, words
 from klc.compiler.native import libc
 from klc.compiler.native.context import enter, observed, status_of
 from klc.compiler.native.pool import has_failed
 from klc.compiler.native.words import (
-    Operand,
-    Variable,
-    View,
+    StructView,
     Word,
+    WordOperand,
+    WordVariable,
     choose,
     each,
     give,
@@ -58,14 +58,14 @@ def require(result: Word) -> None:
     give_if(result.as_int(), driver_status(result))
 
 
-def _gpu(context: View) -> View:
-    return View(Gpu, View(Executable, context.executable).gpu)
+def _gpu(context: StructView) -> StructView:
+    return StructView(Gpu, StructView(ExecutableRecord, context.executable).gpu)
 
 
 @routine
-def prepare_gpu(address: Word, ordinal: Word) -> Operand:
+def prepare_gpu(address: Word, ordinal: Word) -> WordOperand:
     """Fills in a `Gpu` that has its context and its function table."""
-    gpu = View(Gpu, address)
+    gpu = StructView(Gpu, address)
     require(gpu.cuCtxPushCurrent(gpu.context))
     status = prepare_current_gpu(address, ordinal)
     gpu.cuCtxPopCurrent(stack(1))
@@ -73,8 +73,8 @@ def prepare_gpu(address: Word, ordinal: Word) -> Operand:
 
 
 @routine
-def prepare_current_gpu(address: Word, ordinal: Word) -> Operand:
-    gpu, cell = View(Gpu, address), stack(1)
+def prepare_current_gpu(address: Word, ordinal: Word) -> WordOperand:
+    gpu, cell = StructView(Gpu, address), stack(1)
     require(gpu.cuDeviceGet(cell, ordinal))
     device = load(cell, 4)
     require(gpu.cuDeviceGetAttribute(cell, ATTRIBUTE_MULTIPROCESSOR_COUNT, device))
@@ -97,11 +97,11 @@ def prepare_current_gpu(address: Word, ordinal: Word) -> Operand:
 
 
 @routine
-def run_on_gpu(executable: Word, slots: Word, _: Word, stream: Word, observer: Word) -> Operand:
+def run_on_gpu(executable: Word, slots: Word, _: Word, stream: Word, observer: Word) -> WordOperand:
     """Failures go to the GPU's own record, which outlives the call."""
-    gpu, current = View(Gpu, View(Executable, executable).gpu), stack(1)
+    gpu, current = StructView(Gpu, StructView(ExecutableRecord, executable).gpu), stack(1)
     context = local(
-        Context,
+        EntryContext,
         failure=gpu.failure,
         workers=gpu.multiprocessors,
         launch=launch_blocks.address,
@@ -125,13 +125,13 @@ def run_on_gpu(executable: Word, slots: Word, _: Word, stream: Word, observer: W
 @routine
 def launch_blocks(
     caller: Word, index: Word, _: Word, count: Word, captures: Word, captured: Word
-) -> Operand:
+) -> WordOperand:
     give_if(count <= 0, Status.OK)
     give_if(count > MAX_BLOCKS, Status.DRIVER + ERROR_INVALID_VALUE)
-    context, parameters = View(Context, caller), stack(captured)
+    context, parameters = StructView(EntryContext, caller), stack(captured)
     with each(captured) as position:
         parameters[position] = captures + 8 * position
-    launches = View(Executable, context.executable).launches
+    launches = StructView(ExecutableRecord, context.executable).launches
     function, threads = launches[2 * index], launches[2 * index + 1]
     with observed(context, index):
         grid, block, shared_bytes = (count, 1, 1), (threads, 1, 1), 0
@@ -142,14 +142,14 @@ def launch_blocks(
 
 
 @routine
-def allocate_on_gpu(caller: Word, size: Word) -> Operand:
+def allocate_on_gpu(caller: Word, size: Word) -> WordOperand:
     """Allocates from the pool if there is one, as only that can be captured in a graph."""
-    context = View(Context, caller)
-    gpu, block = _gpu(context), View(Scratch, libc.malloc(ctypes.sizeof(Scratch)))
+    context = StructView(EntryContext, caller)
+    gpu, block = _gpu(context), StructView(Scratch, libc.malloc(ctypes.sizeof(Scratch)))
     give_if(block.address == 0)
     # The driver answers a request for nothing with null, which would read as a failure.
     size, memory = choose(size, size, 1), block.address_of("memory")
-    result = Variable(0)
+    result = WordVariable(0)
     with when(gpu.pool):
         result.set(gpu.cuMemAllocFromPoolAsync(memory, size, gpu.pool, context.stream))
     with when(gpu.pool == 0):
@@ -163,8 +163,8 @@ def allocate_on_gpu(caller: Word, size: Word) -> Operand:
 
 @routine
 def release_on_gpu(caller: Word) -> None:
-    context = View(Context, caller)
-    block = View(Scratch, context.scratch)
+    context = StructView(EntryContext, caller)
+    block = StructView(Scratch, context.scratch)
     context.scratch = block.older
     gpu = _gpu(context)
     with when(gpu.pool):
@@ -176,8 +176,8 @@ def release_on_gpu(caller: Word) -> None:
 
 
 @routine
-def fetch(caller: Word, host: Word, device: Word, size: Word) -> Operand:
-    context = View(Context, caller)
+def fetch(caller: Word, host: Word, device: Word, size: Word) -> WordOperand:
+    context = StructView(EntryContext, caller)
     gpu = _gpu(context)
     with when(size):
         require(gpu.cuMemcpyDtoHAsync(host, device, size, context.stream))

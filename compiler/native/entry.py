@@ -11,7 +11,7 @@ from collections.abc import Callable
 from klc.compiler.abi.binder import GREATEST_WORD
 from klc.compiler.abi.entry import FAILURE_FIELDS, FailureField, Status
 from klc.compiler.abi.script import CallForm, CodeCandidate, DispatchTable, ScriptAction, ScriptStep
-from klc.compiler.abi.structures import DL_CUDA, EntryHook, Executable, Interrupt, words
+from klc.compiler.abi.structures import DL_CUDA, EntryHook, ExecutableRecord, Interrupt, words
 from klc.compiler.native import cpython, libc
 from klc.compiler.native.binder import run_binder
 from klc.compiler.native.floats import to_real
@@ -29,10 +29,10 @@ from klc.compiler.native.objects import (
 )
 from klc.compiler.native.processor import ieee_arithmetic
 from klc.compiler.native.words import (
-    Operand,
-    Variable,
-    View,
+    StructView,
     Word,
+    WordOperand,
+    WordVariable,
     atomic_load,
     choose,
     each,
@@ -61,18 +61,18 @@ class ScriptRun(ctypes.Structure):
 
 
 @routine
-def fast_entry(kernel: Word, arguments: Word, count_and_flag: Word, keywords: Word) -> Operand:
+def fast_entry(kernel: Word, arguments: Word, count_and_flag: Word, keywords: Word) -> WordOperand:
     """The vectorcall function of a kernel's `EntryHook`."""
     hook, positional = (
-        View(EntryHook, kernel + INTERPRETER().hook_offset),
+        StructView(EntryHook, kernel + INTERPRETER().hook_offset),
         count_and_flag & GREATEST_WORD,
     )
-    named, next_form = Variable(0), Variable(hook.first_form)
+    named, next_form = WordVariable(0), WordVariable(hook.first_form)
     with when(keywords):
         named.set(cpython.length(keywords))
     with when(INTERPRETER().open_traces[0] == 0), loop() as leave_if:
         leave_if(next_form == 0)
-        form = View(CallForm, next_form)
+        form = StructView(CallForm, next_form)
         with when((form.positional == positional) & (form.keywords == named)):
             with ieee_arithmetic():
                 outcome = try_form(form.address, arguments, keywords)
@@ -82,8 +82,11 @@ def fast_entry(kernel: Word, arguments: Word, count_and_flag: Word, keywords: Wo
 
 
 @routine
-def try_form(address: Word, arguments: Word, keywords: Word) -> Operand:
-    form, run = View(CallForm, address), View(ScriptRun, stack(ctypes.sizeof(ScriptRun) // 8))
+def try_form(address: Word, arguments: Word, keywords: Word) -> WordOperand:
+    form, run = (
+        StructView(CallForm, address),
+        StructView(ScriptRun, stack(ctypes.sizeof(ScriptRun) // 8)),
+    )
     passed = 1 + form.positional + form.keywords
     borrowed = passed + form.keywords
     run.objects = objects = stack(borrowed + form.steps[0])
@@ -93,7 +96,7 @@ def try_form(address: Word, arguments: Word, keywords: Word) -> Operand:
     with each(form.keywords) as index:
         objects[passed + index] = cpython.tuple_item(keywords, index)
     # Another thread may add code meanwhile, which would need a larger frame.
-    dispatch = View(DispatchTable, form.dispatch)
+    dispatch = StructView(DispatchTable, form.dispatch)
     run.frame, run.candidates = stack(dispatch.frame_size), dispatch.candidates
     run.count, run.gpu_failure, run.has_launched = borrowed, dispatch.gpu_failure, False
 
@@ -104,9 +107,9 @@ def try_form(address: Word, arguments: Word, keywords: Word) -> Operand:
 
 
 @routine
-def take_steps(address: Word, steps: Word) -> Operand:
+def take_steps(address: Word, steps: Word) -> WordOperand:
     """Gives whether all succeeded."""
-    run = View(ScriptRun, address)
+    run = StructView(ScriptRun, address)
     objects, frame = run.objects, run.frame
 
     def keep(made: Word) -> Word:
@@ -125,7 +128,7 @@ def take_steps(address: Word, steps: Word) -> Operand:
     with rows(steps, ScriptStep) as (_, step):
         thing, place = objects[step.source], frame + 8 * step.place
         give_if((step.type != 0) & (step.type != cpython.type_of(thing)), False)
-        actions: dict[int, Callable[[], Operand]] = {
+        actions: dict[int, Callable[[], WordOperand]] = {
             ScriptAction.CALL: lambda: keep(call_function(step.address, objects)),
             ScriptAction.NEW_TUPLE: lambda: keep(new_tuple(step.detail, objects)),
             ScriptAction.REQUIRE_EQUAL: lambda: cpython.equal(thing, step.detail),
@@ -148,13 +151,13 @@ def take_steps(address: Word, steps: Word) -> Operand:
 
 
 @routine
-def select_code(address: Word) -> Operand:
-    run = View(ScriptRun, address)
+def select_code(address: Word) -> WordOperand:
+    run = StructView(ScriptRun, address)
     with when(run.gpu_failure):
         # The general path reports what an earlier call left.
         give_if(atomic_load(run.gpu_failure + 8 * FailureField.CLAIMED), False)
     with rows(run.candidates, CodeCandidate) as (_, candidate):
-        is_passed_over = Variable(False)
+        is_passed_over = WordVariable(False)
         with each(candidate.rivals[0]) as index, when(is_passed_over == 0):
             is_passed_over.set(run_binder(candidate.rivals[1 + index], run.frame) == 0)
         with when(is_passed_over == 0):
@@ -164,13 +167,16 @@ def select_code(address: Word) -> Operand:
 
 
 @routine
-def launch_code(address: Word, stream: Word) -> Operand:
+def launch_code(address: Word, stream: Word) -> WordOperand:
     """Since any kernel may loop, the GIL is always released."""
-    run, interrupt = View(ScriptRun, address), View(Interrupt, INTERPRETER().interrupt)
+    run, interrupt = StructView(ScriptRun, address), StructView(Interrupt, INTERPRETER().interrupt)
     is_interruptible = libc.pthread_self() == interrupt.main_thread
     run.failure = choose(is_interruptible, interrupt.failure, run.own_failure)
-    chosen, thread = View(CodeCandidate, run.chosen), cpython.release_gil()
-    slots, executable = run.frame + 8 * chosen.slots, View(Executable, chosen.executable)
+    chosen, thread = StructView(CodeCandidate, run.chosen), cpython.release_gil()
+    slots, executable = (
+        run.frame + 8 * chosen.slots,
+        StructView(ExecutableRecord, chosen.executable),
+    )
     run.status = executable.run(executable.address, slots, run.failure, stream, 0)
     cpython.acquire_gil(thread)
     run.has_launched = True
@@ -178,9 +184,9 @@ def launch_code(address: Word, stream: Word) -> Operand:
 
 
 @routine
-def conclude(address: Word, has_succeeded: Word, result: Word) -> Operand:
+def conclude(address: Word, has_succeeded: Word, result: Word) -> WordOperand:
     """Gives a new reference to the result, `RAISED` or `DECLINED`."""
-    run, python = View(ScriptRun, address), INTERPRETER()
+    run, python = StructView(ScriptRun, address), INTERPRETER()
     with when(has_succeeded == 0):
         # The general path will meet the same fault, and can word it. Ctrl-C must get out.
         is_fault = cpython.error_matches(python.exception).as_int()
@@ -190,7 +196,7 @@ def conclude(address: Word, has_succeeded: Word, result: Word) -> Operand:
     with when(run.status != Status.OK):
         status, record = cpython.new_int(run.status), cpython.new_int(run.failure)
         with when((status != 0) & (record != 0)):
-            cpython.decref(cpython.call(View(CodeCandidate, run.chosen).fail, status, record))
+            cpython.decref(cpython.call(StructView(CodeCandidate, run.chosen).fail, status, record))
         cpython.decref(status)
         cpython.decref(record)
         give(RAISED)

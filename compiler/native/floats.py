@@ -12,9 +12,9 @@ from klc.compiler.abi.assembler import real_bits
 from klc.compiler.abi.binder import NARROW_FLOATS
 from klc.compiler.abi.structures import words
 from klc.compiler.native.words import (
-    Operand,
-    View,
+    StructView,
     Word,
+    WordOperand,
     choose,
     constant_bytes,
     give_if,
@@ -49,12 +49,12 @@ def _format_of(elem: Elem) -> bytes:
     return bytes(NarrowFormat(*fields))
 
 
-def _format(index: Word) -> View:
+def _format(index: Word) -> StructView:
     formats = constant_bytes(b"".join(map(_format_of, NARROW_FLOATS)))
-    return View(NarrowFormat, formats + index * ctypes.sizeof(NarrowFormat))
+    return StructView(NarrowFormat, formats + index * ctypes.sizeof(NarrowFormat))
 
 
-def as_double(bits: Operand) -> str:
+def as_double(bits: WordOperand) -> str:
     return instruction("bitcast i64 {} to double", bits)
 
 
@@ -67,7 +67,7 @@ def to_real(integer: Word) -> Word:
 
 
 @routine
-def narrow(real: Word, index: Word) -> Operand:
+def narrow(real: Word, index: Word) -> WordOperand:
     """The bits of the nearest narrow float, ties to even."""
     form = _format(index)
     precision, sign = form.precision, (real < 0) << form.sign_place
@@ -86,7 +86,7 @@ def narrow(real: Word, index: Word) -> Operand:
 
 
 @routine
-def widen(bits: Word, index: Word) -> Operand:
+def widen(bits: Word, index: Word) -> WordOperand:
     """The bits of the same number as an `f64`."""
     form = _format(index)
     magnitude, fraction_bits = bits & ((word(1) << form.sign_place) - 1), form.precision - 1

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Literal
 
 from klc.compiler.native.words import (
-    Operand,
-    Variable,
     Word,
+    WordOperand,
+    WordVariable,
     choose,
     flag,
     greatest,
@@ -17,7 +17,10 @@ from klc.compiler.native.words import (
 
 
 def checked(
-    operation: Literal["add", "sub", "mul"], left: Operand, right: Operand, overflowed: Variable
+    operation: Literal["add", "sub", "mul"],
+    left: WordOperand,
+    right: WordOperand,
+    overflowed: WordVariable,
 ) -> Word:
     """The result, having set `overflowed` if a word cannot hold it."""
     pair = intrinsic(f"s{operation}.with.overflow.i64", "{i64, i1}", ("i64", left), ("i64", right))

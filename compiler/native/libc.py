@@ -1,12 +1,12 @@
 """The part of the C library that the services use."""
 
-from klc.compiler.native.words import External, Module
+from klc.compiler.native.words import External, NativeModule
 
 
 class WeakExternal(External):
     """A function whose address is null in a program that was linked without it."""
 
-    def define(self, module: Module, linkage: str) -> None:
+    def define(self, module: NativeModule, linkage: str) -> None:
         module.add(f'declare extern_weak i64 @"{self.name}"({self._parameters()}) nobuiltin')
 
 

@@ -16,11 +16,11 @@ from klc.compiler.native import cpython
 from klc.compiler.native.integers import checked
 from klc.compiler.native.tensors import describe_tensor
 from klc.compiler.native.words import (
-    Global,
-    Operand,
-    Variable,
-    View,
+    GlobalStruct,
+    StructView,
     Word,
+    WordOperand,
+    WordVariable,
     choose,
     each,
     give_if,
@@ -31,7 +31,7 @@ from klc.compiler.native.words import (
     when,
 )
 
-INTERPRETER = Global("kl.interpreter", InterpreterState)
+INTERPRETER = GlobalStruct("kl.interpreter", InterpreterState)
 
 LARGEST_RESULT = 1 << 62
 LARGEST_OFFSET = 1 << 44
@@ -46,17 +46,17 @@ class ExchangeApi(ctypes.Structure):
     )
 
 
-def exchange_api() -> View:
-    return View(ExchangeApi, INTERPRETER().exchange_api)
+def exchange_api() -> StructView:
+    return StructView(ExchangeApi, INTERPRETER().exchange_api)
 
 
-def read_number(step: View, value: Word, target: Word) -> Word:
+def read_number(step: StructView, value: Word, target: Word) -> Word:
     target[0] = value
     return (cpython.error_occurred() == 0) & (step.low <= value) & (value <= step.high)
 
 
-def read_numpy(step: View, thing: Word, record: Word) -> Word:
-    array = View(NumpyArray, thing)
+def read_numpy(step: StructView, thing: Word, record: Word) -> Word:
+    array = StructView(NumpyArray, thing)
     fault = describe_tensor(
         record, array.data, step.size, array.ndim, array.shape, array.strides, 1
     )
@@ -65,16 +65,16 @@ def read_numpy(step: View, thing: Word, record: Word) -> Word:
 
 
 @routine
-def read_torch(address: Word, thing: Word, record: Word) -> Operand:
-    step, tensor = View(ScriptStep, address), local(DLTensor)
+def read_torch(address: Word, thing: Word, record: Word) -> WordOperand:
+    step, tensor = StructView(ScriptStep, address), local(DLTensor)
     give_if(exchange_api().export_borrowed(thing, tensor.address).as_int(), False)
-    expected = View(DLTensor, step.detail)
+    expected = StructView(DLTensor, step.detail)
     for field in ("device_type", "device_id", "code", "bits", "lanes"):
         give_if(getattr(tensor, field) != getattr(expected, field), False)
     data, size = tensor.data + tensor.byte_offset, step.size
     give_if(describe_tensor(record, data, size, tensor.ndim, tensor.shape, tensor.strides, size))
     # A tensor with no memory, as under `vmap` or once it is freed, lies at its offset from null.
-    described = View(TensorRecord, record)
+    described = StructView(TensorRecord, record)
     give_if((data >= LARGEST_OFFSET) | (described.low == described.high), True)
     offset = cpython.call(step.function, thing)
     give_if(offset == 0, False)
@@ -84,7 +84,7 @@ def read_torch(address: Word, thing: Word, record: Word) -> Operand:
 
 
 @routine
-def read_layout(layout: Word, size: Word, record: Word) -> Operand:
+def read_layout(layout: Word, size: Word, record: Word) -> WordOperand:
     data, shape, strides = (cpython.tuple_item(layout, position) for position in range(3))
     rank, extents, steps = cpython.length(shape), stack(MAX_RANK), stack(MAX_RANK)
     give_if(rank > MAX_RANK, False)
@@ -95,13 +95,13 @@ def read_layout(layout: Word, size: Word, record: Word) -> Operand:
     return (fault == 0) & (cpython.error_occurred() == 0)
 
 
-def _result_shape(step: View, frame: Word) -> tuple[Word, Word, Word]:
+def _result_shape(step: StructView, frame: Word) -> tuple[Word, Word, Word]:
     """Its extents, rank and bytes. Returns from the routine if those are too many."""
-    batch, shape = View(BatchRecord, frame + 8 * step.batch), stack(MAX_RANK)
+    batch, shape = StructView(BatchRecord, frame + 8 * step.batch), stack(MAX_RANK)
     leading = choose(step.batch, batch.rank, 0)
-    rank, overflowed = leading + step.named, Variable(False)
+    rank, overflowed = leading + step.named, WordVariable(False)
     give_if(rank > MAX_RANK)
-    size, is_empty = Variable(step.size), Variable(False)
+    size, is_empty = WordVariable(step.size), WordVariable(False)
     with each(rank) as axis:
         inner, own = (
             batch.shape + 8 * (leading - 1 - axis),
@@ -115,19 +115,19 @@ def _result_shape(step: View, frame: Word) -> tuple[Word, Word, Word]:
 
 
 @routine
-def new_numpy(address: Word, frame: Word) -> Operand:
+def new_numpy(address: Word, frame: Word) -> WordOperand:
     """A view that starts on a cache line, of an array of bytes that is a little longer."""
-    step, python, padded = View(ScriptStep, address), INTERPRETER(), stack(1)
+    step, python, padded = StructView(ScriptStep, address), INTERPRETER(), stack(1)
     shape, rank, size = _result_shape(step, frame)
 
-    def new(dtype: Word, rank: Operand, shape: Word, data: Operand, flags: int) -> Word:
+    def new(dtype: Word, rank: WordOperand, shape: Word, data: WordOperand, flags: int) -> Word:
         cpython.incref(dtype)
         return python.new_array(python.array_type, dtype, rank, shape, 0, data, flags, 0)
 
     padded[0] = size + ADDRESS_MODULUS
     memory = new(python.byte_dtype, 1, padded, 0, 0)
     give_if(memory == 0)
-    start = (View(NumpyArray, memory).data + (ADDRESS_MODULUS - 1)) & -ADDRESS_MODULUS
+    start = (StructView(NumpyArray, memory).data + (ADDRESS_MODULUS - 1)) & -ADDRESS_MODULUS
     array = new(step.detail, rank, shape, start, NUMPY_WRITEABLE)
     with when(array):
         # It takes over our reference, even if it fails.
@@ -137,10 +137,10 @@ def new_numpy(address: Word, frame: Word) -> Operand:
 
 
 @routine
-def new_array(address: Word, frame: Word) -> Operand:
-    step = View(ScriptStep, address)
+def new_array(address: Word, frame: Word) -> WordOperand:
+    step = StructView(ScriptStep, address)
     shape, rank, size = _result_shape(step, frame)
-    extents, array = cpython.new_tuple(rank), Variable(0)
+    extents, array = cpython.new_tuple(rank), WordVariable(0)
     give_if(extents == 0)
     with each(rank) as axis:
         cpython.set_tuple_item(extents, axis, cpython.new_int(shape[axis]))
@@ -151,8 +151,8 @@ def new_array(address: Word, frame: Word) -> Operand:
 
 
 @routine
-def call_function(address: Word, objects: Word) -> Operand:
-    step = View(ScriptStep, address)
+def call_function(address: Word, objects: Word) -> WordOperand:
+    step = StructView(ScriptStep, address)
     count = step.detail[0]
     arguments = stack(count)
     with each(count) as position:
@@ -161,7 +161,7 @@ def call_function(address: Word, objects: Word) -> Operand:
 
 
 @routine
-def new_tuple(indices: Word, objects: Word) -> Operand:
+def new_tuple(indices: Word, objects: Word) -> WordOperand:
     items = cpython.new_tuple(indices[0])
     with when(items), each(indices[0]) as position:
         cpython.incref(item := objects[indices[1 + position]])

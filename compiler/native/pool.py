@@ -10,16 +10,16 @@ from __future__ import annotations
 import ctypes
 
 from klc.compiler.abi.entry import FailureField
-from klc.compiler.abi.structures import Context, Pool, Sleeper
+from klc.compiler.abi.structures import EntryContext, Pool, Sleeper
 from klc.compiler.native import libc
 from klc.compiler.native.affinity import MASK_BYTES, MASK_WORDS, read_affinity
 from klc.compiler.native.processor import pause
 from klc.compiler.native.words import (
-    Global,
-    Operand,
-    Variable,
-    View,
+    GlobalStruct,
+    StructView,
     Word,
+    WordOperand,
+    WordVariable,
     atomic,
     atomic_load,
     each,
@@ -32,7 +32,7 @@ from klc.compiler.native.words import (
     when,
 )
 
-POOL = Global("kl.pool", Pool)
+POOL = GlobalStruct("kl.pool", Pool)
 
 OPEN = 1 << 32
 """The latch holds this bit, plus the number of workers counted in."""
@@ -45,12 +45,12 @@ FAN_OUT = 4
 STACK_BYTES = 16 << 20
 
 
-def has_failed(context: View) -> Word:
+def has_failed(context: StructView) -> Word:
     return atomic_load(context.failure + 8 * FailureField.CLAIMED) != 0
 
 
-def _sleeper(number: Word) -> View:
-    return View(Sleeper, POOL().sleepers + number * ctypes.sizeof(Sleeper))
+def _sleeper(number: Word) -> StructView:
+    return StructView(Sleeper, POOL().sleepers + number * ctypes.sizeof(Sleeper))
 
 
 def _shared(field: str) -> Word:
@@ -60,7 +60,7 @@ def _shared(field: str) -> Word:
 @routine
 def run_tasks(caller: Word, task: Word, count: Word, captures: Word) -> None:
     """Runs every task: on the pool, or alone for as long as another caller has it."""
-    context, busy = View(Context, caller), POOL().address_of("busy")
+    context, busy = StructView(EntryContext, caller), POOL().address_of("busy")
     with each(count) as number:
         give_if(has_failed(context))
         with when((number + 1 < count) & (context.workers > 1)), when(atomic("xchg", busy, 1) == 0):
@@ -73,7 +73,7 @@ def run_tasks(caller: Word, task: Word, count: Word, captures: Word) -> None:
 @routine
 def share_tasks(caller: Word, task: Word, first: Word, count: Word, captures: Word) -> None:
     pool = POOL()
-    workers = start_workers(least(View(Context, caller).workers, count - first))
+    workers = start_workers(least(StructView(EntryContext, caller).workers, count - first))
     pool.context, pool.task, pool.captures = caller, task, captures
     pool.next, pool.count = first, count
     atomic("xchg", pool.address_of("workers"), workers)
@@ -83,7 +83,7 @@ def share_tasks(caller: Word, task: Word, first: Word, count: Word, captures: Wo
     take_tasks(0)
     atomic("sub", pool.address_of("latch"), OPEN)
 
-    waited = Variable(0)
+    waited = WordVariable(0)
     with loop() as leave_if:
         leave_if(_shared("latch") == 0)
         pause()
@@ -99,7 +99,7 @@ def take_tasks(worker: Word) -> None:
     """Runs tasks until none is left. A task once taken must run: a later one may wait for it."""
     pool = POOL()
     context, task, captures, count = (
-        View(Context, pool.context),
+        StructView(EntryContext, pool.context),
         pool.task,
         pool.captures,
         pool.count,
@@ -112,7 +112,7 @@ def take_tasks(worker: Word) -> None:
 
 
 @routine
-def start_workers(wanted: Word) -> Operand:
+def start_workers(wanted: Word) -> WordOperand:
     """Gives the number of workers, caller included: less than `wanted` if threads run out.
 
     A new thread inherits its creator's floating-point mode, which is already the right one, and its
@@ -138,7 +138,7 @@ def start_workers(wanted: Word) -> Operand:
 
 @routine
 def work_for_ever(number: Word) -> None:
-    latch, last_job = POOL().address_of("latch"), Variable(0)
+    latch, last_job = POOL().address_of("latch"), WordVariable(0)
     with loop():
         wait_for_job(number, last_job)
         last_job.set(_shared("job"))

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from klc.compiler.native.words import (
-    Operand,
     Word,
+    WordOperand,
     current_module,
     intrinsic,
     load,
@@ -42,7 +42,7 @@ def _float_mode() -> Word:
     return load(cell, 4) & ~X86_STATUS_FLAGS
 
 
-def _set_float_mode(mode: Operand) -> None:
+def _set_float_mode(mode: WordOperand) -> None:
     if _is_x86():
         cell = stack(1)
         store(cell, mode, 4)

@@ -16,10 +16,10 @@ from klc.compiler.abi.binder import (
 )
 from klc.compiler.native.integers import checked, floor_divide, magnitude_of
 from klc.compiler.native.words import (
-    Operand,
-    Variable,
-    View,
+    StructView,
     Word,
+    WordOperand,
+    WordVariable,
     choose,
     each,
     give,
@@ -35,15 +35,20 @@ from klc.lang.signature import EXTENT_LIMIT
 @routine
 def describe_tensor(
     address: Word, data: Word, size: Word, rank: Word, shape: Word, strides: Word, unit: Word
-) -> Operand:
+) -> WordOperand:
     """Fills in a record, or gives a `TensorFault`. Strides count `unit` bytes, or are null."""
     give_if((rank < 0) | (rank > MAX_RANK), TensorFault.RANK)
-    tensor, overflowed = View(TensorRecord, address), Variable(False)
-    packed, below, span, low_bits = Variable(size), Variable(0), Variable(size), Variable(data)
-    is_empty, is_nested = Variable(False), Variable(True)
+    tensor, overflowed = StructView(TensorRecord, address), WordVariable(False)
+    packed, below, span, low_bits = (
+        WordVariable(size),
+        WordVariable(0),
+        WordVariable(size),
+        WordVariable(data),
+    )
+    is_empty, is_nested = WordVariable(False), WordVariable(True)
     with each(rank) as axis:
         given = rank - 1 - axis
-        extent, stride = shape[given], Variable(packed)
+        extent, stride = shape[given], WordVariable(packed)
         give_if(extent & -EXTENT_LIMIT, TensorFault.EXTENT)
         is_empty.set(is_empty | (extent == 0))
         with when(extent > 1):
@@ -71,18 +76,18 @@ def describe_tensor(
 # Batches
 
 
-def _leading_extent(tensor: View, axis: Word) -> Word:
+def _leading_extent(tensor: StructView, axis: Word) -> Word:
     """The tensor's extent along an axis of its batch, which is 1 where it has no such axis."""
     own = tensor.named + axis
     return choose(own < tensor.rank, tensor.shape[least(own, MAX_RANK - 1)], 1)
 
 
 @routine
-def broadcast(batch_address: Word, address: Word, named: Word) -> Operand:
+def broadcast(batch_address: Word, address: Word, named: Word) -> WordOperand:
     batch, tensor, length = (
-        View(BatchRecord, batch_address),
-        View(TensorRecord, address),
-        Variable(1),
+        StructView(BatchRecord, batch_address),
+        StructView(TensorRecord, address),
+        WordVariable(1),
     )
     tensor.named, rank = named, greatest(batch.rank, tensor.rank - named)
     with each(rank) as axis:
@@ -90,7 +95,7 @@ def broadcast(batch_address: Word, address: Word, named: Word) -> Operand:
         give_if((so_far != own) & (so_far != 1) & (own != 1), False)
         batch.shape[axis] = extent = choose(own == 1, so_far, own)
         # It saturates, since a later extent may be 0.
-        overflowed = Variable(False)
+        overflowed = WordVariable(False)
         product = checked("mul", length, extent, overflowed)
         length.set(choose(overflowed, EXTENT_LIMIT, product))
     batch.rank, batch.length = rank, length
@@ -98,8 +103,8 @@ def broadcast(batch_address: Word, address: Word, named: Word) -> Operand:
 
 
 @routine
-def filling(batch_address: Word, address: Word, named: Word) -> Operand:
-    batch, tensor = View(BatchRecord, batch_address), View(TensorRecord, address)
+def filling(batch_address: Word, address: Word, named: Word) -> WordOperand:
+    batch, tensor = StructView(BatchRecord, batch_address), StructView(TensorRecord, address)
     tensor.named, lacking = named, batch.rank - (tensor.rank - named)
     give_if(lacking < 0, Filling.DIFFERENT)
     with each(batch.rank) as axis:
@@ -108,17 +113,17 @@ def filling(batch_address: Word, address: Word, named: Word) -> Operand:
 
 
 @routine
-def merge_axes(address: Word, count: Word, least_rank: Word) -> Operand:
-    batch, used = View(BatchRecord, address), Variable(0)
+def merge_axes(address: Word, count: Word, least_rank: Word) -> WordOperand:
+    batch, used = StructView(BatchRecord, address), WordVariable(0)
 
     @contextmanager
-    def each_tensor() -> Iterator[View]:
+    def each_tensor() -> Iterator[StructView]:
         first = address + ctypes.sizeof(BatchRecord)
         with each(count) as index:
-            yield View(TensorRecord, first + index * ctypes.sizeof(TensorRecord))
+            yield StructView(TensorRecord, first + index * ctypes.sizeof(TensorRecord))
 
     with each(choose(batch.length, batch.rank, 0)) as axis, when(batch.shape[axis] != 1):
-        inner, continues = greatest(used - 1, 0), Variable(used > 0)
+        inner, continues = greatest(used - 1, 0), WordVariable(used > 0)
         batch.merged_shape[used] = extent = batch.shape[axis]
         with each_tensor() as tensor:
             own = tensor.strides[least(tensor.named + axis, MAX_RANK - 1)]
@@ -139,17 +144,17 @@ def merge_axes(address: Word, count: Word, least_rank: Word) -> Operand:
 # Overlap. These tests are sufficient, not exact: to decide is a knapsack problem.
 
 
-def _reach(tensor: View, axis: Word) -> Word:
+def _reach(tensor: StructView, axis: Word) -> Word:
     return tensor.strides[axis] * (tensor.shape[axis] - 1)
 
 
 @routine
-def is_distinct(address: Word) -> Operand:
+def is_distinct(address: Word) -> WordOperand:
     """Each axis must step over all that the axes with shorter steps span."""
-    tensor = View(TensorRecord, address)
+    tensor = StructView(TensorRecord, address)
     give_if(tensor.is_nested, True)
     with each(tensor.rank) as axis, when(tensor.shape[axis] > 1):
-        step, span = magnitude_of(tensor.strides[axis]), Variable(tensor.size)
+        step, span = magnitude_of(tensor.strides[axis]), WordVariable(tensor.size)
         with each(tensor.rank) as other:
             is_inside = (other != axis) & (magnitude_of(tensor.strides[other]) <= step)
             span.set(span + is_inside * magnitude_of(_reach(tensor, other)))
@@ -158,8 +163,11 @@ def is_distinct(address: Word) -> Operand:
 
 
 @routine
-def sharing(first_address: Word, second_address: Word) -> Operand:
-    first, second = View(TensorRecord, first_address), View(TensorRecord, second_address)
+def sharing(first_address: Word, second_address: Word) -> WordOperand:
+    first, second = (
+        StructView(TensorRecord, first_address),
+        StructView(TensorRecord, second_address),
+    )
     give_if(greatest(first.low, second.low) >= least(first.high, second.high), Sharing.APART)
     with when(first.data == second.data):
         give_if(first.rank != second.rank, Sharing.MAY_OVERLAP)
@@ -174,12 +182,12 @@ def sharing(first_address: Word, second_address: Word) -> Operand:
 
 
 @routine
-def take_turns(first: Word, second: Word, period: Word) -> Operand:
+def take_turns(first: Word, second: Word, period: Word) -> WordOperand:
     """Whether two tensors keep to different parts of each `period` bytes, as columns do."""
     starts, spans = [], []
-    for tensor in (View(TensorRecord, first), View(TensorRecord, second)):
-        starts.append(start := Variable(tensor.data))
-        spans.append(span := Variable(tensor.size))
+    for tensor in (StructView(TensorRecord, first), StructView(TensorRecord, second)):
+        starts.append(start := WordVariable(tensor.data))
+        spans.append(span := WordVariable(tensor.size))
         with each(tensor.rank) as axis, when(floor_divide(tensor.strides[axis], period)[1]):
             start.set(start + least(_reach(tensor, axis), 0))
             span.set(span + magnitude_of(_reach(tensor, axis)))

@@ -6,9 +6,9 @@ from klc.compiler.abi.build import Service
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.llvm import toolchain
 from klc.compiler.native import affinity, cpu, cuda, entry, objects, pool
-from klc.compiler.native.words import Module, Symbol
+from klc.compiler.native.words import NativeModule, NativeSymbol
 
-PUBLIC: dict[Service, tuple[Symbol, ...]] = {
+PUBLIC: dict[Service, tuple[NativeSymbol, ...]] = {
     "cpu": (
         cpu.run_on_cpu,
         cpu.on_interrupt,
@@ -25,7 +25,7 @@ PUBLIC: dict[Service, tuple[Symbol, ...]] = {
 def build(unit: Service, arch: str) -> bytes:
     family = TARGETS[arch].family
     baseline = next(target for target in TARGETS.values() if target.family == family)
-    module = Module(baseline)
+    module = NativeModule(baseline)
     module.publish(*PUBLIC[unit])
     # Optimising would treble the time to compile, for a few nanoseconds a call.
     return toolchain.object_code(baseline, str(module), optimise=False)

@@ -3,8 +3,8 @@
 The wheel holds no C, so native services are written as Python functions that *emit* code:
 
     @routine
-    def total(values: Word, count: Word) -> Operand:
-        result = Variable(0)
+    def total(values: Word, count: Word) -> WordOperand:
+        result = WordVariable(0)
         with each(count) as index:
             result.set(result + values[index])
         return result
@@ -26,13 +26,13 @@ from klc.compiler.abi.targets import Target
 from klc.compiler.llvm import writer
 from klc.compiler.llvm.writer import I1, Code, Reg, Type
 
-Operand: TypeAlias = "Word | int"
+WordOperand: TypeAlias = "Word | int"
 
 _UNTRACKED = Type("unknown")
 """Templates spell their own types, so the writer need not know them."""
 
 
-class Module(writer.Module):
+class NativeModule(writer.Module):
     """Defines each symbol the first time that it is mentioned."""
 
     def __init__(self, target: Target) -> None:
@@ -40,13 +40,13 @@ class Module(writer.Module):
         self._mentioned: set[str] = set()
         self._public: set[str] = set()
 
-    def publish(self, *symbols: Symbol) -> None:
+    def publish(self, *symbols: NativeSymbol) -> None:
         """Defines these, and privately whatever they use."""
         self._public.update(symbol.name for symbol in symbols)
         for symbol in symbols:
             self.mention(symbol)
 
-    def mention(self, symbol: Symbol) -> str:
+    def mention(self, symbol: NativeSymbol) -> str:
         if symbol.name not in self._mentioned:
             self._mentioned.add(symbol.name)
             symbol.define(self, "dso_local" if symbol.name in self._public else "internal")
@@ -57,37 +57,37 @@ _code: ContextVar[Code] = ContextVar("code")
 """The function being built."""
 
 
-def current_module() -> Module:
+def current_module() -> NativeModule:
     module = _code.get().module
-    assert isinstance(module, Module)
+    assert isinstance(module, NativeModule)
     return module
 
 
-def _text(operand: Operand | str) -> str:
+def _text(operand: WordOperand | str) -> str:
     if isinstance(operand, Word):
         return operand.read()
     return operand if isinstance(operand, str) else str(ctypes.c_int64(operand).value)
 
 
-def statement(template: str, *operands: Operand | str) -> None:
+def statement(template: str, *operands: WordOperand | str) -> None:
     """Emits one line of raw IR."""
     _code.get().do(template.format(*map(_text, operands)))
 
 
-def instruction(template: str, *operands: Operand | str) -> str:
+def instruction(template: str, *operands: WordOperand | str) -> str:
     """Emits one raw instruction of any type, and gives the name of its result."""
     return _code.get().let(_UNTRACKED, template.format(*map(_text, operands))).text
 
 
-def pointer(address: Operand) -> str:
+def pointer(address: WordOperand) -> str:
     return instruction("inttoptr i64 {} to ptr", address)
 
 
-def _arithmetic(opcode: str) -> Callable[[Operand, Operand], Word]:
+def _arithmetic(opcode: str) -> Callable[[WordOperand, WordOperand], Word]:
     return lambda left, right: Word(instruction(opcode + " i64 {}, {}", left, right))
 
 
-def _comparison(predicate: str) -> Callable[[Operand, Operand], Word]:
+def _comparison(predicate: str) -> Callable[[WordOperand, WordOperand], Word]:
     return lambda left, right: flag(instruction("icmp {} i64 {}, {}", predicate, left, right))
 
 
@@ -121,13 +121,13 @@ class Word:
     def __bool__(self) -> bool:
         raise TypeError("a word has no value until the code runs: use `when`")
 
-    def __getitem__(self, index: Operand) -> Word:
+    def __getitem__(self, index: WordOperand) -> Word:
         return load(self + 8 * index)
 
-    def __setitem__(self, index: Operand, value: Operand) -> None:
+    def __setitem__(self, index: WordOperand, value: WordOperand) -> None:
         store(self + 8 * index, value)
 
-    def __call__(self, *arguments: Operand) -> Word:
+    def __call__(self, *arguments: WordOperand) -> Word:
         """Calls the function at this address."""
         return _call("i64 " + pointer(self), arguments)
 
@@ -136,12 +136,12 @@ class Word:
         return self << 32 >> 32
 
 
-def _call(callee: str, arguments: Sequence[Operand]) -> Word:
+def _call(callee: str, arguments: Sequence[WordOperand]) -> Word:
     listed = ", ".join(["i64 {}"] * len(arguments))
     return Word(instruction(f"call {{}}({listed})", callee, *arguments))
 
 
-def word(operand: Operand) -> Word:
+def word(operand: WordOperand) -> Word:
     """The value that `operand` has now."""
     return Word(_text(operand))
 
@@ -150,23 +150,23 @@ def flag(bit: str) -> Word:
     return Word(instruction("zext i1 {} to i64", bit))
 
 
-def _bit(condition: Operand) -> Reg:
+def _bit(condition: WordOperand) -> Reg:
     return Reg(I1, instruction("icmp ne i64 {}, 0", condition))
 
 
-def choose(condition: Operand, if_true: Operand, if_false: Operand) -> Word:
+def choose(condition: WordOperand, if_true: WordOperand, if_false: WordOperand) -> Word:
     return Word(instruction("select {}, i64 {}, i64 {}", str(_bit(condition)), if_true, if_false))
 
 
-def least(left: Word, right: Operand) -> Word:
+def least(left: Word, right: WordOperand) -> Word:
     return choose(left < right, left, right)
 
 
-def greatest(left: Word, right: Operand) -> Word:
+def greatest(left: Word, right: WordOperand) -> Word:
     return choose(left > right, left, right)
 
 
-def intrinsic(name: str, result: str, *arguments: tuple[str, Operand | str]) -> str:
+def intrinsic(name: str, result: str, *arguments: tuple[str, WordOperand | str]) -> str:
     """Calls `llvm.NAME` on (type, value) pairs."""
     operands = [Reg(Type(kind), _text(value)) for kind, value in arguments]
     return _code.get().intrinsic(name, Type(result), *operands).text
@@ -175,23 +175,23 @@ def intrinsic(name: str, result: str, *arguments: tuple[str, Operand | str]) -> 
 # Memory
 
 
-def load(address: Operand, size: int = 8, *, signed: bool = True) -> Word:
+def load(address: WordOperand, size: int = 8, *, signed: bool = True) -> Word:
     value = instruction("load i{}, ptr {}", 8 * size, pointer(address))
     if size < 8:
         value = instruction("{} i{} {} to i64", "sext" if signed else "zext", 8 * size, value)
     return Word(value)
 
 
-def store(address: Operand, value: Operand, size: int = 8) -> None:
+def store(address: WordOperand, value: WordOperand, size: int = 8) -> None:
     narrowed = value if size == 8 else instruction("trunc i64 {} to i{}", value, 8 * size)
     statement("store i{} {}, ptr {}", 8 * size, narrowed, pointer(address))
 
 
-def atomic_load(address: Operand) -> Word:
+def atomic_load(address: WordOperand) -> Word:
     return Word(instruction("load atomic i64, ptr {} seq_cst, align 8", pointer(address)))
 
 
-def atomic(operation: str, address: Operand, value: Operand) -> Word:
+def atomic(operation: str, address: WordOperand, value: WordOperand) -> Word:
     """`add`, `xchg` or another `atomicrmw` operation. Gives the old value."""
     template = "atomicrmw {} ptr {}, i64 {} seq_cst"
     return Word(instruction(template, operation, pointer(address), value))
@@ -201,7 +201,7 @@ def _allocate(words: int) -> str:
     return _code.get().allocate(f"[{words} x i64]", align=16).text
 
 
-def stack(words: Operand) -> Word:
+def stack(words: WordOperand) -> Word:
     """Uninitialised memory that lasts until the function returns."""
     if isinstance(words, int):
         memory = _allocate(words)
@@ -210,25 +210,25 @@ def stack(words: Operand) -> Word:
     return Word(instruction("ptrtoint ptr {} to i64", memory))
 
 
-class Variable(Word):
-    def __init__(self, value: Operand) -> None:
+class WordVariable(Word):
+    def __init__(self, value: WordOperand) -> None:
         super().__init__(_allocate(1))
         self.set(value)
 
     def read(self) -> str:
         return instruction("load i64, ptr {}", self.name)
 
-    def set(self, value: Operand) -> None:
+    def set(self, value: WordOperand) -> None:
         statement("store i64 {}, ptr {}", value, self.name)
 
 
-class View:
+class StructView:
     """A ctypes structure at an address. Reading a field that is an array gives its address."""
 
     _layout: Any
     address: Word
 
-    def __init__(self, layout: type[ctypes.Structure], address: Operand) -> None:
+    def __init__(self, layout: type[ctypes.Structure], address: WordOperand) -> None:
         vars(self).update(_layout=layout, address=word(address))
 
     def address_of(self, field: str) -> Word:
@@ -240,14 +240,14 @@ class View:
             return self.address_of(field)
         return load(self.address_of(field), ctypes.sizeof(kind), signed=kind(-1).value < 0)
 
-    def __setattr__(self, field: str, value: Operand) -> None:
+    def __setattr__(self, field: str, value: WordOperand) -> None:
         store(self.address_of(field), value, getattr(self._layout, field).size)
 
 
-def local(layout: type[ctypes.Structure], **fields: Operand) -> View:
+def local(layout: type[ctypes.Structure], **fields: WordOperand) -> StructView:
     """A structure on the stack. Fields that are not given start as zeros."""
     words = -(-ctypes.sizeof(layout) // 8)
-    view = View(layout, stack(words))
+    view = StructView(layout, stack(words))
     statement("store [{} x i64] zeroinitializer, ptr {}", words, pointer(view.address))
     for field, value in fields.items():
         setattr(view, field, value)
@@ -257,20 +257,20 @@ def local(layout: type[ctypes.Structure], **fields: Operand) -> View:
 # Control
 
 
-def when(condition: Operand) -> AbstractContextManager[None]:
+def when(condition: WordOperand) -> AbstractContextManager[None]:
     return _code.get().when(_bit(condition))
 
 
 @contextmanager
-def loop() -> Iterator[Callable[[Operand], None]]:
+def loop() -> Iterator[Callable[[WordOperand], None]]:
     """Repeats for ever. Yields `leave_if(condition)`."""
     with _code.get().loop() as only_while:
         yield lambda condition: only_while(_bit(word(condition) == 0))
 
 
 @contextmanager
-def each(stop: Operand, start: Operand = 0) -> Iterator[Word]:
-    counter, stop = Variable(start), word(stop)
+def each(stop: WordOperand, start: WordOperand = 0) -> Iterator[Word]:
+    counter, stop = WordVariable(start), word(stop)
     with loop() as leave_if:
         index = word(counter)
         leave_if(index >= stop)
@@ -279,13 +279,13 @@ def each(stop: Operand, start: Operand = 0) -> Iterator[Word]:
 
 
 @contextmanager
-def rows(table: Word, layout: type[ctypes.Structure]) -> Iterator[tuple[Word, View]]:
+def rows(table: Word, layout: type[ctypes.Structure]) -> Iterator[tuple[Word, StructView]]:
     """Each index and structure of a table, which starts with their count."""
     with each(table[0]) as index:
-        yield index, View(layout, table + 8 + index * ctypes.sizeof(layout))
+        yield index, StructView(layout, table + 8 + index * ctypes.sizeof(layout))
 
 
-def switch(selector: Word, cases: Mapping[int, Callable[[], Operand]]) -> Word:
+def switch(selector: Word, cases: Mapping[int, Callable[[], WordOperand]]) -> Word:
     """The value of the case that `selector` names. Any other selector takes the first."""
     code, results = _code.get(), []
     labels, end = {key: code.label() for key in cases}, code.label()
@@ -299,14 +299,14 @@ def switch(selector: Word, cases: Mapping[int, Callable[[], Operand]]) -> Word:
     return Word(instruction("phi i64 {}", ", ".join(results)))
 
 
-def give(value: Operand = 0) -> None:
+def give(value: WordOperand = 0) -> None:
     """Returns from the function."""
     code = _code.get()
     statement("ret i64 {}", value)
     code.start(code.label())
 
 
-def give_if(condition: Operand, value: Operand = 0) -> None:
+def give_if(condition: WordOperand, value: WordOperand = 0) -> None:
     with when(condition):
         give(value)
 
@@ -315,10 +315,10 @@ def give_if(condition: Operand, value: Operand = 0) -> None:
 
 
 @dataclass(frozen=True)
-class Symbol:
+class NativeSymbol:
     name: str
 
-    def define(self, module: Module, linkage: str) -> None:
+    def define(self, module: NativeModule, linkage: str) -> None:
         raise NotImplementedError
 
     @property
@@ -326,7 +326,9 @@ class Symbol:
         return Word(f"ptrtoint (ptr {current_module().mention(self)} to i64)")
 
 
-def define_function(module: Module, header: str, build: Callable[[], Operand | None]) -> None:
+def define_function(
+    module: NativeModule, header: str, build: Callable[[], WordOperand | None]
+) -> None:
     """The function returns what `build` gives, or else 0."""
     code = Code(module)
     outer = _code.set(code)
@@ -339,28 +341,28 @@ def define_function(module: Module, header: str, build: Callable[[], Operand | N
 
 
 @dataclass(frozen=True)
-class Routine(Symbol):
+class Routine(NativeSymbol):
     arity: int
-    build: Callable[..., Operand | None]
+    build: Callable[..., WordOperand | None]
 
-    def define(self, module: Module, linkage: str) -> None:
+    def define(self, module: NativeModule, linkage: str) -> None:
         parameters = [f"%p{index}" for index in range(self.arity)]
         listed = ", ".join(f"i64 {name}" for name in parameters)
         header = f'{linkage} i64 @"{self.name}"({listed}) nounwind'
         define_function(module, header, lambda: self.build(*map(Word, parameters)))
 
-    def __call__(self, *arguments: Operand) -> Word:
+    def __call__(self, *arguments: WordOperand) -> Word:
         assert len(arguments) == self.arity, self.name
         return _call("i64 " + current_module().mention(self), arguments)
 
 
-def routine(build: Callable[..., Operand | None]) -> Routine:
+def routine(build: Callable[..., WordOperand | None]) -> Routine:
     """A native function. Its name holds a dot, so that it can clash with nothing from C."""
     return Routine(f"kl.{build.__name__}", build.__code__.co_argcount, build)
 
 
 @dataclass(frozen=True)
-class External(Symbol):
+class External(NativeSymbol):
     """A C function that takes and gives integers or pointers."""
 
     arity: int
@@ -371,27 +373,27 @@ class External(Symbol):
     def _parameters(self) -> str:
         return ", ".join(["i64"] * self.arity + ["..."] * self.variadic)
 
-    def define(self, module: Module, linkage: str) -> None:
+    def define(self, module: NativeModule, linkage: str) -> None:
         visibility = "hidden" if self.hidden else "default"
         module.add(f'declare {visibility} i64 @"{self.name}"({self._parameters()}) nobuiltin')
 
-    def __call__(self, *arguments: Operand) -> Word:
+    def __call__(self, *arguments: WordOperand) -> Word:
         assert self.variadic or len(arguments) == self.arity, self.name
         return _call(f"i64 ({self._parameters()}) {current_module().mention(self)}", arguments)
 
 
 @dataclass(frozen=True)
-class Global(Symbol):
+class GlobalStruct(NativeSymbol):
     """One zeroed structure for the whole process."""
 
     layout: type[ctypes.Structure]
 
-    def define(self, module: Module, linkage: str) -> None:
+    def define(self, module: NativeModule, linkage: str) -> None:
         size = ctypes.sizeof(self.layout)
         module.add(f'@"{self.name}" = {linkage} global [{size} x i8] zeroinitializer, align 128')
 
-    def __call__(self) -> View:
-        return View(self.layout, self.address)
+    def __call__(self) -> StructView:
+        return StructView(self.layout, self.address)
 
 
 def constant_bytes(contents: bytes) -> Word:

@@ -17,7 +17,7 @@ from torch.utils import _python_dispatch
 from klc.lang.elements import Elem, plain
 from klc.runtime.arrays.view import DTYPE_NAMES, ArrayView, Framework, Placement, Shape, elem_named
 from klc.runtime.errors import Misfit
-from klc.runtime.python.untraced import Untraced
+from klc.runtime.untraced import Untraced
 
 HUGE_PAGES_FROM = 4 << 20
 """From this size NumPy advises huge pages, which PyTorch's allocator does not."""

@@ -29,12 +29,12 @@ from klc.runtime.arrays.view import (
 from klc.runtime.call.arguments import Arguments
 from klc.runtime.call.generics import choose_types, given_generics
 from klc.runtime.call.overlap import find_aliases
-from klc.runtime.call.shapes import Extents, solve
+from klc.runtime.call.shapes import CallExtents, solve
 from klc.runtime.devices.architectures import Device
 from klc.runtime.errors import Misfit, described, spelled
 
 
-class Array(NamedTuple):
+class FrameworkArray(NamedTuple):
     """An array as its framework knows it."""
 
     value: Any
@@ -45,13 +45,13 @@ class Array(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class BoundCall:
     signature: Signature
     device: Device
     place: Placement
     generics: Generics
-    extents: Extents
-    arrays: Mapping[str, Array]
+    extents: CallExtents
+    arrays: Mapping[str, FrameworkArray]
     views: Mapping[str, ArrayView]
     """Of all `arrays`, and of the numbers and lists that stand for tensors."""
     aliases: Mapping[str, tuple[str, ...]]
@@ -65,7 +65,7 @@ class Call:
         return name not in self.arrays or self.arrays[name].gpu is None
 
 
-def bind(signature: Signature, arguments: Arguments) -> Call:
+def bind(signature: Signature, arguments: Arguments) -> BoundCall:
     """Raises `Misfit` if the arguments do not fit."""
     arrays, literals = _classify(signature, arguments.values)
     device, place = _placement(arguments, arrays)
@@ -113,7 +113,7 @@ def bind(signature: Signature, arguments: Arguments) -> Call:
 
     constants = [each.name for each in signature.generics if isinstance(each, ConstGeneric)]
     generics = {**types, **{name: extents.values[name] for name in constants}}
-    return Call(signature, device, place, generics, extents, arrays, views, aliases)
+    return BoundCall(signature, device, place, generics, extents, arrays, views, aliases)
 
 
 _Literal = tuple[Shape, list[Number]]
@@ -130,9 +130,9 @@ def _about(name: str) -> Iterator[None]:
 
 def _classify(
     signature: Signature, values: Mapping[str, object]
-) -> tuple[dict[str, Array], dict[str, _Literal]]:
+) -> tuple[dict[str, FrameworkArray], dict[str, _Literal]]:
     """Tells arrays, which have a type and a place, from numbers and lists, which take them."""
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, FrameworkArray] = {}
     literals: dict[str, _Literal] = {}
     for parameter in signature.parameters + signature.results:
         if (name := parameter.name) not in values:
@@ -143,7 +143,7 @@ def _classify(
                 literals[name] = ((), [_number(value)])
             elif number_from(value) is None and not isinstance(value, list | tuple | range):
                 framework = framework_of(value)
-                arrays[name] = Array(value, framework, framework.gpu_of(value))
+                arrays[name] = FrameworkArray(value, framework, framework.gpu_of(value))
             elif parameter.mutable or is_result:
                 raise Misfit(f"is written, so it must be an array, but got {described(value)}")
             else:
@@ -179,7 +179,9 @@ def _scalar_types(values: Mapping[str, object]) -> dict[str, Elem]:
     }
 
 
-def _placement(arguments: Arguments, arrays: Mapping[str, Array]) -> tuple[Device, Placement]:
+def _placement(
+    arguments: Arguments, arrays: Mapping[str, FrameworkArray]
+) -> tuple[Device, Placement]:
     """A kernel runs where its arrays are. Only `device=` moves any, and only from the host."""
     resident = {name: array for name, array in arrays.items() if array.gpu is not None}
     device = arguments.device or ("cuda" if resident else "cpu")
@@ -202,13 +204,15 @@ def _placement(arguments: Arguments, arrays: Mapping[str, Array]) -> tuple[Devic
     return device, Placement(gpu, next((stream for stream in offers if stream is not None), 0))
 
 
-def _model_for_results(arrays: Mapping[str, Array]) -> Array:
+def _model_for_results(arrays: Mapping[str, FrameworkArray]) -> FrameworkArray:
     """The array that results are like: the first on a GPU, or else the first."""
     ranked = sorted(arrays.values(), key=lambda array: array.gpu is None)
-    return ranked[0] if ranked else Array(None, NUMPY, None)
+    return ranked[0] if ranked else FrameworkArray(None, NUMPY, None)
 
 
-def _allocate(model: Array, elem: Elem, shape: Shape, place: Placement) -> tuple[Array, ArrayView]:
+def _allocate(
+    model: FrameworkArray, elem: Elem, shape: Shape, place: Placement
+) -> tuple[FrameworkArray, ArrayView]:
     if math.prod(filter(None, shape)) * elem.size >= 2**62:
         raise Misfit(f"would have shape {spelled(shape)}, whose size overflows")
     framework, place = model.framework, HOST if model.gpu is None else place
@@ -217,4 +221,6 @@ def _allocate(model: Array, elem: Elem, shape: Shape, place: Placement) -> tuple
         value = allocator()
     except framework.out_of_memory as error:
         raise DeviceError(f"out of memory for a result of type {elem}{spelled(shape)}") from error
-    return Array(value, framework, model.gpu, allocator), framework.result_view(value, place)
+    return FrameworkArray(value, framework, model.gpu, allocator), framework.result_view(
+        value, place
+    )

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from klc.compiler.abi.slots import Slots
 from klc.runtime.arrays.view import ArrayView, Placement
-from klc.runtime.call.binding import Call
+from klc.runtime.call.binding import BoundCall
 from klc.runtime.call.slots import flatten
 from klc.runtime.call.staging import staged
-from klc.runtime.code.variants import LoadedCode, Store, request_of
+from klc.runtime.code.variants import CodeStore, LoadedCode, request_of
 from klc.runtime.devices import cuda, failures
 from klc.runtime.devices.architectures import arch_for
-from klc.runtime.devices.host import host_arch
+from klc.runtime.host import host_arch
 
 
 class Prepared(NamedTuple):
@@ -29,7 +29,7 @@ class Prepared(NamedTuple):
 
 
 @contextmanager
-def prepared(store: Store, call: Call) -> Iterator[Prepared]:
+def prepared(store: CodeStore, call: BoundCall) -> Iterator[Prepared]:
     """The call with its data on the device and its code loaded, to launch once or more."""
     gpu = call.place.gpu
     arch = arch_for(call.device) if gpu is None else cuda.gpu(gpu).arch

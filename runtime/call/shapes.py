@@ -31,7 +31,7 @@ from klc.runtime.errors import Misfit, spelled
 
 
 @dataclass(frozen=True)
-class Extents:
+class CallExtents:
     values: Mapping[str, Number]
     """Dimensions, whole batch lengths, scalar parameters and `const` generics."""
     batches: Mapping[str, Shape]
@@ -44,7 +44,7 @@ class Extents:
 
 def solve(
     signature: Signature, shapes: Mapping[str, Shape], known: Mapping[str, Number]
-) -> Extents:
+) -> CallExtents:
     """Binds the dimensions, given each tensor parameter's shape and the numbers passed."""
     for parameter in signature.parameters:
         if parameter.shape is not None:
@@ -52,7 +52,7 @@ def solve(
     solver = _ShapeSolver(signature, shapes, known)
     for step in signature.plan:
         solver.take(step)
-    return Extents(solver.values, solver.batches)
+    return CallExtents(solver.values, solver.batches)
 
 
 def _check_rank(parameter: Parameter, shape: Shape) -> None:

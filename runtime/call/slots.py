@@ -9,11 +9,11 @@ from klc.compiler.abi.slots import Address, BatchExtent, Slot, Stride
 from klc.lang.elements import Number
 from klc.lang.signature import Parameter, Signature
 from klc.runtime.arrays.view import ArrayView, Shape, packed_strides
-from klc.runtime.call.shapes import Extents
+from klc.runtime.call.shapes import CallExtents
 
 
 def flatten(
-    signature: Signature, extents: Extents, views: Mapping[str, ArrayView]
+    signature: Signature, extents: CallExtents, views: Mapping[str, ArrayView]
 ) -> tuple[dict[Slot, Number], dict[str, int]]:
     """The slots, and how many axes each batch has in them."""
     scalars = [parameter.name for parameter in signature.parameters if parameter.shape is None]

@@ -16,7 +16,7 @@ from klc.compiler.abi.variant import ADDRESS_MODULUS
 from klc.lang.errors import DeviceError
 from klc.runtime.arrays.numpy import AlignedEmpty
 from klc.runtime.arrays.view import ArrayView
-from klc.runtime.call.binding import Call
+from klc.runtime.call.binding import BoundCall
 from klc.runtime.call.retention import retain
 from klc.runtime.devices import cuda, failures
 
@@ -26,7 +26,7 @@ _MAX_CAPTURED_BYTES = 256
 
 
 @contextmanager
-def staged(call: Call) -> Iterator[dict[str, ArrayView]]:
+def staged(call: BoundCall) -> Iterator[dict[str, ArrayView]]:
     """The views to run on. Leaving the block completes the call."""
     views = dict(call.views)
     with ExitStack() as steps:
@@ -48,20 +48,20 @@ def staged(call: Call) -> Iterator[dict[str, ArrayView]]:
         yield views
 
 
-def must_wait(call: Call) -> bool:
+def must_wait(call: BoundCall) -> bool:
     """Whether any array of a GPU call is beyond the ordering of streams, or it has none."""
     streams = _streams(call)
     return not streams or None in streams
 
 
-def _streams(call: Call) -> set[int | None]:
+def _streams(call: BoundCall) -> set[int | None]:
     return {
         None if array.gpu is None else array.framework.current_stream(array.gpu)
         for array in call.arrays.values()
     }
 
 
-def _same_views(call: Call) -> list[list[str]]:
+def _same_views(call: BoundCall) -> list[list[str]]:
     """The names of host tensors. Those that are the very same view stay so."""
     groups: dict[object, list[str]] = {}
     for name, view in call.views.items():
@@ -82,7 +82,9 @@ def _packed(view: ArrayView, is_read: bool, is_written: bool) -> Iterator[ArrayV
 
 
 @contextmanager
-def _on_gpu(call: Call, view: ArrayView, is_read: bool, is_written: bool) -> Iterator[ArrayView]:
+def _on_gpu(
+    call: BoundCall, view: ArrayView, is_read: bool, is_written: bool
+) -> Iterator[ArrayView]:
     assert call.place.gpu is not None
     device, stream = cuda.gpu(call.place.gpu), call.place.stream
     low, high = view.reach
@@ -114,7 +116,7 @@ def _on_gpu(call: Call, view: ArrayView, is_read: bool, is_written: bool) -> Ite
 
 
 @contextmanager
-def _in_stream_order(call: Call) -> Iterator[None]:
+def _in_stream_order(call: BoundCall) -> Iterator[None]:
     """Orders the call with the work of each framework that holds one of its arrays."""
     assert call.place.gpu is not None
     device, stream = cuda.gpu(call.place.gpu), call.place.stream

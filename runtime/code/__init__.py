@@ -1,1 +1,1 @@
-"""Where native code comes from: sources, the disk cache and `.klm` modules."""
+"""Where native code comes from: sources, cached variants and `.klm` modules."""

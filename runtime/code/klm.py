@@ -19,13 +19,13 @@ from klc.compiler.abi.build import Service
 from klc.compiler.abi.targets import TARGETS
 from klc.lang.imports import MAX_SOURCE_BYTES, read_source
 from klc.lang.source import Source
+from klc.runtime.cache import klc_fingerprint
 from klc.runtime.code import codec
-from klc.runtime.code.cache import klc_fingerprint
 from klc.runtime.code.sources import Bundle
 from klc.runtime.code.unit import Unit, unit_from_bundle
-from klc.runtime.devices.host import host_arch
 from klc.runtime.errors import ModuleError
 from klc.runtime.files import replacing
+from klc.runtime.host import host_arch
 
 FORMAT = 1
 MAX_MODULE_BYTES = 512 << 20

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from klc.lang.imports import library_source
 from klc.lang.source import Source
-from klc.runtime.code.cache import digest
+from klc.runtime.cache import digest
 
 Imports = Mapping[tuple[str, str], Source]
 """Keyed by the importer's path and the name that it imports."""

@@ -20,7 +20,8 @@ from klc.lang.errors import CompileError
 from klc.lang.imports import Resolver, read_source, search_path, source_from_text
 from klc.lang.signature import Signature
 from klc.lang.source import Source
-from klc.runtime.code import cache, codec
+from klc.runtime import cache
+from klc.runtime.code import codec
 from klc.runtime.code.sources import Bundle
 
 if TYPE_CHECKING:

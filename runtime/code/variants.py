@@ -17,27 +17,28 @@ from klc.compiler.abi.variant import ADDRESS_MODULUS, AliasRefusedError, Request
 from klc.lang.errors import InternalError
 from klc.lang.formula import Formula, evaluate
 from klc.lang.signature import Generics, Signature
-from klc.runtime.code import cache, codec
+from klc.runtime import cache
+from klc.runtime.code import codec
 from klc.runtime.code.unit import Unit
 from klc.runtime.devices import cuda, failures
 from klc.runtime.devices.architectures import Device
-from klc.runtime.devices.host import archs_within
 from klc.runtime.errors import Misfit
+from klc.runtime.host import archs_within
 from klc.runtime.native.executable import CpuExecutable, Failure
 
 if TYPE_CHECKING:
     from klc.runtime.native.gpu import GpuExecutable
 
 
-Guards = tuple[Formula, ...]
+GuardFormulas = tuple[Formula, ...]
 
 
 class LoadedCode(NamedTuple):
     """Code that is ready to run, for calls that differ from `request` only in their slots."""
 
     request: Request
-    guards: Guards
-    rivals: tuple[Guards, ...]
+    guards: GuardFormulas
+    rivals: tuple[GuardFormulas, ...]
     """The guards of code that takes precedence, whether it is loaded or not."""
     run: Callable[..., Failure | None]
     """Takes the slots, and on a GPU the stream."""
@@ -78,11 +79,11 @@ def holds(guards: Iterable[Formula], slots: Slots) -> bool:
 
 class _Found(NamedTuple):
     variant: Variant
-    guards: Guards
-    rivals: tuple[Guards, ...] = ()
+    guards: GuardFormulas
+    rivals: tuple[GuardFormulas, ...] = ()
 
 
-class Store:
+class CodeStore:
     """The code of one kernel."""
 
     def __init__(self, unit: Unit) -> None:

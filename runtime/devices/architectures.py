@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from klc.lang.errors import DeviceError
 from klc.runtime.devices import cuda
-from klc.runtime.devices.host import host_arch
+from klc.runtime.host import host_arch
 
 Device: TypeAlias = Literal["cpu", "cuda", "sim"]
 

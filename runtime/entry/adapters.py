@@ -21,7 +21,7 @@ from klc.runtime.arrays.numpy import NUMPY
 from klc.runtime.arrays.view import HOST, Framework, Placement, Shape
 from klc.runtime.entry.interpreter import knows_numpy, knows_torch
 from klc.runtime.entry.script import Script
-from klc.runtime.python.untraced import Untraced
+from klc.runtime.untraced import Untraced
 
 
 class ExpectedArray(NamedTuple):

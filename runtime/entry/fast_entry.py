@@ -9,8 +9,8 @@ from klc.compiler.abi.assembler import NotNativeError
 from klc.compiler.abi.build import COMPILING
 from klc.lang.elements import Elem
 from klc.runtime.call.arguments import Arguments
-from klc.runtime.call.binding import Call
-from klc.runtime.code.variants import Store
+from klc.runtime.call.binding import BoundCall
+from klc.runtime.code.variants import CodeStore
 from klc.runtime.entry.dispatch import Dispatcher
 from klc.runtime.entry.forms import FormReader
 from klc.runtime.entry.hook import IS_SUPPORTED
@@ -22,7 +22,7 @@ class FastEntry:
     """Makes the calls of `kernel` natively where it can. The kernel must keep it alive."""
 
     def __init__(
-        self, kernel: Callable[..., Any], store: Store, pack: type[tuple[object, ...]] | None
+        self, kernel: Callable[..., Any], store: CodeStore, pack: type[tuple[object, ...]] | None
     ) -> None:
         self._kernel, self._general = kernel, kernel.__call__  # type: ignore[operator]
         self._store, self._pack = store, pack
@@ -31,7 +31,11 @@ class FastEntry:
         self._dispatchers: dict[Hashable, Dispatcher] = {}
 
     def learn(
-        self, call: Call, arguments: Arguments, args: Sequence[object], kwargs: Mapping[str, object]
+        self,
+        call: BoundCall,
+        arguments: Arguments,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
     ) -> None:
         """Takes on the form of a call that `general` has made, with all the code loaded so far."""
         if not IS_SUPPORTED or (form := FormReader(call, arguments, args, kwargs)).key is None:
@@ -48,7 +52,7 @@ class FastEntry:
                     self._add(form, dispatcher)
             self._forms[form.key] = dispatcher
 
-    def _dispatcher_for(self, call: Call, arguments: Arguments) -> Dispatcher | None:
+    def _dispatcher_for(self, call: BoundCall, arguments: Arguments) -> Dispatcher | None:
         generics = {
             name: value
             for name, value in call.generics.items()

@@ -15,13 +15,13 @@ from klc.compiler.abi.script import CallForm, ScriptAction
 from klc.lang.elements import Elem, int_range
 from klc.lang.signature import Parameter, concrete
 from klc.runtime.call.arguments import Arguments, stream_handle
-from klc.runtime.call.binding import Call
+from klc.runtime.call.binding import BoundCall
 from klc.runtime.call.retention import retain
 from klc.runtime.call.staging import must_wait
 from klc.runtime.entry.adapters import Adapter, ExpectedArray, adapter_for
 from klc.runtime.entry.dispatch import Dispatcher
 from klc.runtime.entry.script import Loans, Script
-from klc.runtime.python.untraced import Untraced
+from klc.runtime.untraced import Untraced
 
 _INTEGERS, _FLOATS = (int, np.integer), (float, np.floating)
 _EXACT_AS_REAL = 2**53
@@ -37,7 +37,11 @@ class FormReader:
     """The form of one call. `key` is equal for calls of one form, and None if it has no script."""
 
     def __init__(
-        self, call: Call, arguments: Arguments, args: Sequence[object], kwargs: Mapping[str, object]
+        self,
+        call: BoundCall,
+        arguments: Arguments,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
     ) -> None:
         self._call, self._arguments, self._args, self._kwargs = call, arguments, args, kwargs
         self._scalars = [each for each in call.signature.parameters if each.shape is None]

@@ -25,7 +25,7 @@ Failure = tuple[int, ...]
 """A failure record, from its `SITE` on."""
 
 FailureRecord = ctypes.c_int64 * FAILURE_FIELDS
-_Run = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)
+_RunFunction = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)
 
 
 def slot_bits(value: Number, elem: Elem) -> int:
@@ -45,8 +45,8 @@ class Executable:
     def __init__(self, variant: Variant, run: int) -> None:
         self.variant = variant
         self._image = Image(variant.object_code)
-        self.native = structures.Executable(run=run, entry=self._image.symbols[ENTRY])
-        self._run = _Run(run)
+        self.native = structures.ExecutableRecord(run=run, entry=self._image.symbols[ENTRY])
+        self._run = _RunFunction(run)
 
     def pack(self, slots: Slots) -> array[int]:
         return array("Q", [slot_bits(slots[name], elem) for name, elem in self.variant.slots])

@@ -37,7 +37,7 @@ class Section(NamedTuple):
     entry_size: int
 
 
-class Symbol(NamedTuple):
+class ElfSymbol(NamedTuple):
     name: str
     section: int
     offset: int
@@ -47,7 +47,7 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-class Layout:
+class ImageLayout:
     """Where the parts of an object go: a stub for each symbol, code and constants, then data.
 
     A stub jumps to its symbol and holds its address, so it serves calls that are out of reach
@@ -71,11 +71,11 @@ class Layout:
     def _contents(self, section: Section) -> bytes:
         return self._file[section.offset : section.offset + section.size]
 
-    def _read_symbols(self) -> list[Symbol]:
+    def _read_symbols(self) -> list[ElfSymbol]:
         table = next(section for section in self._sections if section.kind == SYMBOLS)
         names = self._contents(self._sections[table.link])
         return [
-            Symbol(names[name : names.index(0, name)].decode(), section, offset)
+            ElfSymbol(names[name : names.index(0, name)].decode(), section, offset)
             for name, section, offset in struct.iter_unpack("<I2xHQ8x", self._contents(table))
         ]
 
@@ -140,7 +140,7 @@ class Image:
     """An object in memory, for as long as this lives. Its imports come from the process."""
 
     def __init__(self, object_code: bytes) -> None:
-        layout = Layout(object_code)
+        layout = ImageLayout(object_code)
         private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         base = _process.mmap(0, layout.size, mmap.PROT_READ | mmap.PROT_WRITE, private, -1, 0)
         if base == -1:

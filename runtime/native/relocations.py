@@ -20,7 +20,7 @@ class Relocation(NamedTuple):
     """Whether it refers to a word that holds the symbol's address."""
 
 
-class Machine(NamedTuple):
+class ElfMachine(NamedTuple):
     jump: bytes
     relocations: dict[int, Relocation]
 
@@ -53,7 +53,7 @@ def _within_page(scale: int) -> Patch:
     return lambda image, at, _, to: _insert(image, at, to % 4096 // scale, lowest=10, bits=12)
 
 
-X86_64 = Machine(
+X86_64 = ElfMachine(
     jump=bytes.fromhex("ff2502000000"),  # jmp *2(%rip)
     relocations={
         1: Relocation(_absolute),  # 64
@@ -65,7 +65,7 @@ X86_64 = Machine(
         42: Relocation(_relative("<i"), is_indirect=True),  # REX_GOTPCRELX
     },
 )
-AARCH64 = Machine(
+AARCH64 = ElfMachine(
     jump=struct.pack("<2I", 0x58000050, 0xD61F0200),  # ldr x16, .+8; br x16
     relocations={
         257: Relocation(_absolute),  # ABS64

@@ -11,8 +11,8 @@ from importlib import import_module
 
 from klc.compiler.abi.build import Service, compile_service
 from klc.compiler.abi.structures import Interrupt, Pool
-from klc.runtime.code.cache import cached
-from klc.runtime.devices.host import host_arch
+from klc.runtime.cache import cached
+from klc.runtime.host import host_arch
 from klc.runtime.native.loader import Image
 
 _offered: dict[Service, bytes] = {}

@@ -18,11 +18,11 @@ from klc.runtime.call.arguments import sort_arguments
 from klc.runtime.call.binding import bind
 from klc.runtime.call.execution import prepared
 from klc.runtime.code.unit import Unit
-from klc.runtime.code.variants import Store
+from klc.runtime.code.variants import CodeStore
 from klc.runtime.devices.threads import apply_thread_setting
 from klc.runtime.entry.hook import with_entry_hook
 from klc.runtime.errors import Misfit, argument_error
-from klc.runtime.python.untraced import Untraced
+from klc.runtime.untraced import Untraced
 
 if TYPE_CHECKING:
     from klc.runtime.entry.fast_entry import FastEntry
@@ -40,7 +40,7 @@ class Kernel:
     def __init__(self, unit: Unit, name: str) -> None:
         self._unit = unit
         self._signature = unit.signatures.get(name) or unit.tests[name]
-        self._store = Store(unit)
+        self._store = CodeStore(unit)
         self._was_called = False
         self.__call__ = Untraced(self._general_call)
         self.__name__ = self.__qualname__ = name
@@ -111,7 +111,7 @@ class Kernel:
         return results[0] if results else None
 
 
-def internals(kernel: Kernel) -> tuple[Signature, Store]:
+def internals(kernel: Kernel) -> tuple[Signature, CodeStore]:
     """For the rest of the runtime. Methods would become part of what users can rely on."""
     return kernel._signature, kernel._store
 

@@ -24,7 +24,7 @@ from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.values import TRUE, Value, constant
-from klc.runtime.devices.host import archs_within, host_arch
+from klc.runtime.host import archs_within, host_arch
 from klc.runtime.native.executable import CpuExecutable
 
 CPUS = ["x86-64-v3", "x86-64-v4", "aarch64"]

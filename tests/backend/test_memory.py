@@ -14,7 +14,7 @@ from klc.lang.elements import Elem
 from klc.lang.ir.arithmetic import storage
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.values import constant
-from klc.runtime.devices.host import archs_within, host_arch
+from klc.runtime.host import archs_within, host_arch
 
 SIZES = [Elem.U8, Elem.BF16, Elem.F32, Elem.I64]
 STRIDES = [1, -1, 2, 3, 7, "variable", "scattered"]

@@ -12,9 +12,9 @@ from klc.compiler.abi.entry import ENTRY
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import LaunchInfo, Variant
 from klc.compiler.llvm import toolchain
-from klc.compiler.native.words import Module, Routine
+from klc.compiler.native.words import NativeModule, Routine
 from klc.lang.elements import Elem
-from klc.runtime.devices.host import host_arch
+from klc.runtime.host import host_arch
 from klc.runtime.native import services
 
 
@@ -22,7 +22,7 @@ from klc.runtime.native import services
 def variant_of():
     def build(entry, *slots):
         target = TARGETS[host_arch()]
-        module = Module(target)
+        module = NativeModule(target)
         module.publish(Routine(ENTRY, 2, entry))
         code = toolchain.object_code(target, str(module), optimise=False)
         launches = (LaunchInfo("first", "first", 128),)

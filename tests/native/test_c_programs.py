@@ -13,7 +13,7 @@ from klc.compiler.abi.variant import Request
 from klc.compiler.export import export
 from klc.lang.imports import search_path, source_from_text
 from klc.lang.program import Program
-from klc.runtime.devices.host import host_arch
+from klc.runtime.host import host_arch
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "c"
 SOFTMAX = "0.0900 0.2447 0.6652\n0.3333 0.3333 0.3333\n"

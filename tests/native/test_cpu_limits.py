@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from klc.runtime.devices import host
+from klc.runtime import host
 
 DOUBLE = "kernel double(x: f32[N]) -> (y: f32[N]) { y = 2 * x }"
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from klc.compiler.abi.entry import FailureField, Status
-from klc.compiler.abi.structures import Context
+from klc.compiler.abi.structures import EntryContext
 from klc.compiler.native import processor
 from klc.compiler.native.words import (
-    View,
+    StructView,
     atomic,
     atomic_load,
     each,
@@ -27,7 +27,7 @@ from klc.runtime.native.executable import CpuExecutable
 
 def launching(task):
     """An entry that runs `slots[0]` tasks, and lets them see all its slots."""
-    return lambda context, slots: View(Context, context).launch(
+    return lambda context, slots: StructView(EntryContext, context).launch(
         context, 0, task.address, slots[0], slots, 3
     )
 
@@ -39,7 +39,7 @@ def tally(context, captures, number, worker):
     atomic("add", row, 1)
     row[1] = worker
     with when(number == captures[2]):
-        failure = View(Context, context).failure
+        failure = StructView(EntryContext, context).failure
         failure[FailureField.VALUES], failure[FailureField.SITE] = number, 77
         atomic("xchg", failure, 1)
 
@@ -125,7 +125,7 @@ def test_the_pool_starts_again_after_fork(run_tally, set_threads):
 @pytest.fixture(scope="module")
 def allocate(variant_of):
     def entry(address, slots):
-        context = View(Context, address)
+        context = StructView(EntryContext, address)
         with each(slots[0]) as index:
             slots[2][index] = memory = context.allocate(address, slots[1])
             give_if(memory == 0, Status.OUT_OF_MEMORY)

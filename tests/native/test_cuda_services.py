@@ -11,8 +11,8 @@ import pytest
 
 import klc
 from klc.compiler.abi.entry import Status
-from klc.compiler.abi.structures import Context
-from klc.compiler.native.words import View, give_if, stack
+from klc.compiler.abi.structures import EntryContext
+from klc.compiler.native.words import StructView, give_if, stack
 from klc.runtime.native import tracing
 
 CALLER = """
@@ -59,7 +59,7 @@ free on 9
 
 
 def allocate_launch_and_fetch(address, slots):
-    context, captures = View(Context, address), stack(1)
+    context, captures = StructView(EntryContext, address), stack(1)
     scratch = context.allocate(address, slots[1])
     give_if(scratch == 0, Status.OUT_OF_MEMORY)
     captures[0] = context.workers

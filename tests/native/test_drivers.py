@@ -36,7 +36,7 @@ def on_mock(mock_driver):
 
 def test_launches_are_timed_on_the_oldest_driver(on_mock):
     script = """
-        from klc.runtime.call.timing import time_calls
+        from klc.runtime.python.timing import time_calls
         from klc.runtime.native.tracing import trace
         with trace() as spans:
             centre(x, device="cuda")
@@ -114,7 +114,7 @@ def test_a_gpu_without_memory_pools_and_the_oldest_driver_from_c(cc, mock_driver
 
 def test_all_work_is_on_one_stream_whatever_cuda_python_takes_0_for(on_mock):
     script = """
-        from klc.runtime.call.timing import copy_bandwidth
+        from klc.runtime.python.timing import copy_bandwidth
         from klc.runtime.devices import cuda
         centre(x, device="cuda")
         copy_bandwidth("cuda", seconds=0)

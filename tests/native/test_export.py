@@ -9,12 +9,12 @@ import pytest
 
 from klc.compiler.abi.structures import DLTensor, dlpack_code
 from klc.compiler.export import export
-from klc.compiler.export.status import Code, CStatus
+from klc.compiler.export.status import CStatus, StatusCode
 from klc.lang.elements import Elem
 from klc.lang.imports import search_path, source_from_text
 from klc.lang.program import Program
-from klc.runtime.code.ahead import generic_choices
-from klc.runtime.devices.host import host_arch
+from klc.runtime.call.ahead import generic_choices
+from klc.runtime.host import host_arch
 
 SOURCE = """
 kernel affine(a: f32, x: f32[*B, N], y: f32[*B, N]) -> (z: f32[*B, N]) { z = a * x + y }
@@ -70,7 +70,7 @@ def call(path):
     return call
 
 
-OK = (Code.OK, "")
+OK = (StatusCode.OK, "")
 
 
 def randn(*shape):
@@ -141,7 +141,7 @@ def test_bad_tensors_are_refused_and_nothing_is_written(call):
         ((tangled, tangled, tangled.copy()), "more than 4 axes"),
     ]:
         code, said = call("affine", 1.0, *arguments)
-        assert (code, message in said) == (Code.ARGUMENT_ERROR, True), said
+        assert (code, message in said) == (StatusCode.ARGUMENT_ERROR, True), said
     assert not memory.any()
 
 
@@ -172,13 +172,13 @@ def test_a_mut_argument_is_written_and_never_stretches(call):
     x = np.zeros((2, 3), np.float32)
     assert call("bump", x, np.array(2, np.float32)) == OK
     assert (x == 2).all()
-    assert call("bump", x[0], randn(2, 3))[0] == Code.ARGUMENT_ERROR
+    assert call("bump", x[0], randn(2, 3))[0] == StatusCode.ARGUMENT_ERROR
 
 
 def test_failed_checks_name_their_place(call):
     x, y = randn(4), np.zeros((), np.float32)
     code, message = call("pick", x, 99, y)
-    assert code == Code.KERNEL_ERROR
+    assert code == StatusCode.KERNEL_ERROR
     assert message.startswith("kernels.kl:9:") and "99" in message
     assert call("pick", x, 2, y)[1].endswith("100% {bad} %s")
     assert call("pick", x, 3, y) == OK and y == x[3]
@@ -197,7 +197,7 @@ def test_scalars_of_each_float_type(call, elem):
 
 def test_the_thread_count_is_checked(call):
     assert call("set_num_threads", 3) == OK
-    assert call("set_num_threads", 0)[0] == Code.ARGUMENT_ERROR
+    assert call("set_num_threads", 0)[0] == StatusCode.ARGUMENT_ERROR
 
 
 def test_the_library_needs_only_libc_and_shows_only_its_functions(path):

@@ -8,8 +8,8 @@ import pytest
 from klc.compiler.abi.build import compile_service
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.llvm import toolchain
-from klc.runtime.devices.host import host_arch
-from klc.runtime.native.loader import Image, Layout
+from klc.runtime.host import host_arch
+from klc.runtime.native.loader import Image, ImageLayout
 
 # It adds 20 + 3 + 400 + 5000 + 60000, each reached through a different kind of relocation.
 PROGRAM = """
@@ -61,7 +61,7 @@ int main(void) {
 
 def test_aarch64_code_runs_where_it_was_linked_for(aarch64, tmp_path):
     base, placeholder = 0x20_0000_0000, 0x1234_5678_9ABC
-    layout = Layout(toolchain.object_code(TARGETS["aarch64"], PROGRAM, optimise=False))
+    layout = ImageLayout(toolchain.object_code(TARGETS["aarch64"], PROGRAM, optimise=False))
     (tmp_path / "main.c").write_text(HARNESS % (base, placeholder, layout.offsets()["total"]))
     subprocess.run([aarch64.cc, "-static", "main.c"], cwd=tmp_path, check=True)
     image = layout.link(base, lambda name: placeholder)
@@ -76,5 +76,5 @@ def test_code_runs_in_this_process():
 
 @pytest.mark.parametrize("unit", ["cpu", "cuda", "entry"])
 def test_the_services_link_for_aarch64(unit):
-    layout = Layout(compile_service(unit, "aarch64"))
+    layout = ImageLayout(compile_service(unit, "aarch64"))
     assert len(layout.link(1 << 40, lambda name: 8)) == layout.size

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import klc
-from klc.runtime.code import cache
-from klc.runtime.devices import host
+from klc.runtime import cache, host
 from klc.runtime.files import replacing
 
 SCALED = "from factor import FACTOR\nkernel scaled(x: i32[N]) -> (y: i32[N]) { y = x * FACTOR }"

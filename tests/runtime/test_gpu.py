@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import klc
-from klc.runtime.call.timing import copy_bandwidth, time_calls
 from klc.runtime.python.kernel import Kernel
+from klc.runtime.python.timing import copy_bandwidth, time_calls
 
 pytestmark = pytest.mark.gpu
 

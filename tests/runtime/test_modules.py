@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import klc
+from klc.runtime import host
+from klc.runtime.call.ahead import build_module
 from klc.runtime.code import klm
-from klc.runtime.code.ahead import build_module
 from klc.runtime.code.unit import open_unit
-from klc.runtime.devices import host
 from klc.runtime.python import importer
 
 SOURCES = Path(__file__).with_name("weighted")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import klc
-from klc.runtime.call.timing import time_calls
+from klc.runtime.python.timing import time_calls
 
 DOUBLE = "kernel double(x: f32[N]) -> (y: f32[N]) { y = 2 * x }"
 

@@ -39,7 +39,7 @@ def digest(*parts: object) -> str:
 @cache
 def klc_fingerprint() -> str:
     """Names this klc by the contents of its code, wherever it is installed."""
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[1]
     total = hashlib.sha256()
     for top in _CODE_FOLDERS:
         for folder, _, names in sorted(os.walk(root / top)):

@@ -23,12 +23,12 @@ from klc.runtime.arrays.view import ArrayView
 from klc.runtime.call.arguments import sort_arguments
 from klc.runtime.call.binding import bind
 from klc.runtime.call.generics import given_generics
-from klc.runtime.call.shapes import Extents, solve
+from klc.runtime.call.shapes import CallExtents, solve
 from klc.runtime.call.slots import flatten
 from klc.runtime.code.unit import Unit, unit_from_bundle
 from klc.runtime.code.variants import holds, request_key, request_of
-from klc.runtime.devices.host import archs_within, host_arch
 from klc.runtime.errors import Misfit, argument_error
+from klc.runtime.host import archs_within, host_arch
 
 _SIZES = ((4096, 4096), (16, 1 << 22), (16384, 1024), (65536, 128))
 """Pairs of extents: for outer axes, and for axes that are innermost in some tensor."""
@@ -161,7 +161,7 @@ def _requests(signature: Signature, generics: Generics, arch: str, host: str) ->
             name: inner if name in innermost else outer
             for name in (*signature.dimensions, *scalars)
         }
-        guess = Extents({**sizes, **constants}, {batch: (sizes[batch],) for batch in ranks})
+        guess = CallExtents({**sizes, **constants}, {batch: (sizes[batch],) for batch in ranks})
         shapes = {tensor.name: guess.shape_of(tensor) for tensor in tensors}
         try:
             solve(signature, shapes, guess.values)
