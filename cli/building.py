@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -28,13 +28,18 @@ from klc.lang.errors import CompileError
 from klc.lang.signature import Signature
 
 if TYPE_CHECKING:
+    from klc.compiler.pipeline import Form
     from klc.runtime.code.unit import Unit
 
 
 class Emit(StrEnum):
     KLM = "klm"
     AST = "ast"
+    CHECKED = "checked"
     IR = "ir"
+    GRIDS = "grids"
+    LAYOUT = "layout"
+    LANES = "lanes"
     LLVM = "llvm"
     ASM = "asm"
     PTX = "ptx"
@@ -48,8 +53,12 @@ class Hardware(StrEnum):
 
 
 SUFFIXES = {Emit.KLM: ".klm", Emit.OBJECT: ".o", Emit.SHARED: ".so"}
-LISTINGS: dict[Emit, Literal["ir", "llvm", "asm", "ptx"]] = {
+LISTINGS: dict[Emit, Form] = {
+    Emit.CHECKED: "checked",
     Emit.IR: "ir",
+    Emit.GRIDS: "grids",
+    Emit.LAYOUT: "layout",
+    Emit.LANES: "lanes",
     Emit.LLVM: "llvm",
     Emit.ASM: "asm",
     Emit.PTX: "ptx",
@@ -66,7 +75,8 @@ def compile(
         Emit,
         typer.Option(
             metavar="KIND",
-            help="klm; or ast, ir, llvm, asm, ptx as text; or object, shared with a C header.",
+            help="klm; or object, shared with a C header; or a stage as text: "
+            "ast, checked, ir, grids, layout, lanes, llvm, asm, ptx.",
         ),
     ] = Emit.KLM,
     targets: Annotated[

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from klc.compiler.abi.targets import PerDevice
 from klc.compiler.lane.ops import Plan, Private, Read, Send, Shared, Update, Write
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.errors import CompileError
@@ -14,9 +13,8 @@ from klc.lang.source import Span
 
 MAX_OPERATIONS = 300_000
 """Of lane IR, in one kernel."""
-_PRIVATE_BYTES = PerDevice(cpu=2 << 20, gpu=256 << 10)
-"""Of one worker. On a CPU they lie on the stack, which may be the caller's."""
-_SHARED_BYTES = 48 << 10
+_LOCAL_BYTES = 256 << 10
+"""Of one GPU thread. A CPU keeps in scratch what would overfill its stack."""
 
 
 def check_limits(plan: Plan, span: Span) -> None:
@@ -31,15 +29,17 @@ def _excesses(plan: Plan) -> Iterator[tuple[str, str]]:
             f"this kernel comes to more than {MAX_OPERATIONS:,} machine operations",
             "use loops in place of repeated code, or split it into several kernels",
         )
-    private = _PRIVATE_BYTES.on(plan.target)
-    if any(_bytes_of(Private, body) > private for body in bodies):
+    if not plan.target.is_gpu:
+        return
+    if any(_bytes_of(Private, body) > _LOCAL_BYTES for body in bodies):
         yield (
-            f"the tiles of one thread come to more than {private >> 10:,} KiB",
+            f"the tiles of one thread come to more than {_LOCAL_BYTES >> 10:,} KiB",
             "use fewer or smaller tiles in `elementwise`, or a narrower `simd`",
         )
-    if any(_bytes_of(Shared, body) > _SHARED_BYTES for body in bodies):
+    shared = plan.target.shared_bytes
+    if any(_bytes_of(Shared, body) > shared for body in bodies):
         yield (
-            f"one `parallel` body needs more than {_SHARED_BYTES >> 10} KiB of shared memory",
+            f"one `parallel` body needs more than {shared >> 10} KiB of shared memory",
             "use a loop in place of repeated reductions, or split the body",
         )
 

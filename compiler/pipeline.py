@@ -1,6 +1,9 @@
 """From a checked program to native code: the whole pipeline, in order.
 
-    source -check-> tensor IR -passes-> tensor IR -schedule-> lane IR -emit-> object, PTX
+    source -check-> tensor IR -passes-> tensor IR -distribute-> grids -lay out-> schedule
+           -lower-> lane IR -emit-> object, PTX
+
+With `KLC_VERIFY` set, each form is verified as it is made.
 
 A fault of the compiler's own leaves here as an `InternalError` that names the kernel and the stage.
 """
@@ -8,44 +11,80 @@ A fault of the compiler's own leaves here as an `InternalError` that names the k
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from klc.compiler.abi.entry import ENTRY
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import AliasRefusedError, LaunchInfo, Request, Variant
 from klc.compiler.lane.ops import Plan
+from klc.compiler.lane.verifier import verify_plan
 from klc.compiler.limits import check_limits
 from klc.compiler.passes.in_place import merge_aliases
 from klc.compiler.passes.sequence import PASSES
-from klc.compiler.schedule.scheduler import schedule
+from klc.compiler.schedule.choices import Chooser, by_default
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.distribute.grids import distribute
+from klc.compiler.schedule.layout.layouts import Schedule
+from klc.compiler.schedule.layout.stage import lay_out
+from klc.compiler.schedule.lower.host import lower
+from klc.compiler.schedule.verifier import verify_grids, verify_schedule
 from klc.lang.environment import standard_environment
 from klc.lang.errors import Error, InternalError
 from klc.lang.ir.ops import Kernel
+from klc.lang.ir.verifier import verify
 from klc.lang.machine import Machine
 from klc.lang.program import Program
 
+Form = Literal["checked", "ir", "grids", "layout", "lanes", "llvm", "asm", "ptx"]
+_FormT = TypeVar("_FormT")
 
-def optimise(program: Program, request: Request) -> Kernel:
-    """Tensor IR as the scheduler gets it. With `KLC_VERIFY` set, each pass is checked."""
+
+def checked(program: Program, request: Request) -> Kernel:
+    """Tensor IR as the checker writes it."""
     target = TARGETS[request.arch]
     machine = Machine(target.vector_bytes, approximates=target.is_gpu)
     with _stage("check", request):
-        kernel = _verified(program.instantiate(request.kernel, request.generics, machine))
+        return _verified(program.instantiate(request.kernel, request.generics, machine), verify)
+
+
+def optimise(program: Program, request: Request) -> Kernel:
+    """Tensor IR as the scheduler gets it."""
+    kernel = checked(program, request)
     for name, run in PASSES:
         with _stage(name, request):
-            kernel = _verified(run(kernel))
+            kernel = _verified(run(kernel), verify)
+    if not request.aliases:
+        return kernel
     with _stage("in place", request):
-        return _verified(merge_aliases(kernel, request.aliases)) if request.aliases else kernel
+        return _verified(merge_aliases(kernel, request.aliases), verify)
 
 
-def plan(program: Program, request: Request) -> Plan:
+def distributed(
+    program: Program, request: Request, chooser: Chooser = by_default
+) -> tuple[Kernel, Scheduling]:
+    """The kernel as grids and lane loops, and the scheduling that is under way."""
     kernel = optimise(program, request)
-    with _stage("schedule", request):
-        planned = schedule(kernel, request)
-    check_limits(planned, kernel.span)
+    with _stage("distribute", request):
+        context = Scheduling(kernel, request, chooser)
+        return _verified(distribute(context), verify_grids), context
+
+
+def schedule(program: Program, request: Request, chooser: Chooser = by_default) -> Schedule:
+    """The distributed kernel with its layouts. After this, nothing is left to choose."""
+    kernel, context = distributed(program, request, chooser)
+    with _stage("layout", request):
+        return _verified(lay_out(kernel, context), verify_schedule)
+
+
+def plan(program: Program, request: Request, chooser: Chooser = by_default) -> Plan:
+    """Lane IR, for the host and each launch."""
+    scheduled = schedule(program, request, chooser)
+    with _stage("lower", request):
+        planned = _verified(lower(scheduled), verify_plan)
+    check_limits(planned, scheduled.kernel.span)
     return planned
 
 
@@ -77,26 +116,37 @@ def compile_variant(program: Program, request: Request) -> Variant:
     return replace(variant, object_code=code)
 
 
-def emit(program: Program, request: Request, kind: Literal["ir", "llvm", "asm", "ptx"]) -> str:
+def emit(program: Program, request: Request, form: Form) -> str:
     """One stage's output, for people to read. For a GPU, `asm` is its PTX."""
+    from klc.compiler.lane.printer import show_plan
     from klc.compiler.llvm import artefacts
+    from klc.compiler.schedule.printer import show_grids, show_schedule
     from klc.lang.ir.printer import show
 
-    if kind == "ir":
-        return show(optimise(program, request))
-    planned, host = plan(program, request), TARGETS[request.host_arch]
+    host = TARGETS[request.host_arch]
     with _stage("emit", request):
-        if kind == "llvm":
-            return artefacts.llvm_text(planned, host)
-        return artefacts.ptx(planned) or artefacts.assembly(planned, host)
+        match form:
+            case "checked":
+                return show(checked(program, request))
+            case "ir":
+                return show(optimise(program, request))
+            case "grids":
+                return show_grids(distributed(program, request)[0])
+            case "layout":
+                return show_schedule(schedule(program, request))
+            case "lanes":
+                return show_plan(plan(program, request))
+            case "llvm":
+                return artefacts.llvm_text(plan(program, request), host)
+            case "asm" | "ptx":
+                planned = plan(program, request)
+                return artefacts.ptx(planned) or artefacts.assembly(planned, host)
 
 
-def _verified(kernel: Kernel) -> Kernel:
+def _verified(form: _FormT, check: Callable[[_FormT], None]) -> _FormT:
     if os.environ.get("KLC_VERIFY"):
-        from klc.lang.ir.verifier import verify
-
-        verify(kernel)
-    return kernel
+        check(form)
+    return form
 
 
 @contextmanager

@@ -3,21 +3,45 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
-from klc.compiler.schedule.extents import low_part
+from klc.compiler.schedule.extents import low_part, round_up_to_power_of_two
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Opcode, Operator
+from klc.lang.ir.ops import Accumulate, Block, Opcode, Operator
 from klc.lang.ir.poly import Poly
+from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Value, constant
 
 RUN = 64
-"""How many terms a float sum adds one after another before it banks them."""
+"""How many terms a float sum adds one after another before it flushes them to its total."""
 
 
 def drifts(operator: Operator) -> bool:
     """Whether its error grows with the number of terms that it takes one after another."""
     return operator.kind is Opcode.ADD and operator.elems[0].is_float
+
+
+def terms_in(body: Block) -> int:
+    """The most terms that `body` adds to any one float sum, as a power of two."""
+    counts = Counter(op.cells for op in find(body, Accumulate) if drifts(op.operator))
+    return round_up_to_power_of_two(max(counts.values(), default=1))
+
+
+def two_sum(builder: Builder, left: Value, right: Value) -> tuple[Value, Value]:
+    """The rounded sum, and exactly what the rounding lost (Knuth)."""
+    compute = builder.compute
+    total = compute(Opcode.ADD, left, right)
+    right_kept = compute(Opcode.SUB, total, left)
+    left_lost = compute(Opcode.SUB, left, compute(Opcode.SUB, total, right_kept))
+    return total, compute(Opcode.ADD, left_lost, compute(Opcode.SUB, right, right_kept))
+
+
+def corrected(builder: Builder, value: Value, error: Value) -> Value:
+    """`value + error`, unless the error is NaN, as it is once a total has been infinite."""
+    size = builder.compute(Opcode.ABS, error)
+    is_finite = builder.compute(Opcode.LT, size, constant(error.elem, math.inf))
+    return builder.select(is_finite, builder.compute(Opcode.ADD, error, value), value)
 
 
 class Accumulator:
@@ -30,46 +54,38 @@ class Accumulator:
         self._builder = builder
         self.operator = operator
         self.cells = tuple(builder.declare(each, "partial", lanes) for each in operator.identity)
-        self.banks = is_long and drifts(operator)
-        if self.banks:
+        self._is_compensated = is_long and drifts(operator)
+        if self._is_compensated:
             self._total = builder.declare(operator.identity[0], "total", lanes)
             self._error = builder.declare(operator.identity[0], "error", lanes)
 
-    def bank(self) -> None:
-        """Knuth's two-sum, which recovers exactly what an addition rounds away."""
-        if not self.banks:
+    def flush(self) -> None:
+        if not self._is_compensated:
             return
-        builder, compute = self._builder, self._builder.compute
-        old, run = builder.get(self._total), builder.get(self.cells[0])
-        new = compute(Opcode.ADD, old, run)
-        run_kept = compute(Opcode.SUB, new, old)
-        old_lost = compute(Opcode.SUB, old, compute(Opcode.SUB, new, run_kept))
-        lost = compute(Opcode.ADD, old_lost, compute(Opcode.SUB, run, run_kept))
-        builder.set(self._error, compute(Opcode.ADD, builder.get(self._error), lost))
-        builder.set(self._total, new)
+        builder = self._builder
+        total, lost = two_sum(builder, builder.get(self._total), builder.get(self.cells[0]))
+        builder.set(self._error, builder.compute(Opcode.ADD, builder.get(self._error), lost))
+        builder.set(self._total, total)
         builder.set(self.cells[0], self.operator.identity[0])
 
     def finish(self) -> tuple[Value, ...]:
-        builder, compute = self._builder, self._builder.compute
+        builder = self._builder
         values = tuple(map(builder.get, self.cells))
-        if not self.banks:
+        if not self._is_compensated:
             return values
-        error = builder.get(self._error)
-        # Once the total is infinite the error is NaN, and must not spoil it.
-        is_finite = compute(Opcode.LT, compute(Opcode.ABS, error), constant(error.elem, math.inf))
-        rest = builder.select(is_finite, compute(Opcode.ADD, error, values[0]), values[0])
-        return (compute(Opcode.ADD, builder.get(self._total), rest),)
+        rest = corrected(builder, values[0], builder.get(self._error))
+        return (builder.compute(Opcode.ADD, builder.get(self._total), rest),)
 
 
-def bank_now_and_then(
+def flush_after_each_run(
     builder: Builder, accumulators: Iterable[Accumulator], round_number: Poly, terms_each: int
 ) -> None:
-    """For the end of a loop that takes `terms_each` terms a round: banks after every `RUN`."""
-    rounds = RUN // terms_each
+    """For the end of a loop that takes `terms_each` terms a round, a power of two."""
+    rounds = max(RUN // terms_each, 1)
     is_due = builder.relate(Opcode.EQ, low_part(builder, round_number, rounds), rounds - 1)
-    builder.branch(is_due, lambda: bank_all(accumulators), expected=False)
+    builder.branch(is_due, lambda: flush_all(accumulators), expected=False)
 
 
-def bank_all(accumulators: Iterable[Accumulator]) -> None:
+def flush_all(accumulators: Iterable[Accumulator]) -> None:
     for accumulator in accumulators:
-        accumulator.bank()
+        accumulator.flush()

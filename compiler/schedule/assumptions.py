@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from functools import reduce
 
 from klc.compiler.abi.slots import Slot, Slots
+from klc.compiler.schedule.guards import Guards
 from klc.lang.elements import Elem
 from klc.lang.formula import Formula, evaluate
 from klc.lang.ir.facts import Facts
@@ -19,22 +20,18 @@ from klc.lang.ir.poly import Atom, Poly, Quotient
 from klc.lang.ir.values import Value
 
 _LARGE = 1 << 30
+"""A bound above this says nothing of how large an extent will be."""
 
 
 class Assumptions:
     def __init__(self, example: Slots) -> None:
-        self.inputs: dict[Value, Slot] = {}
-        """The values that stand for slots."""
-        self.needs: dict[Formula, None] = {}
-        self.prefers: dict[Formula, None] = {}
+        self.guards = Guards()
         self.facts = Facts()
         """What holds throughout the kernel."""
         self._example = example
-        self._nonnegative: list[Poly] = []
-        self._multiples: dict[Value, int] = {}
 
     def slot(self, value: Value, slot: Slot) -> Value:
-        self.inputs[value] = slot
+        self.guards.inputs[value] = slot
         return value
 
     # Questions whose answers only steer a choice
@@ -45,7 +42,7 @@ class Assumptions:
 
     def follows_data(self, poly: Poly) -> bool:
         """Whether only the run can tell how large it is, as with a row of a sparse matrix."""
-        is_shape = all(value in self.inputs for value in poly.values())
+        is_shape = all(value in self.guards.inputs for value in poly.values())
         return not (is_shape or self.is_known(poly)) and self.facts.interval(poly)[1] > _LARGE
 
     def at_most(self, poly: Poly, limit: int) -> bool:
@@ -77,32 +74,25 @@ class Assumptions:
         if a is None or b is None:
             return False
         holds = bool(evaluate(("==", a, b), self._example))
-        (self.needs if holds else self.prefers)["==" if holds else "!=", a, b] = None
+        (self.guards.needs if holds else self.guards.prefers)["==" if holds else "!=", a, b] = None
         return holds
 
     def learn_divisor(self, value: Value, greatest: int) -> None:
         """Makes a fact of the largest power of two, up to `greatest`, that divides a slot."""
-        slot = self.inputs.get(value)
+        slot = self.guards.inputs.get(value)
         if slot is None or slot not in self._example:
             return
         divisor = math.gcd(int(self._example[slot]), greatest)
         if divisor < greatest:
-            self.prefers["!=", ("%", slot, 2 * divisor), 0] = None
-        if divisor > self._multiples.get(value, 1):
-            self.needs["==", ("%", slot, divisor), 0] = None
+            self.guards.prefers["!=", ("%", slot, 2 * divisor), 0] = None
+        if divisor > self.guards.multiples.get(value, 1):
+            self.guards.needs["==", ("%", slot, divisor), 0] = None
             self.promise_divisor(value, divisor)
 
     def promise_divisor(self, value: Value, divisor: int) -> None:
         """Makes a fact of what every caller guarantees."""
-        self._multiples[value] = divisor
+        self.guards.multiples[value] = divisor
         self.facts.assume_multiple(value, divisor)
-
-    def teach(self, facts: Facts) -> None:
-        """Adds all that has been relied on so far to the facts of some builder."""
-        for poly in self._nonnegative:
-            facts.assume_nonnegative(poly)
-        for value, divisor in self._multiples.items():
-            facts.assume_multiple(value, divisor)
 
     def _compare(self, poly: Poly, limit: int) -> bool | None:
         """Whether `poly <= limit`, or None if that is not known."""
@@ -113,14 +103,14 @@ class Assumptions:
         if formula is None:
             return None
         holds = evaluate(formula, self._example) <= limit
-        self.prefers[("<=", formula, limit) if holds else ("<", limit, formula)] = None
+        self.guards.prefers[("<=", formula, limit) if holds else ("<", limit, formula)] = None
         return holds
 
     def _rely(self, nonnegative: Poly) -> None:
         formula = self._formula(nonnegative)
         if formula is not None and not self.facts.nonnegative(nonnegative):
-            self.needs["<=", 0, formula] = None
-            self._nonnegative.append(nonnegative)
+            self.guards.needs["<=", 0, formula] = None
+            self.guards.nonnegative.append(nonnegative)
             self.facts.assume_nonnegative(nonnegative)
 
     def _formula(self, poly: Poly) -> Formula | None:
@@ -138,24 +128,16 @@ class Assumptions:
     def _atom_formula(self, atom: Atom) -> Formula | None:
         if isinstance(atom, Quotient):
             name, operands = "//", [atom.numerator, atom.denominator]
-        elif atom in self.inputs:
-            slot = self.inputs[atom]
+        elif atom in self.guards.inputs:
+            slot = self.guards.inputs[atom]
             is_known = slot in self._example and atom.elem.is_int and atom.elem is not Elem.U64
             return slot if is_known else None
         elif atom.definition and atom.definition.opcode is Opcode.CAST:
             source = atom.definition.args[0]
-            return self._atom_formula(source) if source in self.inputs else None
+            return self._atom_formula(source) if source in self.guards.inputs else None
         elif atom.definition and atom.definition.opcode in (Opcode.MIN, Opcode.MAX):
             name, operands = atom.definition.opcode.value, [*map(Poly.of, atom.definition.args)]
         else:
             return None
         left, right = map(self._formula, operands)
         return None if left is None or right is None else (name, left, right)
-
-
-def powers_of_two(least: int, greatest: int) -> list[int]:
-    return [1 << bit for bit in range(least.bit_length() - 1, greatest.bit_length())]
-
-
-def round_up_to_power_of_two(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()

@@ -1,38 +1,42 @@
-"""What every step of scheduling shares."""
+"""What the two stages that decide, distribution and layout, share."""
 
 from __future__ import annotations
 
-import hashlib
-from dataclasses import dataclass, field
-
-from klc.compiler.abi.targets import Target
-from klc.compiler.abi.variant import Site
+from klc.compiler.abi.targets import TARGETS
+from klc.compiler.abi.variant import Request
 from klc.compiler.lane.ops import Note
 from klc.compiler.schedule.assumptions import Assumptions
+from klc.compiler.schedule.batches import expand_batches
+from klc.compiler.schedule.choices import Choices, Chooser
 from klc.compiler.schedule.geometry import Geometry
-from klc.lang.ir.ops import Check
+from klc.compiler.schedule.policy import Policy
+from klc.lang.elements import Elem
+from klc.lang.ir.ops import Assume, Kernel
+from klc.lang.ir.values import Value
 from klc.lang.source import Span
 
 
-@dataclass(frozen=True)
-class Context:
-    target: Target
-    assumptions: Assumptions
-    geometry: Geometry
-    notes: dict[Note, None] = field(default_factory=dict)
-    sites: dict[Site, None] = field(default_factory=dict)
+class Scheduling:
+    """The scheduling of one kernel, for calls like the request's."""
+
+    def __init__(self, kernel: Kernel, request: Request, chooser: Chooser) -> None:
+        self.kernel, batch_extents = expand_batches(kernel, request.batch_ranks)
+        """Its batches have the axes that they have in the call."""
+        self.target = TARGETS[request.arch]
+        self.policy = Policy(self.target)
+        self.assumptions = Assumptions(request.example)
+        for value in (*self.kernel.dimensions, *self.kernel.parameters):
+            if isinstance(value, Value):
+                self.assumptions.slot(value, batch_extents.get(value, value.name))
+        for op in self.kernel.body:
+            if isinstance(op, Assume):
+                self.assumptions.facts.assume(op.condition)
+        self.geometry = Geometry(self.kernel, self.target, self.assumptions)
+        self.workers = Value(Elem.I64, "workers")
+        """How many threads the CPU has, or multiprocessors the GPU."""
+        self.choices = Choices(self.kernel.body, chooser)
+        self.choose = self.choices.choose
+        self.notes: list[Note] = []
 
     def note(self, span: Span, text: str) -> None:
-        self.notes[Note(span, text)] = None
-
-    def site(self, check: Check) -> Site:
-        """Registers a check that stays in the code."""
-        span = check.span
-        text = span.source.text.split("\n")[span.line - 1]
-        width = min(span.end - span.start, len(text) - span.column + 1)
-        fields = check.message, span.source.path, span.line, span.column, width, text
-        digest = hashlib.blake2b(ascii(fields).encode(), digest_size=7).digest()
-        site = Site(1 + int.from_bytes(digest), *fields)
-        self.sites[site] = None
-        self.note(span, "checked at run time")
-        return site
+        self.notes.append(Note(span, text))

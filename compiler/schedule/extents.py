@@ -1,10 +1,13 @@
-"""Integer operations that polynomials lack. Each writes a value, and gives it as a polynomial."""
+"""Arithmetic on extents. What polynomials lack is written as a value, and given as a polynomial."""
 
 from __future__ import annotations
 
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Index, Opcode
 from klc.lang.ir.poly import Poly, product
+
+MODEST_EXTENT = 1 << 20
+"""A larger bound on an extent comes from its type, and says nothing of the program."""
 
 
 def lesser(builder: Builder, left: Poly | int, right: Poly | int) -> Poly:
@@ -33,3 +36,11 @@ def clipped(builder: Builder, size: Poly | int, piece: Poly, whole: Poly) -> Pol
 def count_of(builder: Builder, extents: Index) -> Poly:
     """How many indices lie inside `extents`, of which any may be negative."""
     return product(greater(builder, extent, 0) for extent in extents)
+
+
+def powers_of_two(least: int, greatest: int) -> list[int]:
+    return [1 << bit for bit in range(least.bit_length() - 1, greatest.bit_length())]
+
+
+def round_up_to_power_of_two(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()

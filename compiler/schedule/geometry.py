@@ -5,9 +5,8 @@ from __future__ import annotations
 from klc.compiler.abi.slots import Address, Slot, Stride
 from klc.compiler.abi.targets import Target
 from klc.compiler.schedule.assumptions import Assumptions
-from klc.compiler.schedule.loops import Touch
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Index, Kernel
+from klc.lang.ir.ops import Accessor, Index, Kernel
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.values import Buffer, Value
 
@@ -31,15 +30,14 @@ class Geometry:
     def __init__(self, kernel: Kernel, target: Target, assumptions: Assumptions) -> None:
         self.addresses: dict[Buffer, Value] = {}
         """Of the caller's tensors."""
-        self._assumptions = assumptions
-        self._on_gpu = target.is_gpu
         self._strides: dict[Buffer, Index] = {}
         for buffer in (*kernel.parameters, *kernel.results):
             if isinstance(buffer, Buffer):
-                self.addresses[buffer] = self._slot(buffer, Address(buffer.name))
+                self.addresses[buffer] = _slot(buffer, Address(buffer.name), target, assumptions)
                 packed = packed_strides(buffer.shape, buffer.elem.size)
                 self._strides[buffer] = tuple(
-                    self._stride(buffer, axis, stride) for axis, stride in enumerate(packed)
+                    _stride(buffer, axis, stride, target, assumptions)
+                    for axis, stride in enumerate(packed)
                 )
 
     def strides(self, buffer: Buffer) -> Index:
@@ -50,36 +48,40 @@ class Geometry:
         is_packed = self.strides(buffer) == packed_strides(buffer.shape, buffer.elem.size)
         return product(buffer.shape) * buffer.elem.size if is_packed else None
 
-    def offset(self, access: Touch) -> Poly:
+    def offset(self, access: Accessor) -> Poly:
         return dot(access.index, self.strides(access.buffer))
 
-    def step(self, access: Touch, index: Value) -> Poly | None:
+    def step(self, access: Accessor, index: Value) -> Poly | None:
         """The bytes between the accesses of neighbouring iterations, if that never changes."""
         return self.offset(access).slope(index)
 
-    def is_adjacent(self, access: Touch, index: Value) -> bool:
+    def is_adjacent(self, access: Accessor, index: Value) -> bool:
         size = access.buffer.elem.size
         return self.step(access, index) in (Poly.of(size), Poly.of(-size))
 
-    def learn_alignment(self, access: Touch, greatest: int) -> None:
+    def learn_alignment(self, access: Accessor, greatest: int, assumptions: Assumptions) -> None:
         """Specialises on how well the address, strides and extents behind `access` are aligned."""
         if access.buffer in self.addresses:
-            self._assumptions.learn_divisor(self.addresses[access.buffer], greatest)
+            assumptions.learn_divisor(self.addresses[access.buffer], greatest)
         for monomial, scale in self.offset(access).terms.items():
             for atom in monomial:
                 if isinstance(atom, Value):
                     missing = greatest // min(scale & -scale, greatest)
-                    self._assumptions.learn_divisor(atom, missing)
+                    assumptions.learn_divisor(atom, missing)
 
-    def _slot(self, buffer: Buffer, slot: Slot) -> Value:
-        value = self._assumptions.slot(Value(Elem.I64, str(slot)), slot)
-        if self._on_gpu:
-            self._assumptions.promise_divisor(value, buffer.elem.size)
-        return value
 
-    def _stride(self, buffer: Buffer, axis: int, packed: Poly) -> Poly:
-        stride = Poly.of(self._slot(buffer, Stride(buffer.name, axis)))
-        # Only slots keep their identity through every rewrite.
-        is_plain = all(value in self._assumptions.inputs for value in packed.values())
-        patterns = dict.fromkeys([*[packed] * is_plain, Poly.of(buffer.elem.size), ZERO])
-        return next((known for known in patterns if self._assumptions.equal(stride, known)), stride)
+def _slot(buffer: Buffer, slot: Slot, target: Target, assumptions: Assumptions) -> Value:
+    value = assumptions.slot(Value(Elem.I64, str(slot)), slot)
+    if target.is_gpu:
+        assumptions.promise_divisor(value, buffer.elem.size)
+    return value
+
+
+def _stride(
+    buffer: Buffer, axis: int, packed: Poly, target: Target, assumptions: Assumptions
+) -> Poly:
+    stride = Poly.of(_slot(buffer, Stride(buffer.name, axis), target, assumptions))
+    # Only slots keep their identity through every rewrite.
+    is_plain = all(value in assumptions.guards.inputs for value in packed.values())
+    patterns = dict.fromkeys([*[packed] * is_plain, Poly.of(buffer.elem.size), ZERO])
+    return next((known for known in patterns if assumptions.equal(stride, known)), stride)

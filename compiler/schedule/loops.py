@@ -4,31 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from klc.compiler.schedule.ops import LaneLoop
 from klc.lang.ir.ops import (
+    Accessor,
     Accumulate,
-    AccumulateAt,
     Allocate,
-    Atomic,
     Block,
     Declare,
     Forall,
-    Load,
     Op,
     Operator,
     Plane,
     Prefix,
-    Store,
 )
 from klc.lang.ir.traverse import blocks, contains, find, walk, with_blocks
 from klc.lang.ir.values import Buffer, Cell
 
-_BULKY = 1500
 
-Touch = Load | Store | Atomic | AccumulateAt
-
-
-def touches(block: Block) -> list[Touch]:
-    return [op for op in walk(block) if isinstance(op, Touch)]
+def accesses_in(block: Block) -> list[Accessor]:
+    return [op for op in walk(block) if isinstance(op, Accessor)]
 
 
 def tiles_in(block: Block) -> list[Buffer]:
@@ -57,9 +51,15 @@ def is_ordered(loop: Forall) -> bool:
     return ordered_step(loop) is not None
 
 
+def combines(loop: Forall) -> bool:
+    """Whether its iterations feed a reduction or a scan."""
+    return bool(reductions(loop)) or is_ordered(loop)
+
+
 def uses_planes(loop: Forall) -> bool:
     """Whether the last axis of `loop` is the one that plane operations work across."""
-    return loop.construct == "elementwise" and contains(loop.body, Plane)
+    is_elementwise = isinstance(loop, LaneLoop) or loop.construct == "elementwise"
+    return is_elementwise and contains(loop.body, Plane)
 
 
 def is_pinned(loop: Forall) -> bool:
@@ -87,6 +87,5 @@ def replace_loops(block: Block, change: Callable[[Forall], Block]) -> Block:
     return tuple(ops)
 
 
-def is_bulky(loop: Forall) -> bool:
-    """Whether its body is so long that each further copy of it would slow compiling badly."""
-    return sum(1 for _ in walk(loop.body)) > _BULKY
+def operation_count(loop: Forall) -> int:
+    return sum(1 for _ in walk(loop.body))

@@ -3,47 +3,50 @@
 from __future__ import annotations
 
 from klc.compiler.passes.cost import cost
-from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.extents import powers_of_two, round_up_to_power_of_two
 from klc.compiler.schedule.loops import (
-    Touch,
-    is_bulky,
+    accesses_in,
     is_ordered,
+    operation_count,
     reductions,
     tiles_in,
-    touches,
     uses_planes,
 )
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import PLANE, Allocate, Atomic, Compute, For, Forall, Load, Print, While
+from klc.lang.ir.ops import (
+    PLANE,
+    Accessor,
+    Allocate,
+    Atomic,
+    Compute,
+    For,
+    Forall,
+    Load,
+    Print,
+    While,
+)
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, find
 
-WARP = 32
-BLOCK_THREADS = 256
-"""The usual size of a GPU block."""
-CACHE_LINE = 64
-_QUICK = 40
-"""A costlier body has long chains of operations, and needs more vectors to fill their gaps."""
-_MOSTLY_ATOMIC = 16
-"""Atomics go lane by lane, so a shorter body around one gains nothing from vectors."""
-_STRIDED_WIDTH = 8
-_PRIVATE_BYTES = 128 * 1024
+_WIDEST = 64
+"""The most lanes that a vector of lane IR has."""
 
 
-def adjacent_accesses(loop: Forall, context: Context) -> list[Touch]:
+def adjacent_accesses(loop: Forall, context: Scheduling) -> list[Accessor]:
     """Those of a lane loop that one vector instruction can make."""
     own = tiles_in(loop.body)
     return [
         access
-        for access in touches(loop.body)
+        for access in accesses_in(loop.body)
         if access.buffer not in own
         and not isinstance(access, Atomic)
         and context.geometry.is_adjacent(access, loop.indices[-1])
     ]
 
 
-def shares_rows(loop: Forall, context: Context) -> bool:
+def shares_rows(loop: Forall, context: Scheduling) -> bool:
     """Whether neighbouring rows of `loop` read the same data, as a stencil's do."""
     if len(loop.indices) < 2:
         return False
@@ -52,48 +55,65 @@ def shares_rows(loop: Forall, context: Context) -> bool:
     return any((buffer, at.at({row: Poly.of(row) + 1})) in loads for buffer, at in loads)
 
 
-def lane_width(loop: Forall, context: Context) -> int:
+def is_bulky(loop: Forall, context: Scheduling) -> bool:
+    """Whether its body is so long that each further copy of it would slow compiling badly."""
+    return operation_count(loop) > context.policy.bulky_body
+
+
+def legal_widths(loop: Forall, context: Scheduling) -> list[int]:
+    """How many lanes a vector of `loop` may have."""
     if uses_planes(loop):
-        return 1 if context.target.is_gpu else PLANE
-    if loop.simd is not None:
-        return loop.simd
-    width = _thread_width(loop, context) if context.target.is_gpu else _vector_width(loop, context)
+        return [1 if context.target.is_gpu else PLANE]
     private = sum(
         context.assumptions.facts.interval(product(tile.shape))[1] * tile.elem.size
         for tile in tiles_in(loop.body)
     )
-    while width > 1 and (
-        width * private > _PRIVATE_BYTES
-        or context.assumptions.facts.interval(loop.extents[-1])[1] <= width // 2
-    ):
-        width //= 2
-    return width
+    widths = powers_of_two(1, loop.simd or _WIDEST)
+    return [
+        each for each in widths if each == 1 or each * private <= context.policy.lane_tile_bytes
+    ]
 
 
-def _thread_width(loop: Forall, context: Context) -> int:
+def preferred_width(loop: Forall, context: Scheduling) -> int:
+    """The one of `legal_widths` that should be fastest."""
+    legal = legal_widths(loop, context)
+    if len(legal) == 1:
+        return legal[0]
+    if loop.simd is not None:
+        most = context.policy.simd_operations // max(operation_count(loop), 1)
+        most = max(most, 1 if context.target.is_gpu else context.target.vector_bytes // 4)
+    else:
+        most = (_thread_width if context.target.is_gpu else _vector_width)(loop, context)
+        length = context.assumptions.facts.interval(loop.extents[-1])[1]
+        most = min(most, round_up_to_power_of_two(length))
+    return max(width for width in legal if width <= most)
+
+
+def _thread_width(loop: Forall, context: Scheduling) -> int:
     """Enough for 16 bytes of the narrowest tensor, where threads would not do better alone."""
     accesses = adjacent_accesses(loop, context)
     inner = find(loop.body, For)
     differing = varying(loop.body, loop.indices[-1:]) if inner else set()
     is_uneven = any(each.count in differing for each in inner)
-    if is_uneven or is_bulky(loop) or contains(loop.body, While, Allocate, Print):
+    if is_uneven or is_bulky(loop, context) or contains(loop.body, While, Allocate, Print):
         return 1
-    serial = [access for each in inner for access in touches(each.body)]
+    serial = [access for each in inner for access in accesses_in(each.body)]
     if not accesses or (inner and not any(access in serial for access in accesses)):
         # There is nothing to widen, but more loads can be in flight.
         is_strided = any(
-            context.geometry.step(op, loop.indices[-1]) != 0 for op in serial or touches(loop.body)
+            context.geometry.step(op, loop.indices[-1]) != 0
+            for op in serial or accesses_in(loop.body)
         )
-        return _STRIDED_WIDTH if is_strided and not contains(loop.body, Atomic) else 1
+        return context.policy.strided_width if is_strided and not contains(loop.body, Atomic) else 1
     sizes = [access.buffer.elem.size for access in accesses]
     widest = context.target.vector_bytes * (2 if shares_rows(loop, context) else 1)
     return min(widest // min(sizes), 4 * widest // max(sizes))
 
 
-def _vector_width(loop: Forall, context: Context) -> int:
+def _vector_width(loop: Forall, context: Scheduling) -> int:
     """One register's worth, or several where independent chains hide each other's latency."""
     if contains(loop.body, Print) or (
-        contains(loop.body, Atomic) and len(loop.body) < _MOSTLY_ATOMIC
+        contains(loop.body, Atomic) and len(loop.body) < context.policy.mostly_atomic
     ):
         return 1
     # An `i64` is most often a subscript, which takes no vector register.
@@ -102,11 +122,15 @@ def _vector_width(loop: Forall, context: Context) -> int:
     size = max([4, *(elem.size for elem in computed + stored)])
     register = context.target.vector_bytes // size
     assumptions, length = context.assumptions, loop.extents[-1]
-    if is_bulky(loop) or assumptions.follows_data(length) or assumptions.at_most(length, register):
+    if (
+        is_bulky(loop, context)
+        or assumptions.follows_data(length)
+        or assumptions.at_most(length, register)
+    ):
         return register
     # Lanes wait for the slowest in a `while`, and for each other in a scan.
     is_coupled = is_ordered(loop) or contains(loop.body, While)
-    is_quick = not reductions(loop) and cost(loop.body) <= _QUICK
+    is_quick = not reductions(loop) and cost(loop.body) <= context.policy.quick_body
     if is_coupled or is_quick or assumptions.at_most(length, 16 * register):
         return 2 * register
     return 4 * register

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from klc.compiler.abi.slots import Slots
+from klc.compiler.abi.targets import Target
 from klc.compiler.lane import ops as lane
 from klc.compiler.sim import memory
 from klc.compiler.sim.interpreter import CheckFailedError, FaultError, Interpreter, uniform
@@ -15,9 +16,6 @@ from klc.lang.ir.traverse import defined_in
 
 WORKERS = 4
 """The multiprocessors that the simulated GPU reports."""
-
-_MAX_BLOCK_THREADS = 1024
-_MAX_SHARED_BYTES = 48 << 10
 
 _BATCH_THREADS = 1 << 15
 _BATCH_BYTES = 1 << 27
@@ -41,6 +39,7 @@ def simulate(plan: lane.Plan, slots: Slots) -> tuple[int, ...] | None:
 class _Host(Interpreter):
     def __init__(self, plan: lane.Plan, slots: Slots) -> None:
         super().__init__(workers=1)
+        self._target = plan.target
         for value, slot in plan.inputs.items():
             self.values[value] = uniform(value.elem.constant(slots[slot]), value.elem)
         self.values[plan.workers] = uniform(WORKERS)
@@ -74,17 +73,17 @@ class _Host(Interpreter):
         if count < 0 or count % launch.cluster:
             raise FaultError(f"{launch.symbol} has {count} blocks, in clusters of {launch.cluster}")
         captures = dict(zip(launch.captures, map(self.operand, op.args), strict=True))
-        step = _blocks_in_batch(launch)
+        step = _blocks_in_batch(launch, self._target)
         for first in range(0, count, step):
             blocks = range(first, min(first + step, count))
             Threads(launch, blocks, captures, self._scratch_around).run()
 
 
-def _blocks_in_batch(launch: lane.Launch) -> int:
+def _blocks_in_batch(launch: lane.Launch, target: Target) -> int:
     """As many whole clusters as fit in bounded memory."""
     spaces = {op.place.memory for op in accesses(launch)}
     shared = sum(space.size for space in spaces if isinstance(space, lane.Shared))
-    if launch.threads > _MAX_BLOCK_THREADS or shared > _MAX_SHARED_BYTES:
+    if launch.threads > target.block_threads or shared > target.shared_bytes:
         demands = f"{launch.threads} threads and {shared} bytes of shared memory"
         raise FaultError(f"a block of {launch.symbol} needs {demands}")
     if launch.ordered:

@@ -1,6 +1,6 @@
 """IR as text, for people. Names depend only on the order in which things appear.
 
-Operations without a form of their own, such as those of lane IR, print as their fields.
+Operations without a form of their own print as their fields.
 """
 
 from __future__ import annotations
@@ -18,18 +18,12 @@ from klc.lang.ir.traverse import blocks, definitions
 from klc.lang.ir.values import Buffer, Cell, Lazy, Value
 from klc.lang.source import Span
 
-_INDENT = "    "
+INDENT = "    "
 _MAX_LISTED = 64
 
 
 def show(kernel: Kernel) -> str:
-    printer = Printer()
-    header = f"kernel {_quoted(kernel.name)}({printer.declared(kernel.parameters)})"
-    if kernel.results:
-        header += f" -> ({printer.declared(kernel.results)})"
-    return "\n".join(
-        [f"{header} {{", *printer.lines(kernel.body, _INDENT), "}", *printer.functions()]
-    )
+    return Printer().kernel(kernel)
 
 
 def show_block(block: Block) -> str:
@@ -48,21 +42,26 @@ class Printer:
         self._taken: Counter[str] = Counter()
         self._functions: list[ops.Function] = []
 
+    def kernel(self, kernel: Kernel) -> str:
+        header = f"kernel {_quoted(kernel.name)}({self.declared(kernel.parameters)})"
+        if kernel.results:
+            header += f" -> ({self.declared(kernel.results)})"
+        return "\n".join([f"{header} {{", *self.lines(kernel.body, INDENT), "}", *self.functions()])
+
     def lines(self, block: Block, indent: str = "") -> Iterator[str]:
         for op in block:
             results = definitions(op) if not blocks(op) else ()
-            line = indent + (f"{self.declared(results)} = " if results else "") + self._heading(op)
-            # Lane IR's `Run` holds its code in a launch.
-            inner = blocks(op) or ([op.launch.body] if hasattr(op, "launch") else [])
+            line = indent + (f"{self.declared(results)} = " if results else "") + self.heading(op)
+            inner = blocks(op)
             yield f"{line} {{" if inner else line
             for number, each in enumerate(inner):
                 if number and isinstance(op, ops.While):
                     yield f"{indent}}} while {self.text(op.condition)} {{"
                 elif number and each:
                     yield f"{indent}}} else {{"
-                yield from self.lines(each, indent + _INDENT)
+                yield from self.lines(each, indent + INDENT)
             if isinstance(op, ops.Generate):
-                yield f"{indent}{_INDENT}yield {self.text(op.value)}"
+                yield f"{indent}{INDENT}yield {self.text(op.value)}"
             if inner:
                 yield indent + "}"
 
@@ -71,8 +70,8 @@ class Printer:
         for function in self._functions:
             yield ""
             yield f"fn {self.text(function)}({self.declared(function.parameters)}) {{"
-            yield from self.lines(function.body, _INDENT)
-            yield f"{_INDENT}return {self.text(function.result)}"
+            yield from self.lines(function.body, INDENT)
+            yield f"{INDENT}return {self.text(function.result)}"
             yield "}"
 
     def declared(self, things: Iterable[Value | Cell | Buffer | Lazy]) -> str:
@@ -80,7 +79,7 @@ class Printer:
 
         def typed(thing: Value | Cell | Buffer | Lazy) -> str:
             if isinstance(thing, Buffer | Lazy):
-                return f"{self.text(thing)}: {thing.elem}[{self._listed(thing.shape)}]"
+                return f"{self.text(thing)}: {thing.elem}[{self.listed(thing.shape)}]"
             return f"{self.text(thing)}: {thing.elem}" + (f"x{thing.lanes}" * (thing.lanes > 1))
 
         return ", ".join(map(typed, things))
@@ -91,11 +90,11 @@ class Printer:
             case Value(constant=number) if number is not None:
                 return str(number).lower()
             case Value():
-                return self._name(item, "%", item.name)
+                return self.named(item, "%", item.name)
             case Cell():
-                return self._name(item, "$", item.name)
+                return self.named(item, "$", item.name)
             case Buffer() | Lazy():
-                return self._name(item, "@", item.name)
+                return self.named(item, "@", item.name)
             case Poly():
                 return item.spelled(self.text)
             case Operator(kind=QualifiedName() as function):
@@ -105,16 +104,16 @@ class Printer:
             case ops.Function():
                 if item not in self._names:
                     self._functions.append(item)
-                return self._name(item, f"{_quoted(item.name.module)}.", item.name.name)
+                return self.named(item, f"{_quoted(item.name.module)}.", item.name.name)
             case QualifiedName():
                 return f"{_quoted(item.module)}.{item.name}"
             case str():
                 return json.dumps(item, ensure_ascii=False)
             case tuple():
-                return f"({self._listed(item[:_MAX_LISTED])}{', ...' * (len(item) > _MAX_LISTED)})"
-        return self._record(item) if dataclasses.is_dataclass(item) else str(item).lower()
+                return f"({self.listed(item[:_MAX_LISTED])}{', ...' * (len(item) > _MAX_LISTED)})"
+        return self.record(item) if dataclasses.is_dataclass(item) else str(item).lower()
 
-    def _name(self, thing: object, sigil: str, hint: str) -> str:
+    def named(self, thing: object, sigil: str, hint: str) -> str:
         if thing not in self._names:
             stem = sigil + (_quoted(hint) if hint else "")
             count = self._taken[stem]
@@ -122,10 +121,10 @@ class Printer:
             self._names[thing] = stem + (f"'{count}" * (count > 0) if hint else str(count))
         return self._names[thing]
 
-    def _listed(self, items: Iterable[object]) -> str:
+    def listed(self, items: Iterable[object]) -> str:
         return ", ".join(map(self.text, items))
 
-    def _record(self, item: object) -> str:
+    def record(self, item: object) -> str:
         """A dataclass by its fields, less those that are defaults, results, spans or code."""
         assert dataclasses.is_dataclass(item)
         parts = [
@@ -139,13 +138,13 @@ class Printer:
         return f"{name}({', '.join(parts)})"
 
     def _element(self, tensor: Buffer | Lazy, index: Index, access: Access) -> str:
-        text = f"{self.text(tensor)}[{self._listed(index)}]"
+        text = f"{self.text(tensor)}[{self.listed(index)}]"
         for each in access.bounds:
-            text += f" checking [{self._listed(each.index)}] in [{self._listed(each.shape)}]"
+            text += f" checking [{self.listed(each.index)}] in [{self.listed(each.shape)}]"
         return text + " unordered" * access.unordered + (f" {access.cache}" if access.cache else "")
 
-    def _heading(self, op: Op) -> str:
-        text, listed = self.text, self._listed
+    def heading(self, op: Op) -> str:
+        text, listed = self.text, self.listed
         match op:
             case ops.Compute():
                 return f"{op.opcode.value} {listed(op.args)}" + " fast" * op.fast
@@ -196,4 +195,4 @@ class Printer:
                 return header + simd + (f" trace {text(op.label)}" if op.label else "")
             case ops.Generate():
                 return f"generate {self.declared([op.tensor])} at {text(op.indices)}"
-        return self._record(op)
+        return self.record(op)

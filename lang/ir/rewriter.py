@@ -152,11 +152,13 @@ class Rewriter:
         self, op: Forall, extents: Index, names: Sequence[str] = ()
     ) -> Iterator[tuple[Value, ...]]:
         """Opens a `Forall` over `extents` that is otherwise as `op`."""
-        clobbers = self.clobbers(op.body)
-        with self.builder.forall(
-            extents, op.span, names, op.construct, op.simd, op.label, clobbers
-        ) as indices:
+        if not extents:
+            yield ()
+            return
+        with self.builder.block(self.clobbers(op.body)) as body:
+            indices = self.builder.indices(extents, names)
             yield indices
+        self.builder.emit(replace(op, indices=indices, extents=extents, body=tuple(body)))
 
     def _copy_generate(self, op: Generate) -> None:
         tensor = replace(op.tensor, shape=self.mapped(op.tensor.shape))

@@ -20,21 +20,36 @@ class InvalidIRError(Exception):
 
 
 def verify(kernel: Kernel) -> None:
-    verifier = _Verifier()
-    verifier.visible |= dict.fromkeys([*kernel.dimensions, *kernel.parameters, *kernel.results])
-    verifier.block(kernel.body, None)
+    Verifier().kernel(kernel)
 
 
-def _require(condition: object, rule: str, op: Op) -> None:
+def require(condition: object, rule: str, op: Op) -> None:
     if not condition:
         raise InvalidIRError(f"{rule}: {show_block((op,)).splitlines()[0]}")
 
 
-class _Verifier:
-    def __init__(self) -> None:
-        self.visible: dict[_Thing, None] = {}
+class Verifier:
+    """Checks that all is defined once, before its use. Later forms of IR override `check`."""
+
+    narrow_opcodes = frozenset({Opcode.CAST, Opcode.BITCAST, Opcode.SELECT})
+    """Those that a type of under 32 bits may meet."""
+
+    def __init__(self, given: Iterable[_Thing] = ()) -> None:
+        self.visible: dict[_Thing, None] = dict.fromkeys(given)
         self._defined: set[_Thing] = set()
         self._verified: set[ops.Function | ops.Operator] = set()
+
+    def kernel(self, kernel: Kernel) -> None:
+        self.visible |= dict.fromkeys([*kernel.dimensions, *kernel.parameters, *kernel.results])
+        self.block(kernel.body, None)
+
+    def check(self, op: Op, parent: Op | None) -> None:
+        """The rules for one operation, which stands in a block of `parent`."""
+        check_types(op)
+        _check_place(op, parent)
+        if isinstance(op, ops.Compute) and op.opcode not in self.narrow_opcodes:
+            elem = op.args[0].elem
+            require(elem.size >= 4 or elem is Elem.BOOL, "arithmetic on a narrow type", op)
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
@@ -45,7 +60,7 @@ class _Verifier:
 
     def _define(self, things: Iterable[_Thing], op: Op) -> None:
         for thing in things:
-            _require(thing not in self._defined, "defined twice", op)
+            require(thing not in self._defined, "defined twice", op)
             self._defined.add(thing)
             self.visible[thing] = None
 
@@ -54,24 +69,23 @@ class _Verifier:
             is_constant = (isinstance(thing, Value) and thing.constant is not None) or (
                 isinstance(thing, Buffer) and thing.role is Role.TABLE
             )
-            _require(is_constant or thing in self.visible, f"{thing.name!r} is not visible", op)
+            require(is_constant or thing in self.visible, f"{thing.name!r} is not visible", op)
 
     def _closed(self, code: ops.Function | ops.Operator, user: Op) -> None:
         """Checks that a function or an operator sees nothing of the places that use it."""
         if code in self._verified:
             return
-        inner = _Verifier()
-        inner._verified = self._verified
+        inner = Verifier()
+        inner._verified, inner.narrow_opcodes = self._verified, self.narrow_opcodes
         self._verified.add(code)
-        _require(computes_only(code.body), "a function or operator does more than compute", user)
+        require(computes_only(code.body), "a function or operator does more than compute", user)
         inner._define(code.parameters, user)
         inner.block(code.body, None)
         inner._use([code.result] if isinstance(code, ops.Function) else code.results, user)
 
     def block(self, block: Block, parent: Op | None) -> None:
         for op in block:
-            _check_types(op)
-            _check_place(op, parent)
+            self.check(op, parent)
             if isinstance(op, ops.Call | ops.Accumulate | ops.AccumulateAt | ops.Prefix):
                 self._closed(op.function if isinstance(op, ops.Call) else op.operator, op)
             match op:
@@ -99,9 +113,9 @@ class _Verifier:
                     self._define(() if blocks(op) else definitions(op), op)
 
 
-def _check_types(op: Op) -> None:
+def check_types(op: Op) -> None:
     def agree(*elems: object) -> None:
-        _require(len(set(elems)) == 1, "types differ", op)
+        require(len(set(elems)) == 1, "types differ", op)
 
     match op:
         case ops.Compute(opcode=Opcode.CAST):
@@ -115,7 +129,6 @@ def _check_types(op: Op) -> None:
             elem = op.args[0].elem
             agree(*(arg.elem for arg in op.args))
             agree(op.result.elem, Elem.BOOL if op.opcode in COMPARISONS else elem)
-            _require(elem.size >= 4 or elem is Elem.BOOL, "arithmetic on a narrow type", op)
         case ops.Call(function=function):
             agree(*(tuple(each.elem for each in side) for side in (op.args, function.parameters)))
             agree(op.result.elem, function.result.elem)
@@ -127,25 +140,25 @@ def _check_types(op: Op) -> None:
             | ops.Element(tensor=tensor, result=value)
         ):
             agree(tensor.elem, value.elem)
-            _require(len(op.index) == len(tensor.shape), "wrong number of subscripts", op)
+            require(len(op.index) == len(tensor.shape), "wrong number of subscripts", op)
         case ops.Generate():
             agree(op.tensor.elem, op.value.elem)
-            _require(len(op.indices) == len(op.tensor.shape), "wrong number of indices", op)
+            require(len(op.indices) == len(op.tensor.shape), "wrong number of indices", op)
         case ops.If() | ops.While() | ops.Check() | ops.Assume():
             agree(op.condition.elem, Elem.BOOL)
         case ops.For():
             agree(op.index.elem, op.count.elem, Elem.I64)
         case ops.Forall():
-            _require(len(op.indices) == len(op.extents) > 0, "wrong number of indices", op)
+            require(len(op.indices) == len(op.extents) > 0, "wrong number of indices", op)
         case ops.Accumulate(cells=targets) | ops.Prefix(results=targets):
             groups = targets, op.values
             agree(op.operator.elems, *(tuple(each.elem for each in group) for group in groups))
     if isinstance(op, ops.Accumulate) and op.factors:
         is_sum = op.operator.kind in (Opcode.ADD, Opcode.OR)
-        _require(is_sum and len(op.values) == 1, "a product that is no sum", op)
+        require(is_sum and len(op.values) == 1, "a product that is no sum", op)
     for target in state(op) if op.effect.writes else ():
         is_read_only = isinstance(target, Buffer) and target.is_read_only
-        _require(not is_read_only, "a write to a read-only buffer", op)
+        require(not is_read_only, "a write to a read-only buffer", op)
 
 
 def _check_place(op: Op, parent: Op | None) -> None:
@@ -153,4 +166,4 @@ def _check_place(op: Op, parent: Op | None) -> None:
         isinstance(op, ops.Accumulate) and not op.operator.commutative
     ):
         has_one_axis = isinstance(parent, ops.Forall) and len(parent.indices) == 1
-        _require(has_one_axis, "an ordered operation outside a loop with one axis", op)
+        require(has_one_axis, "an ordered operation outside a loop with one axis", op)

@@ -13,11 +13,15 @@ def with_tiles(count, simd):
     return klc.compile(f"kernel k(x: i64[N]) -> (y: i64[N]) {{ {loop} }}").k
 
 
-def test_a_lanes_tiles_are_limited_together(device):
+def test_a_lanes_tiles_are_limited_only_on_a_gpu(device):
     x = np.arange(3)
     assert with_tiles(1, "simd 8")(x, device=device).tolist() == [1, 1, 1]
-    with pytest.raises(klc.CompileError, match="the tiles of one thread"):
-        with_tiles(12, "simd 64")(x, device=device)
+    assert with_tiles(12, "simd 64")(x, device=device).tolist() == [1, 1, 1]
+    if device == "cpu":
+        assert with_tiles(20, "simd 64")(x, device=device).tolist() == [1, 1, 1]
+    else:
+        with pytest.raises(klc.CompileError, match="the tiles of one thread"):
+            with_tiles(20, "simd 64")(x, device=device)
 
 
 def test_shared_memory_is_limited():

@@ -135,6 +135,18 @@ def test_only_the_back_end_knows_llvm():
     assert users and all(within(name, ["klc.compiler.llvm"]) for name in users)
 
 
+def test_lowering_decides_nothing():
+    deciding = ["assumptions", "choices", "context", "distribute", "policy", "widths"]
+    deciding = [f"klc.compiler.schedule.{name}" for name in deciding]
+    assert not [
+        f"{module} imports {found.module}"
+        for module in MODULES
+        if within(module, ["klc.compiler.schedule.lower", "klc.compiler.lane", "klc.compiler.llvm"])
+        for found in imports_of(module)
+        if within(found.module, deciding)
+    ]
+
+
 def test_pyproject_lists_every_package():
     folders = {file.parent for file in MODULES.values()}
     packages = [name for name, file in MODULES.items() if file.name == "__init__.py"]

@@ -8,7 +8,7 @@ import pytest
 import klc
 from klc.compiler import limits
 from klc.compiler.llvm import toolchain
-from klc.compiler.schedule import loops
+from klc.compiler.schedule.policy import Policy
 
 SUITE = (Path(__file__).parents[2] / "benchmarks" / "suite.kl").read_text()
 
@@ -21,7 +21,7 @@ def test_the_quick_pipeline_gives_the_same_bits(device, name, monkeypatch):
         x[x == 0] = -np.inf
     expected = getattr(klc.compile(SUITE), name)(x, device=device)
     monkeypatch.setattr(toolchain, "HUGE_FUNCTION", 0)
-    monkeypatch.setattr(loops, "_BULKY", 0)
+    monkeypatch.setattr(Policy, "bulky_body", 0)
     result = getattr(klc.compile(SUITE + "# Not in the cache."), name)(x, device=device)
     np.testing.assert_array_equal(result, expected)
 

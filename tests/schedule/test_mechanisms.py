@@ -1,48 +1,23 @@
-"""Each mechanism that makes a kernel fast shows in the plan. None of this measures time."""
-
-from pathlib import Path
+"""Each mechanism that makes a kernel fast shows in its choices or its plan. Nothing is timed."""
 
 import pytest
+from schedule.examples import (
+    AVX2,
+    AVX512,
+    GPU,
+    SUITE,
+    chosen,
+    packed_slots,
+    planned,
+    scheduled,
+    spaces,
+)
 
-from klc.compiler import pipeline
-from klc.compiler.abi.slots import Address, Stride
-from klc.compiler.abi.variant import Request
 from klc.compiler.lane import ops as lane
 from klc.lang.elements import Elem
 from klc.lang.formula import evaluate
-from klc.lang.imports import read_source, search_path, source_from_text
 from klc.lang.ir.ops import Compute, For, If, Opcode
-from klc.lang.ir.traverse import find
-from klc.lang.program import Program
-
-SUITE = Program(read_source(Path(__file__).parents[2] / "benchmarks" / "suite.kl"), search_path([]))
-GPU, AVX2, AVX512 = "sm_90", "x86-64-v3", "x86-64-v4"
-
-
-def packed_slots(signature, elem, extents):
-    slots = dict(extents)
-    for tensor in signature.parameters + signature.results:
-        if tensor.shape is None:
-            continue
-        shape = [evaluate(term.formula, extents) for term in tensor.shape]
-        shape = [extents[tensor.batch], *shape] if tensor.batch else shape
-        stride = (tensor.elem if isinstance(tensor.elem, Elem) else elem).size
-        slots[Address(tensor.name)] = 0
-        for axis in reversed(range(len(shape))):
-            slots[Stride(tensor.name, axis)], stride = stride, stride * shape[axis]
-    return slots
-
-
-def planned(kernel, arch, elem=Elem.F32, **extents):
-    """`kernel` is one of the suite, or the source of a kernel named `k`."""
-    program = SUITE
-    if kernel not in SUITE.signatures:
-        program, kernel = Program(source_from_text(kernel), search_path([])), "k"
-    signature = program.signatures[kernel]
-    generics = {generic.name: elem for generic in signature.generics}
-    device = "cuda" if arch.startswith("sm") else "cpu"
-    example = packed_slots(signature, elem, extents)
-    return pipeline.plan(program, Request(kernel, generics, device, arch, AVX2, example=example))
+from klc.lang.ir.traverse import find, walk
 
 
 def accesses(launch, kind, name):
@@ -52,10 +27,6 @@ def accesses(launch, kind, name):
         for op in ops
         if isinstance(op.place.memory, lane.Global) and op.place.memory.name == name
     ]
-
-
-def notes(plan):
-    return "; ".join(note.text for note in plan.notes)
 
 
 @pytest.mark.parametrize(("arch", "lanes"), [(GPU, 4), (AVX2, 16), (AVX512, 32)])
@@ -76,13 +47,13 @@ def test_a_gpu_reads_a_row_once_and_takes_each_exponential_once(length, threads)
     reads, writes = accesses(launch, lane.Read, "x"), accesses(launch, lane.Write, "y")
     assert len(reads) == len(writes) == length // threads // 8
     assert not find(launch.body, For)
-    assert "tile `kept` lives in registers" in notes(plan)
+    assert spaces(scheduled("softmax", GPU, Elem.BF16, B=4096, N=length))["kept"] == "registers"
     assert (launch.cluster > 1) == (length > 4096)
 
 
 def test_short_rows_share_a_warp_or_a_vector():
-    assert "32 groups in each" in notes(planned("softmax", GPU, Elem.BF16, B=4096, N=64))
-    assert "strided load of `x`" in notes(planned("softmax", AVX2, B=4096, N=3))
+    assert chosen(scheduled("softmax", GPU, Elem.BF16, B=4096, N=64), "groups") == [32]
+    assert chosen(scheduled("softmax", AVX2, B=4096, N=3), "mapping") == ["lanes"]
 
 
 def test_a_cpu_takes_a_short_row_in_a_straight_line():
@@ -96,9 +67,22 @@ def test_odd_rows_peel_to_alignment():
 
 
 def test_rows_of_any_length_stream():
-    plan = planned("softmax", "sm_80", B=4096, N=1 << 20)
-    assert "registers" not in notes(plan)
-    assert not find(plan.body, lane.Reserve)
+    assert not spaces(scheduled("softmax", "sm_80", B=4096, N=1 << 20))
+    assert not find(planned("softmax", "sm_80", B=4096, N=1 << 20).body, lane.Reserve)
+
+
+def test_a_row_that_a_cluster_cannot_hold_takes_turns_in_one_block():
+    [layout] = scheduled("softmax", GPU, Elem.F64, B=4096, N=200_000).layouts.values()
+    assert layout.workers.cluster == 1
+    assert layout.workers.scratch_bytes is not None
+
+
+def test_each_gpu_runs_as_many_turns_at_once_as_it_has_room_for():
+    def constants(arch):
+        ops = find(planned("softmax", arch, Elem.F64, B=4096, N=40_000).body, Compute)
+        return [arg.constant for op in ops for arg in op.args]
+
+    assert constants("sm_80") != constants("sm_86")
 
 
 def test_a_few_long_columns_are_not_left_to_a_few_lanes():
@@ -148,13 +132,14 @@ def test_large_cpu_outputs_bypass_the_caches():
 
 
 def test_a_cpu_keeps_costly_values_and_prefetches_the_next_row():
-    plan = planned("softmax", AVX2, B=4096, N=4096)
-    assert "vector load of `kept`" in notes(plan)
-    assert find(plan.launches[0].body, lane.Prefetch)
+    schedule = scheduled("softmax", AVX2, B=4096, N=4096)
+    assert chosen(schedule, "keep_rows") == chosen(schedule, "prefetch") == [True]
+    assert find(planned("softmax", AVX2, B=4096, N=4096).launches[0].body, lane.Prefetch)
 
 
 def test_a_block_takes_several_rows_of_a_stencil():
-    assert "8 rows at once" in notes(planned("stencil", GPU, M=8192, N=8192))
+    [layout] = scheduled("stencil", GPU, M=8192, N=8192).layouts.values()
+    assert [loop.patch.shape[0] for loop in layout.loops.values()] == [8]
 
 
 def test_a_gpu_compares_narrow_floats_without_widening_them():
@@ -208,6 +193,29 @@ def test_simd_is_honoured(arch, width):
     }}"""
     [launch] = planned(source, arch, N=1000).launches
     assert {read.result.lanes for read in accesses(launch, lane.Read, "x")} == {width}
+
+
+@pytest.mark.parametrize("arch", [GPU, AVX2])
+def test_simd_on_a_long_body_does_not_multiply_its_code(arch):
+    def size(simd):
+        terms = "".join(f"s += x[(i * {k}) % N]\n" for k in range(2, 300))
+        loop = f"elementwise i in N simd {simd} {{ var s = 0.0\n{terms}y[i] = s }}"
+        [launch] = planned(f"kernel k(x: f32[N]) -> (y: f32[N]) {{ {loop} }}", arch, N=999).launches
+        return sum(op.result.lanes for op in walk(launch.body) if isinstance(op, lane.Read))
+
+    assert size(64) == size(16)
+
+
+def test_only_long_work_polls():
+    def polls(kernel, **extents):
+        return any(find(each.body, lane.Poll) for each in planned(kernel, AVX2, **extents).launches)
+
+    assert not polls("softmax", B=1 << 30, N=4096)
+    nest = """kernel k(x: f32[N]) -> (y: f32[N]) {
+        elementwise i in N { for j in N { for k in N { y[i] = y[i] * x[j] + x[k] } } }
+    }"""
+    assert not polls(nest, N=16)
+    assert polls(nest, N=1 << 20)
 
 
 def test_guards_hold_a_class_of_sizes():

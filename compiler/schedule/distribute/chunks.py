@@ -6,46 +6,42 @@ reduction always combines in the same order.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from klc.compiler.passes.cost import cost
-from klc.compiler.schedule.assumptions import powers_of_two, round_up_to_power_of_two
-from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.extents import clipped, count_of, greater
-from klc.compiler.schedule.loops import is_pinned, ordered_step, reductions
-from klc.compiler.schedule.widths import BLOCK_THREADS, lane_width, shares_rows
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.extents import (
+    clipped,
+    count_of,
+    greater,
+    powers_of_two,
+    round_up_to_power_of_two,
+)
+from klc.compiler.schedule.loops import is_pinned, ordered_step, reductions, uses_planes
+from klc.compiler.schedule.ops import Grid, LaneLoop
+from klc.compiler.schedule.widths import preferred_width, shares_rows
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import PLANE, Forall, Index, While
 from klc.lang.ir.poly import ONE, Poly, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains
 
-TASK_COST = 1 << 18
-"""The work of one CPU task, in the units of `cost`: enough to hide handing it out."""
-_LARGEST_CPU_CHUNK = 1 << 15
-_GPU_REDUCTION_STEPS = 16
-_HALO_ROWS = 8
-"""A block takes this many rows of a stencil, so that its first-level cache serves the overlap."""
-_PATCH_COLUMNS = 8
-"""A warp waits for its slowest thread, and those of a compact patch tend to agree."""
-_UNEVEN_STEPS = 2
-"""A thread takes several iterations of a column, and works out what they share just once."""
-_GPU_SCAN_BYTES = 16 * 1024
+_LARGEST_CHUNK = 1 << 20
 
 
-def chunk_size(loop: Forall, context: Context) -> int:
+def chunk_size(loop: LaneLoop, context: Scheduling) -> int:
     """How many iterations of a lane loop one group takes: a power of two, and whole planes."""
-    width = lane_width(loop, context)
+    policy, width = context.policy, loop.simd or preferred_width(loop, context)
     if not context.target.is_gpu:
-        size = round_up_to_power_of_two(TASK_COST // max(cost(loop.body), 1))
-        return max(min(size, _LARGEST_CPU_CHUNK), PLANE, width)
-    if (ordered := ordered_step(loop)) is not None:
-        return _GPU_SCAN_BYTES // max(4, *(elem.size for elem in ordered.operator.elems))
-    steps = _GPU_REDUCTION_STEPS if reductions(loop) else 1
-    return BLOCK_THREADS * width * (_UNEVEN_STEPS if _takes_patches(loop) else steps)
+        size = round_up_to_power_of_two(policy.task_cost // max(cost(loop.body), 1))
+        size = max(min(size, policy.largest_cpu_chunk), PLANE, width)
+    elif (ordered := ordered_step(loop)) is not None:
+        size = policy.gpu_scan_bytes // max(4, *(elem.size for elem in ordered.operator.elems))
+    else:
+        steps = policy.reduction_steps if reductions(loop) else 1
+        size = policy.block_threads * width * (policy.uneven_steps if _is_uneven(loop) else steps)
+    return context.choose("chunk", loop.span, powers_of_two(PLANE, _LARGEST_CHUNK), size)
 
 
-def chunk(builder: Builder, loop: Forall, size: int, context: Context) -> Forall:
+def chunk(builder: Builder, loop: LaneLoop, size: int, context: Scheduling) -> Grid:
     """A grid whose groups each run a lane loop over about `size` iterations of `loop`.
 
     Long rows are cut; short ones are taken several at a time. Scalars go to `builder`.
@@ -69,11 +65,11 @@ def chunk(builder: Builder, loop: Forall, size: int, context: Context) -> Forall
             copier.bind(loop.indices, [*unflatten(position, tuple(leading)), along])
             copier.inline(loop.body)
         body = tuple(builder.ops)
-    return replace(loop, indices=(row, column), extents=grid, body=body, construct="parallel")
+    return Grid((row, column), grid, body, loop.span, label=loop.label)
 
 
 def _chunk_shape(
-    builder: Builder, loop: Forall, size: int, context: Context
+    builder: Builder, loop: Forall, size: int, context: Scheduling
 ) -> tuple[Poly, int | None]:
     """The rows and the columns of a chunk. No columns means whole rows."""
     columns = loop.extents[-1]
@@ -82,12 +78,16 @@ def _chunk_shape(
     if not context.target.is_gpu:
         length = greater(builder, columns, 1)
         return greater(builder, Poly.of(size) // length, 1), size
-    widest = size // _HALO_ROWS if shares_rows(loop, context) else size
-    if _takes_patches(loop):
-        widest = _PATCH_COLUMNS
+    policy = context.policy
+    widest = size // policy.halo_rows if shares_rows(loop, context) else size
+    if _is_uneven(loop):
+        widest = policy.uneven_columns
+    legal = powers_of_two(PLANE if uses_planes(loop) else 2, size)
+    widest = context.choose("chunk_columns", loop.span, legal, max(widest, legal[0]))
     short = context.assumptions.bound(columns, powers_of_two(1, widest // 2))
     return (Poly.of(size // short), None) if short else (Poly.of(size // widest), widest)
 
 
-def _takes_patches(loop: Forall) -> bool:
+def _is_uneven(loop: Forall) -> bool:
+    """Whether its iterations differ in length, so that a block should take a compact chunk."""
     return len(loop.extents) > 1 and contains(loop.body, While) and not is_pinned(loop)

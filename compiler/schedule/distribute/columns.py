@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Literal
 
-from klc.compiler.abi.targets import PerDevice
-from klc.compiler.schedule.assumptions import powers_of_two
-from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.mapping import with_lane_axis_last
 from klc.compiler.schedule.distribute.partials import Partials
-from klc.compiler.schedule.extents import clipped, count_of, greater, lesser
-from klc.compiler.schedule.loops import is_ordered, is_pinned, reductions, touches
+from klc.compiler.schedule.distribute.tensor_reductions import privatise_tensors
+from klc.compiler.schedule.extents import clipped, count_of, greater, lesser, powers_of_two
+from klc.compiler.schedule.loops import accesses_in, is_ordered, is_pinned, reductions
 from klc.lang.analysis.effects import acts_beyond_cells
 from klc.lang.ir.ops import (
     Access,
@@ -26,51 +27,45 @@ from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, defined_in, walk
 
-_SHORT = 64
-"""A reduction this short is never split."""
-_BUSY_LANES = PerDevice(cpu=1 << 12, gpu=1 << 19)
-"""How many lanes keep a CPU or a GPU busy."""
-_SHORTEST_PIECE = 16
-_LONGEST_PRODUCT = 8192
-"""A product adds its bands of rows in order, which is accurate enough up to this length."""
-_CPU_ROWS = 8
-"""How many rows a CPU reads side by side: few enough streams for its prefetcher."""
+_LONGEST_BANDED_ROW = 8192
+"""Each row of a product adds its bands in order, which is accurate enough up to this length."""
+
+_Split = Literal["none", "pieces", "bands", "bands_per_row"]
 
 
-def split_columns(loop: Forall, context: Context) -> Block | None:
+def split_columns(loop: Forall, context: Scheduling) -> Block | None:
     """Loops that do the work of `loop` with more lanes or better locality, if it needs that."""
     at = next((at for at, op in enumerate(loop.body) if isinstance(op, Forall)), None)
     if at is None or is_pinned(loop) or is_ordered(loop):
         return None
+    if not _Splitter(loop, at, context).is_possible():
+        return None
     loop = with_lane_axis_last(loop, context)
-    splitter = _Splitter(loop, at)
-    assumptions = context.assumptions
-    if not splitter.is_possible() or assumptions.at_most(splitter.length, _SHORT):
-        return None
-    if not context.target.is_gpu and splitter.has_long_rows(context):
-        if splitter.reads_once(context):
-            return splitter.by_rows()
-        if len(loop.indices) > 1 and assumptions.bound(splitter.length, [_LONGEST_PRODUCT]):
+    splitter = _Splitter(loop, at, context)
+    match splitter.choose():
+        case "none":
+            return None
+        case "pieces":
+            return privatise_tensors(splitter.in_pieces(), context)
+        case "bands":
+            return privatise_tensors(splitter.in_bands(), context)
+        case "bands_per_row":
             row = replace(loop, indices=loop.indices[-1:], extents=loop.extents[-1:])
-            body = _Splitter(row, at).by_rows()
-            return (replace(loop, indices=loop.indices[:-1], extents=loop.extents[:-1], body=body),)
-    busy, lanes = _BUSY_LANES.on(context.target), product(loop.extents)
-    if assumptions.exceeds(lanes, busy // 2):
-        return None
-    size = assumptions.magnitude(lanes, powers_of_two(4, busy))
-    return splitter.in_pieces(busy // size if size else _SHORT, context.target.is_gpu)
+            body = _Splitter(row, at, context).in_bands()
+            rows = replace(loop, indices=loop.indices[:-1], extents=loop.extents[:-1], body=body)
+            return privatise_tensors((rows,), context, may_drift=True)
 
 
 class _Splitter(Rewriter):
     """Takes apart `for each kept index { before; reduction; after }`."""
 
-    def __init__(self, loop: Forall, at: int) -> None:
+    def __init__(self, loop: Forall, at: int, context: Scheduling) -> None:
         super().__init__()
         reduction = loop.body[at]
         assert isinstance(reduction, Forall)
-        self._loop, self._reduction = loop, reduction
+        self._loop, self._reduction, self._context = loop, reduction, context
         self._before, self._after = loop.body[:at], loop.body[at + 1 :]
-        self.length = reduction.extents[0]
+        self._length = reduction.extents[0]
 
     def is_possible(self) -> bool:
         local = {*self._loop.indices, *defined_in(self._before)}
@@ -79,47 +74,72 @@ class _Splitter(Rewriter):
         return (
             len(targets) == 1
             and declared.issuperset(*targets)
-            and local.isdisjoint(self.length.values())
+            and local.isdisjoint(self._length.values())
             and all(isinstance(op, Compute | Declare | Load) for op in self._before)
             and not contains(self._reduction.body, Prefix)
             and not any(map(acts_beyond_cells, walk(self._reduction.body)))
         )
 
-    def has_long_rows(self, context: Context) -> bool:
-        """Whether each step of the reduction moves to another long row of some input."""
+    def choose(self) -> _Split:
+        assumptions, policy = self._context.assumptions, self._context.policy
         [operator] = reductions(self._reduction).values()
-        return (
-            len(operator.elems) == 1
-            and operator.commutative
-            and context.assumptions.exceeds(self._loop.extents[-1], _SHORT)
-            and any(
-                context.geometry.is_adjacent(access, self._loop.indices[-1])
-                and context.geometry.step(access, self._reduction.indices[0]) != 0
-                for access in touches(self._reduction.body)
-            )
+        legal: list[_Split] = ["none", "pieces"]
+        if len(operator.elems) == 1 and operator.commutative:
+            legal.append("bands")
+        default: _Split = "none"
+        if not assumptions.at_most(self._length, policy.short_column):
+            if "bands" in legal and not self._context.target.is_gpu and self._has_long_rows():
+                if self._reads_once():
+                    default = "bands"
+                elif len(self._loop.indices) > 1 and assumptions.bound(
+                    self._length, [_LONGEST_BANDED_ROW]
+                ):
+                    legal.append(default := "bands_per_row")
+            lanes = product(self._loop.extents)
+            if default == "none" and not assumptions.exceeds(lanes, policy.busy_lanes // 2):
+                default = "pieces"
+        return self._context.choose("split", self._loop.span, legal, default)
+
+    def _has_long_rows(self) -> bool:
+        """Whether each step of the reduction moves to another long row of some input."""
+        context = self._context
+        is_long = context.assumptions.exceeds(self._loop.extents[-1], context.policy.short_column)
+        return is_long and any(
+            context.geometry.is_adjacent(access, self._loop.indices[-1])
+            and context.geometry.step(access, self._reduction.indices[0]) != 0
+            for access in accesses_in(self._reduction.body)
         )
 
-    def reads_once(self, context: Context) -> bool:
+    def _reads_once(self) -> bool:
         """Whether it streams through its input, rather than reuse it as a product does."""
         return any(
-            all(context.geometry.step(access, index) != 0 for index in self._loop.indices)
-            for access in touches(self._reduction.body)
+            all(self._context.geometry.step(access, index) != 0 for index in self._loop.indices)
+            for access in accesses_in(self._reduction.body)
         )
 
-    def in_pieces(self, most: int, interleave: bool) -> Block:
+    def _most_pieces(self) -> int:
+        context, busy = self._context, self._context.policy.busy_lanes
+        lanes = context.assumptions.magnitude(product(self._loop.extents), powers_of_two(4, busy))
+        default = busy // lanes if lanes else context.policy.short_column
+        return context.choose("pieces", self._loop.span, powers_of_two(1, busy), default)
+
+    def in_pieces(self) -> Block:
         """Each lane reduces one piece. Interleaved pieces let a GPU read whole rows."""
-        builder, loop = self.builder, self._loop
+        builder, loop, context = self.builder, self._loop, self._context
         [(cells, operator)] = reductions(self._reduction).items()
-        length = count_of(builder, (self.length,))
-        wanted = greater(builder, length // _SHORTEST_PIECE, 1)
-        pieces = lesser(builder, wanted, most)
+        length = count_of(builder, (self._length,))
+        wanted = greater(builder, length // context.policy.shortest_piece, 1)
+        pieces = lesser(builder, wanted, self._most_pieces())
+        interleaves = operator.commutative and context.choose(
+            "interleave_pieces", loop.span, SWITCH, context.target.is_gpu
+        )
         partials = Partials(builder, operator, (pieces, *loop.extents), loop.span)
         with self.like(loop, (pieces, *loop.extents)) as indices:
             piece = Poly.of(indices[0])
             self.bind(loop.indices, indices[1:])
             self.inline(self._before)
             partials.start(self, cells)
-            if interleave and operator.commutative:
+            if interleaves:
                 self._reduce((length - piece).ceil_div(pieces), piece, pieces)
             else:
                 each = length.ceil_div(pieces)
@@ -133,21 +153,22 @@ class _Splitter(Rewriter):
             self.inline(self._after)
         return tuple(builder.ops)
 
-    def by_rows(self) -> Block:
+    def in_bands(self) -> Block:
         """A few rows at a time are added into a whole tensor, which stays in cache."""
         builder, loop, access = self.builder, self._loop, Access(self._loop.span)
         [([cell], operator)] = reductions(self._reduction).items()
         totals = Partials(builder, operator, loop.extents, loop.span)
         with builder.forall(loop.extents, loop.span, label=loop.label) as indices:
             totals.store(tuple(map(Poly.of, indices)), operator.identity)
-        bands = (self.length.ceil_div(_CPU_ROWS),)
+        height = self._context.policy.band_rows
+        bands = (self._length.ceil_div(height),)
         with builder.forall(bands, loop.span, construct="parallel", label=loop.label) as (band,):
-            rows = clipped(builder, _CPU_ROWS, Poly.of(band), self.length)
+            rows = clipped(builder, height, Poly.of(band), self._length)
             with builder.forall(loop.extents, loop.span) as indices:
                 self.bind(loop.indices, indices)
                 self.inline(self._before)
                 totals.start(self, (cell,))
-                self._reduce(rows, Poly.of(band) * _CPU_ROWS)
+                self._reduce(rows, Poly.of(band) * height)
                 index, value = tuple(map(Poly.of, indices)), builder.get(self.mapped(cell))
                 builder.emit(AccumulateAt(operator, totals.buffers[0], index, value, access))
         with self.like(loop, loop.extents) as indices:

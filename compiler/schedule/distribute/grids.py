@@ -1,19 +1,16 @@
-"""Spreads each device-scope `Forall` over the device, by rewriting tensor IR.
+"""Distribution: spreads each device-scope `Forall` over the device, by rewriting tensor IR.
 
-Afterwards there are two kinds of `Forall`. A *grid* (`construct == "parallel"`) stands in device
-scope, gives each iteration to a group, and reduces into nothing outside it. A *lane loop* (any
-other) holds no `Forall`, and spreads its last axis over the lanes of one group: the grid's, or
-in device scope a single group of its own.
+Afterwards device scope holds only grids and what the host computes, and each `Forall` inside a grid
+is a lane loop.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from klc.compiler.abi.targets import PerDevice
 from klc.compiler.passes.dead_code import remove_dead_code
-from klc.compiler.schedule.assumptions import round_up_to_power_of_two
-from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.chained_scan import chained_scan
 from klc.compiler.schedule.distribute.chunks import chunk, chunk_size
 from klc.compiler.schedule.distribute.columns import split_columns
@@ -21,47 +18,46 @@ from klc.compiler.schedule.distribute.mapping import (
     flatten_nest,
     group_body,
     lane_loop,
-    wants_groups,
+    legal_mappings,
+    preferred_mapping,
 )
 from klc.compiler.schedule.distribute.partials import run_grid
 from klc.compiler.schedule.distribute.private_atomics import small_atomics, with_private_copies
+from klc.compiler.schedule.distribute.residency import place_scalars
+from klc.compiler.schedule.distribute.serial_sums import compensate_serial_sums
 from klc.compiler.schedule.distribute.serialise import in_order
 from klc.compiler.schedule.distribute.staging import stage_crosswise_loads
 from klc.compiler.schedule.distribute.tensor_reductions import privatise_tensors
-from klc.compiler.schedule.extents import lesser
+from klc.compiler.schedule.extents import lesser, round_up_to_power_of_two
 from klc.compiler.schedule.loops import (
+    combines,
     is_ordered,
-    is_pinned,
     ordered_step,
-    reductions,
     replace_loops,
 )
+from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Block, For, Forall, If, Prefix, While
+from klc.lang.ir.ops import Block, For, Forall, If, Kernel, Prefix, While
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, find, walk
 from klc.lang.ir.values import Dimension
 
 _REACH = 1 << 62
-_SPLITS = 3
-"""How often the partial results of a reduction down columns may be split again."""
-_LONGER_WITH_COPIES = 16
-_TOO_FEW_TO_SHARE = 1 << 16
-"""So few long iterations need a thread each to fill a GPU."""
-_FEW_LANES = PerDevice(cpu=8, gpu=512)
-_LONG_LOOP = 4096
-"""So few lanes, each with a longer loop than this, would leave the device idle."""
-_FEW_GROUPS = 8
-_LONG_ROW = PerDevice(cpu=1 << 18, gpu=1 << 21)
-"""A few rows this long are better taken in turn by all of a CPU or a GPU."""
 
 
-def distribute(block: Block, context: Context) -> Block:
-    block = replace_loops(block, lambda loop: _within_reach(loop, context))
-    return remove_dead_code(_spread(privatise_tensors(block, context), context))
+def distribute(context: Scheduling) -> Kernel:
+    kernel = context.kernel
+    body = replace_loops(kernel.body, lambda loop: _within_reach(loop, context))
+    body = privatise_tensors(compensate_serial_sums(body), context)
+    body = place_scalars(
+        remove_dead_code(_spread(body, context)),
+        kernel.span,
+        launches_stop_at_failure=not context.target.is_gpu,
+    )
+    return replace(kernel, body=body)
 
 
-def _within_reach(loop: Forall, context: Context) -> Block:
+def _within_reach(loop: Forall, context: Scheduling) -> Block:
     """No run gets to the end of a longer axis, and cutting one into chunks could overflow."""
     builder, interval = Builder(), context.assumptions.facts.interval
 
@@ -76,77 +72,88 @@ def _within_reach(loop: Forall, context: Context) -> Block:
     return (*builder.ops, replace(loop, extents=extents))
 
 
-def _spread(block: Block, context: Context, may_split: int = _SPLITS) -> Block:
-    return replace_loops(block, lambda loop: _launches(flatten_nest(loop), context, may_split))
+def _spread(block: Block, context: Scheduling, splits: int = 0) -> Block:
+    """`splits` counts how often `block` has come from splitting a reduction down columns."""
+    return replace_loops(
+        block, lambda loop: _launches(flatten_nest(loop, context), context, splits)
+    )
 
 
-def _launches(loop: Forall, context: Context, may_split: int) -> Block:
+def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if len(loop.extents) > 1 and context.assumptions.bound(product(loop.extents), [0]) is not None:
         return ()  # However many empty rows there are, they take no time.
-    if wants_groups(loop, context):
-        return _by_groups(loop, context)
-    if may_split and (stages := split_columns(loop, context)) is not None:
-        return _spread(privatise_tensors(stages, context), context, may_split - 1)
-    if _starves_lanes(loop, context):
-        return _by_groups(loop, context)
-    return _by_lanes(loop, context)
+    legal = legal_mappings(loop, context)
+    preferred = legal[0] if len(legal) == 1 else preferred_mapping(loop, context)
+    if preferred == "lanes":
+        if splits < context.policy.column_splits and (stages := split_columns(loop, context)):
+            return _spread(stages, context, splits + 1)
+        if "groups" in legal and _starves_lanes(loop, context):
+            preferred = "groups"
+    mapping = context.choose("mapping", loop.span, legal, preferred)
+    return _by_groups(loop, context) if mapping == "groups" else _by_lanes(loop, context)
 
 
-def _by_groups(loop: Forall, context: Context) -> Block:
-    if is_ordered(loop) or _has_few_long_rows(loop, context):
+def _by_groups(loop: Forall, context: Scheduling) -> Block:
+    if is_ordered(loop) or _takes_rows_in_turn(loop, context):
         return _spread(in_order(loop, context), context)
     builder = Builder()
-    folds = run_grid(builder, replace(loop, body=group_body(loop, context), construct="parallel"))
+    grid = Grid(loop.indices, loop.extents, group_body(loop, context), loop.span, label=loop.label)
+    folds = run_grid(builder, grid)
     return (*builder.ops, *_spread(tuple(folds), context))
 
 
-def _by_lanes(loop: Forall, context: Context) -> Block:
-    builder = Builder()
-    loop = lane_loop(loop, context)
+def _by_lanes(outer: Forall, context: Scheduling) -> Block:
+    builder, assumptions = Builder(), context.assumptions
+    loop = lane_loop(outer, context)
     total = product(loop.extents)
-    has_long_lanes = context.target.is_gpu and loop.simd is None and contains(loop.body, For)
-    if has_long_lanes and context.assumptions.at_most(total, _TOO_FEW_TO_SHARE):
-        loop = replace(loop, simd=1)
+    if context.target.is_gpu and loop.simd is None and contains(loop.body, For):
+        is_few = assumptions.at_most(total, context.policy.few_long_lanes)
+        if context.choose("thread_each", loop.span, SWITCH, is_few):
+            loop = replace(loop, simd=1)
     size = chunk_size(loop, context)
-    saves_launch = total.constant is not None or bool(reductions(loop)) or is_ordered(loop)
-    if saves_launch and context.assumptions.at_most(total, size):
+    saves_launch = total.constant is not None or combines(loop)
+    if saves_launch and context.choose(
+        "one_group", loop.span, SWITCH, assumptions.at_most(total, size)
+    ):
         return (loop,)
     if isinstance(ordered_step(loop), Prefix):
-        clear, grid = chained_scan(builder, loop, size, context)
-        return (*builder.ops, *_spread((clear,), context), grid)
+        clearing, grid = chained_scan(builder, loop, size, context)
+        return (*builder.ops, *_spread(clearing, context), grid)
     folds = run_grid(builder, _grid(builder, loop, size, context))
     return (*builder.ops, *(lane_loop(fold, context) for fold in folds))
 
 
-def _grid(builder: Builder, loop: Forall, size: int, context: Context) -> Forall:
+def _grid(builder: Builder, loop: LaneLoop, size: int, context: Scheduling) -> Grid:
     if (staged := stage_crosswise_loads(loop, context)) is not None:
         return staged
     updates, worthwhile = small_atomics(loop, context)
-    if not updates or context.assumptions.at_most(product(loop.extents), worthwhile):
+    pays = bool(updates) and not context.assumptions.at_most(product(loop.extents), worthwhile)
+    if not (updates and context.choose("private_atomics", loop.span, SWITCH, pays)):
         return chunk(builder, loop, size, context)
-    size = round_up_to_power_of_two(max(_LONGER_WITH_COPIES * size, worthwhile))
+    size = round_up_to_power_of_two(max(context.policy.atomic_chunks * size, worthwhile))
     return with_private_copies(chunk(builder, loop, size, context), updates, context)
 
 
-def _starves_lanes(loop: Forall, context: Context) -> bool:
+def _starves_lanes(loop: Forall, context: Scheduling) -> bool:
     """Whether it has too few iterations to keep the device busy, with long loops inside them."""
-    assumptions, inner = context.assumptions, find(loop.body, Forall)
-    return (
-        not is_pinned(loop)
-        and any(assumptions.exceeds(product(each.extents), _LONG_LOOP) for each in inner)
-        and assumptions.at_most(product(loop.extents), _FEW_LANES.on(context.target))
-    )
+    assumptions, policy = context.assumptions, context.policy
+    lengths = (product(each.extents) for each in find(loop.body, Forall))
+    has_long_loop = any(assumptions.exceeds(each, policy.long_inner_loop) for each in lengths)
+    return has_long_loop and assumptions.at_most(product(loop.extents), policy.few_lanes)
 
 
-def _has_few_long_rows(loop: Forall, context: Context) -> bool:
+def _takes_rows_in_turn(loop: Forall, context: Scheduling) -> bool:
     """Loops under a condition are left to groups: in device scope the host might have to wait."""
-    assumptions, long = context.assumptions, _LONG_ROW.on(context.target)
-    inner = find(loop.body, Forall)
-    return (
-        assumptions.at_most(product(loop.extents), _FEW_GROUPS)
-        and any(assumptions.exceeds(product(each.extents), long) for each in inner)
+    assumptions, inner = context.assumptions, find(loop.body, Forall)
+    is_possible = (
+        assumptions.at_most(product(loop.extents), context.policy.few_rows)
         and all(assumptions.is_known(extent) for each in inner for extent in each.extents)
         and not any(
             isinstance(op, If | While) and contains((op,), Forall) for op in walk(loop.body)
         )
     )
+    if not (inner and is_possible):
+        return False
+    long = context.policy.long_row
+    is_long = any(assumptions.exceeds(product(each.extents), long) for each in inner)
+    return context.choose("rows_in_turn", loop.span, SWITCH, is_long)

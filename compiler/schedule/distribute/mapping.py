@@ -5,60 +5,51 @@ The choice follows memory, not the keyword: lanes should touch neighbouring addr
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
+from typing import Literal
 
-from klc.compiler.abi.targets import PerDevice
 from klc.compiler.passes.cost import cost
 from klc.compiler.passes.dead_code import remove_dead_code
-from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.serialise import in_order, serialise
+from klc.compiler.schedule.lane_tiles import lane_tile_shape, tile_too_large
 from klc.compiler.schedule.loops import (
-    Touch,
+    accesses_in,
     is_ordered,
     is_pinned,
     outermost_loops,
     replace_loops,
     tiles_in,
-    touches,
     uses_planes,
 )
-from klc.lang.diagnostics import Diagnostic, Label
+from klc.compiler.schedule.ops import LaneLoop
 from klc.lang.errors import CompileError
-from klc.lang.ir.ops import Block, Compute, For, Forall, Load, Store
+from klc.lang.ir.ops import Accessor, Block, Compute, For, Forall, Load, Store
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import defined_in, find, operands, walk
-from klc.lang.ir.values import Buffer, Value
+from klc.lang.ir.values import Value
 
-LANE_TILE_BYTES = 16 * 1024
-"""The largest tile that a lane keeps to itself."""
-_SHORT = 8
-"""A loop no longer than this is not worth spreading over lanes."""
-_SHORT_IN_GPU_GROUP = 256
-"""Nor is this, when the threads of a block would have to meet after each short loop."""
-_TINY = 3
-"""A last axis this short would waste most of a vector."""
-_FEW = PerDevice(cpu=64, gpu=64 * 1024)
-"""Too few iterations to keep a device's lanes busy."""
-_GATHER, _SCATTER = 2, 3
-_CHEAP_PRELUDE = 8
+Assignee = Literal["lanes", "groups"]
+"""Who gets each iteration of a loop. A group spreads the loops inside it over its own lanes."""
 
 
-def flatten_nest(loop: Forall) -> Forall:
+def flatten_nest(loop: Forall, context: Scheduling) -> Forall:
     """One loop for a nest with nothing between its levels but a few scalars."""
     if not loop.body or not isinstance(inner := loop.body[-1], Forall):
         return loop
-    prelude, inner = loop.body[:-1], flatten_nest(inner)
+    prelude, inner = loop.body[:-1], flatten_nest(inner, context)
     local = {*loop.indices, *defined_in(prelude)}
     is_rectangle = not any(value in local for extent in inner.extents for value in extent.values())
     is_free = all(
         isinstance(op, Compute) or (isinstance(op, Load) and op.buffer.is_read_only)
         for op in prelude
     )
-    if is_pinned(loop) or is_ordered(loop) or is_ordered(inner):
+    if is_pinned(loop) or is_ordered(loop) or is_ordered(inner) or not (is_rectangle and is_free):
         return loop
-    if not (is_rectangle and is_free and cost(prelude) <= _CHEAP_PRELUDE):
+    is_cheap = cost(prelude) <= context.policy.cheap_prelude
+    if not context.choose("flatten", loop.span, SWITCH, is_cheap):
         return loop
     return replace(
         inner,
@@ -70,69 +61,79 @@ def flatten_nest(loop: Forall) -> Forall:
     )
 
 
-def wants_groups(loop: Forall, context: Context, in_group: bool = False) -> bool:
-    """Whether the loops inside `loop`, rather than `loop` itself, should be spread over lanes."""
-    inner = find(loop.body, Forall)
-    tiles = tiles_in(loop.body)
-    large = next((tile for tile in tiles if lane_tile_shape(tile, context) is None), None)
+def legal_mappings(loop: Forall, context: Scheduling) -> tuple[Assignee, ...]:
+    inner, tiles = find(loop.body, Forall), tiles_in(loop.body)
+    large = next((t for t in tiles if lane_tile_shape(t, context.assumptions) is None), None)
     if is_pinned(loop):
         if large is not None:
-            raise CompileError([_tile_too_large(large, loop)])
-        return False
+            raise CompileError([tile_too_large(large, loop)])
+        return ("lanes",)
     if large is not None or any(map(is_pinned, inner)) or (inner and loop.simd is not None):
-        return True
-    short = _SHORT_IN_GPU_GROUP if in_group and context.target.is_gpu else _SHORT
+        return ("groups",)
+    return ("lanes", "groups") if inner else ("lanes",)
+
+
+def preferred_mapping(loop: Forall, context: Scheduling, in_group: bool = False) -> Assignee:
+    """For a loop with others inside it: whichever leaves the fewer gathers and scatters."""
+    policy, inner = context.policy, find(loop.body, Forall)
+    short = policy.short_loop_in_group if in_group else policy.short_loop
     long = [each for each in inner if not context.assumptions.at_most(product(each.extents), short)]
     if not long:
-        return False
+        return "lanes"
     leaves = [each for each in long if not any(other in long for other in find(each.body, Forall))]
     # Only the first pass over a buffer counts: a group keeps what it has read.
-    first = {op.buffer: each for each in reversed(leaves) for op in touches(each.body)}
+    first = {op.buffer: each for each in reversed(leaves) for op in accesses_in(each.body)}
     passes = {
-        each: [op for op in touches(each.body) if first[op.buffer] is each] for each in leaves
+        each: [op for op in accesses_in(each.body) if first[op.buffer] is each] for each in leaves
     }
     inward = sum(_best_axis(each, accesses, context)[0] for each, accesses in passes.items())
     outward, axis = _best_axis(loop, [op for each in passes.values() for op in each], context)
     if inward != outward:
-        return inward < outward
-    few = _FEW.cpu if in_group else _FEW.on(context.target)
-    return (
+        return "groups" if inward < outward else "lanes"
+    few = policy.few_iterations_in_group if in_group else policy.few_iterations
+    suits_groups = (
         loop.construct == "parallel"
         or context.assumptions.at_most(product(loop.extents), few)
-        or context.assumptions.at_most(loop.extents[axis], _SHORT)
+        or context.assumptions.at_most(loop.extents[axis], policy.short_loop)
     )
+    return "groups" if suits_groups else "lanes"
 
 
-def group_body(loop: Forall, context: Context) -> Block:
+def group_body(loop: Forall, context: Scheduling) -> Block:
     """The body of `loop` for a group to run: each `Forall` in it is a lane loop."""
 
     def assign(inner: Forall) -> Block:
-        inner = flatten_nest(inner)
-        simd = inner.simd or loop.simd
-        if wants_groups(inner, context, in_group=True):
+        inner = flatten_nest(inner, context)
+        simd, legal = inner.simd or loop.simd, legal_mappings(inner, context)
+        default = legal[0] if len(legal) == 1 else preferred_mapping(inner, context, in_group=True)
+        if context.choose("mapping", inner.span, legal, default) == "groups":
             return group_body(replace(inner, body=in_order(inner, context), simd=simd), context)
         return (lane_loop(inner if uses_planes(inner) else replace(inner, simd=simd), context),)
 
     return replace_loops(loop.body, assign)
 
 
-def lane_loop(loop: Forall, context: Context) -> Forall:
+def lane_loop(loop: Forall, context: Scheduling) -> LaneLoop:
     """`loop` with its best axis for lanes last, and a body that one lane can run."""
     loop = replace(loop, body=remove_dead_code(serialise(loop.body, context)))
     if not is_pinned(loop):
         loop = with_lane_axis_last(loop, context)
     if not uses_planes(loop):
         loop = _merge_packed_axes(loop, context)
-    if not is_pinned(loop) and len(loop.indices) > 1 and _is_last_axis_short(loop, context):
+    if not is_pinned(loop) and len(loop.indices) > 1 and _serialises_last_axis(loop, context):
         last = replace(loop, indices=loop.indices[-1:], extents=loop.extents[-1:])
         body = in_order(last, context)
         loop = replace(loop, indices=loop.indices[:-1], extents=loop.extents[:-1], body=body)
-    return replace(loop, construct="elementwise")
+    return LaneLoop(
+        loop.indices, loop.extents, loop.body, loop.span, simd=loop.simd, label=loop.label
+    )
 
 
-def with_lane_axis_last(loop: Forall, context: Context) -> Forall:
-    _, best = _best_axis(loop, touches(loop.body), context)
-    order = [*(axis for axis in range(len(loop.indices)) if axis != best), best]
+def with_lane_axis_last(loop: Forall, context: Scheduling) -> Forall:
+    axes = range(len(loop.indices))
+    best = _best_axis(loop, accesses_in(loop.body), context)[1]
+    chosen = context.choose("lane_axis", loop.span, axes, best)
+    order = [*(axis for axis in axes if axis != chosen), chosen]
     return replace(
         loop,
         indices=tuple(loop.indices[axis] for axis in order),
@@ -140,16 +141,17 @@ def with_lane_axis_last(loop: Forall, context: Context) -> Forall:
     )
 
 
-def _best_axis(loop: Forall, accesses: list[Touch], context: Context) -> tuple[int, int]:
+def _best_axis(loop: Forall, accesses: list[Accessor], context: Scheduling) -> tuple[int, int]:
     """The price of the gathers and scatters that remain along the best axis, and that axis."""
     local = defined_in(loop.body) - _loop_indices(loop.body)
 
-    def price(access: Touch, index: Value) -> int:
+    def price(access: Accessor, index: Value) -> int:
         offset = context.geometry.offset(access)
         is_uniform = offset.slope(index) == 0 and local.isdisjoint(offset.values())
         if is_uniform or context.geometry.is_adjacent(access, index):
             return 0
-        return _SCATTER if isinstance(access, Store) else _GATHER
+        is_store = isinstance(access, Store)
+        return context.policy.scatter_cost if is_store else context.policy.gather_cost
 
     prices = [sum(price(access, index) for access in accesses) for index in loop.indices]
     best = min(reversed(range(len(prices))), key=prices.__getitem__)
@@ -161,19 +163,20 @@ def _loop_indices(block: Block) -> set[Value]:
     return indices | {loop.index for loop in find(block, For)}
 
 
-def _is_last_axis_short(loop: Forall, context: Context) -> bool:
-    at_most = context.assumptions.at_most
+def _serialises_last_axis(loop: Forall, context: Scheduling) -> bool:
+    at_most, tiny = context.assumptions.at_most, context.policy.tiny_axis
     rows, columns = loop.extents[-2:]
-    return at_most(columns, _TINY) and not at_most(rows, _TINY)
+    is_tiny = at_most(columns, tiny) and not at_most(rows, tiny)
+    return context.choose("serial_last_axis", loop.span, SWITCH, is_tiny)
 
 
-def _merge_packed_axes(loop: Forall, context: Context) -> Forall:
+def _merge_packed_axes(loop: Forall, context: Scheduling) -> Forall:
     """Makes one axis of the last two, while only addresses use them and none can tell."""
     if len(loop.indices) < 2:
         return loop
     (outer, inner), (rows, columns) = loop.indices[-2:], loop.extents[-2:]
     for op in walk(loop.body):
-        if isinstance(op, Touch):
+        if isinstance(op, Accessor):
             across, along = (context.geometry.step(op, index) for index in (outer, inner))
             if across is None or along is None or across != along * columns:
                 return loop
@@ -182,31 +185,10 @@ def _merge_packed_axes(loop: Forall, context: Context) -> Forall:
             return loop
     if not all(context.assumptions.facts.nonnegative(extent) for extent in (rows, columns)):
         return loop
+    if not context.choose("merge_axes", loop.span, SWITCH, True):
+        return loop
     merger = Rewriter()
     with merger.like(loop, (*loop.extents[:-2], rows * columns)) as indices:
         merger.bind(loop.indices, [*indices[:-1], ZERO, indices[-1]])
         merger.inline(loop.body)
     return _merge_packed_axes(next(outermost_loops(tuple(merger.builder.ops)), loop), context)
-
-
-def lane_tile_shape(tile: Buffer, context: Context) -> list[int] | None:
-    """Constant extents that hold `tile`, if they are small enough for one lane."""
-    shape = []
-    for extent in tile.shape:
-        bound = extent.constant
-        if bound is None and (bound := context.assumptions.bound(extent, [_SHORT])) is None:
-            return None
-        shape.append(bound)
-    return shape if math.prod(shape) * tile.elem.size <= LANE_TILE_BYTES else None
-
-
-def _tile_too_large(tile: Buffer, loop: Forall) -> Diagnostic:
-    return Diagnostic(
-        "lane-tile-size",
-        f"a lane can hold only tensors of constant shape, up to {LANE_TILE_BYTES} bytes",
-        (
-            Label(tile.span, "this must be held in memory"),
-            Label(loop.span, "`simd` or a plane operation gives each iteration one lane"),
-        ),
-        "drop `simd`, or do this work in a `parallel` body",
-    )

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from klc.compiler.schedule.extents import count_of
 from klc.compiler.schedule.loops import reductions
+from klc.compiler.schedule.ops import Grid
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Accumulate, Allocate, Forall, Index, Operator, Store
@@ -39,12 +40,14 @@ class Partials:
         for buffer, value in zip(self.buffers, values, strict=True):
             self._builder.emit(Store(buffer, index, value, self._access))
 
+    def load(self, index: Index) -> tuple[Value, ...]:
+        return tuple(self._builder.load(buffer, index, self._access) for buffer in self.buffers)
+
     def fold_into(self, cells: tuple[Cell, ...], index: Index) -> None:
-        values = tuple(self._builder.load(buffer, index, self._access) for buffer in self.buffers)
-        self._builder.emit(Accumulate(self._operator, cells, values, self._access.span))
+        self._builder.emit(Accumulate(self._operator, cells, self.load(index), self._access.span))
 
 
-def run_grid(builder: Builder, grid: Forall) -> list[Forall]:
+def run_grid(builder: Builder, grid: Grid) -> list[Forall]:
     """Writes `grid` with no reduction that leaves a group. Gives the loops that finish them."""
     if not (targets := reductions(grid)):
         builder.emit(grid)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial, reduce
 
-from klc.compiler.schedule.assumptions import powers_of_two
-from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import allocate
-from klc.compiler.schedule.loops import tiles_in, touches
+from klc.compiler.schedule.extents import powers_of_two
+from klc.compiler.schedule.loops import accesses_in, tiles_in
+from klc.compiler.schedule.ops import MERGEABLE, Grid, new_lane_loop
 from klc.lang.elements import Elem
 from klc.lang.ir.operators import builtin
 from klc.lang.ir.ops import Access, Atomic, Forall, If, Op, Opcode, Store
@@ -17,19 +18,13 @@ from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import find, operands, walk
 from klc.lang.ir.values import Buffer, Value
 
-_COPY_BYTES = 32 * 1024
-_UPDATES_PER_ELEMENT = 64
-"""A copy must be cleared and folded back, so it pays only if it is updated this often."""
-_CPU_WAYS = 4
-MERGEABLE = ("add", "and", "or", "xor", "min", "max")
 
-
-def small_atomics(loop: Forall, context: Context) -> tuple[list[Atomic], int]:
+def small_atomics(loop: Forall, context: Scheduling) -> tuple[list[Atomic], int]:
     """An update of each tensor that is worth copying, and the chunk size at which it pays."""
     used = {value for op in walk(loop.body) for value in operands(op)}
     own = tiles_in(loop.body)
-    accesses = touches(loop.body)
-    chosen, elements, room = [], 0, _COPY_BYTES
+    accesses = accesses_in(loop.body)
+    chosen, elements, room = [], 0, context.policy.atomic_copy_bytes
     for buffer, first in {op.buffer: op for op in find(loop.body, Atomic)}.items():
         is_blind = all(
             isinstance(op, Atomic) and op.kind == first.kind and op.result not in used
@@ -42,12 +37,12 @@ def small_atomics(loop: Forall, context: Context) -> tuple[list[Atomic], int]:
         if size is not None and size * buffer.elem.size <= room:
             chosen.append(first)
             elements, room = elements + size, room - size * buffer.elem.size
-    return chosen, elements * _UPDATES_PER_ELEMENT
+    return chosen, elements * context.policy.updates_per_element
 
 
-def with_private_copies(grid: Forall, updates: list[Atomic], context: Context) -> Forall:
-    """On a CPU neighbouring iterations use different copies, so equal ones need not queue."""
-    ways = 1 if context.target.is_gpu else _CPU_WAYS
+def with_private_copies(grid: Grid, updates: list[Atomic], context: Scheduling) -> Grid:
+    """`grid` with each group updating copies of its own, and merging them at its end."""
+    ways = context.choose("ways", grid.span, powers_of_two(1, 8), context.policy.atomic_ways)
     privatiser = _Privatiser(ways)
     builder, identities = privatiser.builder, {}
     for op in updates:
@@ -55,7 +50,7 @@ def with_private_copies(grid: Forall, updates: list[Atomic], context: Context) -
         [identities[op]] = builtin(Opcode(op.kind), buffer.elem).identity
         shape = (Poly.of(ways), *buffer.shape)
         copy = allocate(builder, buffer.name, buffer.elem, shape, access.span)
-        with builder.forall(shape[1:], access.span, construct="elementwise") as indices:
+        with new_lane_loop(builder, shape[1:], access.span) as indices:
             for way in range(ways):
                 index = (Poly.of(way), *map(Poly.of, indices))
                 builder.emit(Store(copy, index, identities[op], access))
@@ -64,7 +59,7 @@ def with_private_copies(grid: Forall, updates: list[Atomic], context: Context) -
     privatiser.inline(grid.body)
     for op, identity in identities.items():
         copy = privatiser.copies[op.buffer]
-        with builder.forall(copy.shape[1:], op.access.span, construct="elementwise", simd=1) as at:
+        with new_lane_loop(builder, copy.shape[1:], op.access.span, simd=1) as at:
             index = tuple(map(Poly.of, at))
             parts = (builder.load(copy, (Poly.of(way), *index), op.access) for way in range(ways))
             value = reduce(partial(builder.compute, Opcode(op.kind)), parts)
@@ -88,10 +83,10 @@ class _Privatiser(Rewriter):
         self.copy(op)
 
 
-def _bounded_size(buffer: Buffer, context: Context) -> int | None:
+def _bounded_size(buffer: Buffer, context: Scheduling) -> int | None:
     size = 1
     for extent in buffer.shape:
-        classes = powers_of_two(16, _COPY_BYTES // Elem.I32.size)
+        classes = powers_of_two(16, context.policy.atomic_copy_bytes // Elem.I32.size)
         if (bound := extent.constant or context.assumptions.bound(extent, classes)) is None:
             return None
         size *= bound

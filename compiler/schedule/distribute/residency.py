@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from klc.compiler.passes.dead_code import remove_dead_code
-from klc.compiler.schedule.loops import outermost_loops
+from klc.compiler.schedule.ops import Grid
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import (
     Access,
@@ -59,12 +59,8 @@ def place_scalars(block: Block, span: Span, launches_stop_at_failure: bool) -> B
     return remove_dead_code((*map(Allocate, placer.slots.values()), *placer.builder.ops))
 
 
-def _is_grid(op: Op) -> bool:
-    return isinstance(op, Forall) and op.construct == "parallel"
-
-
 def _launches_grids(op: Op) -> bool:
-    return any(map(_is_grid, outermost_loops((op,))))
+    return contains((op,), Grid)
 
 
 def _statements(block: Block) -> Iterable[Op]:
@@ -72,7 +68,7 @@ def _statements(block: Block) -> Iterable[Op]:
     for op in block:
         if not _launches_grids(op):
             yield op
-        elif not _is_grid(op):
+        elif not isinstance(op, Grid):
             for inner in blocks(op):
                 yield from _statements(inner)
 
@@ -131,7 +127,6 @@ class _Placer(Rewriter):
         if _is_solo(op, self._resident):
             self._pending.append(op)
             return
-        is_grid = _is_grid(op)
         needed = [value for value in operands(op) if value in self._resident]
         if needed or blocks(op) or assigned_cells((op,)) or isinstance(op, Check):
             self._flush(before_grids=_launches_grids(op))
@@ -143,7 +138,7 @@ class _Placer(Rewriter):
             case For(running=Cell() as running) if running in self._resident:
                 self._fetch(needed)
                 self._loop_while_resident(op, running)
-            case Forall() if is_grid:
+            case Grid():
                 self._fetch(needed)
                 self._launch(op, lambda copier: copier.inline(op.body))
             case _:
@@ -188,10 +183,10 @@ class _Placer(Rewriter):
                 self._store(value, copier.mapped(value))
             self._mark_unfailed(TRUE)
 
-        solo = Forall((Value(Elem.I64),), (ONE,), block, span, "parallel", label=label)
+        solo = Grid((Value(Elem.I64),), (ONE,), block, span, label=label)
         self._launch(solo, run, is_first)
 
-    def _launch(self, grid: Forall, run: Callable[[Rewriter], None], sure: bool = False) -> None:
+    def _launch(self, grid: Grid, run: Callable[[Rewriter], None], sure: bool = False) -> None:
         builder, copier = self.builder, Rewriter(self.builder)
         private: Any = ChainMap({}, self.replacements)
         copier.replacements = private

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from klc.compiler.passes.cost import cost
 from klc.compiler.passes.unroll import should_unroll
-from klc.compiler.schedule.accumulator import RUN, Accumulator, bank_all, bank_now_and_then, drifts
-from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.extents import lesser
+from klc.compiler.schedule.accumulator import (
+    RUN,
+    Accumulator,
+    drifts,
+    flush_after_each_run,
+    flush_all,
+    terms_in,
+)
+from klc.compiler.schedule.choices import Option
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.extents import lesser, powers_of_two
 from klc.compiler.schedule.loops import ordered_step, reductions, replace_loops
 from klc.lang.ir.ops import Accumulate, Block, For, Forall, Op, Prefix, While
 from klc.lang.ir.poly import Poly, product
@@ -16,36 +22,34 @@ from klc.lang.ir.rewriter import Rewriter, apply
 from klc.lang.ir.traverse import contains
 from klc.lang.ir.values import Cell
 
-_UNROLL = 8
-_CHEAP = 24
-"""A cheap reduction is unrolled, so that the loads of several iterations are in flight at once."""
 
-
-def in_order(loop: Forall, context: Context) -> Block:
+def in_order(loop: Forall, context: Scheduling) -> Block:
     """`loop` as `For` loops. Any `Forall` inside it stays one."""
     serialiser = _Serialiser(loop, context)
     serialiser.run()
     return tuple(serialiser.builder.ops)
 
 
-def serialise(block: Block, context: Context) -> Block:
+def serialise(block: Block, context: Scheduling) -> Block:
     """`block` with no `Forall` left, for a single lane to run."""
     return replace_loops(block, lambda loop: serialise(in_order(loop, context), context))
 
 
 class _Serialiser(Rewriter):
-    def __init__(self, loop: Forall, context: Context) -> None:
+    def __init__(self, loop: Forall, context: Scheduling) -> None:
         super().__init__()
         self._loop = loop
-        self._bound = context.assumptions.bound
+        self._context = context
+        self._unrolls: dict[int, Option] = {}
         self._accumulators: list[Accumulator] = []
         self._running: tuple[Cell, ...] = ()
 
     def run(self) -> None:
         builder, loop = self.builder, self._loop
-        targets = reductions(loop)
+        targets, bound = reductions(loop), self._context.assumptions.bound
+        short = max(2 * RUN // terms_in(loop.body), 1)
         for cells, operator in targets.items():
-            is_long = drifts(operator) and not self._bound(product(loop.extents), [2 * RUN])
+            is_long = drifts(operator) and not bound(product(loop.extents), [short])
             self._accumulators.append(Accumulator(builder, operator, 1, is_long))
             self.replacements.update(zip(cells, self._accumulators[-1].cells, strict=True))
         if isinstance(scan := ordered_step(loop), Prefix):
@@ -76,29 +80,39 @@ class _Serialiser(Rewriter):
             self.bind([loop.indices[axis]], [position])
             self._axis(axis + 1)
             if not is_innermost:
-                bank_all(self._accumulators)
+                flush_all(self._accumulators)
 
-        size = product(loop.extents[axis:]).constant
-        if size is not None and should_unroll(size, loop.body):
+        unroll = self._choose_unroll(axis)
+        if unroll == "whole":
             for position in range(extent.constant or 0):
                 iteration(Poly.of(position))
-        elif is_innermost and self._is_cheap_reduction():
-            self._counted(extent // _UNROLL, _UNROLL, iteration)
-            whole = extent // _UNROLL * _UNROLL
+            return
+        assert isinstance(unroll, int)
+        with builder.loop(extent // unroll, span=loop.span) as index:
+            for offset in range(unroll):
+                iteration(Poly.of(index) * unroll + offset)
+            terms = unroll * terms_in(loop.body)
+            flush_after_each_run(builder, self._accumulators, Poly.of(index), terms)
+        if unroll > 1:
+            whole = extent // unroll * unroll
             # The minimum only matters for a negative extent, which has no iterations.
             with builder.loop(lesser(builder, extent - whole, extent)) as rest:
                 iteration(whole + Poly.of(rest))
-        else:
-            self._counted(extent, 1, iteration)
 
-    def _counted(self, rounds: Poly, unroll: int, iteration: Callable[[Poly], None]) -> None:
-        builder = self.builder
-        with builder.loop(rounds, span=self._loop.span) as index:
-            for offset in range(unroll):
-                iteration(Poly.of(index) * unroll + offset)
-            bank_now_and_then(builder, self._accumulators, Poly.of(index), unroll)
-
-    def _is_cheap_reduction(self) -> bool:
-        body = self._loop.body
+    def _choose_unroll(self, axis: int) -> Option:
+        """How many iterations along `axis` one trip takes, or `whole` if there is no loop."""
+        if axis in self._unrolls:
+            return self._unrolls[axis]
+        loop, policy = self._loop, self._context.policy
+        legal: list[Option] = [1]
+        default: Option = 1
         combines = bool(self._accumulators or self._running)
-        return combines and not contains(body, Forall, For, While) and cost(body) <= _CHEAP
+        is_innermost = axis == len(loop.indices) - 1 and not contains(loop.body, Forall, For, While)
+        if combines and is_innermost:
+            legal += powers_of_two(2, policy.serial_unroll)
+            default = policy.serial_unroll if cost(loop.body) <= policy.cheap_serial_body else 1
+        size = product(loop.extents[axis:]).constant
+        if size is not None and should_unroll(size, loop.body):
+            legal.append(default := "whole")
+        self._unrolls[axis] = self._context.choose("serial_unroll", loop.span, legal, default)
+        return self._unrolls[axis]

@@ -6,47 +6,70 @@ copies are then folded into the tensor, which is a reduction down columns.
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
-from klc.compiler.abi.targets import PerDevice
-from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.accumulator import RUN, corrected, drifts, two_sum
+from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import Partials
-from klc.compiler.schedule.extents import clipped, count_of, greater, lesser
+from klc.compiler.schedule.extents import clipped, count_of, greater, lesser, powers_of_two
 from klc.compiler.schedule.loops import replace_loops, tiles_in, uses_planes
-from klc.lang.ir.ops import AccumulateAt, Block, Forall, Index, Op, Store
-from klc.lang.ir.poly import ONE, Poly, unflatten
+from klc.lang.ir.ops import (
+    Accumulate,
+    AccumulateAt,
+    Block,
+    For,
+    Forall,
+    Index,
+    Op,
+    Store,
+    While,
+)
+from klc.lang.ir.poly import ONE, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter, apply
 from klc.lang.ir.traverse import contains, find
 from klc.lang.ir.values import Buffer
 
-_COPIES = PerDevice(cpu=64, gpu=1024)
-"""How many copies of a large tensor keep a CPU or a GPU busy."""
-_COPIED_ELEMENTS = PerDevice(cpu=1 << 12, gpu=1 << 19)
-"""A small tensor gets more copies, up to this many elements in all."""
-_SHORTEST_PIECE = 16
-_LONGEST_PIECE = 256
-"""A piece adds its terms one after another, so a longer one would let a float sum drift."""
+_LONGEST_PIECE = 4 * RUN
+"""A piece adds its terms one after another, so a longer one needs compensating."""
 
 
-def privatise_tensors(block: Block, context: Context) -> Block:
+def privatise_tensors(block: Block, context: Scheduling, may_drift: bool = False) -> Block:
+    """`block` with no `AccumulateAt`. With `may_drift`, the caller has bounded its sums' length."""
     if not contains(block, AccumulateAt):
         return block
+
+    def privatise(block: Block, in_device_scope: bool) -> Block:
+        """Afterwards no two iterations of any loop accumulate into one element."""
+
+        def change(loop: Forall) -> Block:
+            if not contains(loop.body, AccumulateAt):
+                return (loop,)
+            loop = replace(loop, body=privatise(loop.body, in_device_scope=False))
+            if not (updates := _reduced_across(loop)):
+                return (loop,)
+            long = set() if may_drift else _long_sums(loop, updates, in_device_scope, context)
+            return _Privatiser(loop, updates, long, context).run(in_device_scope)
+
+        return replace_loops(block, change)
+
     updater = _Updater()
-    updater.inline(_privatise(block, context, in_device_scope=True))
+    updater.inline(privatise(block, in_device_scope=True))
     return tuple(updater.builder.ops)
 
 
-def _privatise(block: Block, context: Context, in_device_scope: bool) -> Block:
-    """Afterwards no two iterations of any loop accumulate into one element."""
-
-    def change(loop: Forall) -> Block:
-        if not contains(loop.body, AccumulateAt):
-            return (loop,)
-        loop = replace(loop, body=_privatise(loop.body, context, in_device_scope=False))
-        updates = _reduced_across(loop)
-        return _Privatiser(loop, updates, context).run(in_device_scope) if updates else (loop,)
-
-    return replace_loops(block, change)
+def _long_sums(
+    loop: Forall, updates: dict[Buffer, AccumulateAt], in_device_scope: bool, context: Scheduling
+) -> set[Buffer]:
+    """The float sums to which one piece of `loop` may add too many terms to stay accurate."""
+    sums = {buffer for buffer, op in updates.items() if drifts(op.operator)}
+    is_one_piece = bool(sums) and not in_device_scope
+    if is_one_piece and not context.assumptions.bound(product(loop.extents), [_LONGEST_PIECE]):
+        return sums
+    serial = (*find(loop.body, For), *find(loop.body, While))
+    terms = Counter(op.buffer for op in find(loop.body, AccumulateAt))
+    repeated = {op.buffer for op in find(serial, AccumulateAt)}
+    return {buffer for buffer in sums if buffer in repeated or terms[buffer] > 2}
 
 
 def _reduced_across(loop: Forall) -> dict[Buffer, AccumulateAt]:
@@ -73,10 +96,19 @@ class _Updater(Rewriter):
 
 
 class _Privatiser(Rewriter):
-    def __init__(self, loop: Forall, updates: dict[Buffer, AccumulateAt], context: Context) -> None:
+    def __init__(
+        self,
+        loop: Forall,
+        updates: dict[Buffer, AccumulateAt],
+        long: set[Buffer],
+        context: Scheduling,
+    ) -> None:
         super().__init__()
         self._loop, self._updates, self._context = loop, updates, context
         self._copies: dict[Buffer, Partials] = {}
+        self._errors: dict[Buffer, Partials] = {}
+        """What the last rounding lost from each copy of a long sum."""
+        self._long = long
         self._copy: Index = ()
 
     def run(self, in_device_scope: bool) -> Block:
@@ -90,12 +122,16 @@ class _Privatiser(Rewriter):
         for buffer, op in self._updates.items():
             shape = (*grid, *buffer.shape)
             self._copies[buffer] = Partials(builder, op.operator, shape, op.access.span)
+            if buffer in self._long:
+                self._errors[buffer] = Partials(builder, op.operator, shape, op.access.span)
         with self.like(loop, grid) as indices:
             self._copy = tuple(map(Poly.of, indices))
             for buffer, op in self._updates.items():
                 with builder.forall(buffer.shape, op.access.span) as element:
                     index = (*self._copy, *map(Poly.of, element))
                     self._copies[buffer].store(index, op.operator.identity)
+                    if buffer in self._errors:
+                        self._errors[buffer].store(index, op.operator.identity)
             with builder.loop(clipped(builder, each, self._copy[0], total)) as step:
                 position = self._copy[0] * each + Poly.of(step)
                 self.bind(loop.indices, [*unflatten(position, loop.extents[:dealt]), *indices[1:]])
@@ -105,17 +141,31 @@ class _Privatiser(Rewriter):
         return tuple(builder.ops)
 
     def visit(self, op: Op) -> None:
-        if isinstance(op, AccumulateAt) and op.buffer in self._copies:
+        if not (isinstance(op, AccumulateAt) and op.buffer in self._copies):
+            self.copy(op)
+        elif op.buffer in self._errors:
+            self._add_compensated(op)
+        else:
             [copies] = self._copies[op.buffer].buffers
-            op = replace(op, buffer=copies, index=self._copy + op.index)
-        self.copy(op)
+            self.copy(replace(op, buffer=copies, index=self._copy + op.index))
+
+    def _add_compensated(self, op: AccumulateAt) -> None:
+        """Kahan's summation: what one addition loses goes into the next term."""
+        builder, index = self.builder, self._copy + self.mapped(op.index)
+        copies, errors = self._copies[op.buffer], self._errors[op.buffer]
+        term = corrected(builder, self.mapped(op.value), *errors.load(index))
+        total, lost = two_sum(builder, copies.load(index)[0], term)
+        copies.store(index, [total])
+        errors.store(index, [lost])
 
     def _piece_count(self, total: Poly) -> Poly:
-        builder, target = self.builder, self._context.target
+        builder, policy = self.builder, self._context.policy
+        legal = powers_of_two(1, 4 * policy.tensor_copies)
+        copies = self._context.choose("copies", self._loop.span, legal, policy.tensor_copies)
         size = sum((count_of(builder, buffer.shape) for buffer in self._updates), ONE)
-        most = greater(builder, Poly.of(_COPIED_ELEMENTS.on(target)) // size, _COPIES.on(target))
+        most = greater(builder, Poly.of(policy.copied_elements) // size, copies)
         most = greater(builder, most, total // _LONGEST_PIECE)
-        return lesser(builder, greater(builder, total // _SHORTEST_PIECE, 1), most)
+        return lesser(builder, greater(builder, total // policy.shortest_piece, 1), most)
 
     def _fold(self, op: AccumulateAt, grid: Index) -> None:
         """The total is one more term, which any loop further out may reduce in its turn."""
@@ -124,5 +174,9 @@ class _Privatiser(Rewriter):
             index = tuple(map(Poly.of, indices))
             cell = builder.declare(op.operator.identity[0])
             with builder.forall(grid, span) as copy:
-                self._copies[op.buffer].fold_into((cell,), (*map(Poly.of, copy), *index))
+                element = (*map(Poly.of, copy), *index)
+                [term] = self._copies[op.buffer].load(element)
+                if op.buffer in self._errors:
+                    term = corrected(builder, term, *self._errors[op.buffer].load(element))
+                builder.emit(Accumulate(op.operator, (cell,), (term,), span))
             builder.emit(replace(op, index=index, value=builder.get(cell)))

@@ -5,91 +5,136 @@ from __future__ import annotations
 from dataclasses import replace
 
 from klc.compiler.passes.cost import cost
-from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.layout.layouts import Layout, Peel, Spread
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.extents import count_of, greater, lesser, powers_of_two
+from klc.compiler.schedule.layout.layouts import GridLayout, LoopLayout, Peel, Tasks
+from klc.compiler.schedule.layout.linear import blocked
+from klc.compiler.schedule.layout.loop_bodies import fitted, legal_unrolls
 from klc.compiler.schedule.layout.reuse import keep_rows
-from klc.compiler.schedule.loops import is_ordered, reductions, touches, uses_planes
-from klc.compiler.schedule.widths import CACHE_LINE, adjacent_accesses, lane_width
+from klc.compiler.schedule.layout.tiles import place_tiles
+from klc.compiler.schedule.loops import accesses_in, combines, uses_planes
+from klc.compiler.schedule.ops import Grid, LaneLoop
+from klc.compiler.schedule.widths import adjacent_accesses, legal_widths, preferred_width
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Forall, Load, Store
-from klc.lang.ir.poly import ZERO, Poly, product
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Accessor, Forall, Load, Store
+from klc.lang.ir.poly import ONE, ZERO, Poly, product
 from klc.lang.ir.traverse import defined_in, find
 from klc.lang.ir.values import Buffer, Value
 
-_KEPT_ROW = 1 << 18
-"""A longer row would leave the cache, and is computed again instead."""
-_STREAMED_BYTES = 24 << 20
-"""A larger output will have left the caches before anyone reads it, so it bypasses them."""
-_WORTH_PEELING = 1024
-_TINY = 8
-_UNROLL = 8
-"""A scalar loop this cheap would spend half its time on counting."""
-_PREFETCHED = (512, _KEPT_ROW)
-"""Rows longer than the first and at most the second. The hardware keeps up with shorter ones."""
-_SHORT_STEPS = 4
 
+def lay_out_for_cpu(host: Builder, grid: Grid, context: Scheduling) -> tuple[Grid, GridLayout]:
+    """The grid with its rows kept in tiles, and its layout. The size of a task goes to `host`."""
+    assumptions, policy = context.assumptions, context.policy
 
-def cpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
     def fits(length: Poly) -> bool:
-        assumptions = context.assumptions
-        return not (assumptions.follows_data(length) or assumptions.exceeds(length, _KEPT_ROW))
+        is_long = assumptions.follows_data(length) or assumptions.exceeds(length, policy.cached_row)
+        return not is_long
 
     def is_scattered(load: Load, loop: Forall) -> bool:
         return not context.geometry.is_adjacent(load, loop.indices[-1])
 
-    grid = replace(grid, body=keep_rows(grid.body, fits, is_scattered))
-    read = {access.buffer for access in touches(grid.body) if not isinstance(access, Store)}
-    spreads = {
-        loop: _unrolled(_spread(loop, read, context), loop, context)
-        for loop in find(grid.body, Forall)
-    }
+    grid = keep_rows(grid, fits, is_scattered, context)
+    read = {access.buffer for access in accesses_in(grid.body) if not isinstance(access, Store)}
+    loops = {loop: _loop_layout(loop, read, context) for loop in find(grid.body, LaneLoop)}
     ahead = Value(Elem.I64, "ahead")
     prefetches = _prefetches(grid, ahead, context)
     for loop, loads in prefetches.items():
-        spreads[loop] = replace(spreads[loop], prefetched=loads)
-    return grid, Layout(spreads, ahead=ahead if prefetches else None)
+        loops[loop] = replace(loops[loop], prefetched=loads)
+    groups = _groups_in_task(host, grid, bool(prefetches), context)
+    tasks = Tasks(groups, ahead if prefetches else None)
+    return grid, GridLayout(tasks, loops, place_tiles(grid, loops, policy.stack_bytes, context))
 
 
-def _prefetches(grid: Forall, ahead: Value, context: Context) -> dict[Forall, tuple[Load, ...]]:
+def _groups_in_task(host: Builder, grid: Grid, prefetches: bool, context: Scheduling) -> Poly:
+    """Enough to be worth handing to a thread."""
+    policy, total = context.policy, count_of(host, grid.extents)
+    if total == 1 or grid.looks_back:
+        return ONE
+    legal = powers_of_two(1, 4 * policy.task_cost)
+    task_cost = context.choose("task_cost", grid.span, legal, policy.task_cost, regroups=False)
+    groups = greater(host, Poly.of(task_cost) // greater(host, _group_cost(grid, context), 1), 1)
+    if not prefetches:
+        return groups
+    share = total // (Poly.of(context.workers) * policy.tasks_per_thread)
+    return greater(host, groups, lesser(host, share, policy.prefetched_groups))
+
+
+def _group_cost(grid: Grid, context: Scheduling) -> Poly:
+    """With the real length of each lane loop that the host knows."""
+    local, work = {*grid.indices, *defined_in(grid.body)}, Poly.of(cost(grid.body))
+    for loop in find(grid.body, LaneLoop):
+        iterations = ONE
+        for extent in loop.extents:
+            if local.isdisjoint(extent.values()):
+                iterations *= extent
+            elif not context.assumptions.follows_data(extent):
+                iterations *= context.assumptions.facts.interval(extent)[1]
+        work += iterations * cost(loop.body)
+    return work
+
+
+def _prefetches(grid: Grid, ahead: Value, context: Scheduling) -> dict[LaneLoop, tuple[Load, ...]]:
     """Only the first pass over a row reads memory, so the longest later one asks for the next."""
-    first, *later = [op for op in grid.body if isinstance(op, Forall)] or [grid]
-    later = [loop for loop in later if loop.extents == first.extents]
-    length, row, local = first.extents[-1], grid.indices[-1], defined_in(grid.body)
-    is_row = len(first.extents) == 1 and context.assumptions.is_known(length)
-    if not (later and is_row) or context.assumptions.magnitude(length, _PREFETCHED) != _KEPT_ROW:
+    passes = [op for op in grid.body if isinstance(op, LaneLoop)]
+    later = [loop for loop in passes[1:] if loop.extents == passes[0].extents]
+    if not later or len(passes[0].extents) > 1 or grid.looks_back:
         return {}
-    host = max(later, key=lambda loop: cost(loop.body))
-    moved = {first.indices[0]: Poly.of(host.indices[0]), row: Poly.of(row) + Poly.of(ahead)}
+    first, asker = passes[0], max(later, key=lambda loop: cost(loop.body))
+    row, local = grid.indices[-1], defined_in(grid.body) - set(first.indices)
+    moved = {first.indices[0]: Poly.of(asker.indices[0]), row: Poly.of(row) + Poly.of(ahead)}
     loads = tuple(
         replace(load, index=tuple(subscript.at(moved) for subscript in load.index))
         for load in adjacent_accesses(first, context)
         if isinstance(load, Load)
         and load.buffer in context.geometry.addresses
         and context.geometry.offset(load).mentions(row)
-        and all(
-            v in first.indices or v not in local for v in context.geometry.offset(load).values()
-        )
+        and local.isdisjoint(context.geometry.offset(load).values())
     )
-    return {host: loads} if loads else {}
+    if not (loads and context.assumptions.is_known(first.extents[0])):
+        return {}
+    sizes = context.policy.prefetched_row, context.policy.cached_row
+    pays = context.assumptions.magnitude(first.extents[0], sizes) == sizes[1]
+    return {asker: loads} if context.choose("prefetch", grid.span, SWITCH, pays, False) else {}
 
 
-def _unrolled(spread: Spread, loop: Forall, context: Context) -> Spread:
+def _loop_layout(loop: LaneLoop, read: set[Buffer], context: Scheduling) -> LoopLayout:
+    default = preferred_width(loop, context)
+    width = context.choose("width", loop.span, legal_widths(loop, context), default)
+    layout = LoopLayout(blocked(width), width)
+    if stores := _stores_to_stream(loop, read, context):
+        layout = _streaming(layout, loop, stores, context)
+    if len(loop.extents) == 1 and width > 1 and layout.peel is None:
+        layout = replace(layout, steps=_straight_steps(loop, width, context))
+    if layout.steps is None:
+        legal = legal_unrolls(loop, context)
+        is_tiny = width == 1 and not stores and cost(loop.body) <= context.policy.cheap_step
+        unroll = context.choose("unroll", loop.span, legal, legal[-1] if is_tiny else 1)
+        layout = replace(layout, unroll=unroll)
+    return fitted(layout, loop, context)
+
+
+def _straight_steps(loop: LaneLoop, width: int, context: Scheduling) -> int | None:
     """A short row takes its steps in a straight line, so that the next row can overlap it."""
-    length, width = loop.extents[-1], spread.width
-    if len(loop.extents) > 1 or spread.peel or width == 1:
-        return spread
-    bound = context.assumptions.bound(length, range(width, width * _SHORT_STEPS + 1, width))
-    if bound is None:
-        return spread
+    [length], longest = loop.extents, width * context.policy.straight_steps
+    bound = context.assumptions.bound(length, range(width, longest + 1, width))
+    if bound is None or not context.choose("straight_steps", loop.span, SWITCH, True):
+        return None
     for value in length.values():
         context.assumptions.learn_divisor(value, width)
-    return replace(spread, steps=bound // width)
+    return bound // width
 
 
-def _spread(loop: Forall, read: set[Buffer], context: Context) -> Spread:
-    geometry, assumptions = context.geometry, context.assumptions
-    width, index, local = lane_width(loop, context), loop.indices[-1], defined_in(loop.body)
-    stores = [
+def _stores_to_stream(loop: LaneLoop, read: set[Buffer], context: Scheduling) -> list[Accessor]:
+    geometry, index, local = context.geometry, loop.indices[-1], defined_in(loop.body)
+
+    def pays(store: Accessor) -> bool:
+        size = product(store.buffer.shape) * store.buffer.elem.size
+        is_asked = store.access.cache == "streaming"
+        return is_asked or context.assumptions.exceeds(size, context.policy.streamed_bytes)
+
+    return [
         access
         for access in adjacent_accesses(loop, context)
         if access in loop.body
@@ -98,26 +143,26 @@ def _spread(loop: Forall, read: set[Buffer], context: Context) -> Spread:
         and access.buffer not in read
         and geometry.step(access, index) == access.buffer.elem.size
         and local.isdisjoint(geometry.offset(access).values())
-        and (
-            access.access.cache == "streaming"
-            or assumptions.exceeds(
-                product(access.buffer.shape) * access.buffer.elem.size, _STREAMED_BYTES
-            )
-        )
+        and context.choose("stream", access.access.span, SWITCH, pays(access))
     ]
-    if not stores:
-        is_tiny = width == 1 and cost(loop.body) <= _TINY and not is_ordered(loop)
-        return Spread(width, unroll=_UNROLL if is_tiny else 1)
-    first, size = stores[0], stores[0].buffer.elem.size
+
+
+def _streaming(
+    layout: LoopLayout, loop: LaneLoop, stores: list[Accessor], context: Scheduling
+) -> LoopLayout:
+    """Stores can bypass the caches only if they are aligned, or the row can be peeled until so."""
+    geometry, assumptions, line = context.geometry, context.assumptions, context.target.line_bytes
     for store in stores:
-        geometry.learn_alignment(store, CACHE_LINE)
-    start = Poly.of(geometry.addresses[first.buffer]) + geometry.offset(first).at({index: ZERO})
-    streamed = frozenset(store.buffer for store in stores)
-    if assumptions.facts.divisor(start) % CACHE_LINE == 0:
-        return Spread(width, streamed=streamed)
+        geometry.learn_alignment(store, line, assumptions)
+    first, size = stores[0], stores[0].buffer.elem.size
+    offset = geometry.offset(first).at({loop.indices[-1]: ZERO})
+    start = Poly.of(geometry.addresses[first.buffer]) + offset
+    streaming = replace(layout, streamed=tuple(dict.fromkeys(store.buffer for store in stores)))
+    if assumptions.facts.divisor(start) % line == 0:
+        return streaming
     # Peeling by the address would let the address decide the order of a reduction.
-    may_peel = not (reductions(loop) or is_ordered(loop) or uses_planes(loop))
-    is_long = not assumptions.at_most(loop.extents[-1] * size, _WORTH_PEELING)
-    if may_peel and is_long and assumptions.facts.divisor(start) % size == 0:
-        return Spread(width, peel=Peel(start, size), streamed=streamed)
-    return Spread(width)
+    if combines(loop) or uses_planes(loop) or assumptions.facts.divisor(start) % size:
+        return layout
+    is_long = not assumptions.at_most(loop.extents[-1] * size, context.policy.peeled_bytes)
+    peels = context.choose("peel", loop.span, SWITCH, is_long, regroups=False)
+    return replace(streaming, peel=Peel(start, size)) if peels else layout

@@ -1,189 +1,200 @@
-"""How the threads of a GPU group share the loops over one extent, given its size and alignment."""
+"""How the threads of a GPU group share the loops over one shape.
+
+Such loops form a *family*, and get one layout, so that tiles can pass between them in registers.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Hashable
 from functools import cached_property
 
+from klc.compiler.abi.targets import WARP
 from klc.compiler.passes.cost import cost
-from klc.compiler.schedule.assumptions import powers_of_two, round_up_to_power_of_two
-from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.layout.layouts import Peel, Spread
-from klc.compiler.schedule.loops import (
-    Touch,
-    is_ordered,
-    reductions,
-    tiles_in,
-    touches,
-    uses_planes,
-)
-from klc.compiler.schedule.widths import BLOCK_THREADS, WARP, adjacent_accesses, lane_width
-from klc.lang.ir.ops import Atomic, Compute, Forall, Load, Opcode
-from klc.lang.ir.poly import ZERO, Poly, product
-from klc.lang.ir.traverse import contains, defined_in, find
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.extents import MODEST_EXTENT, powers_of_two, round_up_to_power_of_two
+from klc.compiler.schedule.layout.alignment import choose_vectors
+from klc.compiler.schedule.layout.layouts import LoopLayout
+from klc.compiler.schedule.layout.linear import COLUMN, ROW, blocked, fragment, interleaved
+from klc.compiler.schedule.layout.loop_bodies import legal_unrolls
+from klc.compiler.schedule.loops import accesses_in, combines, tiles_in, uses_planes
+from klc.compiler.schedule.ops import Grid, LaneLoop
+from klc.lang.ir.ops import Atomic, Compute, Load, Opcode
+from klc.lang.ir.poly import Poly, product
+from klc.lang.ir.traverse import contains, find
 from klc.lang.ir.values import Buffer
 
-LARGEST_BLOCK = 1024
-CLUSTER_BLOCK = 128
-"""The least block of a cluster. Small ones let many rows, in different phases, run together."""
-_MOST_STEPS = 10
-_CHEAP = 96
-_UNROLL = 4
 
-
-def register_room(in_cluster: bool) -> int:
-    """How many bytes of its rows a thread holds. A cluster's exchanges are slow, so there, more."""
-    return 256 if in_cluster else 160
-
-
-def families_of(grid: Forall, most_threads: int, context: Context) -> list[Family]:
-    by_extent: dict[object, list[Forall]] = defaultdict(list)
-    for loop in find(grid.body, Forall):
-        is_row = len(loop.extents) == 1 and not uses_planes(loop)
-        by_extent[(loop.extents, loop.simd) if is_row else loop].append(loop)
-    uses: dict[Buffer, list[Touch]] = defaultdict(list)
-    for access in touches(grid.body):
-        uses[access.buffer].append(access)
-    tiles = tiles_in(grid.body)
+def families_of(grid: Grid, most_threads: int, context: Scheduling) -> list[Family]:
+    by_shape: dict[Hashable, list[LaneLoop]] = defaultdict(list)
+    for loop in find(grid.body, LaneLoop):
+        by_shape[loop if uses_planes(loop) else (loop.extents, loop.simd)].append(loop)
     families = []
-    for loops in by_extent.values():
-        own = {
-            access
-            for loop in loops
-            for access in touches(loop.body)
-            if access.index == (Poly.of(loop.indices[0]),)
-            and access.buffer.shape == loop.extents
-            and not isinstance(access, Atomic)
-        }
-        private = {tile for loop in loops for tile in tiles_in(loop.body)}
-        held = [tile for tile in tiles if tile not in private and own.issuperset(uses[tile])]
-        width = max(lane_width(loop, context) for loop in loops)
-        families.append(Family(context, loops, held, width, most_threads))
+    for loops in by_shape.values():
+        tiles = _holdable_tiles(loops, grid)
+        if len(loops[0].extents) == 1 or (
+            tiles and context.choose("hold_tiles", loops[0].span, SWITCH, False)
+        ):
+            families.append(Family(loops, tiles, grid, most_threads, context))
+        else:
+            families += [Family([loop], [], grid, most_threads, context) for loop in loops]
     return families
 
 
-@dataclass
+def _holdable_tiles(loops: list[LaneLoop], grid: Grid) -> list[Buffer]:
+    """The group's tiles that only `loops` touch, and only at each iteration's own element."""
+    own = {
+        access
+        for loop in loops
+        for access in accesses_in(loop.body)
+        if access.index == tuple(map(Poly.of, loop.indices))
+        and access.buffer.shape == loop.extents
+        and not isinstance(access, Atomic)
+    }
+    excluded = {access.buffer for access in accesses_in(grid.body) if access not in own}
+    excluded.update(tile for loop in loops for tile in tiles_in(loop.body))
+    visited = {access.buffer for access in own}
+    return [tile for tile in tiles_in(grid.body) if tile in visited - excluded]
+
+
 class Family:
-    """Loops over one extent. They share a spread, so that tiles can pass in registers."""
-
-    context: Context
-    loops: list[Forall]
-    tiles: list[Buffer]
-    width: int
-    most_threads: int
-    interleaved: bool = False
-    peel: Peel | None = None
-
-    def align(self, grid: Forall, by_address: bool) -> None:
-        """Chooses between narrower vectors, peeling and interleaving, if rows are not aligned."""
-        geometry, assumptions = self.context.geometry, self.context.assumptions
-        widest = self.context.target.vector_bytes
-        starts: list[tuple[Touch, Poly]] = []
-        for loop in self.loops:
-            for access in adjacent_accesses(loop, self.context):
-                geometry.learn_alignment(access, widest)
-                if access.buffer not in self.tiles:
-                    starts.append((access, geometry.offset(access).at({loop.indices[-1]: ZERO})))
-        for value in self._length.values():
-            assumptions.learn_divisor(value, self.width)
-
-        def aligned_lanes(access: Touch, start: Poly) -> int:
-            size = access.buffer.elem.size
-            if by_address and access.buffer in geometry.addresses:
-                start += Poly.of(geometry.addresses[access.buffer])
-            if all(geometry.step(access, loop.indices[-1]) != size for loop in self.loops):
-                start += size
-            divisor = math.gcd(assumptions.facts.divisor(start), widest)
-            return self.width if divisor >= min(widest, self.width * size) else divisor // size
-
-        tiles = tiles_in(grid.body)
-        in_memory = [pair for pair in starts if pair[0].buffer not in tiles]
-        if self.loops[0].simd is not None:
-            return
-        if not in_memory:
-            # Strided accesses coalesce best when neighbouring threads take neighbouring iterations.
-            self.interleaved = not starts and not any(map(is_ordered, self.loops))
-            return
-        access, start = min(in_memory, key=lambda pair: aligned_lanes(*pair))
-        lanes, size = aligned_lanes(access, start), access.buffer.elem.size
-        if lanes == self.width or any(map(is_ordered, self.loops)):
-            return
-        if lanes * size >= widest // 2 and lanes > 1:
-            self.width = lanes
-        elif self._may_peel(grid, start, size):
-            self.peel = Peel(start, size)
-        else:
-            self.interleaved = True
+    def __init__(
+        self,
+        loops: list[LaneLoop],
+        tiles: list[Buffer],
+        grid: Grid,
+        most_threads: int,
+        context: Scheduling,
+    ) -> None:
+        """`tiles` go in registers if there is room."""
+        self.loops, self._tiles = loops, tiles
+        self._most_threads, self._context = most_threads, context
+        self._vectors = choose_vectors(loops, tiles, grid, context)
+        self._length = loops[0].extents[-1] + (self._vectors.width - 1 if self._vectors.peel else 0)
+        """With the lanes that peeling may put before the row."""
 
     def threads_wanted(self, is_few: bool) -> int:
-        assumptions, loop, most = self.context.assumptions, self.loops[0], self.most_threads
-        combines = any(reductions(each) or is_ordered(each) for each in self.loops)
-        is_row_of_input = assumptions.is_known(self._length)
-        if not self.tiles and not is_few:
+        """`is_few` says that the grid has too few groups to fill the device."""
+        assumptions, policy = self._context.assumptions, self._context.policy
+        most, each = self._most_threads, self._vectors.neighbours
+        if not self._tiles and not is_few:
             # The fewer rows are under way, the likelier that a second pass finds one in cache.
-            most = LARGEST_BLOCK if len(self.loops) > 1 and is_row_of_input else BLOCK_THREADS
+            is_reread = len(self.loops) > 1 and assumptions.is_known(self._length)
+            most = self._context.target.block_threads if is_reread else policy.block_threads
 
         def capacity(threads: int) -> int:
-            if not (self.tiles or combines):
-                return threads * self.width
-            return threads * (4 * self.width if is_few else self._elements_held(threads))
+            if not (self._tiles or any(map(combines, self.loops))):
+                return threads * each
+            return threads * (4 * each if is_few else self._elements_held(threads))
 
-        choices = {capacity(threads): threads for threads in powers_of_two(1, most)}
-        total = product(self._rows_bound()) * (self._length + self._slack)
-        size = assumptions.magnitude(total, choices)
+        by_capacity = {capacity(threads): threads for threads in powers_of_two(1, most)}
+        total = product(self._rows_bound()) * self._length
+        size = assumptions.magnitude(total, by_capacity)
         if size is not None:
-            threads = choices[size]
+            threads = by_capacity[size]
         elif assumptions.exceeds(total, capacity(most)):
             threads = most
         else:
-            threads = WARP if assumptions.follows_data(total) and not is_few else BLOCK_THREADS
+            threads = (
+                WARP if assumptions.follows_data(total) and not is_few else policy.block_threads
+            )
         # Fewer than four threads would use only part of each line that they ask for.
-        few = assumptions.magnitude(total, [self.width, 2 * self.width]) if threads < 4 else None
-        return max(threads, few // self.width if few else 4, WARP if uses_planes(loop) else 1)
+        few = assumptions.magnitude(total, [each, 2 * each]) if threads < 4 else None
+        return max(threads, few // each if few else 4, WARP if uses_planes(self.loops[0]) else 1)
 
-    def spread(self, threads: int) -> Spread:
-        assumptions, loop, length = self.context.assumptions, self.loops[0], self._length
+    def can_hold_tiles(self, threads: int) -> bool:
+        longest = threads * self._vectors.width * self._most_steps(threads)
+        return not self._tiles or self._context.assumptions.at_most(self._length, longest)
+
+    def layout(self, threads: int) -> LoopLayout:
+        layout = self._patch(threads)
+        turns, steps = self._turns(layout), self._steps(layout, threads)
+        is_straight = steps is not None and (turns is not None or len(self.loops[0].extents) == 1)
+        return LoopLayout(
+            layout.patch,
+            layout.width,
+            turns,
+            steps,
+            unroll=self._unroll(layout) if steps is None else 1,
+            peel=self._vectors.peel,
+            held=tuple(self._tiles) if is_straight else (),
+        )
+
+    def registers_held(self, layout: LoopLayout) -> int:
+        elements = (layout.turns or 1) * (layout.steps or 0) * layout.width
+        return elements * self._live_bytes // 4 if layout.held else 0
+
+    def _patch(self, threads: int) -> LoopLayout:
+        context, loop, vectors = self._context, self.loops[0], self._vectors
         columns = threads
         if len(loop.extents) > 1:
-            least = WARP if uses_planes(loop) else 1
-            classes = [count * self.width for count in powers_of_two(least, threads)]
-            columns = (assumptions.magnitude(length, classes) or classes[-1]) // self.width
-        span = columns * self.width
-        most = max(_MOST_STEPS, self._elements_held(threads) // self.width) if self.tiles else 1
-        bound = assumptions.bound(length + self._slack, range(span, span * most + 1, span))
-        steps = None if bound is None else bound // span
-        unroll = 1
-        if steps is None and all(map(_gains_from_unrolling, self.loops)):
-            unroll = (assumptions.magnitude(length, [2 * span]) or _UNROLL * span) // span
-        return Spread(self.width, columns, steps, unroll, self.interleaved, self.peel)
+            is_free = threads >= WARP and loop.simd is None and vectors.width > 1
+            if is_free and context.choose("fragments", loop.span, SWITCH, False):
+                return LoopLayout(fragment(threads // WARP), width=2)
+            legal = powers_of_two(WARP if uses_planes(loop) else 1, threads)
+            spans = [count * vectors.neighbours for count in legal]
+            span = context.assumptions.magnitude(self._length, spans) or spans[-1]
+            columns = context.choose("columns", loop.span, legal, span // vectors.neighbours)
+        arrange = interleaved if vectors.is_interleaved else blocked
+        return LoopLayout(arrange(vectors.neighbours, columns, threads // columns), vectors.width)
 
-    @property
-    def _length(self) -> Poly:
-        return self.loops[0].extents[-1]
+    def _turns(self, layout: LoopLayout) -> int | None:
+        context, (*leading, _) = self._context, self.loops[0].extents
+        height = layout.patch.extent(ROW)
+        if not leading or (height == 1 and not self._tiles):
+            return None
+        rows = math.prod(max(context.assumptions.facts.interval(each)[1], 0) for each in leading)
+        turns = -(-rows // height) * layout.vectors(ROW)
+        is_short = turns <= context.policy.straight_rows
+        is_straight = is_short and context.choose("straight_rows", self.loops[0].span, SWITCH, True)
+        return turns if is_straight else None
 
-    @property
-    def _slack(self) -> int:
-        return self.width - 1 if self.peel else 0
+    def _steps(self, layout: LoopLayout, threads: int) -> int | None:
+        if layout.vectors(COLUMN) > 1:
+            return None  # Its vectors are narrow because its body is too long to repeat.
+        context, span = self._context, layout.patch.extent(COLUMN)
+        longest = span * self._most_steps(threads)
+        bound = context.assumptions.bound(self._length, range(span, longest + 1, span))
+        if bound is None or not context.choose("straight_steps", self.loops[0].span, SWITCH, True):
+            return None
+        return bound // span
+
+    def _most_steps(self, threads: int) -> int:
+        if not self._tiles:
+            return 1
+        held = self._elements_held(threads) // self._vectors.neighbours
+        return max(self._context.policy.straight_steps, held)
+
+    def _unroll(self, layout: LoopLayout) -> int:
+        """More than 1 if a thread would otherwise wait for each load in turn."""
+        context, span = self._context, layout.patch.extent(COLUMN)
+        legal = min((legal_unrolls(loop, context) for loop in self.loops), key=len)
+        if len(legal) == 1 or layout.vectors(COLUMN) > 1:
+            return 1
+        default, cheap = 1, context.policy.cheap_step
+        if all(contains(loop.body, Load) and cost(loop.body) <= cheap for loop in self.loops):
+            default = 2 if context.assumptions.at_most(self._length, 2 * span) else legal[-1]
+        return context.choose("unroll", self.loops[0].span, legal, default)
 
     def _rows_bound(self) -> list[Poly]:
         """The outer extents, with a constant in place of any that a chunk has cut."""
-        interval = self.context.assumptions.facts.interval
+        interval = self._context.assumptions.facts.interval
         return [
             Poly.of(round_up_to_power_of_two(high))
-            if (high := interval(rows)[1]) < 1 << 20
+            if (high := interval(rows)[1]) < MODEST_EXTENT
             else rows
             for rows in self.loops[0].extents[:-1]
         ]
 
-    def registers_held(self, spread: Spread) -> int:
-        return (spread.steps or 0) * self.width * self._live_bytes // 4 if self.tiles else 0
-
     def _elements_held(self, threads: int) -> int:
         """How many iterations each of so many threads can take."""
-        room = register_room(threads > CLUSTER_BLOCK and self.most_threads > LARGEST_BLOCK)
-        return max(room // self._live_bytes // self.width, 1) * self.width
+        policy, each = self._context.policy, self._vectors.neighbours
+        may_cluster = self._most_threads > self._context.target.block_threads
+        in_cluster = may_cluster and threads > policy.cluster_block_threads
+        room = policy.held_bytes_in_cluster if in_cluster else policy.held_bytes
+        return max(room // self._live_bytes // each, 1) * each
 
     @cached_property
     def _live_bytes(self) -> int:
@@ -192,13 +203,13 @@ class Family:
             tile: [
                 at
                 for at, loop in enumerate(self.loops)
-                if any(access.buffer is tile for access in touches(loop.body))
+                if any(access.buffer is tile for access in accesses_in(loop.body))
             ]
-            for tile in self.tiles
+            for tile in self._tiles
         }
-        sizes = {tile: self._size_in_registers(tile) for tile in self.tiles}
+        sizes = {tile: self._size_in_registers(tile) for tile in self._tiles}
         live = [
-            sum(sizes[tile] for tile, at in users.items() if at and at[0] < gap <= at[-1])
+            sum(sizes[tile] for tile, at in users.items() if at[0] < gap <= at[-1])
             for gap in range(len(self.loops))
         ]
         return max(live) or 4
@@ -214,21 +225,3 @@ class Family:
             for op in find(loop.body, Compute)
         )
         return max(tile.elem.size, 2 if widenings <= 1 else 4)
-
-    def _may_peel(self, grid: Forall, start: Poly, size: int) -> bool:
-        """Peeling costs a vector for each row, and needs a start that every loop can compute."""
-        return (
-            len(self.loops[0].extents) == 1
-            and self.width * size == self.context.target.vector_bytes
-            and defined_in(grid.body).isdisjoint(start.values())
-            and self.context.assumptions.exceeds(self._length, 64 * self.width)
-        )
-
-
-def _gains_from_unrolling(loop: Forall) -> bool:
-    """Whether a thread would otherwise wait for each load in turn.
-
-    Each thread chooses for itself between unrolled and single steps, so none may need another.
-    """
-    is_coupled = is_ordered(loop) or uses_planes(loop)
-    return contains(loop.body, Load) and cost(loop.body) <= _CHEAP and not is_coupled

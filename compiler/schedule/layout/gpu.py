@@ -8,80 +8,112 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.layout.families import (
-    CLUSTER_BLOCK,
-    LARGEST_BLOCK,
-    families_of,
-    register_room,
-)
-from klc.compiler.schedule.layout.layouts import Layout, Spread
+from klc.compiler.abi.targets import WARP
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.extents import powers_of_two
+from klc.compiler.schedule.layout.barriers import insert_barriers
+from klc.compiler.schedule.layout.families import Family, families_of
+from klc.compiler.schedule.layout.layouts import Blocks, GridLayout, LoopLayout
+from klc.compiler.schedule.layout.loop_bodies import fitted
 from klc.compiler.schedule.layout.narrow_extremes import narrow_extremes
 from klc.compiler.schedule.layout.reuse import keep_rows
-from klc.compiler.schedule.loops import is_ordered, reductions, touches
-from klc.compiler.schedule.widths import WARP
+from klc.compiler.schedule.layout.tiles import place_tiles
+from klc.compiler.schedule.loops import accesses_in, combines, is_ordered, uses_planes
+from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Allocate, Atomic, Check, Forall
-from klc.lang.ir.poly import product
+from klc.lang.ir.ops import Allocate, Atomic, Check
+from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, find
-from klc.lang.ir.values import Buffer
-
-_LARGEST_CLUSTER = 8
-_SHARED_BLOCK = 128
-"""The size of a block whose groups are no larger than a warp."""
-_REGISTERS = 65536
-"""Of a multiprocessor."""
-_LEAST_REGISTERS = 64
-_WORKING_REGISTERS, _ROOMY_REGISTERS = 16, 28
-"""What a thread needs beside its tiles, and what it would like."""
-_FEW_GROUPS = 64
-"""So few groups cannot fill the device unless each is as large as it can be."""
 
 
-def gpu_layout(grid: Forall, context: Context) -> tuple[Forall, Layout]:
-    """The grid with its rows kept in tiles, and its layout."""
+def lay_out_for_gpu(grid: Grid, context: Scheduling) -> tuple[Grid, GridLayout]:
+    """The grid with its rows kept in tiles and its barriers, and its layout."""
+    target, policy = context.target, context.policy
     may_cluster = _may_cluster(grid, context)
-    most = LARGEST_BLOCK // 2 * _LARGEST_CLUSTER if may_cluster else LARGEST_BLOCK
-    longest = most * register_room(may_cluster) // Elem.F32.size
-    kept = keep_rows(
-        narrow_extremes(grid.body),
-        lambda length: context.assumptions.at_most(length, longest),
-        lambda load, loop: True,
+    most = (
+        target.block_threads // 2 * target.cluster_blocks if may_cluster else target.block_threads
     )
-    grid = replace(grid, body=kept)
+    room = policy.held_bytes_in_cluster if may_cluster else policy.held_bytes
+
+    def fits(length: Poly) -> bool:
+        return context.assumptions.at_most(length, most * room // Elem.F32.size)
+
+    grid = replace(grid, body=narrow_extremes(grid.body))
+    grid = keep_rows(grid, fits, lambda load, loop: True, context)
     families = families_of(grid, most, context)
-    combines = any(reductions(loop) or is_ordered(loop) for loop in find(kept, Forall))
-    for family in families:
-        family.align(grid, by_address=not combines)
-    is_few = context.assumptions.at_most(product(grid.extents), _FEW_GROUPS)
-    threads = max((family.threads_wanted(is_few) for family in families), default=1)
-    spreads: dict[Forall, Spread] = {}
-    registers: dict[Buffer, Spread] = {}
-    for family in families:
-        spread = family.spread(threads)
-        spreads.update(dict.fromkeys(family.loops, spread))
-        if spread.steps is not None:
-            registers.update(dict.fromkeys(family.tiles, spread))
-    block = CLUSTER_BLOCK if registers and may_cluster else LARGEST_BLOCK
-    cluster = min(max(threads // block, 1), _LARGEST_CLUSTER)
-    is_alone = threads > WARP or product(grid.extents) == 1
-    groups = 1 if is_alone else _SHARED_BLOCK // threads
-    layout = Layout(spreads, threads, cluster, groups, registers)
-    if held := sum(family.registers_held(spreads[family.loops[0]]) for family in families):
+    threads = _threads(grid, families, most, context)
+    layouts = {family: family.layout(threads) for family in families}
+    blocks = _blocks(grid, layouts, threads, may_cluster, context)
+    loops = {
+        loop: fitted(layout, loop, context)
+        for family, layout in layouts.items()
+        for loop in family.loops
+    }
+    shared = (target.shared_bytes - policy.exchange_bytes) // blocks.groups
+    tiles = place_tiles(grid, loops, shared * (blocks.cluster == 1), context)
+    # A cluster makes each exchange just once, and a group that is waited for cannot queue.
+    may_take_turns = blocks.cluster == 1 and not grid.looks_back
+    if may_take_turns and any(tile.space == "scratch" for tile in tiles.values()):
+        blocks = replace(blocks, scratch_bytes=policy.scratch_bytes)
+    if threads > 1:
+        own = {tile for tile, layout in tiles.items() if layout.space in ("registers", "private")}
+        repeats = blocks.scratch_bytes is not None
+        grid = replace(grid, body=insert_barriers(grid.body, own, repeats))
+    return grid, GridLayout(blocks, loops, tiles)
+
+
+def _threads(grid: Grid, families: list[Family], most: int, context: Scheduling) -> int:
+    is_few = context.assumptions.at_most(product(grid.extents), context.policy.few_groups)
+    default = max((family.threads_wanted(is_few) for family in families), default=1)
+    block = context.target.block_threads
+    if default > block and not all(family.can_hold_tiles(default) for family in families):
+        default = block
+    least = WARP if any(map(uses_planes, find(grid.body, LaneLoop))) else 1
+    return context.choose("threads", grid.span, powers_of_two(least, most), default)
+
+
+def _blocks(
+    grid: Grid,
+    layouts: dict[Family, LoopLayout],
+    threads: int,
+    may_cluster: bool,
+    context: Scheduling,
+) -> Blocks:
+    target, policy, span = context.target, context.policy, grid.span
+    holds_tiles = any(layout.held for layout in layouts.values())
+    block = policy.cluster_block_threads if holds_tiles and may_cluster else target.block_threads
+    largest = min(target.cluster_blocks, max(threads // WARP, 1)) if may_cluster else 1
+    clusters = powers_of_two(max(threads // target.block_threads, 1), largest)
+    cluster = context.choose("cluster", span, clusters, min(max(threads // block, 1), largest))
+
+    is_alone = threads > WARP or product(grid.extents) == 1 or grid.looks_back
+    usual = 1 if is_alone else policy.shared_block_threads // threads
+    groups = context.choose("groups", span, powers_of_two(1, 1 if is_alone else 2 * usual), usual)
+    blocks = Blocks(threads, cluster, groups)
+
+    if held := sum(family.registers_held(layout) for family, layout in layouts.items()):
         # Small blocks lose little to a few more registers, and then do not spill.
-        is_roomy = cluster > 1 and layout.block_threads == CLUSTER_BLOCK
-        each = max(_LEAST_REGISTERS, held + (_ROOMY_REGISTERS if is_roomy else _WORKING_REGISTERS))
-        layout = replace(layout, resident=max(_REGISTERS // (layout.block_threads * each), 1))
-    return grid, layout
+        is_roomy = cluster > 1 and blocks.block_threads == policy.cluster_block_threads
+        spare = policy.roomy_registers if is_roomy else policy.working_registers
+        each = max(policy.least_registers, held + spare)
+        fitting = max(target.registers // (blocks.block_threads * each), 1)
+        resident = context.choose("resident", span, range(1, fitting + 1), fitting, regroups=False)
+        blocks = replace(blocks, resident=resident)
+
+    # A thread that shuffles is apt to hold part of a row, and has no registers to spare.
+    loops = find(grid.body, LaneLoop)
+    shuffles = threads > 1 and any(combines(loop) or uses_planes(loop) for loop in loops)
+    legal, early = (0, policy.early_bytes), 0 if shuffles else policy.early_bytes
+    return replace(blocks, early_bytes=context.choose("early_bytes", span, legal, early, False))
 
 
-def _may_cluster(grid: Forall, context: Context) -> bool:
+def _may_cluster(grid: Grid, context: Scheduling) -> bool:
     """A cluster makes each exchange just once, and no block may stop before the last one."""
-    loops = find(grid.body, Forall)
-    inside = {op for loop in loops for op in touches(loop.body)}
-    alone = [op for op in touches(grid.body) if op not in inside]
+    loops = find(grid.body, LaneLoop)
+    inside = {op for loop in loops for op in accesses_in(loop.body)}
+    alone = [op for op in accesses_in(grid.body) if op not in inside]
     return (
-        context.target.has_clusters
+        context.target.cluster_blocks > 1
         and not contains(grid.body, Allocate)
         and all(loop in grid.body for loop in loops)
         and not any(map(is_ordered, loops))

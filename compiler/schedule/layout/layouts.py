@@ -1,14 +1,19 @@
-"""A layout: how the iterations of a grid and of its lane loops fall on threads and lanes.
-
-The last axis of a lane loop is cut into steps. In each, `columns` threads take `width` iterations
-apiece; a group's other threads take other rows. A CPU's group is a single thread.
-"""
+"""What the layout stage decides, as data. Lowering reads this, and makes no choice of its own."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
 
-from klc.lang.ir.ops import Forall, Load
+from klc.compiler.abi.targets import Target
+from klc.compiler.lane.ops import Note
+from klc.compiler.schedule.choices import Choice, Option
+from klc.compiler.schedule.geometry import Geometry
+from klc.compiler.schedule.guards import Guards
+from klc.compiler.schedule.layout.linear import LinearLayout, count_along
+from klc.compiler.schedule.ops import Grid, LaneLoop
+from klc.lang.ir.ops import Kernel, Load, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Value
 
@@ -18,44 +23,114 @@ class Peel:
     """Vectors start early, with the lanes before the row masked off, so that they are aligned."""
 
     start: Poly
-    """The address or offset, in bytes, that the first iteration touches."""
+    """The address or offset, in bytes, that the first iteration accesses_in."""
     size: int
     """Of an element there."""
 
 
 @dataclass(frozen=True)
-class Spread:
+class LoopLayout:
+    """How the iterations of a lane loop fall on the threads of its group.
+
+    Copies of `patch` cover the loop. A thread takes its share one row at a time, in *turns*, and
+    each row one vector at a time, in *steps*.
+    """
+
+    patch: LinearLayout
     width: int
-    columns: int = 1
+    """The first so many registers of the patch form a vector. They lie evenly along a row."""
+    turns: int | None = None
     steps: int | None = None
-    """Enough steps for any row, if they are to be unrolled."""
+    """Enough of each for any call, if they run in a straight line."""
     unroll: int = 1
-    """Otherwise, how many steps each round of the loop takes."""
-    interleaved: bool = False
-    """A thread's iterations lie up to a warp apart, so that narrow accesses still coalesce."""
+    """Otherwise, how many steps each trip of the loop takes."""
     peel: Peel | None = None
-    streamed: frozenset[Buffer] = frozenset()
+    held: tuple[Buffer, ...] = ()
+    """Tiles of the loop's shape, of which each thread holds just the elements that it visits."""
+    is_compensated: bool = False
+    """Its float sums are long enough to need it."""
+    always_masks: bool = False
+    """A step that may be ragged has no second version without masks."""
+    always_masks_terms: bool = False
+    """The same for the first half of a scan's step, which computes its terms."""
+    overreads: bool = False
+    """It only fills a held tile, and so may read past its row while it stays in the tensor."""
+    streamed: tuple[Buffer, ...] = ()
     """Buffers whose stores bypass the caches."""
     prefetched: tuple[Load, ...] = ()
     """Loads that the next group will make, subscripted by this loop's index."""
 
+    @property
+    def lane_stride(self) -> int:
+        """How far apart along the row the lanes of a vector lie."""
+        return self.patch.registers[0].stride if self.width > 1 else 1
+
+    def vectors(self, axis: int) -> int:
+        """How many turns or steps a thread takes over one patch."""
+        return count_along(axis, self.patch.registers[self.width.bit_length() - 1 :])
+
 
 @dataclass(frozen=True)
-class Layout:
-    spreads: dict[Forall, Spread]
-    threads: int = 1
+class TileLayout:
+    space: Literal["registers", "private", "shared", "scratch"]
+    """Private memory is a CPU thread's stack, or a GPU thread's local memory."""
+    size: int | None = None
+    """The bytes that a thread or a group needs. In scratch, only the call may tell."""
+    lane_shape: tuple[int, ...] | None = None
+    """For a tile that each lane has its own of, extents that hold it."""
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """How a CPU runs a grid. A group is one thread, and a task runs consecutive groups."""
+
+    groups: Poly
+    """In a task."""
+    ahead: Value | None = None
+    """In prefetched subscripts: 1, or 0 if some other thread will run the next group."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """How a GPU runs a grid."""
+
+    threads: int
     """In a group."""
     cluster: int = 1
     """Blocks in a group."""
     groups: int = 1
     """In a block."""
-    registers: dict[Buffer, Spread] = field(default_factory=dict)
-    """Tiles of which each thread holds just the elements that it visits."""
     resident: int = 1
     """How many blocks should fit on a multiprocessor, given the registers that tiles take."""
-    ahead: Value | None = None
-    """In prefetched subscripts: 1, or 0 if some other thread will run the next group."""
+    early_bytes: int = 0
+    """How much each thread reads ahead of its arithmetic."""
+    scratch_bytes: int | None = None
+    """If set, groups take turns at their tiles in scratch, which fill no more than this."""
 
     @property
     def block_threads(self) -> int:
         return self.threads // self.cluster * self.groups
+
+
+@dataclass(frozen=True)
+class GridLayout:
+    workers: Tasks | Blocks
+    loops: Mapping[LaneLoop, LoopLayout]
+    tiles: Mapping[Buffer, TileLayout]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A distributed kernel with its barriers, and all that was decided about it."""
+
+    kernel: Kernel
+    target: Target
+    geometry: Geometry
+    guards: Guards
+    workers: Value
+    """How many threads the CPU has, or multiprocessors the GPU."""
+    layouts: Mapping[Grid, GridLayout]
+    polled: frozenset[Op]
+    """The loops and grids that look at the failure record on each trip."""
+    choices: Mapping[Choice, Option]
+    notes: tuple[Note, ...]

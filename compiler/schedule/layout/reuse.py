@@ -9,11 +9,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from klc.compiler.passes.cost import cost
 from klc.compiler.passes.dead_code import remove_dead_code
-from klc.compiler.schedule.loops import touches, uses_planes
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.loops import accesses_in, tiles_in, uses_planes
+from klc.compiler.schedule.ops import Grid
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import (
     Access,
@@ -35,30 +38,30 @@ from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import assigned_cells, blocks, contains, defined_in, with_blocks
 from klc.lang.ir.values import Buffer, Cell, Role, Value
 
-_COSTLY = 8
-"""A value is worth a tile if this long a chain of operations leads to it."""
+_Fits = Callable[[Poly], bool]
+_Keeps = Callable[[Load, Forall], bool]
 
 
-def keep_rows(
-    block: Block, fits: Callable[[Poly], bool], keeps: Callable[[Load, Forall], bool]
-) -> Block:
+def keep_rows(grid: Grid, fits: _Fits, keeps: _Keeps, context: Scheduling) -> Grid:
     """`fits` says whether there is room for a row so long, and `keeps` which loads are worth it."""
-    return remove_dead_code(_keep(block, fits, keeps))
+    body = _keep(grid.body, fits, keeps, context.policy.costly_value)
+    has_kept = len(tiles_in(body)) > len(tiles_in(grid.body))
+    if has_kept and not context.choose("keep_rows", grid.span, SWITCH, True):
+        body = grid.body
+    return replace(grid, body=remove_dead_code(body))
 
 
-def _keep(
-    block: Block, fits: Callable[[Poly], bool], keeps: Callable[[Load, Forall], bool]
-) -> Block:
+def _keep(block: Block, fits: _Fits, keeps: _Keeps, costly: int) -> Block:
     numbering = _Numbering()
-    rows: dict[Op, _Row] = {}
-    first_seen: dict[tuple[Poly, _Term], tuple[_Row, Op]] = {}
+    rows: dict[Op, _Pass] = {}
+    first_seen: dict[tuple[Poly, _ValueClass], tuple[_Pass, Op]] = {}
     for op in block:
         if not (isinstance(op, Forall) and len(op.indices) == 1) or uses_planes(op):
             numbering.skip(op)
             continue
-        row = rows[op] = _Row(op)
+        row = rows[op] = _Pass(op)
         for definition, term in numbering.terms_of(op).items():
-            is_wanted = term.cost >= _COSTLY or (
+            is_wanted = term.cost >= costly or (
                 isinstance(definition, Load) and keeps(definition, op)
             )
             if term.varies and is_wanted:
@@ -72,7 +75,7 @@ def _keep(
         elif isinstance(op, Forall):
             ops.append(op)
         else:
-            ops.append(with_blocks(op, [_keep(each, fits, keeps) for each in blocks(op)]))
+            ops.append(with_blocks(op, [_keep(each, fits, keeps, costly) for each in blocks(op)]))
     return tuple(ops)
 
 
@@ -81,7 +84,7 @@ def _result(op: Op) -> Value:
     return op.result
 
 
-class _Row:
+class _Pass:
     """A loop, with the values that it leaves in tiles and those that it takes from them."""
 
     def __init__(self, loop: Forall) -> None:
@@ -117,7 +120,7 @@ class _Row:
         is_addressable = not any(v in local for each in op.index for v in each.values())
         is_written = any(
             other.buffer is op.buffer and not isinstance(other, Load)
-            for other in touches(self._loop.body)
+            for other in accesses_in(self._loop.body)
         )
         return is_addressable and not is_written and not contains(self._loop.body, Check)
 
@@ -132,26 +135,30 @@ class _Row:
 
 
 @dataclass(frozen=True, eq=False)
-class _Term:
+class _ValueClass:
     """Stands for all values that are the same function of their loop's index."""
 
     varies: bool
     cost: int = 0
+    symbol: Poly = field(default_factory=lambda: Poly.of(Value(Elem.I64)))
+    """Stands for it in subscripts."""
 
 
 class _Numbering:
     """Value numbering across loops. A branch numbers like a select, so it hides nothing."""
 
     def __init__(self) -> None:
-        self._interned: dict[Hashable, _Term] = {}
-        self._terms: dict[Value, _Term] = {}
-        self._position = _Term(varies=True)
+        self._interned: dict[Hashable, _ValueClass] = {}
+        self._terms: dict[Value, _ValueClass] = {}
+        self._position = _ValueClass(varies=True)
         self._writes: Counter[Buffer] = Counter()
 
     def skip(self, op: Op) -> None:
-        self._writes.update(each.buffer for each in touches((op,)) if not isinstance(each, Load))
+        self._writes.update(
+            each.buffer for each in accesses_in((op,)) if not isinstance(each, Load)
+        )
 
-    def terms_of(self, loop: Forall) -> dict[Op, _Term]:
+    def terms_of(self, loop: Forall) -> dict[Op, _ValueClass]:
         """The term of each operation directly in `loop` that could be kept."""
         self._terms[loop.indices[0]] = self._position
         self._run(loop.body, {})
@@ -161,7 +168,7 @@ class _Numbering:
             if isinstance(op, Compute | Get | Load) and op.result.poly is None
         }
 
-    def _run(self, block: Block, cells: dict[Cell, _Term]) -> None:
+    def _run(self, block: Block, cells: dict[Cell, _ValueClass]) -> None:
         for op in block:
             match op:
                 case Compute():
@@ -171,21 +178,21 @@ class _Numbering:
                 case Load() if not op.access.unordered:
                     self._terms[op.result] = self._load(op)
                 case Load():
-                    self._terms[op.result] = _Term(varies=True)
+                    self._terms[op.result] = _ValueClass(varies=True)
                 case Declare():
                     cells[op.cell] = self._term(op.initial)
                 case Set():
                     cells[op.cell] = self._term(op.value)
                 case Get():
-                    self._terms[op.result] = cells.setdefault(op.cell, _Term(varies=True))
+                    self._terms[op.result] = cells.setdefault(op.cell, _ValueClass(varies=True))
                 case If():
                     self._branch(op, cells)
                 case _:
                     self.skip(op)
                     for cell in assigned_cells((op,)):
-                        cells[cell] = _Term(varies=True)
+                        cells[cell] = _ValueClass(varies=True)
 
-    def _branch(self, op: If, cells: dict[Cell, _Term]) -> None:
+    def _branch(self, op: If, cells: dict[Cell, _ValueClass]) -> None:
         then, otherwise = dict(cells), dict(cells)
         self._run(op.then, then)
         self._run(op.otherwise, otherwise)
@@ -194,16 +201,16 @@ class _Numbering:
                 sides = [self._term(op.condition), then[cell], otherwise[cell]]
                 cells[cell] = self._intern(Opcode.SELECT, sides, 1)
 
-    def _load(self, op: Load) -> _Term:
-        values = list(dict.fromkeys(v for subscript in op.index for v in subscript.values()))
+    def _load(self, op: Load) -> _ValueClass:
+        values = dict.fromkeys(value for subscript in op.index for value in subscript.values())
         terms = [self._term(value) for value in values]
-        pattern = tuple(each.spelled(lambda value: str(id(self._term(value)))) for each in op.index)
+        pattern = tuple(each.substitute(lambda v: self._term(v).symbol) for each in op.index)
         return self._intern((op.buffer, self._writes[op.buffer], pattern), terms, 0)
 
-    def _term(self, value: Value) -> _Term:
-        return self._terms.setdefault(value, _Term(varies=False))
+    def _term(self, value: Value) -> _ValueClass:
+        return self._terms.setdefault(value, _ValueClass(varies=False))
 
-    def _intern(self, key: Hashable, operands: list[_Term], price: int) -> _Term:
+    def _intern(self, key: Hashable, operands: list[_ValueClass], price: int) -> _ValueClass:
         varies = any(term.varies for term in operands)
         depth = max((term.cost for term in operands), default=0) + price if varies else 0
-        return self._interned.setdefault((key, *operands), _Term(varies, depth))
+        return self._interned.setdefault((key, *operands), _ValueClass(varies, depth))

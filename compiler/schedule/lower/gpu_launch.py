@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 from klc.compiler.schedule.extents import greater, high_part, lesser, low_part
-from klc.compiler.schedule.layout.gpu import gpu_layout
+from klc.compiler.schedule.layout.layouts import Blocks
 from klc.compiler.schedule.lower.division import Reciprocal
-from klc.compiler.schedule.lower.launches import GridLowering, Host
-from klc.compiler.schedule.lower.team import Team
+from klc.compiler.schedule.lower.launches import GridLowering, HostScope
+from klc.compiler.schedule.lower.tiles import GroupNumbers
+from klc.compiler.schedule.ops import Grid
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Check, Forall, Opcode
+from klc.lang.ir.ops import Opcode
 from klc.lang.ir.poly import ONE, ZERO, Poly
-from klc.lang.ir.traverse import contains
 from klc.lang.ir.values import TRUE, Value
-
-_SCRATCH_BUDGET = 1 << 28
-"""A GPU runs fewer groups at once rather than take more than this for their tiles."""
-_THREADS_PER_MULTIPROCESSOR = 2048
 
 
 class GpuLaunch(GridLowering):
-    def __init__(self, host: Host, grid: Forall) -> None:
-        super().__init__(host, *gpu_layout(grid, host.context))
-        self._slots = Value(Elem.I64, "slots")
+    def __init__(self, host: HostScope, grid: Grid, blocks: Blocks) -> None:
+        super().__init__(host, grid, blocks)
+        self._in_flight = Value(Elem.I64, "in_flight")
         """How many groups run at once, if they take turns."""
         # Where a group is a block, its number is small, and so is each extent of the grid.
-        is_block = self.layout.groups == 1 and not self.tiles.needs_scratch
+        is_block = blocks.groups == 1 and blocks.scratch_bytes is None
         self._reciprocals = {
             extent: Reciprocal(self.builder, self.builder.index(extent))
             for extent in self.extents[1:]
@@ -37,41 +33,35 @@ class GpuLaunch(GridLowering):
         return super().divide(group, extent)
 
     def write_body(self, number: Poly, worker: Poly) -> None:
-        builder, layout = self.builder, self.layout
-        builder.facts.assume_index(worker, Poly.of(layout.block_threads))
+        builder, blocks = self.builder, self.blocks
+        builder.facts.assume_index(worker, Poly.of(blocks.block_threads))
 
         def split(poly: Poly, size: int) -> tuple[Poly, Poly]:
             return high_part(builder, poly, size), low_part(builder, poly, size)
 
-        in_block, rank = split(worker, layout.threads) if layout.groups > 1 else (ZERO, worker)
-        cluster, in_cluster = split(number, layout.cluster)
-        team = Team(
-            builder,
-            layout.threads,
-            layout.cluster,
-            in_cluster * layout.block_threads + rank,
-            worker,
-        )
-        slot = cluster * layout.groups + in_block
-        polls = self.is_ordered and contains(self.grid.body, Check)
-        if self.tiles.needs_scratch:
-            turns = (self.total - slot).ceil_div(Poly.of(self._slots))
-            with builder.loop(turns, "turn") as turn, team.repeating():
-                group = slot + Poly.of(turn) * Poly.of(self._slots)
-                self.write_group(group, team, (in_block, slot), polls)
+        in_block, rank = split(worker, blocks.threads) if blocks.groups > 1 else (ZERO, worker)
+        cluster, in_cluster = split(number, blocks.cluster)
+        first = cluster * blocks.groups + in_block
+
+        def write(group: Poly) -> None:
+            numbers = GroupNumbers(in_block, first)
+            self.write_group(group, numbers, in_cluster * blocks.block_threads + rank, worker)
+
+        if blocks.scratch_bytes is None:
+            exists = builder.relate(Opcode.LT, first, self.total) if blocks.groups > 1 else TRUE
+            builder.branch(exists, lambda: write(first))
         else:
-            exists = builder.relate(Opcode.LT, slot, self.total) if layout.groups > 1 else TRUE
-            builder.branch(exists, lambda: self.write_group(slot, team, (in_block, slot), polls))
+            in_flight = Poly.of(self._in_flight)
+            with builder.loop((self.total - first).ceil_div(in_flight), "turn") as turn:
+                write(first + Poly.of(turn) * in_flight)
 
     def finish(self, pitches: list[Value]) -> tuple[Poly, Poly]:
-        layout = self.layout
-        clusters = self.total.ceil_div(layout.groups)
-        if self.tiles.needs_scratch:
-            each = sum(map(Poly.of, pitches), ONE) * layout.groups
-            affordable = greater(self.builder, Poly.of(_SCRATCH_BUDGET) // each, 1)
-            useful = Poly.of(self.host.workers) * (
-                _THREADS_PER_MULTIPROCESSOR // layout.block_threads
-            )
-            clusters = lesser(self.builder, clusters, lesser(self.builder, affordable, useful))
-            self.late[self._slots] = self.builder.index(clusters * layout.groups)
-        return clusters * layout.cluster, clusters * layout.groups
+        builder, blocks = self.builder, self.blocks
+        clusters = self.total.ceil_div(blocks.groups)
+        if blocks.scratch_bytes is not None:
+            each = sum(map(Poly.of, pitches), ONE) * blocks.groups
+            affordable = greater(builder, Poly.of(blocks.scratch_bytes) // each, 1)
+            useful = self.workers * (self.context.target.resident_threads // blocks.block_threads)
+            clusters = lesser(builder, clusters, lesser(builder, affordable, useful))
+            self.late[self._in_flight] = builder.index(clusters * blocks.groups)
+        return clusters * blocks.cluster, clusters * blocks.groups

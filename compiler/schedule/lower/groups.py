@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-from klc.compiler.schedule.layout.barriers import Meet
-from klc.compiler.schedule.layout.layouts import Layout, Spread
-from klc.compiler.schedule.lower.lane_loops import LaneLoop
+from klc.compiler.schedule.layout.layouts import GridLayout, LoopLayout
+from klc.compiler.schedule.layout.linear import ROW
+from klc.compiler.schedule.lower.lane_loops import LaneLoopLowering
 from klc.compiler.schedule.lower.team import Team
-from klc.compiler.schedule.lower.tiles import Tiles
-from klc.compiler.schedule.lower.vectorise import Vectoriser, Workplace
-from klc.lang.ir.ops import Allocate, Atomic, Block, For, Forall, Load, Op, Print, Store, While
-from klc.lang.ir.poly import Poly
+from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
+from klc.compiler.schedule.ops import GroupBarrier, LaneLoop
+from klc.lang.ir.ops import Allocate, Atomic, Block, For, Load, Op, Print, Store, While
 from klc.lang.ir.traverse import operands, walk
 from klc.lang.ir.values import constant
 
 
 class GroupLowering(Vectoriser):
-    def __init__(
-        self,
-        place: Workplace,
-        team: Team,
-        layout: Layout,
-        tiles: Tiles,
-        numbers: tuple[Poly, Poly],
-    ) -> None:
-        """`numbers` tell this group from the others in its block, and from all that run with it."""
-        super().__init__(place)
-        self._place, self._team, self._layout, self._tiles = place, team, layout, tiles
-        self._numbers = numbers
+    def __init__(self, scope: GroupScope, team: Team, layout: GridLayout) -> None:
+        super().__init__(scope)
+        self._team, self._layout = team, layout
 
     def lower(self, body: Block) -> None:
         self._used = {value for op in walk(body) for value in operands(op)}
@@ -34,19 +24,17 @@ class GroupLowering(Vectoriser):
 
     def visit(self, op: Op) -> None:
         match op:
-            case Forall():
-                spread = self._layout.spreads[op]
-                self.context.note(op.span, _describe(spread, self._team.size))
-                tiles = [t for t, held in self._layout.registers.items() if held is spread]
-                tiles = [tile for tile in tiles if tile in self._place.storage]
-                LaneLoop(self._place, self._team, op, spread, tiles).lower()
+            case LaneLoop():
+                layout = self._layout.loops[op]
+                self.context.note(op.span, _describe(layout))
+                LaneLoopLowering(self._scope, self._team, op, layout).lower()
             case Allocate():
-                shape = self.mapped(op.buffer.shape)
-                storage, checks = self._tiles.place(self.builder, op.buffer, shape, *self._numbers)
-                self._place.storage[op.buffer] = storage
+                scope, shape = self._scope, self.mapped(op.buffer.shape)
+                storage, checks = scope.tiles.of_group(self.builder, op.buffer, shape, scope.group)
+                scope.storage[op.buffer] = storage
                 self.inline(checks)
-            case Meet():
-                self._team.meet()
+            case GroupBarrier():
+                self._team.barrier()
             case Store() | Print():
                 self._team.once(lambda: Vectoriser.visit(self, op))
             case Atomic():
@@ -74,14 +62,15 @@ class GroupLowering(Vectoriser):
             self.replacements[op.result] = self._team.broadcast(builder.get(seen))
 
 
-def _describe(spread: Spread, threads: int) -> str:
-    parts = [f"width {spread.width}"]
-    if threads > 1:
-        parts.append(f"{threads} threads")
-    if threads > spread.columns:
-        parts.append(f"{threads // spread.columns} rows at once")
-    if spread.steps is not None and spread.steps > 1:
-        parts.append(f"{spread.steps} steps, unrolled")
-    flags = {"interleaved": spread.interleaved, "peeled to alignment": spread.peel}
-    flags["streaming stores"] = bool(spread.streamed)
-    return ", ".join(parts + [name for name, is_on in flags.items() if is_on])
+def _describe(layout: LoopLayout) -> str:
+    threads, rows = 1 << len(layout.patch.threads), layout.patch.extent(ROW)
+    parts = {
+        f"width {layout.width}": True,
+        f"{threads} threads": threads > 1,
+        f"{rows} rows at once": rows > 1,
+        f"{layout.steps} steps, unrolled": (layout.steps or 1) > 1,
+        "interleaved": layout.lane_stride > 1,
+        "peeled to alignment": layout.peel is not None,
+        "streaming stores": bool(layout.streamed),
+    }
+    return ", ".join(text for text, holds in parts.items() if holds)

@@ -1,4 +1,4 @@
-"""Lowers device scope to the entry that the host runs."""
+"""Lowering: writes a schedule as lane IR, starting from the entry that the host runs."""
 
 from __future__ import annotations
 
@@ -6,17 +6,19 @@ from collections.abc import Iterable
 
 from klc.compiler.lane.ops import Fetch, Global, Launch, Plan, Read, Release, Reserve
 from klc.compiler.passes.dead_code import remove_dead_code
-from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.geometry import SCRATCH_ALIGNMENT, packed_strides
+from klc.compiler.schedule.layout.layouts import Blocks, Schedule
+from klc.compiler.schedule.lower.context import Lowering
 from klc.compiler.schedule.lower.cpu_launch import CpuLaunch
 from klc.compiler.schedule.lower.gpu_launch import GpuLaunch
-from klc.compiler.schedule.lower.launches import Host
+from klc.compiler.schedule.lower.launches import GridLowering, HostScope
 from klc.compiler.schedule.lower.scalars import ScalarLowering
 from klc.compiler.schedule.lower.scratch import bytes_for
 from klc.compiler.schedule.lower.storage import Storage, locate
+from klc.compiler.schedule.ops import Grid
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Allocate, Block, Forall, Load, Op
+from klc.lang.ir.ops import Allocate, Load, Op
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import free_values
 from klc.lang.ir.values import Buffer, Value
@@ -25,43 +27,42 @@ _SMALL_BYTES = 4096
 """Buffers up to this constant size share one allocation."""
 
 
-def lower_host(name: str, body: Block, context: Context) -> Plan:
-    lowering = _HostLowering(name, context)
-    builder, assumptions = lowering.builder, context.assumptions
-    lowering.inline(body)
+def lower(schedule: Schedule) -> Plan:
+    context = Lowering(schedule)
+    lowering = _HostLowering(context)
+    builder, guards = lowering.builder, schedule.guards
+    lowering.inline(schedule.kernel.body)
     entry = remove_dead_code(tuple(builder.ops))
     if lowering.arena_size:
         entry = (Reserve(lowering.arena, builder.index(lowering.arena_size)), *entry)
     used = set(free_values(entry))
     return Plan(
-        name=name,
+        name=schedule.kernel.name,
         target=context.target,
-        inputs={value: slot for value, slot in assumptions.inputs.items() if value in used},
-        workers=lowering.host.workers,
+        inputs={value: slot for value, slot in guards.inputs.items() if value in used},
+        workers=schedule.workers,
         failure=lowering.host.failure,
         body=entry,
         launches=tuple(lowering.launches),
-        needs=tuple(assumptions.needs),
-        prefers=tuple(assumptions.prefers),
+        needs=tuple(guards.needs),
+        prefers=tuple(guards.prefers),
         sites=tuple(context.sites),
         notes=tuple(context.notes),
     )
 
 
 class _HostLowering(ScalarLowering):
-    def __init__(self, name: str, context: Context) -> None:
-        super().__init__(Builder(), context, polls=True)
-        self._name = name
+    def __init__(self, context: Lowering) -> None:
+        super().__init__(Builder(), context)
         self._storage = {
             buffer: Storage(Global(buffer.name, address, False), context.geometry.strides(buffer))
             for buffer, address in context.geometry.addresses.items()
         }
-        workers, failure = Value(Elem.I64, "workers"), Value(Elem.I64, "failure")
-        self.host = Host(self, context, self._storage, workers, failure)
+        self.host = HostScope(self, context, self._storage, Value(Elem.I64, "failure"))
         self.launches: list[Launch] = []
         self.arena, self.arena_size = Value(Elem.I64, "arena"), 0
         self.builder.facts.assume_multiple(self.arena, SCRATCH_ALIGNMENT)
-        context.assumptions.teach(self.builder.facts)
+        context.schedule.guards.teach(self.builder.facts)
         self._reserved = 0
 
     def inline(self, block: Iterable[Op]) -> None:
@@ -72,15 +73,20 @@ class _HostLowering(ScalarLowering):
 
     def visit(self, op: Op) -> None:
         match op:
-            case Forall():
-                lowering = (GpuLaunch if self.context.target.is_gpu else CpuLaunch)(self.host, op)
-                self.launches.append(lowering.run(self._name, len(self.launches)))
+            case Grid():
+                self.launches.append(self._lowering_of(op).run(len(self.launches)))
             case Allocate():
                 self._storage[op.buffer] = self._allocate(op.buffer)
             case Load():
                 self.replacements[op.result] = self._fetch(op)
             case _:
                 super().visit(op)
+
+    def _lowering_of(self, grid: Grid) -> GridLowering:
+        workers = self.context.schedule.layouts[grid].workers
+        if isinstance(workers, Blocks):
+            return GpuLaunch(self.host, grid, workers)
+        return CpuLaunch(self.host, grid, workers)
 
     def _allocate(self, buffer: Buffer) -> Storage:
         builder, shape, size = self.builder, self.mapped(buffer.shape), buffer.elem.size

@@ -1,59 +1,51 @@
-"""Lowers a lane loop under its spread: its rows and rounds, and what its lanes combine."""
+"""Lowers a lane loop under its layout: its rows and rounds, and what its lanes combine."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from klc.compiler.schedule.accumulator import RUN, Accumulator, bank_all, bank_now_and_then, drifts
-from klc.compiler.schedule.extents import count_of, high_part, low_part
-from klc.compiler.schedule.layout.layouts import Spread
+from klc.compiler.lane.ops import Poll
+from klc.compiler.schedule.accumulator import Accumulator, flush_after_each_run, flush_all, terms_in
+from klc.compiler.schedule.extents import count_of
+from klc.compiler.schedule.layout.layouts import LoopLayout
+from klc.compiler.schedule.layout.linear import ROW
 from klc.compiler.schedule.loops import ordered_step, reductions
+from klc.compiler.schedule.lower.positions import thread_position, vector_position
 from klc.compiler.schedule.lower.steps import Steps
 from klc.compiler.schedule.lower.team import Team, Values
-from klc.compiler.schedule.lower.vectorise import Vectoriser, Workplace
+from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
 from klc.compiler.schedule.lower.vectors import shift_up, take
+from klc.compiler.schedule.ops import LaneLoop
 from klc.lang.ir.ops import (
     Accumulate,
-    Block,
-    Forall,
     Get,
     Opcode,
     Operator,
     Prefix,
     Set,
 )
-from klc.lang.ir.poly import Poly, product, unflatten
-from klc.lang.ir.values import Buffer, Cell
-
-_UNROLLED_ROWS = 4
+from klc.lang.ir.poly import ZERO, Poly, unflatten
+from klc.lang.ir.values import Cell
 
 
-class LaneLoop:
-    def __init__(
-        self, place: Workplace, team: Team, loop: Forall, spread: Spread, tiles: list[Buffer]
-    ) -> None:
-        """`tiles` are those that this spread keeps in registers."""
-        self._place, self._team, self._loop, self._spread = place, team, loop, spread
-        self._tiles = tiles
-        self._builder = place.builder
-        self._scalar = Vectoriser(place)
+class LaneLoopLowering:
+    def __init__(self, scope: GroupScope, team: Team, loop: LaneLoop, layout: LoopLayout) -> None:
+        self._scope, self._team, self._loop, self._layout = scope, team, loop, layout
+        self._builder = scope.builder
+        self._scalar = Vectoriser(scope)
         self._accumulators: list[Accumulator] = []
         self._carry: tuple[Cell, ...] = ()
         self._vector_cells: list[Cell] = []
 
     def lower(self) -> None:
         builder, loop, scalar = self._builder, self._loop, self._scalar
-        lanes = self._team.size * self._spread.width
         targets = {cells: op for cells, op in reductions(loop).items() if op.commutative}
-        bound = self._place.context.assumptions.bound
-        is_long = any(map(drifts, targets.values())) and not bound(
-            product(loop.extents), [2 * RUN * lanes]
-        )
+        width, is_long = self._layout.width, self._layout.is_compensated
         outer = {cell: scalar.mapped(cell) for cells in targets for cell in cells}
         for cells, operator in targets.items():
-            self._accumulators.append(Accumulator(builder, operator, self._spread.width, is_long))
+            self._accumulators.append(Accumulator(builder, operator, width, is_long))
             scalar.replacements.update(zip(cells, self._accumulators[-1].cells, strict=True))
             self._vector_cells += cells
         if (ordered := ordered_step(loop)) is not None:
@@ -73,54 +65,51 @@ class LaneLoop:
     # Rows
 
     def _rows(self) -> None:
-        builder, shape = self._builder, self._scalar.mapped(self._loop.extents[:-1])
-        threads = self._team.size // self._spread.columns
-        if threads == 1 or not shape:
+        builder, layout = self._builder, self._layout
+        shape, height = self._scalar.mapped(self._loop.extents[:-1]), layout.patch.extent(ROW)
+        if height == 1 and layout.turns is None:
             self._nest(shape, ())
             return
         rows = count_of(builder, shape)
-        own = high_part(builder, self._team.rank, self._spread.columns)
+        own = thread_position(builder, layout, ROW, self._team.rank)
 
-        def take_row(turn: Poly | int) -> None:
-            row = own + turn * threads
-            builder.branch(
-                builder.relate(Opcode.LT, row, rows), lambda: self._row(unflatten(row, shape))
-            )
+        def take_row(turn: Poly) -> None:
+            row = own + vector_position(builder, layout, ROW, turn)
+            exists = builder.relate(Opcode.LT, row, rows)
+            builder.branch(exists, lambda: self._row(unflatten(row, shape), turn))
 
-        turns = builder.facts.interval(rows.ceil_div(threads))[1]
-        if turns <= _UNROLLED_ROWS:
-            for turn in range(turns):
-                take_row(turn)
-        else:
-            with builder.loop(rows.ceil_div(threads)) as index:
+        if layout.turns is None:
+            with builder.loop(rows.ceil_div(height) * layout.vectors(ROW)) as index:
                 take_row(Poly.of(index))
+        for turn in range(layout.turns or 0):
+            take_row(Poly.of(turn))
 
     def _nest(self, shape: tuple[Poly, ...], index: tuple[Poly, ...]) -> None:
         if len(index) == len(shape):
-            self._row(index)
+            self._row(index, ZERO)
             return
         with self._builder.loop(shape[len(index)]) as position:
             self._nest(shape, (*index, Poly.of(position)))
 
-    def _row(self, index: tuple[Poly, ...]) -> None:
-        spread, column = self._spread, self._team.rank
-        if spread.columns < self._team.size:
-            column = low_part(self._builder, column, spread.columns)
+    def _row(self, index: tuple[Poly, ...], turn: Poly) -> None:
+        layout = self._layout
         self._scalar.bind(self._loop.indices[:-1], index)
-        steps = Steps(self._place, self._loop, spread, column, self._tiles, self._vector_cells)
-        if spread.steps is None:
+        steps = Steps(self._scope, self._loop, layout, self._team.rank, turn, self._vector_cells)
+        if layout.steps is None:
             self._rounds(steps)
         else:
+            self._poll()
             # A peeled head may load lane by lane and wait, so the other loads are issued first.
-            heads = int(spread.peel is not None)
-            for step in (*range(heads, spread.steps), *range(heads)):
+            heads = int(layout.peel is not None)
+            for step in (*range(heads, layout.steps), *range(heads)):
                 self._advance(steps, Poly.of(step))
         if index:
-            bank_all(self._accumulators)
+            flush_all(self._accumulators)
 
     def _rounds(self, steps: Steps) -> None:
-        builder, unroll = self._builder, self._spread.unroll
+        builder, unroll = self._builder, self._layout.unroll
         with builder.loop(steps.rounds(unroll)) as index, self._team.repeating():
+            self._poll()
             first = Poly.of(index) * unroll
 
             def all_at_once() -> None:
@@ -136,18 +125,23 @@ class LaneLoop:
             else:
                 ends = steps.is_interior(first), steps.is_interior(first + unroll - 1)
                 builder.branch(builder.all_of(*ends), all_at_once, one_by_one, expected=True)
-            bank_now_and_then(builder, self._accumulators, Poly.of(index), unroll)
+            terms = unroll * terms_in(self._loop.body)
+            flush_after_each_run(builder, self._accumulators, Poly.of(index), terms)
+
+    def _poll(self) -> None:
+        if self._loop in self._scope.context.schedule.polled:
+            self._builder.emit(Poll())
 
     def _advance(self, steps: Steps, step: Poly) -> None:
         if (ordered := ordered_step(self._loop)) is None:
-            steps.take(self._loop.body, step)
+            steps.take(self._loop.body, step, self._layout.always_masks)
         else:
-            self._in_order(ordered, partial(steps.take, step=step))
+            self._in_order(ordered, steps, step)
 
     # Combining
 
     def _across_lanes(self, operator: Operator, values: Values) -> Values:
-        width = self._spread.width
+        width = self._layout.width
         while width := width // 2:
             halves = [
                 [take(self._builder, value, range(start, start + width)) for value in values]
@@ -156,16 +150,19 @@ class LaneLoop:
             values = self._scalar.combine(operator, *halves)
         return values
 
-    def _in_order(self, op: Prefix | Accumulate, take_step: Callable[[Block], None]) -> None:
+    def _in_order(self, op: Prefix | Accumulate, steps: Steps, step: Poly) -> None:
         """Every thread takes part in the scan, so the body is cut in two around it."""
-        builder, width, operator = self._builder, self._spread.width, op.operator
+        builder, width, operator = self._builder, self._layout.width, op.operator
         combine = partial(self._scalar.combine, operator)
         at = self._loop.body.index(op)
         before, after = self._loop.body[:at], self._loop.body[at + 1 :]
         cells = [builder.declare(identity, "term", width) for identity in operator.identity]
         self._vector_cells += cells
         sets = tuple(map(Set, cells, op.values))
-        take_step(before + sets + (() if isinstance(op, Prefix) else after))
+        if isinstance(op, Prefix):
+            steps.take(before + sets, step, self._layout.always_masks_terms)
+        else:
+            steps.take(before + sets + after, step, self._layout.always_masks)
 
         def shifted(values: Values, by: int) -> Values:
             pairs = zip(values, operator.identity, strict=True)
@@ -181,7 +178,8 @@ class LaneLoop:
         if isinstance(op, Prefix):
             start = combine(carry, earlier) if self._team.size > 1 else carry
             self._set(cells, combine(start, shifted(values, 1) if op.exclusive else values))
-            take_step(before + tuple(map(Get, op.results, cells)) + after)
+            gets = tuple(map(Get, op.results, cells))
+            steps.take(before + gets + after, step, self._layout.always_masks)
 
     def _set(self, cells: Sequence[Cell], values: Values) -> None:
         for cell, value in zip(cells, values, strict=True):

@@ -6,54 +6,55 @@ import re
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-from klc.compiler.lane.ops import Global, Launch, Release, Reserve, Run, Shuffle
+from klc.compiler.lane.ops import Global, Launch, Release, Reserve, Run
 from klc.compiler.lane.passes import finish_body
 from klc.compiler.passes.dead_code import remove_dead_code
-from klc.compiler.schedule.context import Context
 from klc.compiler.schedule.extents import count_of
-from klc.compiler.schedule.layout.barriers import insert_meetings
-from klc.compiler.schedule.layout.layouts import Layout
-from klc.compiler.schedule.loops import touches
+from klc.compiler.schedule.layout.layouts import Blocks
+from klc.compiler.schedule.loops import accesses_in
+from klc.compiler.schedule.lower.context import Lowering
 from klc.compiler.schedule.lower.division import multiply_by_reciprocals
 from klc.compiler.schedule.lower.groups import GroupLowering
 from klc.compiler.schedule.lower.scratch import bytes_for
 from klc.compiler.schedule.lower.storage import Storage
 from klc.compiler.schedule.lower.team import Team
-from klc.compiler.schedule.lower.tiles import Tiles
-from klc.compiler.schedule.lower.vectorise import Workplace
+from klc.compiler.schedule.lower.tiles import GroupNumbers, Tiles
+from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
+from klc.compiler.schedule.ops import Grid
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Atomic, Forall, Load, Opcode, While
+from klc.lang.ir.ops import Load, Opcode
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import contains, find, free_values, walk
+from klc.lang.ir.traverse import free_values, walk
 from klc.lang.ir.values import Buffer, Value
 
 
 @dataclass(frozen=True)
-class Host:
+class HostScope:
     """The place in the entry where a launch is run."""
 
     rewriter: Rewriter
-    context: Context
+    context: Lowering
     storage: Mapping[Buffer, Storage]
-    workers: Value
     failure: Value
 
 
 class GridLowering(ABC):
     """What the two kinds of device share. Each says how groups fall on its tasks or blocks."""
 
-    def __init__(self, host: Host, grid: Forall, layout: Layout) -> None:
+    def __init__(self, host: HostScope, grid: Grid, blocks: Blocks) -> None:
+        """To a CPU, `blocks` are single threads."""
         context = self.context = host.context
         self.host, self.builder = host, host.rewriter.builder
-        self.grid, self.layout = grid, layout
+        self.grid, self.layout, self.blocks = grid, context.schedule.layouts[grid], blocks
         self.extents = host.rewriter.mapped(grid.extents)
         self.total = count_of(self.builder, self.extents)
-        self.tiles = Tiles(self.grid, self.layout, context)
-        self.is_ordered = any(contains(op.head, Atomic) for op in find(grid.body, While))
+        self.workers = Poly.of(context.schedule.workers)
+        self._tiles = Tiles(self.layout.tiles, blocks.groups, self._host_values(), context)
         self.late: dict[Value, Value] = {}
         """Captures that the host can work out only once the body is written."""
 
@@ -65,54 +66,76 @@ class GridLowering(ABC):
     def finish(self, pitches: list[Value]) -> tuple[Poly, Poly]:
         """How many tasks or blocks to run, and how many groups can run at once."""
 
-    def run(self, kernel: str, position: int) -> Launch:
-        builder, layout, on_gpu = self.builder, self.layout, self.context.target.is_gpu
+    def run(self, position: int) -> Launch:
+        """Writes the host's code for the launch that comes at `position` in the plan."""
+        builder, target = self.builder, self.context.target
         number, worker = Value(Elem.I64, "number"), Value(Elem.I64, "worker")
         with builder.block() as ops:
-            self.context.assumptions.teach(builder.facts)
-            builder.facts.assume_index(Poly.of(number), Poly.of(1 << (31 if on_gpu else 48)))
+            builder.facts.assume_index(Poly.of(number), Poly.of(1 << (31 if target.is_gpu else 48)))
             self.write_body(Poly.of(number), Poly.of(worker))
         body = remove_dead_code(tuple(ops))
-        pitches = [bytes_for(builder, tile.shape, tile.elem.size) for tile in self.tiles.scratch]
-        count, slots = self.finish(pitches)
-        for tile, pitch in zip(self.tiles.scratch, pitches, strict=True):
-            self.late[tile.pitch], self.late[tile.address] = pitch, Value(Elem.I64)
-            size = bytes_for(builder, (slots, Poly.of(pitch)), 1)
-            builder.emit(Reserve(self.late[tile.address], size))
-        if on_gpu:
+        count = self._reserve_scratch()
+        if target.is_gpu:
             hosts = set(free_values(body)) - {number, worker, *self.late}
             body = multiply_by_reciprocals(body, hosts, builder)
         captures = [value for value in free_values(body) if value not in (number, worker)]
-        if on_gpu and any(op.effect.stops for op in walk(body)):
+        if target.is_gpu and any(op.effect.stops for op in walk(body)):
             captures.insert(0, self.host.failure)
-        body = finish_body(body, self.context.target, 0 if contains(body, Shuffle) else 64)
-        label, threads = self.grid.label, layout.block_threads
+        kernel, label = self.context.schedule.kernel.name, self.grid.label
         name = re.sub("[^0-9A-Za-z]+", "_", f"{kernel}_{label}" if label else kernel)[:200]
-        self.context.note(self.grid.span, f"launch {position + 1}{_blocks(layout) * on_gpu}")
+        size = _describe(self.blocks) if target.is_gpu else ""
+        self.context.note(self.grid.span, f"launch {position + 1}{size}")
         launch = Launch(
-            f"kl_{name}_{position}", label or kernel, tuple(captures), number, worker, body,
-            threads, layout.cluster, layout.resident, self.is_ordered,
-        )  # fmt: skip
+            symbol=f"kl_{name}_{position}",
+            label=label or kernel,
+            captures=tuple(captures),
+            number=number,
+            worker=worker,
+            body=finish_body(body, target, self.blocks.early_bytes),
+            threads=self.blocks.block_threads,
+            cluster=self.blocks.cluster,
+            resident=self.blocks.resident,
+            ordered=self.grid.looks_back,
+        )
         args = tuple(self.late.get(value, value) for value in captures)
         builder.emit(Run(launch, builder.index(count), args))
-        builder.ops.extend(Release() for _ in pitches)
+        builder.ops.extend(Release() for _ in self._tiles.scratch)
         return launch
 
-    def write_group(self, group: Poly, team: Team, numbers: tuple[Poly, Poly], polls: bool) -> None:
-        builder, body = self.builder, self.grid.body
-        written = {access.buffer for access in touches(body) if not isinstance(access, Load)}
+    def write_group(self, group: Poly, numbers: GroupNumbers, rank: Poly, thread: Poly) -> None:
+        """`rank` numbers the threads of the group, and `thread` those of the block."""
+        builder, blocks, body = self.builder, self.blocks, self.grid.body
+        written = {access.buffer for access in accesses_in(body) if not isinstance(access, Load)}
         storage = {
             buffer: _as_seen(storage, read_only=buffer not in written)
             for buffer, storage in self.host.storage.items()
         }
         replacements: Any = ChainMap({}, self.host.rewriter.replacements)
-        place = Workplace(builder, self.context, storage, polls, replacements)
-        lowering = GroupLowering(place, team, self.layout, self.tiles, numbers)
+        scope = GroupScope(builder, self.context, storage, self._tiles, numbers, replacements)
+        team = Team(
+            builder, Vectoriser(scope).combine, blocks.threads, blocks.cluster, rank, thread
+        )
+        lowering = GroupLowering(scope, team, self.layout)
         lowering.bind(self.grid.indices, self._coordinates(group))
-        if team.size > 1:
-            private = {*self.layout.registers, *self.tiles.in_lanes}
-            body = insert_meetings(body, private, repeats=self.tiles.needs_scratch)
-        lowering.lower(body)
+        with nullcontext() if blocks.scratch_bytes is None else team.repeating():
+            lowering.lower(body)
+
+    def _reserve_scratch(self) -> Poly:
+        """Gives how many tasks or blocks to run, which the size of their scratch may limit."""
+        builder, tiles = self.builder, self._tiles.scratch.values()
+        pitches = [bytes_for(builder, tile.shape, tile.elem.size) for tile in tiles]
+        count, in_flight = self.finish(pitches)
+        for tile, pitch in zip(tiles, pitches, strict=True):
+            self.late[tile.pitch], self.late[tile.address] = pitch, Value(Elem.I64)
+            size = bytes_for(builder, (in_flight, Poly.of(pitch)), 1)
+            builder.emit(Reserve(self.late[tile.address], size))
+        return count
+
+    def _host_values(self) -> set[Value]:
+        """The integers that the grid can mention, and the host knows."""
+        used = (value for value in free_values((self.grid,)) if value.elem is Elem.I64)
+        known = (Poly.of(self.host.rewriter.mapped(value)) for value in used)
+        return {*self.context.schedule.guards.inputs, *(v for poly in known for v in poly.values())}
 
     def _coordinates(self, group: Poly) -> list[Poly]:
         builder, coordinates = self.builder, []
@@ -138,7 +161,7 @@ def _as_seen(storage: Storage, read_only: bool) -> Storage:
     return replace(storage, memory=replace(storage.memory, read_only=read_only))
 
 
-def _blocks(layout: Layout) -> str:
-    clusters = f", in clusters of {layout.cluster}" if layout.cluster > 1 else ""
-    sharing = f", {layout.groups} groups in each" if layout.groups > 1 else ""
-    return f": blocks of {layout.block_threads} threads{clusters}{sharing}"
+def _describe(blocks: Blocks) -> str:
+    clusters = f", in clusters of {blocks.cluster}" if blocks.cluster > 1 else ""
+    sharing = f", {blocks.groups} groups in each" if blocks.groups > 1 else ""
+    return f": blocks of {blocks.block_threads} threads{clusters}{sharing}"

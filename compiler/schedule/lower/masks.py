@@ -6,13 +6,14 @@ the same for all lanes stays scalar, and runs unmasked.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from contextlib import contextmanager
 from functools import partial
 
 from klc.compiler.lane.ops import Fail, Poll
-from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.lower.context import Lowering
 from klc.compiler.schedule.lower.scalars import ScalarLowering
 from klc.compiler.schedule.lower.vectors import any_lane, lane_bits, pick, take
 from klc.lang.analysis.uniformity import varying
@@ -41,9 +42,9 @@ from klc.lang.ir.values import TRUE, Cell, Value, constant
 _ARITHMETIC = (Compute, Declare, Get, Set)
 
 
-class MaskedLowering(ScalarLowering):
-    def __init__(self, builder: Builder, context: Context, polls: bool, width: int) -> None:
-        super().__init__(builder, context, polls)
+class MaskedLowering(ScalarLowering, ABC):
+    def __init__(self, builder: Builder, context: Lowering, width: int) -> None:
+        super().__init__(builder, context)
         self.width = width
         self.mask = TRUE
         self.varying: AbstractSet[Value | Cell] = frozenset()
@@ -100,12 +101,16 @@ class MaskedLowering(ScalarLowering):
         self, operator: Operator, left: Sequence[Value], right: Sequence[Value]
     ) -> tuple[Value, ...]:
         width = max(value.lanes for value in (*left, *right))
-        inner = MaskedLowering(self.builder, self.context, self.polls, width)
+        inner = self.of_width(width)
         parameters = operator.left + operator.right
         if width > 1:
             inner.varying = varying(operator.body, parameters)
         inner.bind(parameters, [*left, *right])
         return inner.evaluate(operator.body, operator.results)
+
+    @abstractmethod
+    def of_width(self, width: int) -> MaskedLowering:
+        """A lowering like this one, for `width` lanes that are all on."""
 
     def loop(self, op: For | While) -> None:
         builder = self.builder

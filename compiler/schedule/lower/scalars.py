@@ -1,4 +1,4 @@
-"""Lowers what the host and every worker do alike: checks, updates and loops that may not end."""
+"""Lowers what the host and every worker do alike: checks, updates and loops that poll."""
 
 from __future__ import annotations
 
@@ -6,23 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from klc.compiler.lane.ops import Fail, Poll
-from klc.compiler.schedule.context import Context
+from klc.compiler.schedule.lower.context import Lowering
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Accumulate, Assume, Check, For, Op, Opcode, Operator, While
-from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter, apply
-from klc.lang.ir.values import Cell, Dimension, Value
-
-_BRIEF = 1 << 24
-"""A loop of at most this many iterations ends soon enough by itself."""
+from klc.lang.ir.values import Cell, Value
 
 
 class ScalarLowering(Rewriter):
-    def __init__(self, builder: Builder, context: Context, polls: bool) -> None:
+    def __init__(self, builder: Builder, context: Lowering) -> None:
         super().__init__(builder)
         self.context = context
-        self.polls = polls
-        """Whether long loops watch the failure record."""
 
     def visit(self, op: Op) -> None:
         match op:
@@ -36,7 +30,7 @@ class ScalarLowering(Rewriter):
                 new = self.combine(op.operator, old, self.mapped(op.values))
                 for cell, value in zip(cells, new, strict=True):
                     self.assign(cell, value)
-            case While() | For() if self.polls and self._may_run_long(op):
+            case While() | For() if op in self.context.schedule.polled:
                 self.loop(replace(op, body=(Poll(), *op.body)))
             case While() | For():
                 self.loop(op)
@@ -61,11 +55,3 @@ class ScalarLowering(Rewriter):
 
     def loop(self, op: For | While) -> None:
         self.copy(op)
-
-    def _may_run_long(self, op: For | While) -> bool:
-        if isinstance(op, While):
-            return True
-        count = Poly.of(op.count)
-        values = list(count.values())
-        walks_data = bool(values) and all(isinstance(value, Dimension) for value in values)
-        return not walks_data and self.context.assumptions.facts.interval(count)[1] > _BRIEF

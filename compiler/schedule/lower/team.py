@@ -1,4 +1,4 @@
-"""The threads of one group, and how they meet: shuffles in a warp, shared memory beyond one.
+"""The threads of one group, and their exchanges: shuffles in a warp, shared memory beyond one.
 
 On a CPU a team is one thread, and all of this writes nothing.
 """
@@ -8,24 +8,27 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from klc.compiler.abi.targets import WARP
 from klc.compiler.lane.ops import Barrier, Location, Read, Receive, Send, Shared, Shuffle, Write
 from klc.compiler.schedule.extents import high_part
-from klc.compiler.schedule.widths import WARP
 from klc.lang.elements import Elem, wide
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode, Operator, QualifiedName
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.rewriter import apply
 from klc.lang.ir.values import Value, constant
 
 Values = tuple[Value, ...]
+Apply = Callable[[Operator, Values, Values], Values]
+"""Writes an operator's body, as lane IR."""
 
 
 class Team:
-    def __init__(self, builder: Builder, size: int, cluster: int, rank: Poly, thread: Poly) -> None:
+    def __init__(
+        self, builder: Builder, apply: Apply, size: int, cluster: int, rank: Poly, thread: Poly
+    ) -> None:
         """`rank` numbers the `size` threads of the group, and `thread` those of the block."""
         self.size, self.rank = size, rank
-        self._builder, self._cluster = builder, cluster
+        self._builder, self._apply, self._cluster = builder, apply, cluster
         self._repeats = False
         self._lane = builder.cast(builder.relate(Opcode.AND, thread, WARP - 1), Elem.I32)
         within_warp = min(size, WARP)
@@ -44,7 +47,7 @@ class Team:
         yield
         self._repeats = outer
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         if self._cluster > 1:
             self._builder.emit(Barrier("cluster"))
         elif self.size > WARP:
@@ -72,7 +75,7 @@ class Team:
         own = self._lane_below(min(warps, WARP))
         values = read(own)
         for further in range(WARP, warps, WARP):
-            values = apply(self._builder, operator, values, read(own + further))
+            values = self._apply(operator, values, read(own + further))
         return self._butterfly(operator, values, min(warps, WARP))
 
     def scan(self, operator: Operator, values: Values) -> tuple[Values, Values]:
@@ -83,12 +86,12 @@ class Team:
         read, warps = self._exchange(total), self.size // WARP
         earlier, total = self._scan_lanes(operator, read(self._lane_below(warps)), warps)
         own_warp = self._builder.cast(self._builder.index(self._warp), Elem.I32)
-        return apply(self._builder, operator, self._shuffle(earlier, own_warp), before), total
+        return self._apply(operator, self._shuffle(earlier, own_warp), before), total
 
     def _butterfly(self, operator: Operator, values: Values, lanes: int) -> Values:
         for bit in reversed(range(lanes.bit_length() - 1)):
             others = self._shuffle(values, self._lane_op(Opcode.XOR, 1 << bit))
-            values = apply(self._builder, operator, values, others)
+            values = self._apply(operator, values, others)
         # A user's operator may commute only roughly, and threads that disagreed could deadlock.
         is_users = isinstance(operator.kind, QualifiedName)
         return self._shuffle(values, self._first_lane) if is_users and lanes > 1 else values
@@ -111,7 +114,7 @@ class Team:
 
         for bit in range(lanes.bit_length() - 1):
             exists, earlier = from_below(1 << bit)
-            values = choose(exists, apply(builder, operator, earlier, values), values)
+            values = choose(exists, self._apply(operator, earlier, values), values)
         total = self._shuffle(values, self._lane_op(Opcode.OR, lanes - 1))
         return choose(*from_below(1), operator.identity), total
 
@@ -121,12 +124,12 @@ class Team:
         values = [
             builder.cast(v, Elem.I32 if v.elem is Elem.BOOL else wide(v.elem)) for v in values
         ]
-        boards = [Shared("exchange", self.size // WARP * value.elem.size) for value in values]
+        buffers = [Shared("exchange", self.size // WARP * value.elem.size) for value in values]
 
         def places(warp: Poly) -> Iterator[tuple[Location, Value]]:
-            for board, value in zip(boards, values, strict=True):
+            for buffer, value in zip(buffers, values, strict=True):
                 size = value.elem.size
-                yield Location(board, builder.index(warp * size), builder.index(0), size), value
+                yield Location(buffer, builder.index(warp * size), builder.index(0), size), value
 
         def publish() -> None:
             for place, value in places(self._warp):
@@ -141,12 +144,12 @@ class Team:
             return tuple(builder.cast(op.result, e) for op, e in zip(reads, elems, strict=True))
 
         if self._repeats:
-            self.meet()
+            self.barrier()
         builder.branch(self._lane_op(Opcode.LT, self._cluster), publish)
         if self._cluster > 1:
-            builder.ops.extend(map(Receive, boards))
+            builder.ops.extend(map(Receive, buffers))
         else:
-            self.meet()
+            self.barrier()
         return read
 
     def _shuffle(self, values: Sequence[Value], lane: Value) -> Values:

@@ -10,38 +10,36 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-from klc.compiler.lane.ops import Global, Location, Prefetch, Private, Read, Table, Update, Write
-from klc.compiler.schedule.context import Context
-from klc.compiler.schedule.distribute.mapping import lane_tile_shape
-from klc.compiler.schedule.distribute.private_atomics import MERGEABLE
+from klc.compiler.lane.ops import Global, Location, Prefetch, Read, Table, Update, Write
 from klc.compiler.schedule.geometry import packed_strides
-from klc.compiler.schedule.loops import Touch
+from klc.compiler.schedule.lower.context import Lowering
 from klc.compiler.schedule.lower.masks import MaskedLowering
 from klc.compiler.schedule.lower.planes import Planes
 from klc.compiler.schedule.lower.shared_divisor import divide_by_shared
 from klc.compiler.schedule.lower.storage import Anchor, Storage, locate
+from klc.compiler.schedule.lower.tiles import GroupNumbers, Tiles
 from klc.compiler.schedule.lower.vectors import lane_numbers, pack, take
-from klc.compiler.schedule.widths import CACHE_LINE
+from klc.compiler.schedule.ops import MERGEABLE
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Allocate, Atomic, Compute, Load, Op, Opcode, Plane, Store
-from klc.lang.ir.poly import Poly
+from klc.lang.ir.ops import Accessor, Allocate, Atomic, Compute, Load, Op, Opcode, Plane, Store
 from klc.lang.ir.values import TRUE, Buffer, Role, Value, constant
 
 
 @dataclass
-class Workplace:
-    """What all the code of one launch shares."""
+class GroupScope:
+    """What all the code of one group shares."""
 
     builder: Builder
-    context: Context
+    context: Lowering
     storage: dict[Buffer, Storage]
-    polls: bool
+    tiles: Tiles
+    group: GroupNumbers
     replacements: dict[object, object]
 
 
 @dataclass(frozen=True)
-class Step:
+class StepFacts:
     """What a lane loop knows of one vector's worth of iterations."""
 
     granted: frozenset[Op] = frozenset()
@@ -49,7 +47,7 @@ class Step:
     registers: dict[Buffer, Storage] = field(default_factory=dict)
     """This step's part of each tile that is spread over registers."""
     anchor: Anchor | None = None
-    streamed: frozenset[Buffer] = frozenset()
+    streamed: tuple[Buffer, ...] = ()
     """Buffers whose stores should bypass the caches."""
     planes: Planes | None = None
     is_typical: bool = True
@@ -57,13 +55,13 @@ class Step:
 
 class Vectoriser(MaskedLowering):
     def __init__(
-        self, place: Workplace, width: int = 1, mask: Value = TRUE, step: Step | None = None
+        self, scope: GroupScope, width: int = 1, mask: Value = TRUE, step: StepFacts | None = None
     ) -> None:
-        super().__init__(place.builder, place.context, place.polls, width)
-        self.replacements = place.replacements
+        super().__init__(scope.builder, scope.context, width)
+        self.replacements = scope.replacements
         self.mask = self._step_mask = mask
-        self._storage = place.storage
-        self._step = step or Step()
+        self._scope, self._storage = scope, scope.storage
+        self._step = step or StepFacts()
         self._lane = lane_numbers(self.builder, Elem.I64, width)
 
     def visit(self, op: Op) -> None:
@@ -73,7 +71,10 @@ class Vectoriser(MaskedLowering):
             case Compute(opcode=Opcode.DIV) if self._shares_divisor(op):
                 self.replacements[op.result] = divide_by_shared(self.builder, *self.mapped(op.args))
             case Allocate():
-                self._storage[op.buffer] = self._lane_tile(op.buffer)
+                tiles, group = self._scope.tiles, self._scope.group
+                self._storage[op.buffer] = tiles.of_lanes(
+                    self.builder, op.buffer, self._lane, group
+                )
             case Load():
                 self.replacements[op.result] = self._load(op)
             case Store():
@@ -87,11 +88,14 @@ class Vectoriser(MaskedLowering):
             case _:
                 super().visit(op)
 
+    def of_width(self, width: int) -> Vectoriser:
+        return Vectoriser(self._scope, width)
+
     def prefetch(self, load: Load, count: int) -> None:
         """Asks for the lines that hold `count` elements, from the one that `load` reads."""
         storage, size = self._storage[load.buffer], load.buffer.elem.size
         start = storage.offset(self.mapped(load.index))
-        for line in range(0, count * size, CACHE_LINE):
+        for line in range(0, count * size, self.context.target.line_bytes):
             self.builder.emit(Prefetch(locate(self.builder, storage.memory, start + line, size)))
 
     def _shares_divisor(self, op: Compute) -> bool:
@@ -101,22 +105,13 @@ class Vectoriser(MaskedLowering):
         is_typical = self._step.is_typical and not op.fast and not is_power_of_two
         return is_typical and dividend.lanes > 1 and divisor.lanes == 1
 
-    def _lane_tile(self, tile: Buffer) -> Storage:
-        """The lanes' copies are interleaved, so a subscript that they share is one wide access."""
-        shape, size = lane_tile_shape(tile, self.context), tile.elem.size
-        assert shape is not None, "the mapping gives large tiles to groups"
-        self.context.note(tile.span, f"tile `{tile.name}` is private to each lane")
-        memory = Private(tile.name, max(math.prod(shape), 1) * size * self.width)
-        strides = packed_strides(tuple(map(Poly.of, shape)), size * self.width)
-        return Storage(memory, strides, Poly.of(self._lane) * size, is_private=True)
-
     def _storage_of(self, buffer: Buffer) -> Storage:
         if buffer.role is Role.TABLE and buffer not in self._storage:
             table = Table(buffer.name, buffer.elem, buffer.contents)
             self._storage[buffer] = Storage(table, packed_strides(buffer.shape, buffer.elem.size))
         return self._step.registers.get(buffer) or self._storage[buffer]
 
-    def _locate(self, op: Touch) -> tuple[Location, int]:
+    def _locate(self, op: Accessor) -> tuple[Location, int]:
         """Its place, and how many different elements that is."""
         storage, size = self._storage_of(op.buffer), op.buffer.elem.size
         offset = storage.offset(self.mapped(op.index))
@@ -177,7 +172,7 @@ class Vectoriser(MaskedLowering):
         return pack(builder, [builder.get(old) for old in olds])
 
 
-def _describe(op: Touch, place: Location, lanes: int) -> str:
+def _describe(op: Accessor, place: Location, lanes: int) -> str:
     is_load, size = isinstance(op, Load), op.buffer.elem.size
     verb = "load" if is_load else "store"
     if lanes == 1:

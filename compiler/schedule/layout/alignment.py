@@ -1,0 +1,117 @@
+"""Fits a GPU thread's vectors to rows that may not be aligned: narrower, peeled or interleaved."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.layout.layouts import Peel
+from klc.compiler.schedule.loops import combines, is_ordered, tiles_in
+from klc.compiler.schedule.ops import Grid, LaneLoop
+from klc.compiler.schedule.widths import adjacent_accesses, legal_widths, preferred_width
+from klc.lang.ir.ops import Accessor
+from klc.lang.ir.poly import ZERO, Poly
+from klc.lang.ir.traverse import defined_in, find
+from klc.lang.ir.values import Buffer
+
+_Order = Literal["blocked", "peeled", "interleaved"]
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """The shape of each thread's share of a row."""
+
+    width: int
+    neighbours: int
+    """Iterations in a row that one thread takes: more than `width` if `simd` is too wide."""
+    is_interleaved: bool = False
+    peel: Peel | None = None
+
+
+def choose_vectors(
+    loops: list[LaneLoop], held: list[Buffer], grid: Grid, context: Scheduling
+) -> Vectors:
+    """For loops over one extent, which may keep the tiles `held` in registers."""
+    first, is_in_order = loops[0], any(map(is_ordered, loops))
+    widths = min((legal_widths(loop, context) for loop in loops), key=len)
+    width = min(max(preferred_width(loop, context) for loop in loops), widths[-1])
+    starts = _row_starts(loops, held, first.simd or width, context)
+    if first.simd is not None:
+        width = context.choose("width", first.span, widths, width)
+        return Vectors(width, width if is_in_order else first.simd)
+
+    tiles = tiles_in(grid.body)
+    in_memory = [(access, start) for access, start in starts if access.buffer not in tiles]
+    if not in_memory or is_in_order:
+        # Strided accesses coalesce best when neighbouring threads take neighbouring iterations.
+        return _chosen(loops, widths, width, "blocked" if starts else "interleaved", None, context)
+
+    by_address = not any(map(combines, find(grid.body, LaneLoop)))
+    aligned = [_aligned_lanes(*each, loops, width, by_address, context) for each in in_memory]
+    lanes, widest = min(aligned), context.target.vector_bytes
+    access, start = in_memory[aligned.index(lanes)]
+    size = access.buffer.elem.size
+    # Peeling needs a start that every loop can compute.
+    may_peel = len(first.extents) == 1 and defined_in(grid.body).isdisjoint(start.values())
+    peel = Peel(start, size) if may_peel else None
+    if lanes == width or (lanes * size >= widest // 2 and lanes > 1):
+        return _chosen(loops, widths, lanes, "blocked", peel, context)
+    long = context.policy.peeled_vectors * width
+    pays = (
+        may_peel and width * size == widest and context.assumptions.exceeds(first.extents[0], long)
+    )
+    return _chosen(loops, widths, width, "peeled" if pays else "interleaved", peel, context)
+
+
+def _chosen(
+    loops: list[LaneLoop],
+    widths: list[int],
+    width: int,
+    order: _Order,
+    peel: Peel | None,
+    context: Scheduling,
+) -> Vectors:
+    """What the chooser makes of the defaults `width` and `order`."""
+    span, width = loops[0].span, context.choose("width", loops[0].span, widths, width)
+    if width == 1 or any(map(is_ordered, loops)):
+        return Vectors(width, width)
+    legal: list[_Order] = ["blocked", "interleaved"]
+    if peel is not None:
+        legal.append("peeled")
+    order = context.choose("order", span, legal, order)
+    return Vectors(width, width, order == "interleaved", peel if order == "peeled" else None)
+
+
+def _row_starts(
+    loops: list[LaneLoop], held: list[Buffer], width: int, context: Scheduling
+) -> list[tuple[Accessor, Poly]]:
+    """Each wide access to memory, with the offset where its row starts. Learns their alignment."""
+    geometry, assumptions, starts = context.geometry, context.assumptions, []
+    for loop in loops:
+        for access in adjacent_accesses(loop, context):
+            geometry.learn_alignment(access, context.target.vector_bytes, assumptions)
+            if access.buffer not in held:
+                starts.append((access, geometry.offset(access).at({loop.indices[-1]: ZERO})))
+    for value in loops[0].extents[-1].values():
+        assumptions.learn_divisor(value, width)
+    return starts
+
+
+def _aligned_lanes(
+    access: Accessor,
+    start: Poly,
+    loops: list[LaneLoop],
+    width: int,
+    by_address: bool,
+    context: Scheduling,
+) -> int:
+    """The widest vector, up to `width`, that is aligned wherever the row of `access` starts."""
+    geometry, widest, size = context.geometry, context.target.vector_bytes, access.buffer.elem.size
+    if by_address and access.buffer in geometry.addresses:
+        start += Poly.of(geometry.addresses[access.buffer])
+    if all(geometry.step(access, loop.indices[-1]) != size for loop in loops):
+        start += size  # It runs backward.
+    divisor = math.gcd(context.assumptions.facts.divisor(start), widest)
+    return width if divisor >= min(widest, width * size) else divisor // size

@@ -1,0 +1,64 @@
+"""The parts of a lane loop's layout that follow from its own body, on any target."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from klc.compiler.schedule.accumulator import RUN, drifts, terms_in
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.extents import powers_of_two
+from klc.compiler.schedule.layout.layouts import LoopLayout
+from klc.compiler.schedule.loops import (
+    accesses_in,
+    is_ordered,
+    ordered_step,
+    reductions,
+    uses_planes,
+)
+from klc.compiler.schedule.ops import LaneLoop
+from klc.compiler.schedule.widths import is_bulky
+from klc.lang.ir.ops import Block, Load, Prefix, Store
+from klc.lang.ir.poly import product
+from klc.lang.ir.values import Role
+
+
+def fitted(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> LoopLayout:
+    """`layout`, which other loops may share, with what is particular to `loop`."""
+    lanes = layout.width << len(layout.patch.threads)
+    short = max(2 * RUN // terms_in(loop.body), 1) * lanes
+    is_long = any(drifts(each) and each.commutative for each in reductions(loop).values())
+    scan = ordered_step(loop)
+    terms = loop.body[: loop.body.index(scan)] if isinstance(scan, Prefix) else None
+    return replace(
+        layout,
+        is_compensated=is_long and not context.assumptions.bound(product(loop.extents), [short]),
+        always_masks=_always_masks(loop.body, loop, layout, context),
+        always_masks_terms=terms is not None and _always_masks(terms, loop, layout, context),
+        overreads=_only_fills_registers(loop, layout, context),
+    )
+
+
+def legal_unrolls(loop: LaneLoop, context: Scheduling) -> list[int]:
+    """Each thread picks between unrolled and single steps for itself, so none may need another."""
+    is_coupled = is_ordered(loop) or uses_planes(loop)
+    return [1] if is_coupled else powers_of_two(1, context.policy.step_unroll)
+
+
+def _always_masks(part: Block, loop: LaneLoop, layout: LoopLayout, context: Scheduling) -> bool:
+    """In registers a mask is cheap, and a warp on an edge would run both versions."""
+    in_registers = bool(layout.held) and all(op.buffer in layout.held for op in accesses_in(part))
+    pays = in_registers or is_bulky(loop, context)
+    return layout.width > 1 and context.choose("always_mask", loop.span, SWITCH, pays, False)
+
+
+def _only_fills_registers(loop: LaneLoop, layout: LoopLayout, context: Scheduling) -> bool:
+    match loop.body:
+        case (Load(buffer=source) as load, Store(buffer=tile)):
+            return (
+                tile in layout.held
+                and source.role is Role.INPUT
+                and context.geometry.is_adjacent(load, loop.indices[-1])
+                and context.geometry.packed_bytes(source) is not None
+            )
+    return False

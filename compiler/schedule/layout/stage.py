@@ -1,0 +1,45 @@
+"""Layout: decides how each grid falls on threads, registers and memories.
+
+It rewrites a grid only to keep rows in tiles and to add barriers. All else that it decides is data.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.layout.cpu import lay_out_for_cpu
+from klc.compiler.schedule.layout.gpu import lay_out_for_gpu
+from klc.compiler.schedule.layout.layouts import GridLayout, Schedule
+from klc.compiler.schedule.layout.polls import polled_loops
+from klc.compiler.schedule.loops import replace_loops
+from klc.compiler.schedule.ops import Grid
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Block, Forall, Kernel
+
+
+def lay_out(kernel: Kernel, context: Scheduling) -> Schedule:
+    layouts: dict[Grid, GridLayout] = {}
+
+    def change(original: Forall) -> Block:
+        assert isinstance(original, Grid)
+        host = Builder()
+        if context.target.is_gpu:
+            grid, layout = lay_out_for_gpu(original, context)
+        else:
+            grid, layout = lay_out_for_cpu(host, original, context)
+        layouts[grid] = layout
+        return (*host.ops, grid)
+
+    body = replace_loops(kernel.body, change)
+    return Schedule(
+        kernel=replace(kernel, body=body),
+        target=context.target,
+        geometry=context.geometry,
+        guards=context.assumptions.guards,
+        workers=context.workers,
+        layouts=layouts,
+        polled=frozenset(polled_loops(body, context)),
+        choices=context.choices.taken,
+        notes=tuple(context.notes),
+    )

@@ -1,0 +1,173 @@
+"""The numbers behind the scheduler's default choices. They bear on speed, never on meaning."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from klc.compiler.abi.targets import Target
+
+
+@dataclass(frozen=True)
+class _PerDevice:
+    """An entry of the policy that reads as one number on a CPU, and as another on a GPU."""
+
+    cpu: int
+    gpu: int
+
+    def __get__(self, policy: Policy, owner: type[Policy]) -> int:
+        return self.gpu if policy.target.is_gpu else self.cpu
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Costs are in the units of `passes.cost`, and lengths in iterations."""
+
+    target: Target
+
+    # Who runs a loop
+
+    short_loop = 8
+    """A loop no longer than this is not worth spreading over lanes."""
+    short_loop_in_group = _PerDevice(cpu=8, gpu=256)
+    """Nor is this inside a group, whose threads would wait for each other after each one."""
+    tiny_axis = 3
+    """A last axis this short would waste most of a vector."""
+    few_iterations = _PerDevice(cpu=64, gpu=64 * 1024)
+    """Too few to keep a device's lanes busy."""
+    few_iterations_in_group = 64
+    gather_cost = 2
+    scatter_cost = 3
+    cheap_prelude = 8
+    """Scalars up to this cost are computed in each iteration, so that a nest can be one loop."""
+    few_lanes = _PerDevice(cpu=8, gpu=512)
+    long_inner_loop = 4096
+    """`few_lanes`, each with a longer loop than this, would leave the device idle."""
+    few_rows = 8
+    long_row = _PerDevice(cpu=1 << 18, gpu=1 << 21)
+    """`few_rows` this long are better taken in turn by the whole device."""
+    few_long_lanes = 1 << 16
+    """So few long iterations need a thread each to fill a GPU."""
+
+    # Chunks
+
+    task_cost = 1 << 18
+    """The work of one CPU task: enough to hide handing it out."""
+    largest_cpu_chunk = 1 << 15
+    block_threads = 256
+    """The usual size of a GPU block."""
+    reduction_steps = 16
+    """How many vectors of a reduction a GPU thread takes."""
+    halo_rows = 8
+    """A block takes this many rows of a stencil, so that its first-level cache serves them."""
+    uneven_columns = 8
+    """A warp waits for its slowest thread, and those of a compact chunk tend to agree."""
+    uneven_steps = 2
+    """A thread takes several iterations of a column, and works out what they share just once."""
+    gpu_scan_bytes = 16 * 1024
+    scan_radix = _PerDevice(cpu=32, gpu=128)
+    """How many chunks of a scan form a band."""
+    scan_lag = 3
+    """The latest bands are read chunk by chunk, since their own totals come a round trip later."""
+
+    # Reductions down columns, and into tensors
+
+    column_splits = 3
+    """How often the partial results may be split again."""
+    short_column = 64
+    """A reduction this short is not split, and a row this short is not read in bands."""
+    busy_lanes = _PerDevice(cpu=1 << 12, gpu=1 << 19)
+    """How many lanes keep the device busy."""
+    shortest_piece = 16
+    band_rows = 8
+    """How many rows a CPU reads side by side: few enough streams for its prefetcher."""
+    tensor_copies = _PerDevice(cpu=64, gpu=1024)
+    """How many private copies of a large tensor keep the device busy."""
+    copied_elements = _PerDevice(cpu=1 << 12, gpu=1 << 19)
+    """A small tensor gets more copies, up to this many elements in all."""
+
+    # Private copies of atomic tensors
+
+    atomic_copy_bytes = 32 * 1024
+    updates_per_element = 64
+    """A copy must be cleared and folded back, so it pays only if it is updated this often."""
+    atomic_ways = _PerDevice(cpu=4, gpu=1)
+    """On a CPU neighbouring iterations use different copies, so equal ones need not queue."""
+    atomic_chunks = 16
+    """A group with a copy takes at least this many of the usual chunks."""
+
+    # Staging a transposition
+
+    staged_bytes = 16 * 1024
+    """Of one tile."""
+    staged_loads = 2
+
+    # Widths and unrolling
+
+    quick_body = 40
+    """A costlier body has long chains of operations, and needs more vectors to fill their gaps."""
+    mostly_atomic = 16
+    """Atomics go lane by lane, so a body of fewer operations around one is not vectorised."""
+    strided_width = 8
+    """The loads in flight for a GPU thread that has none to widen."""
+    lane_tile_bytes = 128 * 1024
+    """Of all the lanes of one vector."""
+    bulky_body = 1500
+    """With more operations than this, each further copy of a body would slow compiling badly."""
+    simd_operations = _PerDevice(cpu=16384, gpu=2048)
+    """Operations times lanes. Past this, `simd` takes its neighbours in several vectors."""
+    cheap_serial_body = 24
+    serial_unroll = 8
+    """A cheap serial reduction is unrolled, so that several loads are in flight at once."""
+    cheap_step = _PerDevice(cpu=8, gpu=96)
+    step_unroll = _PerDevice(cpu=8, gpu=4)
+    """A CPU would spend half its time counting cheap steps, and a GPU would wait for each load."""
+    straight_steps = _PerDevice(cpu=4, gpu=10)
+    """A row of up to so many steps runs in a straight line. A GPU's only does to hold tiles."""
+    straight_rows = 4
+
+    # Rows on a CPU
+
+    costly_value = 8
+    """A value is kept between passes over a row if this long a chain of operations leads to it."""
+    cached_row = 1 << 18
+    """A longer row would leave the cache, so it is neither kept nor prefetched."""
+    prefetched_row = 512
+    """The hardware keeps up with rows no longer than this."""
+    prefetched_groups = 16
+    tasks_per_thread = 4
+    """Prefetching wants long tasks, but sharing out the work wants several for each thread."""
+    streamed_bytes = 24 << 20
+    """A larger output will have left the caches before anyone reads it, so it bypasses them."""
+    peeled_bytes = 1024
+    """A longer row is worth peeling to alignment."""
+    stack_bytes = 64 * 1024
+    """The tiles that a task keeps on its stack, which may be the caller's, and small."""
+
+    # Rows on a GPU
+
+    held_bytes = 160
+    held_bytes_in_cluster = 256
+    """How much of its rows a thread holds in registers. A cluster's exchanges are slow."""
+    cluster_block_threads = 128
+    """Small blocks let many rows, in different phases, run together."""
+    shared_block_threads = 128
+    """The size of a block whose groups are no larger than a warp."""
+    least_registers = 64
+    working_registers = 16
+    roomy_registers = 28
+    """What a thread needs beside its tiles, and what it would like."""
+    few_groups = 64
+    """So few groups cannot fill the device unless each is as large as it can be."""
+    peeled_vectors = 64
+    """A row of more vectors than this is worth peeling to alignment."""
+    exchange_bytes = 8 * 1024
+    """The shared memory that tiles leave for reductions."""
+    early_bytes = 64
+    """What a thread reads ahead. More would cost registers, and memory is busy enough by then."""
+    scratch_bytes = 1 << 28
+    """Fewer groups run at once rather than take more than this for their tiles."""
+
+    # Interruption
+
+    brief_work = 1 << 24
+    """A nest of loops with at most this many iterations ends soon enough by itself."""
