@@ -21,6 +21,8 @@ _MAX_COPIES_PER_USE = 4
 """Past both, inlining is multiplying the code. Storing then keeps a chain's code linear."""
 _MAX_DEPTH = 32
 """Of the loops and branches around a copy, which every later stage walks recursively."""
+_MAX_SUBSCRIPT = 48
+"""In atoms. Each `%` that is substituted into another doubles the polynomial."""
 _FEW_ELEMENTS = 8
 """So few single elements take less work than a whole tensor is likely to."""
 _CHEAP_LOOP = 256
@@ -61,7 +63,10 @@ class Recomputation:
     def _multiplies_code(self, op: Generate, copies: list[Demand]) -> bool:
         uses = len(self._demands.uses[op.tensor])
         is_multiplied = uses > 1 and len(copies) > max(_MAX_COPIES, _MAX_COPIES_PER_USE * uses)
-        return is_multiplied or any(len(copy.path) > _MAX_DEPTH for copy in copies)
+        return is_multiplied or any(
+            len(copy.path) > _MAX_DEPTH or any(each.size > _MAX_SUBSCRIPT for each in copy.index)
+            for copy in copies
+        )
 
     def _repeats_arithmetic(self, op: Generate, copies: list[Demand]) -> bool:
         """Whether a broadcast repeats a costly element, as `exp(a) @ b` does for each column."""
