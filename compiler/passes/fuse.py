@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from klc.compiler.passes.guards import guard_scalars
+from klc.compiler.passes.margins import without_margins
 from klc.compiler.passes.needs import Extents, all_positive
-from klc.compiler.passes.storage import StoredTensors, choose_storage
+from klc.compiler.passes.storage import StoragePlan, choose_storage
 from klc.lang.ir.ops import Access, Allocate, Declare, Element, Generate, Get, Kernel, Op, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
@@ -24,14 +25,14 @@ def fuse(kernel: Kernel) -> Kernel:
     body, risks = guard_scalars(kernel.body, kernel.span)
     if not contains(body, Generate):
         return replace(kernel, body=body)
-    body, stored = choose_storage(body, risks)
-    return _Fuser(stored).kernel(replace(kernel, body=body))
+    body, plan = choose_storage(body, risks)
+    return _Fuser(plan).kernel(replace(kernel, body=body))
 
 
 class _Fuser(Rewriter):
-    def __init__(self, stored: StoredTensors) -> None:
+    def __init__(self, plan: StoragePlan) -> None:
         super().__init__()
-        self._stored = stored
+        self._stored, self._margins = plan.stored, plan.margins
         self._definitions: dict[Lazy, Generate] = {}
         self._snapshots: dict[Get, Generate] = {}
         """Reads of outer cells, each with the tensor at whose definition it is made."""
@@ -49,6 +50,8 @@ class _Fuser(Rewriter):
                     self._define(op)
                 case Generate() if (guard := self._stored[op.tensor]) is not None:
                     self._store(op, guard)
+                case Generate():
+                    self.copy(without_margins(op, self._margins))
                 case _ if op not in self._snapshots:
                     self.copy(op)
 

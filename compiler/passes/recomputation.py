@@ -11,7 +11,7 @@ from functools import cached_property
 from klc.compiler.passes.cost import cost, trips
 from klc.compiler.passes.demand import Demand, Demands
 from klc.lang.analysis.places import Loop
-from klc.lang.ir.ops import Block, Element, Forall, Generate, Index
+from klc.lang.ir.ops import Block, Element, Forall, Generate, Index, Load
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import find, walk
 from klc.lang.ir.values import Lazy, Value
@@ -32,8 +32,10 @@ _COSTLY_ELEMENT = 20
 """An element that costs about an `exp` is not computed again all along a long axis."""
 _TRIP_THROUGH_MEMORY = 128
 """The instructions that a core runs while one element is written out and read back."""
-_TRIP_WITH_FAULTS = 4 * _TRIP_THROUGH_MEMORY
+_TRIP_WITH_FAULTS = 2 * _TRIP_THROUGH_MEMORY
 """The same for a tensor that needs a record of faults, which each read must then test."""
+_GATHER = 32
+"""A read at a clamp of a clamp, or the like, which is no longer a load of one vector."""
 _WINDOW = 64
 """A constant axis no longer than this is taken for a window, and not for a pass over a tensor."""
 _TYPICAL_EXTENT = Poly.of(1 << 12)
@@ -53,10 +55,7 @@ class Recomputation:
         is_wasteful = (
             _repeats_a_loop(op, copies)
             or self._repeats_arithmetic(op, copies)
-            or (
-                (overlap := self._overlap(op, copies)) > 1
-                and (overlap - 1) * self._costs[op.tensor] >= trip
-            )
+            or self._work_repeated_by_windows(op, copies) >= trip
         )
         return self._multiplies_code(op, copies) or (is_wasteful and self._has_room(op))
 
@@ -74,13 +73,28 @@ class Recomputation:
         is_repeated = any(_is_broadcast_outwards(copy) and copy.is_total(shape) for copy in copies)
         return is_repeated and self._costs[op.tensor] >= _COSTLY_ELEMENT
 
+    def _work_repeated_by_windows(self, op: Generate, copies: list[Demand]) -> float:
+        """For each element, in instructions."""
+        overlap = self._overlap(op, copies)
+        if overlap <= 1:
+            return 0
+        work = self._costs[op.tensor]
+        if any(self._is_indirect(copy.index) for copy in copies):
+            reads = (each for each in walk(op.body) if isinstance(each, Load | Element))
+            work += _GATHER * sum(self._is_indirect(read.index) for read in reads)
+        return (overlap - 1) * work
+
+    def _is_indirect(self, index: Index) -> bool:
+        """Whether it has a subscript that a lazy element computes, as by a clamp or a load."""
+        return any(value in self._demands.computed for each in index for value in each.values())
+
     def _overlap(self, op: Generate, copies: list[Demand]) -> float:
         """About how often one pass computes each element, as a stencil or a filter does per tap."""
         size = product(op.tensor.shape)
         passes: dict[frozenset[Value], dict[object, int]] = defaultdict(dict)
         for copy in copies:
-            is_opaque = any(v in self._demands.computed for s in copy.index for v in s.values())
-            moving = {i: n for i, n in copy.axes.items() if is_opaque or i not in copy.ignored_axes}
+            still = () if self._is_indirect(copy.index) else copy.ignored_axes
+            moving = {index: extent for index, extent in copy.axes.items() if index not in still}
             count = product(moving.values())
             if set(count.values()) <= set(size.values()):
                 long = (i for i, n in moving.items() if n.constant is None or n.constant > _WINDOW)

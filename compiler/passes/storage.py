@@ -8,11 +8,13 @@ uses, by `speculate`.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
 from klc.compiler.passes.demand import Demand, Demands
 from klc.compiler.passes.guards import Risks
+from klc.compiler.passes.margins import Margins, unread_margins
 from klc.compiler.passes.needs import ALWAYS, PERHAPS, Extents, Need
 from klc.compiler.passes.recomputation import Recomputation, rank
 from klc.compiler.passes.slabs import Slab, with_slabs
@@ -23,11 +25,16 @@ from klc.lang.ir.ops import Block, Forall, Generate, Load
 from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Dimension, Lazy
 
-StoredTensors = dict[Lazy, Extents | None]
-"""For each, the condition under which it is computed and checked; None if its checks wait."""
+
+@dataclass(frozen=True)
+class StoragePlan:
+    stored: dict[Lazy, Extents | None]
+    """For each, the condition under which it is computed and checked; None if its checks wait."""
+    margins: Margins
+    """Of those whose checks wait."""
 
 
-def choose_storage(block: Block, risks: Risks) -> tuple[Block, StoredTensors]:
+def choose_storage(block: Block, risks: Risks) -> tuple[Block, StoragePlan]:
     """`block` with any tensors that had to be added, and those to store."""
     impure = {op.tensor for op in find(block, Generate) if not effects(op.body).is_pure}
     stored = impure | risks.regions
@@ -39,14 +46,16 @@ def choose_storage(block: Block, risks: Risks) -> tuple[Block, StoredTensors]:
             block, copies = with_slabs(block, slabs)
             stored |= copies
         if len(stored) == count:
-            return block, {tensor: chooser.guards[tensor] for tensor in stored}
+            guards = {tensor: chooser.guards[tensor] for tensor in stored}
+            return block, StoragePlan(guards, chooser.margins)
 
 
 class _StorageChooser:
     def __init__(self, block: Block, risks: Risks, impure: set[Lazy], stored: set[Lazy]) -> None:
         self._block, self._risks, self._impure, self._stored = block, risks, impure, stored
         self._demands = Demands(block)
-        self.guards: StoredTensors = {}
+        self.margins: Margins = {}
+        self.guards: dict[Lazy, Extents | None] = {}
         """How each tensor would be checked, if it were stored."""
 
     def store_costly(self) -> None:
@@ -56,6 +65,8 @@ class _StorageChooser:
             guard = self.guards[op.tensor] = self._guard(op.tensor, copies)
             if recomputation.is_worse(op, has_faults=guard is None):
                 self._stored.add(op.tensor)
+            if guard is None and op.tensor in self._stored:
+                self.margins |= unread_margins(op, copies, self.margins)
 
     def _guard(self, tensor: Lazy, copies: list[Demand]) -> Extents | None:
         """A condition such that any failure in `tensor` is needed if it holds, and none if not."""

@@ -135,6 +135,18 @@ def test_costly_arithmetic_is_stored_where_it_would_repeat(value, stored):
     assert temporaries(lowered(source)) == stored
 
 
+@pytest.mark.parametrize(
+    ("inner", "stored"), [("tanh(filtered(x, w))", ["H - 4, W - 4"]), ("2 * x[4:, 4:]", [])]
+)
+def test_a_costly_tensor_is_not_computed_again_for_each_tap(inner, stored):
+    source = f"""
+fn filtered(x: f32[H, W], w: f32[5, 5]) {{
+    return [sum(x[i : i + 5, j : j + 5] * w) for (i, j) in (H - 4, W - 4)]
+}}
+kernel f(x: f32[H, W], w: f32[5, 5]) -> (y: f32[H - 8, W - 8]) {{ y = filtered({inner}, w) }}"""
+    assert temporaries(optimised(elaborated(source))) == stored
+
+
 def test_a_scan_that_is_read_at_a_shift_stays_in_memory():
     kernel = lowered(mapping("let c = cumsum(v)\ny = [c[j] + c[j // 2] for j in N]", "N"))
     assert temporaries(kernel) == ["N"]

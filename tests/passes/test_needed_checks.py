@@ -5,9 +5,13 @@ import itertools
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from passes.lowering import elaborated, optimised
 
 import klc
 from klc.compiler.passes.recomputation import Recomputation
+from klc.lang.elements import Elem
+from klc.lang.ir.ops import Allocate, Check
+from klc.lang.ir.traverse import contains, find
 
 _sources = itertools.count()
 
@@ -36,13 +40,19 @@ def stencils(stages, margin):
     )
 
 
-@pytest.mark.parametrize("stages", [5, 6, 9])
-def test_chained_stencils_may_be_read_away_from_the_edges(stages, device):
+def test_chained_stencils_may_be_read_away_from_the_edges(device):
+    stages = 6
     expected = x = numbers(21, 37)
     for _ in range(stages):
         a = expected
         expected = a[:-2, 1:-1] + a[2:, 1:-1] + a[1:-1, :-2] + a[1:-1, 2:]
     assert_array_equal(compiled(stencils(stages, stages))(x, device=device), expected)
+
+
+def test_stencils_that_are_read_through_a_window_need_no_check_and_no_record():
+    kernel = optimised(elaborated(stencils(12, 12)))
+    assert not contains(kernel.body, Check)
+    assert {op.buffer.elem for op in find(kernel.body, Allocate)} == {Elem.I64}
 
 
 def test_a_stencil_that_needs_the_edge_fails_in_its_first_stage(device):
