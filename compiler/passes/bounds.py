@@ -1,4 +1,7 @@
-"""Turns the bounds of each access into a check before it, unless the prover settles them."""
+"""Turns the bounds of each access into a check before it, unless the prover settles them.
+
+Every access that is left must be needed, so dead code goes first. Afterwards none has `Bounds`.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,10 @@ from klc.lang.ir.traverse import walk
 def check_bounds(kernel: Kernel) -> Kernel:
     if not any(isinstance(op, Accessor) and op.access.bounds for op in walk(kernel.body)):
         return kernel
-    return _Checker().kernel(kernel)
+    return _BoundsChecker().kernel(kernel)
 
 
-class _Checker(Rewriter):
+class _BoundsChecker(Rewriter):
     def visit(self, op: Op) -> None:
         if isinstance(op, Accessor) and op.access.bounds:
             self.builder.check_bounds(self.mapped(op.access))

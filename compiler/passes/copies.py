@@ -21,7 +21,7 @@ T = TypeVar("T")
 def elide_copies(kernel: Kernel) -> Kernel:
     if not contains(kernel.body, Allocate):
         return kernel
-    elider = _Elider()
+    elider = _CopyElider()
     elider.plan(kernel.body)
     return elider.kernel(kernel) if elider.dropped else kernel
 
@@ -39,13 +39,14 @@ def _whole_copy(op: Op) -> tuple[Buffer, Buffer] | None:
     return None
 
 
-class _Elider(Rewriter):
+class _CopyElider(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.dropped: set[Op] = set()
         self._targets: dict[Buffer, Buffer] = {}
 
     def plan(self, block: Block) -> None:
+        """Picks each copy that is its source's last use, if the target is idle until then."""
         mentions: dict[object, list[int]] = defaultdict(list)
         allocations = {op.buffer: at for at, op in enumerate(block) if isinstance(op, Allocate)}
         for at, op in enumerate(block):

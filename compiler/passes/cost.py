@@ -1,4 +1,4 @@
-"""A rough count of the instructions that a block runs. It guides choices, never meaning."""
+"""Estimates the instructions that a block runs. The estimate guides choices, never meaning."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from klc.lang.ir.ops import Assume, Block, Call, Compute, Declare, Get, Op, Opco
 from klc.lang.ir.traverse import blocks
 
 _UNKNOWN_TRIPS = 64
+"""Assumed for a loop of unknown length: enough to outweigh the straight code around it."""
 _WEIGHTS = {Opcode.DIV: 8, Opcode.SQRT: 8, Opcode.FLOORDIV: 12, Opcode.MOD: 12, Opcode.BITCAST: 0}
+"""Rough reciprocal throughputs, where an addition or an access to memory is 1."""
 
 
 def cost(block: Block) -> int:
-    """Both sides of a branch count, as they do in vector code, and a loop's body for each trip."""
+    """The estimate for one run, in which both sides of a branch count, as in vector code."""
     return sum(map(_cost, block))
 
 

@@ -134,7 +134,7 @@ class Demands:
 
 
 def _without_repeats(demands: list[Demand]) -> list[Demand]:
-    """Less those that can reuse an earlier copy, in their own block or one around it."""
+    """`demands`, less those that can reuse an earlier copy, in their own block or one around it."""
     kept, seen = [], set()
     for demand in sorted(demands, key=lambda demand: demand.order):
         index, path = demand.index, demand.path

@@ -43,7 +43,7 @@ class Cause:
     """Of the checks that it may name."""
 
 
-Faults = Mapping[Cause, Value]
+PendingFaults = Mapping[Cause, Value]
 """Failures that are not reported yet, oldest first, each with the condition that it is absent."""
 
 
@@ -87,7 +87,7 @@ class FaultWriter:
         self._numbers: dict[_Message, int] = {}
         self._messages: dict[int, _Message] = {}
 
-    def of_check(self, check: Check) -> Faults:
+    def of_check(self, check: Check) -> PendingFaults:
         """The fault that stands for `check`."""
         known = tuple(map(_known_everywhere, check.values))
         message = _Message(check.message, known, check.span)
@@ -97,11 +97,11 @@ class FaultWriter:
         cause = Cause((constant(Elem.I32, number), *details), frozenset({number}))
         return self.possible({cause: check.condition})
 
-    def of_record(self, record: FaultRecord, numbers: frozenset[int]) -> Faults:
+    def of_record(self, record: FaultRecord, numbers: frozenset[int]) -> PendingFaults:
         return {Cause(record, numbers): has_no_fault(self._builder, record)} if numbers else {}
 
-    def possible(self, faults: Faults) -> Faults:
-        """Less those that cannot have happened here."""
+    def possible(self, faults: PendingFaults) -> PendingFaults:
+        """`faults`, less those that cannot have happened here."""
         builder = self._builder
         return {
             cause: absent
@@ -109,8 +109,8 @@ class FaultWriter:
             if builder.decided(absent) is not TRUE and not holds(absent, builder.facts)
         }
 
-    def where(self, condition: Value, truth: bool, faults: Faults) -> Faults:
-        """Those of `faults` that count only where `condition` equals `truth`."""
+    def where(self, condition: Value, truth: bool, faults: PendingFaults) -> PendingFaults:
+        """`faults`, made to count only where `condition` equals `truth`."""
         builder = self._builder
         with builder.facts.scope():
             builder.facts.assume(condition, truth)
@@ -121,17 +121,17 @@ class FaultWriter:
             for cause, absent in faults.items()
         }
 
-    def union(self, parts: Iterable[Faults]) -> Faults:
+    def union(self, parts: Iterable[PendingFaults]) -> PendingFaults:
         merged: dict[Cause, Value] = {}
         for faults in parts:
             for cause, absent in faults.items():
                 merged[cause] = self._builder.all_of(merged.get(cause, TRUE), absent)
         return merged
 
-    def none_of(self, faults: Faults) -> Value:
+    def none_of(self, faults: PendingFaults) -> Value:
         return self._builder.all_of(*faults.values())
 
-    def first_of(self, faults: Faults) -> FaultRecord:
+    def first_of(self, faults: PendingFaults) -> FaultRecord:
         """The record of the oldest that has happened; blank if none has."""
         first = blank = blank_record(summary(faults)[0])
         for cause, absent in reversed(list(faults.items())):
@@ -140,7 +140,7 @@ class FaultWriter:
             first = tuple(self._builder.select(absent, *pair) for pair in pairs)
         return first
 
-    def report(self, faults: Faults) -> None:
+    def report(self, faults: PendingFaults) -> None:
         """Fails as the original check would have, if any of `faults` has happened."""
         builder, faults = self._builder, self.possible(faults)
         if all(len(cause.numbers) == 1 for cause in faults):

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from klc.compiler.passes.guards import guard_scalars
 from klc.compiler.passes.margins import without_margins
-from klc.compiler.passes.needs import Extents, all_positive
+from klc.compiler.passes.needs import NonEmpty, all_positive
 from klc.compiler.passes.storage import StoragePlan, choose_storage
 from klc.lang.ir.ops import Access, Allocate, Declare, Element, Generate, Get, Kernel, Op, Store
 from klc.lang.ir.poly import Poly
@@ -55,7 +55,7 @@ class _Fuser(Rewriter):
                 case _ if op not in self._snapshots:
                     self.copy(op)
 
-    def _store(self, op: Generate, guard: Extents) -> None:
+    def _store(self, op: Generate, guard: NonEmpty) -> None:
         builder, shape = self.builder, self.mapped(op.tensor.shape)
         buffer = Buffer(op.tensor.name, op.tensor.elem, shape, Role.LOCAL, op.span)
         names, clobbers = [index.name for index in op.indices], self.clobbers(op.body)

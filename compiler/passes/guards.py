@@ -16,7 +16,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from klc.compiler.passes.needs import Extents, Need, all_positive, find_needs
+from klc.compiler.passes.needs import Need, NonEmpty, all_positive, find_needs
 from klc.lang.analysis.places import axes, enter
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.facts import Facts
@@ -51,7 +51,7 @@ from klc.lang.source import Span
 
 @dataclass
 class Risks:
-    fallible: dict[Lazy, Extents] = field(default_factory=dict)
+    fallible: dict[Lazy, NonEmpty] = field(default_factory=dict)
     """The tensors that have an element which may fail, each with what then holds."""
     regions: set[Lazy] = field(default_factory=set)
 
@@ -69,7 +69,7 @@ def _has_doubtful_access(op: Op) -> bool:
     return isinstance(access, Access) and bool(access.bounds or access.unchecked)
 
 
-def _common(*failures: Extents | None) -> Extents | None:
+def _common(*failures: NonEmpty | None) -> NonEmpty | None:
     """What holds when any of them happens. None stands for one that cannot."""
     possible = [each for each in failures if each is not None]
     return frozenset.intersection(*possible) if possible else None
@@ -89,7 +89,7 @@ class _Guarder:
     def _needs(self) -> dict[Op, Need]:
         return find_needs(self._root)
 
-    def block(self, block: Block) -> tuple[Block, Extents | None]:
+    def block(self, block: Block) -> tuple[Block, NonEmpty | None]:
         """The guarded block, and what holds if it fails: None if it cannot."""
         ops: list[Op] = []
         failure = None
@@ -111,7 +111,7 @@ class _Guarder:
             failure = _common(failure, its_failure)
         return tuple(ops), failure
 
-    def _visit(self, op: Op) -> tuple[Op, Extents | None]:
+    def _visit(self, op: Op) -> tuple[Op, NonEmpty | None]:
         """`op` with its blocks guarded, and what holds if it fails or passes a failure on."""
         if op.nested:
             self._later.difference_update(definitions(op))
@@ -136,7 +136,7 @@ class _Guarder:
     def _is_tainted(self, op: Op) -> bool:
         return bool(self._tainted) and not self._tainted.isdisjoint((*operands(op), *state(op)))
 
-    def _guarded(self, op: Op, need: Need, failure: Extents) -> Block:
+    def _guarded(self, op: Op, need: Need, failure: NonEmpty) -> Block:
         guard = need.guard(lambda extent: extent in failure or self._facts.at_most(1, extent))
         if guard is None or not all(map(self._is_known, guard)):
             return self._in_region(op)
@@ -162,7 +162,7 @@ class _Guarder:
         return ops
 
 
-def _under(guard: Extents, op: Op) -> Block:
+def _under(guard: NonEmpty, op: Op) -> Block:
     """`op`, run only if `guard` holds. Otherwise a read gives 0."""
     builder = Builder()
     condition = all_positive(builder, guard)

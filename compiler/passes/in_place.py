@@ -1,7 +1,8 @@
 """Lets a result share the memory of parameters, where that cannot be told from a fresh result.
 
 It runs after the other passes. By then every read stands where it will happen, and a result that
-needs its zeros has a loop that writes them, which counts against it like any other write.
+needs its zeros has a loop that writes them, which counts against it like any other write. A
+request that cannot be met raises `AliasRefusedError`.
 """
 
 from __future__ import annotations
@@ -42,10 +43,13 @@ def merge_aliases(kernel: Kernel, aliases: Mapping[str, tuple[str, ...]]) -> Ker
 
 
 def _may_overwrite(result: Buffer, parameter: Buffer, dependence: Dependence) -> bool:
+    """Whether each element of `parameter` is read before the write to that element of `result`."""
     touches = dependence.survey.touches
     writes = [touch for touch in touches[result] if touch.writes]
     return (
         parameter.role is Role.INPUT
         and (parameter.elem, len(parameter.shape)) == (result.elem, len(result.shape))
-        and not any(dependence.spoiler(read, writes, since=0) for read in touches[parameter])
+        and not any(
+            dependence.clobbering_write(read, writes, since=0) for read in touches[parameter]
+        )
     )

@@ -37,16 +37,16 @@ from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks, contains, operands, state, walk
 from klc.lang.ir.values import Cell, Lazy, Value
 
-Extents = frozenset[Poly]
-"""As a condition: that each is positive, so that loops over them run."""
+NonEmpty = frozenset[Poly]
+"""The condition that each of these extents is positive, so that loops over them run."""
 
 
 @dataclass(frozen=True)
 class Need:
     """A necessary and a sufficient condition for something to be needed."""
 
-    only_if: Extents = frozenset()
-    surely_if: Extents | None = None
+    only_if: NonEmpty = frozenset()
+    surely_if: NonEmpty | None = None
     """None if no condition on extents suffices."""
 
     @staticmethod
@@ -66,7 +66,7 @@ class Need:
             return Need(self.only_if | other.only_if)
         return Need(self.only_if | other.only_if, self.surely_if | other.surely_if)
 
-    def guard(self, is_given: Callable[[Poly], bool]) -> Extents | None:
+    def guard(self, is_given: Callable[[Poly], bool]) -> NonEmpty | None:
         """The condition that it equals where the given extents are positive, if there is one."""
         if self.surely_if is None:
             return None
@@ -81,7 +81,7 @@ _Input = Value | Cell | Lazy
 _Uses = dict[_Input, Need]
 
 
-def all_positive(builder: Builder, extents: Extents) -> Value:
+def all_positive(builder: Builder, extents: NonEmpty) -> Value:
     """Writes the condition that `extents` stand for."""
     ordered = sorted(extents, key=str)
     return builder.all_of(*(builder.relate(Opcode.LT, 0, extent) for extent in ordered))

@@ -1,4 +1,8 @@
-"""What the passes share that merge a loop into a later one, which reads what it stored."""
+"""Producer-consumer loop fusion: the search, the test of legality, and store-to-load forwarding.
+
+A producer is a `Forall` that stores what a later one, its consumer, reads. `rows`, `scans` and
+`statements` each supply one way of merging the two.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from klc.lang.ir.traverse import blocks, find, with_blocks
 from klc.lang.ir.values import Buffer, Role, Value
 
 _REACH = 64
-"""How many operations, arithmetic aside, may lie between the two loops."""
+"""The most operations, arithmetic aside, between the two loops. It keeps the search linear."""
 
 
 def in_device_scope(block: Block, rewrite: Callable[[Block], Block]) -> Block:
@@ -80,7 +84,7 @@ def may_interleave(producer: Forall, consumer: Forall, shared: list[Forall]) -> 
     )
 
 
-class Forwarder(Rewriter):
+class StoreForwarder(Rewriter):
     """Copies two loops, giving each load of a temporary the value that was just stored there."""
 
     def __init__(self, producer: Forall, consumer: Forall) -> None:

@@ -1,6 +1,7 @@
 """Judges whether a lazy tensor is cheaper to store than to compute again at each use.
 
-This is policy, and all its numbers are here. No answer changes a value or a check's outcome.
+This is policy, and all its numbers are here, in the units of `cost`. No answer changes which
+elements are taken, or whether a check fails.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ _LONG_AXIS = 8
 _COSTLY_ELEMENT = 20
 """An element that costs about an `exp` is not computed again all along a long axis."""
 _TRIP_THROUGH_MEMORY = 128
-"""The instructions that a core runs while one element is written out and read back."""
+"""About the instructions that a core runs while one element is written out and read back."""
 _TRIP_WITH_FAULTS = 2 * _TRIP_THROUGH_MEMORY
 """The same for a tensor that needs a record of faults, which each read must then test."""
 _GATHER = 32

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from klc.compiler.passes.producers import (
-    Forwarder,
+    StoreForwarder,
     absorb_producers,
     in_device_scope,
     may_interleave,
@@ -18,7 +18,7 @@ from klc.lang.ir.ops import AccumulateAt, Allocate, Forall, Kernel, Plane, Prefi
 from klc.lang.ir.traverse import contains, find
 
 _MAX_LOOPS = 16
-"""In one nest. Each merge copies the nest so far."""
+"""The most in one nest. Each merge copies the nest so far, which would take quadratic time."""
 
 
 def nest_rows(kernel: Kernel) -> Kernel:
@@ -29,6 +29,7 @@ def nest_rows(kernel: Kernel) -> Kernel:
 
 
 def _merged(producer: Forall, consumer: Forall) -> Forall | None:
+    """One loop over the producer's rows that does the work of both, if that is legal."""
     rank = len(producer.extents)
     rows, columns = consumer.extents[:rank], consumer.extents[rank:]
     if (
@@ -37,7 +38,7 @@ def _merged(producer: Forall, consumer: Forall) -> Forall | None:
         or not all(map(_is_flexible, (producer, consumer)))
     ):
         return None
-    writer = Forwarder(producer, consumer)
+    writer = StoreForwarder(producer, consumer)
     names = [index.name for index in consumer.indices]
     label = consumer.label or producer.label
     construct = consumer.construct if consumer.construct == "parallel" else None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from klc.compiler.passes.producers import Forwarder, absorb_producers, may_interleave
+from klc.compiler.passes.producers import StoreForwarder, absorb_producers, may_interleave
 from klc.lang.analysis.places import axes, is_bijection
 from klc.lang.ir.ops import Accumulate, Block, Forall, Kernel, Load, Op, Plane, Prefix, Store
 from klc.lang.ir.poly import ZERO, Poly
@@ -27,13 +27,14 @@ def _fused(block: Block) -> Block:
 
 
 def _merged(producer: Forall, consumer: Forall) -> Forall | None:
+    """The scan `producer` with the body of `consumer` at its end, if that is legal."""
     nest = _scan_nest(producer)
     if not nest or consumer.simd or contains(consumer.body, Forall, Accumulate, Prefix, Plane):
         return None
     position = _position(consumer, nest)
     if position is None:
         return None
-    writer = _Appender(producer, consumer, nest[-1].body[-1], position)
+    writer = _ScanAppender(producer, consumer, nest[-1].body[-1], position)
     writer.copy(replace(producer, label=producer.label or consumer.label))
     [both] = writer.builder.ops
     assert isinstance(both, Forall)
@@ -69,7 +70,7 @@ def _position(consumer: Forall, nest: list[Forall]) -> list[Poly] | None:
     return None
 
 
-class _Appender(Forwarder):
+class _ScanAppender(StoreForwarder):
     def __init__(self, producer: Forall, consumer: Forall, last: Op, position: list[Poly]) -> None:
         super().__init__(producer, consumer)
         self._consumer, self._last, self._position = consumer, last, position

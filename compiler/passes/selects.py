@@ -1,4 +1,4 @@
-"""Turns cheap branches that only compute into selects, which need no mask and no jump.
+"""If-conversion: turns cheap branches that only compute into selects, with no mask and no jump.
 
 `a if c else b` must compute one of its sides anyway, so it may be fairly long. A branch with one
 side is the way to write a rare case, and stays unless that side is very short.
@@ -16,18 +16,21 @@ from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Cell, Value
 
 _MAX_COST_OF_EXCEPTION = 10
+"""Of a branch with one side, which is then paid for even where it is not taken."""
 _MAX_COST_OF_CHOICE = 48
+"""Of the longer of two sides."""
 _MAX_COST_OF_SHORTER_SIDE = 12
+"""This is what a select adds where every lane would have taken the longer side."""
 
 
 def convert_branches(kernel: Kernel) -> Kernel:
-    return _Converter().kernel(kernel) if contains(kernel.body, If) else kernel
+    return _IfConverter().kernel(kernel) if contains(kernel.body, If) else kernel
 
 
-class _Converter(Rewriter):
+class _IfConverter(Rewriter):
     def __init__(self) -> None:
         super().__init__()
-        self._is_cheap = cache(self._weigh)
+        self._is_cheap = cache(self._is_worth_converting)
 
     def visit(self, op: Op) -> None:
         if isinstance(op, If) and self._is_cheap(op) and self._loads_are_safe(op):
@@ -38,7 +41,7 @@ class _Converter(Rewriter):
         else:
             self.copy(op)
 
-    def _weigh(self, op: If) -> bool:
+    def _is_worth_converting(self, op: If) -> bool:
         for each in op.then + op.otherwise:
             is_simple = isinstance(each, Compute | Get | Set | Declare | Load)
             if not (is_simple or (isinstance(each, If) and self._is_cheap(each))):
@@ -62,14 +65,15 @@ class _Converter(Rewriter):
     def _choose(self, op: If, contents: ChainMap[Cell, Value]) -> None:
         """Computes both sides, and records in `contents` what each assigned cell then holds."""
         then, otherwise = contents.new_child(), contents.new_child()
-        self._speculate(op.then, then)
-        self._speculate(op.otherwise, otherwise)
+        self._run_side(op.then, then)
+        self._run_side(op.otherwise, otherwise)
         condition = self.builder.decided(self.mapped(op.condition))
         for cell in {**then.maps[0], **otherwise.maps[0]}:
             sides = self._held(cell, then), self._held(cell, otherwise)
             contents[cell] = self.builder.select(condition, *sides)
 
-    def _speculate(self, block: Block, contents: ChainMap[Cell, Value]) -> None:
+    def _run_side(self, block: Block, contents: ChainMap[Cell, Value]) -> None:
+        """Writes `block` unconditionally, with its assignments going only to `contents`."""
         for op in block:
             match op:
                 case Declare(initial=value) | Set(value=value):

@@ -1,7 +1,7 @@
-"""Copies the part of a buffer that a lazy tensor's load can reach, ahead of the tensor.
+"""Copies the part of a buffer that a lazy tensor's load can reach, ahead of a clobbering write.
 
-That keeps its value when storing the tensor itself would take more room, as in `x = x - x[0, :]`,
-or would check elements that nothing needs.
+That part is a *slab*: the buffer with some subscripts fixed. It is the better copy where the tensor
+itself would take more room, as in `x = x - x[0, :]`, or would need a record of faults.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class Slab:
 
     @staticmethod
     def under(load: Load, reader: Generate, needed: Iterable[Index]) -> Slab:
-        """`needed` are the elements of `reader` that anything takes."""
+        """The slab that `load` reaches, when only the `needed` elements of `reader` are taken."""
         inside = defined_in((reader,))
         uses = [dict(zip(reader.indices, index, strict=True)) for index in needed]
 
@@ -44,7 +44,7 @@ class Slab:
         return self.narrowed(self.buffer.shape)
 
     def narrowed(self, index: Index) -> Index:
-        """Without the axes that the slab lacks."""
+        """`index` without the axes that the slab lacks."""
         return tuple(each for each, at in zip(index, self.subscripts, strict=True) if at is None)
 
 
@@ -67,7 +67,7 @@ def with_slabs(block: Block, loads: Mapping[Load, Slab]) -> tuple[Block, set[Laz
 
 
 def _copy(slab: Slab) -> Generate:
-    """A slab that lies outside its buffer holds zeros. A load that needs it will fail its check."""
+    """A tensor that holds `slab`; zeros if that lies outside its buffer, where a use will fail."""
     builder, buffer, span = Builder(), slab.buffer, slab.reader.span
     indices = builder.indices(slab.shape)
     free = map(Poly.of, indices)

@@ -19,8 +19,8 @@ from klc.compiler.passes.faults import (
     NO_FAULT,
     Cause,
     FaultRecord,
-    Faults,
     FaultWriter,
+    PendingFaults,
     any_fault,
     blank_record,
     earlier_of,
@@ -96,9 +96,9 @@ class _Speculator(Rewriter):
         self._blank = blank_record(width)
         """Wide enough for any check. What a record does not use of it is dead code."""
         self._writer = FaultWriter(self.builder)
-        self._carried: dict[object, Faults] = {}
+        self._carried: dict[object, PendingFaults] = {}
         """For each value, cell and region of the original, the faults that its users must meet."""
-        self._met: list[list[Faults]] = []
+        self._met: list[list[PendingFaults]] = []
         """For each open block that must not fail, the faults so far. Empty outside them all."""
         self._exits: list[_Exit] = []
         self._own_cells: set[Cell] = set()
@@ -154,10 +154,10 @@ class _Speculator(Rewriter):
 
     # Carrying faults
 
-    def _faults_of(self, items: Iterable[object]) -> Faults:
+    def _faults_of(self, items: Iterable[object]) -> PendingFaults:
         return self._writer.union(self._carried.get(each, {}) for each in items)
 
-    def _passed_on(self, op: Compute | Call | Get) -> Faults:
+    def _passed_on(self, op: Compute | Call | Get) -> PendingFaults:
         if not isinstance(op, Compute) or op.opcode is not Opcode.SELECT:
             return self._faults_of([op.cell] if isinstance(op, Get) else op.args)
         condition, then, otherwise = (self._faults_of([arg]) for arg in op.args)
@@ -168,7 +168,7 @@ class _Speculator(Rewriter):
         ]
         return self._writer.union([condition, *sides])
 
-    def _meet(self, faults: Faults) -> None:
+    def _meet(self, faults: PendingFaults) -> None:
         """Reports `faults`, or under speculation adds them to those of the block."""
         if self._met:
             self._met[-1].append(self._writer.possible(faults))
@@ -176,13 +176,13 @@ class _Speculator(Rewriter):
             self._writer.report(faults)
 
     @contextmanager
-    def _collecting(self) -> Iterator[list[Faults]]:
+    def _collecting(self) -> Iterator[list[PendingFaults]]:
         """Speculates inside. Gives the list of the faults that are met there."""
         self._met.append([])
         yield self._met[-1]
         self._met.pop()
 
-    def _leave(self, faults: Faults) -> None:
+    def _leave(self, faults: PendingFaults) -> None:
         """Hands the faults of a block to the loop or branch that holds it."""
         if not faults:
             return
@@ -203,12 +203,13 @@ class _Speculator(Rewriter):
 
         self._if_any(faults, keep_the_first)
 
-    def _if_any(self, faults: Faults, write: Callable[[], object]) -> None:
+    def _if_any(self, faults: PendingFaults, write: Callable[[], object]) -> None:
         self.builder.branch(self._writer.none_of(faults), lambda: None, write, expected=True)
 
     # Lazy tensors
 
     def _region(self, op: Generate) -> None:
+        """Computes a scalar in place. Its faults go with its value and the cells it assigns."""
         with self._collecting() as met:
             self._run(op.body, [op.value])
         self.replacements[op.tensor] = self.mapped(op.value)
@@ -217,6 +218,7 @@ class _Speculator(Rewriter):
             self._carried[cell] = self._writer.union([self._faults_of([cell]), faults])
 
     def _store(self, op: Generate) -> None:
+        """Computes a tensor into memory, with a record for each element."""
         builder, tensor, access = self.builder, op.tensor, Access(op.span)
         self._meet(self._faults_of(value for extent in tensor.shape for value in extent.values()))
         shape = self.mapped(tensor.shape)
@@ -242,7 +244,7 @@ class _Speculator(Rewriter):
         self._stored[tensor] = _StoredWithFaults(values, tuple(record[:width]), numbers)
 
     def _take(self, op: Element) -> None:
-        """`fuse` has written the checks of its bounds."""
+        """Reads an element and its record. `fuse` has written the checks of its bounds."""
         if not op.index:
             self.replacements[op.result] = self.replacements[op.tensor]
             self._carried[op.result] = self._carried[op.tensor]
@@ -306,7 +308,7 @@ class _Speculator(Rewriter):
         self.bind(results, self._computed_if(is_safe, blanks, access))
 
     def _control(self, op: Op) -> None:
-        """After a failure, a loop runs only if a shape bounds its length."""
+        """Copies a loop or branch. After a failure, a loop runs only if a shape bounds it."""
         builder = self.builder
         lengths = (value for extent in axes(op).values() for value in extent.values())
         is_bounded = not isinstance(op, While) and all(isinstance(v, Dimension) for v in lengths)

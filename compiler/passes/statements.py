@@ -31,7 +31,7 @@ from klc.lang.ir.traverse import blocks, walk
 from klc.lang.ir.values import Buffer
 
 _MAX_OPERATIONS = 256
-"""In a loop that is merged. Each merge copies the loop so far."""
+"""The most in a loop that is merged. Each merge copies it, which would take quadratic time."""
 _PLAIN = Compute | Load | Store | Declare | Get | Set | If | Check | Assume
 
 
@@ -48,10 +48,11 @@ def _share_a_buffer(first: Effects, second: Effects) -> bool:
 
 
 def _merged(first: Forall, second: Forall) -> Forall | None:
+    """One loop with both bodies, if that is legal."""
     is_alike = (first.extents, first.label) == (second.extents, second.label)
     if not (is_alike and _is_plain(first) and _is_plain(second)):
         return None
-    writer = _Merger()
+    writer = _StatementMerger()
     names = [index.name for index in second.indices]
     with writer.builder.forall(second.extents, second.span, names, label=second.label) as indices:
         for loop in first, second:
@@ -72,7 +73,7 @@ def _is_plain(loop: Forall) -> bool:
     )
 
 
-class _Merger(Rewriter):
+class _StatementMerger(Rewriter):
     """Gives a load the value that was just stored, and drops a store that is overwritten."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from operator import or_
 from klc.compiler.passes.demand import Demand, Demands
 from klc.compiler.passes.guards import Risks
 from klc.compiler.passes.margins import Margins, unread_margins
-from klc.compiler.passes.needs import ALWAYS, PERHAPS, Extents, Need
+from klc.compiler.passes.needs import ALWAYS, PERHAPS, Need, NonEmpty
 from klc.compiler.passes.recomputation import Recomputation, rank
 from klc.compiler.passes.slabs import Slab, with_slabs
 from klc.lang.analysis.dependence import Dependence
@@ -28,7 +28,7 @@ from klc.lang.ir.values import Dimension, Lazy
 
 @dataclass(frozen=True)
 class StoragePlan:
-    stored: dict[Lazy, Extents | None]
+    stored: dict[Lazy, NonEmpty | None]
     """For each, the condition under which it is computed and checked; None if its checks wait."""
     margins: Margins
     """Of those whose checks wait."""
@@ -55,10 +55,11 @@ class _StorageChooser:
         self._block, self._risks, self._impure, self._stored = block, risks, impure, stored
         self._demands = Demands(block)
         self.margins: Margins = {}
-        self.guards: dict[Lazy, Extents | None] = {}
+        self.guards: dict[Lazy, NonEmpty | None] = {}
         """How each tensor would be checked, if it were stored."""
 
     def store_costly(self) -> None:
+        """Stores what is not worth inlining. Users come first, since their choice sets demand."""
         recomputation = Recomputation(self._demands)
         for op in reversed(self._demands.definitions):
             copies = self._demands.resolve(op, self._stored)
@@ -68,7 +69,7 @@ class _StorageChooser:
             if guard is None and op.tensor in self._stored:
                 self.margins |= unread_margins(op, copies, self.margins)
 
-    def _guard(self, tensor: Lazy, copies: list[Demand]) -> Extents | None:
+    def _guard(self, tensor: Lazy, copies: list[Demand]) -> NonEmpty | None:
         """A condition such that any failure in `tensor` is needed if it holds, and none if not."""
         if tensor in self._risks.regions:
             return None
@@ -112,7 +113,7 @@ class _StorageChooser:
                 if not read.through or any(op.tensor in self._stored for op in read.through):
                     continue
                 since = found.positions[read.through[0]].start
-                if write := dependence.spoiler(read, writes, since):
+                if write := dependence.clobbering_write(read, writes, since):
                     assert isinstance(read.op, Load)
                     slabs |= self._save(read.op, _ahead_of(write, read, found))
         return slabs

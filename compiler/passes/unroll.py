@@ -10,6 +10,7 @@ from klc.lang.ir.traverse import find, walk
 from klc.lang.ir.values import TRUE, constant
 
 _MAX_COUNT = 64
+"""The most trips. Past it, a loop's own overhead is already slight."""
 _BUDGET = 1024
 """The most that one loop may cost once it is unrolled, its inner loops included."""
 

@@ -1,6 +1,7 @@
 """Drops each `Clear` whose zeros nothing can see, and writes the others as loops.
 
-A user's own fill, as in `var t = zeros(f32, (M, N))`, is dropped on the same terms.
+A user's own fill, as in `var t = zeros(f32, (M, N))`, is dropped on the same terms. Afterwards
+the kernel has no `Clear`.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ def _filled(block: Block, facts: Facts) -> Block:
 
 
 def _filled_by(op: Op) -> Buffer | None:
+    """The buffer that `op` does nothing but fill, if there is one."""
     match op:
         case Clear(buffer=buffer):
             return buffer

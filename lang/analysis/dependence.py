@@ -20,7 +20,7 @@ from klc.lang.ir.values import Value
 _MAX_STEP = 1 << 15
 """With a longer step, a loop could run until its subscripts wrap."""
 _MAX_WRITES = 64
-"""Between a tensor's definition and its use. Any more are taken to spoil it."""
+"""Between a tensor's definition and its use. Any more are taken to clobber it."""
 
 
 class Dependence:
@@ -75,7 +75,7 @@ class Dependence:
         orders = [ZERO] if isinstance(loop, While) else later + earlier
         return self._meet(write, other, twins, orders, trusted)
 
-    def spoiler(self, read: Touch, writes: Sequence[Touch], since: int) -> Touch | None:
+    def clobbering_write(self, read: Touch, writes: Sequence[Touch], since: int) -> Touch | None:
         """A write that can change what `read` finds, between position `since` and the read."""
         positions = self.survey.positions
         crossed = [loop for loop in read.loops if positions[loop].start > since]

@@ -54,7 +54,7 @@ class Survey:
     """In order of position."""
     superseded: dict[Buffer, list[Touch]] = field(default_factory=lambda: defaultdict(list))
     """Where a lazy tensor reads an element twice, only the newer read is carried on, so that long
-    chains stay cheap. The older ends here, and must be unspoiled as far as its position."""
+    chains stay cheap. The older ends here, and must not be clobbered before its position."""
     positions: dict[Op, range] = field(default_factory=dict)
     """Each operation's place in the text, and the places of those nested in it."""
 

@@ -33,7 +33,7 @@ def mapping(body, result="M, N"):
         "var t = x * 2\nt += 1\nx = t * t",
     ],
 )
-def test_writes_that_spoil_no_read_need_no_copy(body):
+def test_writes_that_clobber_no_read_need_no_copy(body):
     assert temporaries(lowered(in_place(body))) == []
 
 
@@ -55,7 +55,7 @@ def test_writes_that_spoil_no_read_need_no_copy(body):
         ("parallel i in M { x[i, :] = x[i, ::-1] }", ["N"]),
     ],
 )
-def test_a_spoiled_read_is_copied_once_and_no_larger_than_needed(body, copies):
+def test_a_clobbered_read_is_copied_once_and_no_larger_than_needed(body, copies):
     assert temporaries(lowered(in_place(body))) == copies
 
 
