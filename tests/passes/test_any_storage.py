@@ -14,7 +14,7 @@ STAGES = [
     "[{a}[j + v[j] - 2] for j in N]",
     "[{a}[j - 1] if j > 0 else {b}[j + 2] for j in N]",
     "[sum({a}[j + arange(2)]) for j in N]",
-    "[sum({a}[j + 1] * w) for j in N]",
+    "[sum({a}[j + arange(K)] * w) for j in N]",
     "where(v > 1, {a}, {b})",
     "{a}[::-1] + 1",
     "{a} * {b} % 7",
