@@ -12,7 +12,18 @@ from klc.lang.analysis.overflow import is_exact
 from klc.lang.analysis.places import Loop, axes
 from klc.lang.analysis.touches import Survey, Touch
 from klc.lang.ir.facts import Facts
-from klc.lang.ir.ops import Allocate, Compute, Declare, Element, For, Generate, Get, Load, While
+from klc.lang.ir.ops import (
+    Allocate,
+    Call,
+    Compute,
+    Declare,
+    Element,
+    For,
+    Generate,
+    Get,
+    Load,
+    While,
+)
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import definitions, operands, walk
 from klc.lang.ir.values import Value
@@ -150,7 +161,7 @@ def _changing(loop: Loop) -> set[Value]:
             case Get(cell=source) | Load(buffer=source) | Element(tensor=source):
                 is_fixed = source not in unstable
             case _:
-                is_fixed = isinstance(op, Compute)
+                is_fixed = isinstance(op, Compute | Call)
         if not is_fixed or not changing.isdisjoint(operands(op)):
             changing.update(definitions(op))
     return changing

@@ -29,11 +29,23 @@ A definition mentions only what is older than itself.
 class Value:
     """An immutable scalar. In lane IR it may be a vector of `lanes` scalars."""
 
-    __slots__ = ("__weakref__", "age", "constant", "definition", "elem", "lanes", "name", "poly")
+    __slots__ = (
+        "__weakref__",
+        "age",
+        "constant",
+        "definition",
+        "elem",
+        "lanes",
+        "name",
+        "poly",
+        "spelling",
+    )
 
     def __init__(self, elem: Elem, name: str = "", lanes: int = 1) -> None:
         self.elem = elem
         self.name = name
+        self.spelling = ""
+        """The expression that computed it, which messages quote if it has no name."""
         self.lanes = lanes
         self.age = next(ages)
         self.constant: Number | None = None

@@ -70,6 +70,13 @@ def test_a_float_call_gives_one_extent_however_often_it_is_written():
     assert not program(mapping(f"x + sum(zeros(f32, {extent}) + arange({extent}))")).check()
 
 
+def test_a_call_on_what_a_loop_does_not_change_is_the_same_in_every_iteration():
+    assert not program("""
+kernel k(x: f32[N], s: f32) -> (y: f32[2 * N]) {
+    elementwise i in N { y[i + i32(clamp(s, 0, 9))] = x[i] }
+}""").check()
+
+
 def test_exp_is_whole_after_fusion_and_gone_after_the_passes():
     text = mapping("exp(x - max(x)) / sum(exp(x - max(x)))")
     fused = through("speculate", elaborated(text))

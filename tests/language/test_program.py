@@ -225,3 +225,17 @@ def check_mutant(seed):
 def test_mutants_give_diagnostics_or_valid_ir():
     for seed in range(80):
         check_mutant(seed)
+
+
+def test_operators_of_one_name_from_two_files_are_two_reductions(tmp_path):
+    for name, symbol in ("adding", "+"), ("multiplying", "*"):
+        traits = f"@associative(identity = {int(symbol == '*')})\n@commutative"
+        text = f"{traits}\nfn op(p: f32, q: f32) -> f32 {{ return p {symbol} q }}"
+        (tmp_path / f"{name}.kl").write_text(text)
+    root = source_from_text("""
+import adding
+import multiplying
+kernel k(x: f32[N]) -> (s: f32) {
+    elementwise i in N { s = adding.op(s, x[i]); s = multiplying.op(s, x[i]) }
+}""")
+    assert [each.code for each in Program(root, search_path([tmp_path])).check()] == ["data-race"]

@@ -64,6 +64,7 @@ _ADVICE = {
     ),
     "__syncthreads syncthreads barrier": "there are no barriers: statements take effect in order",
     "load store": "subscript the tensor; `padded(x, 0)[i]` is the masked form",
+    "atomic": "`atomic` stands only in a declared type: `var counts: atomic[i32][N] = 0`",
     "None null": "`None` stands only in a subscript, where it adds an axis",
 }
 

@@ -43,6 +43,23 @@ def unpacked(
     )
 
 
+def item_nodes(node: ast.Node, count: int) -> Sequence[ast.Node]:
+    """What a message should quote for each item of the tuple `node`: `a`, or else `pair.0`."""
+    if isinstance(node, ast.Tuple) and len(node.items) == count:
+        return node.items
+    if isinstance(node, ast.Expr):
+        return [ast.TupleItem(node, position, span=node.span) for position in range(count)]
+    return [node] * count
+
+
+def leaf_nodes(item: Item, node: ast.Node) -> list[ast.Node]:
+    """The same for each leaf of `item`, however its tuples nest."""
+    if not isinstance(item, tuple):
+        return [node]
+    pairs = zip(item, item_nodes(node, len(item)), strict=True)
+    return [leaf for pair in pairs for leaf in leaf_nodes(*pair)]
+
+
 def matched(
     cx: Context, pattern: ast.Pattern, item: Item, at: ast.Node
 ) -> Iterator[tuple[ast.Name, Item]]:

@@ -16,7 +16,7 @@ from klc.lang.check.model.items import (
     Variable,
 )
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Index
+from klc.lang.ir.ops import Index, Opcode
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Value
 from klc.lang.syntax import ast
@@ -26,12 +26,31 @@ _LONGEST_QUOTE = 40
 
 def source_text(node: ast.Node) -> str:
     """A node's text on one line, cut short if it is long."""
+    if isinstance(node, ast.TupleItem) and node.span is node.base.span:
+        # Nobody wrote it: it stands for one item of a tuple that was written whole.
+        base = source_text(node.base)
+        return (
+            f"({base}).{node.position}"
+            if isinstance(node.base, ast.Conditional)
+            else f"{base}.{node.position}"
+        )
     text = " ".join(node.span.text.split())
     return text if len(text) <= _LONGEST_QUOTE else f"{text[: _LONGEST_QUOTE - 3]}..."
 
 
 def extent_text(extent: Poly) -> str:
-    return extent.spelled(_value_name)
+    def atom_text(value: Value) -> str:
+        needs_brackets = extent.atom is not value and not value.name and " " in value.spelling
+        return f"({value.spelling})" if needs_brackets else _value_name(value)
+
+    return extent.spelled(atom_text)
+
+
+def namesake_hint(a: Poly, b: Poly) -> str:
+    """A hint for two different extents that read alike, or nothing if they do not."""
+    if (text := extent_text(a)) != extent_text(b):
+        return ""
+    return f"`{text}` is computed twice, and may differ: name one with `let`, and use it for both"
 
 
 def shape_text(shape: Index) -> str:
@@ -93,16 +112,18 @@ def _kind_text(kind: Kind) -> str:
 
 def _value_name(value: Value) -> str:
     op = value.definition
-    if value.name or op is None:
-        return value.name or ("?" if value.constant is None else str(value.constant))
+    if value.name or value.spelling or op is None:
+        return (
+            value.name or value.spelling or ("?" if value.constant is None else str(value.constant))
+        )
     operands = [
         extent_text(Poly.of(arg)) if arg.poly is not None else _value_name(arg)
         for arg in op.args
-        if arg.name or arg.poly is not None or arg.definition is None
+        if arg.name or arg.spelling or arg.poly is not None or arg.definition is None
     ]
     if len(operands) < len(op.args):
         return "?"
-    return operands[0] if op.opcode.value == "cast" else f"{op.opcode.value}({', '.join(operands)})"
+    return operands[0] if op.opcode is Opcode.CAST else f"{op.opcode.value}({', '.join(operands)})"
 
 
 def header_text(node: ast.Function | ast.Kernel | ast.Test) -> str:

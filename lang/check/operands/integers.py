@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from klc.lang.check.model import limits
+from klc.lang.check.model import limits, patterns
 from klc.lang.check.model.context import Context, escaped
-from klc.lang.check.model.items import Element, Item, Scalar, is_static
+from klc.lang.check.model.items import Element, Item, Pick, Scalar, is_static
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands.conversions import is_float, is_integer, settled
 from klc.lang.elements import Elem, int_range
@@ -21,7 +21,10 @@ _EXPANDED_LEVELS = 4
 def integer(cx: Context, item: Item, what: str, at: ast.Node) -> Scalar:
     """`item`, which must be an integer scalar because it is `what`."""
     if isinstance(item, Element) and is_integer(item.kind):
-        return settled(cx, item, at)
+        scalar = settled(cx, item, at)
+        if isinstance(item, Pick) and scalar.value.constant is None:
+            scalar.value.spelling = source_text(at)
+        return scalar
     is_a_float = isinstance(item, Element) and is_float(item.kind)
     hint = f"cast it: `i64({source_text(at)})`" if is_a_float else ""
     raise cx.error("type-mismatch", f"{what} is an integer, not {described(item)}", at, hint=hint)
@@ -81,7 +84,7 @@ def extent(cx: Context, item: Item, at: ast.Node) -> Poly:
 def shape(cx: Context, item: Item, at: ast.Node) -> Index:
     """From one extent, or a tuple of them."""
     parts = item if isinstance(item, tuple) else (item,)
-    nodes = at.items if isinstance(at, ast.Tuple) else (at,) * len(parts)
+    nodes = patterns.item_nodes(at, len(item)) if isinstance(item, tuple) else (at,)
     extents = tuple(extent(cx, part, node) for part, node in zip(parts, nodes, strict=True))
     require_shape(cx, extents, at)
     return extents

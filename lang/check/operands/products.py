@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Operand, Scalar, Tensor
-from klc.lang.check.model.wording import described, extent_text, shape_text
+from klc.lang.check.model.wording import described, extent_text, namesake_hint, shape_text
 from klc.lang.check.operands import conversions, tensors
 from klc.lang.elements import Elem, wide
 from klc.lang.ir.builder import Builder
@@ -29,7 +29,8 @@ def matrix_product(
             "shape-mismatch",
             f"{shape_text(a.shape)} @ {shape_text(b.shape)} has no meaning",
             at,
-            hint=f"the inner extents `{extent_text(inner)}` and `{extent_text(other)}` differ",
+            hint=namesake_hint(inner, other)
+            or f"the inner extents `{extent_text(inner)}` and `{extent_text(other)}` differ",
             also=[(node, shape_text(x.shape)) for node, x in zip(nodes, (a, b), strict=True)],
         )
     batch = tensors.joint_shape(cx, [a.shape[:-2], b.shape[:-2]], at)

@@ -21,7 +21,13 @@ from klc.lang.check.model.items import (
     shape_of,
     shaped_like,
 )
-from klc.lang.check.model.wording import described, extent_text, shape_text, source_text
+from klc.lang.check.model.wording import (
+    described,
+    extent_text,
+    namesake_hint,
+    shape_text,
+    source_text,
+)
 from klc.lang.check.operands import conversions, views
 from klc.lang.elements import Elem
 from klc.lang.ir import ops
@@ -70,7 +76,7 @@ def joint_shape(
 
 
 def mismatch_hint(a: Poly, b: Poly) -> str:
-    return (
+    return namesake_hint(a, b) or (
         f"`{extent_text(a)}` and `{extent_text(b)}` must be the same extent; shapes line up "
         "from the last axis, and `x[:, None]` adds an axis that stretches"
     )

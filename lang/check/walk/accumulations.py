@@ -5,6 +5,7 @@ Whether the body does anything else to the same variable is for `klc.lang.analys
 
 from __future__ import annotations
 
+from klc.lang.check.model import patterns
 from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import (
@@ -46,14 +47,15 @@ def accumulate(cx: Context, target: Item, node: ast.Assign) -> bool:
     for value, part in zip(values, parts, strict=True):
         tensors.require_stretches(cx, shape_of(value), shape_of(part), value_node, node.target)
     operator = _operator(cx, combiner, target, node)
+    value_nodes = patterns.leaf_nodes(item, value_node)
 
     def terms(index: Index) -> tuple[Value, ...]:
         found = []
-        for value, elem in zip(values, operator.elems, strict=True):
+        for value, elem, at in zip(values, operator.elems, value_nodes, strict=True):
             each = tensors.element(cx, value, index, value_node)
             if isinstance(combiner, str):
                 operators.require_operands(cx, combiner, Scalar(constant(elem, 0)), each, node)
-            term = conversions.convert(cx, each, elem, value_node).value
+            term = conversions.convert(cx, each, elem, at).value
             found.append(cx.builder.compute(Opcode.NEG, term) if combiner == "-" else term)
         return tuple(found)
 

@@ -91,9 +91,7 @@ def _write(cx: Context, target: Item, item: Item, at: ast.Node, value_node: ast.
         return
     if isinstance(target, tuple):
         parts = patterns.unpacked(cx, item, len(target), at, value_node)
-        ats, nodes = (
-            n.items if isinstance(n, ast.Tuple) else (n,) * len(parts) for n in (at, value_node)
-        )
+        ats, nodes = (patterns.item_nodes(n, len(parts)) for n in (at, value_node))
         for each in zip(target, parts, ats, nodes, strict=True):
             _write(cx, *each)
         return

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from klc.lang.check.model import attributes
+from klc.lang.check.model import attributes, patterns
 from klc.lang.check.model.arguments import Given
 from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context, Scope
@@ -74,10 +74,12 @@ def applied_to(cx: Context, operator_node: ast.Expr, node: ast.Expr) -> Folded:
                 hint=hint,
             )
 
+    nodes = patterns.leaf_nodes(item, node)
+
     def term(index: Index) -> list[Value]:
         return [
-            conversions.convert(cx, tensors.element(cx, source, index, node), elem, node).value
-            for source, elem in zip(sources, operator.elems, strict=True)
+            conversions.convert(cx, tensors.element(cx, source, index, node), elem, at).value
+            for source, elem, at in zip(sources, operator.elems, nodes, strict=True)
         ]
 
     return Folded(operator, item, shape, term)

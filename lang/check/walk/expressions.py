@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import assert_never
 
-from klc.lang.check.model import limits
+from klc.lang.check.model import limits, patterns
 from klc.lang.check.model.context import Context, RefusedError
 from klc.lang.check.model.items import (
     Declared,
     Item,
     Operand,
+    Scalar,
     Tensor,
     Untyped,
     Variable,
@@ -36,6 +37,8 @@ from klc.lang.check.walk import (
     variables,
 )
 from klc.lang.elements import Elem
+from klc.lang.ir.ops import Block
+from klc.lang.ir.traverse import definitions
 from klc.lang.syntax import ast
 
 
@@ -93,7 +96,23 @@ def reference(cx: Context, node: ast.Expr) -> Item:
 
 
 def value(cx: Context, node: ast.Expr) -> Item:
-    return contents(cx, reference(cx, node), node)
+    start = cx.builder.bookmark()
+    item = contents(cx, reference(cx, node), node)
+    if not (isinstance(node, ast.Name | ast.Tuple) or cx.frame.module.is_library):
+        _spell_integers(item, node, cx.builder.written_since(start))
+    return item
+
+
+def _spell_integers(item: Item, node: ast.Expr, written: Block) -> None:
+    """Names the integers that `written` computed after `node`, for messages about extents.
+
+    Any name that they have came from inside a callee, and means nothing here.
+    """
+    for leaf, part in zip(leaves(item), patterns.leaf_nodes(item, node), strict=True):
+        if not (isinstance(leaf, Scalar) and leaf.kind.is_int and leaf.value.poly is None):
+            continue
+        if any(leaf.value in definitions(op) for op in reversed(written)):
+            leaf.value.name, leaf.value.spelling = "", source_text(part)
 
 
 def contents(cx: Context, item: Item, at: ast.Node) -> Item:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from klc.lang.check.model import patterns
 from klc.lang.check.model.arguments import Given
 from klc.lang.check.model.context import Context, Frame
 from klc.lang.check.model.items import (
@@ -72,8 +73,8 @@ def _slots(
         and isinstance(item, tuple)
         and len(item) == len(written.items)
     ):
-        for inner, part in zip(written.items, item, strict=True):
-            yield from _slots(cx, parameter, inner, part, at)
+        for each in zip(written.items, item, patterns.item_nodes(at, len(item)), strict=True):
+            yield from _slots(cx, parameter, *each)
     elif isinstance(item, Operand) and not isinstance(written, ast.TupleType):
         yield ArgumentPart(parameter, written, item, at)
     else:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias, assert_never
 
+from klc.lang.check.model import patterns
 from klc.lang.check.model.context import Context, Frame, RefusedError
 from klc.lang.check.model.items import Element, Item, Operand, shape_of
 from klc.lang.check.model.wording import described, shape_text
@@ -124,7 +125,7 @@ def spelled(declared: Type) -> str:
 def conform(cx: Context, item: Item, declared: Type, at: ast.Node, stretches: bool = False) -> Item:
     """`item` as a value of the declared type. If it `stretches`, it may broadcast to the shape."""
     if isinstance(declared, tuple) and isinstance(item, tuple) and len(item) == len(declared):
-        nodes = at.items if isinstance(at, ast.Tuple) else (at,) * len(item)
+        nodes = patterns.item_nodes(at, len(item))
         parts = zip(item, declared, nodes, strict=True)
         return tuple(conform(cx, *part, stretches) for part in parts)
     if isinstance(declared, tuple) or not isinstance(item, Operand):
