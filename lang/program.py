@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from klc.lang.check.model import attributes
 from klc.lang.check.model.items import Callee
-from klc.lang.check.model.modules import Loader, Module
+from klc.lang.check.model.modules import Loader, Namespace
 from klc.lang.check.model.references import Recorder, Reference
 from klc.lang.check.program import headers, reports, signatures, usage
-from klc.lang.check.program.survey import Survey
+from klc.lang.check.program.elaborator import Elaborator
 from klc.lang.diagnostics import Diagnostic
 from klc.lang.environment import standard_environment
 from klc.lang.errors import CompileError
@@ -41,9 +41,11 @@ class Program:
     def check(self, every_type: bool = True) -> list[Diagnostic]:
         """The errors in order, or else the warnings. Unless `every_type`, a generic tries one."""
         with standard_environment():
-            survey = Survey(self._module, self._dimensions, Machine())
-            found = self._faults + survey.of_file(self._tree, every_type)
-            found = found or survey.warnings + usage.warnings(self._tree, self._module.exported())
+            elaborator = Elaborator(self._module, self._dimensions, Machine())
+            found = self._faults + elaborator.of_file(self._tree, every_type)
+            found = found or elaborator.warnings + usage.warnings(
+                self._tree, self._module.exported()
+            )
         return reports.in_order(found, self.root)
 
     def instantiate(self, name: str, generics: Generics, machine: Machine) -> ops.Kernel:
@@ -51,8 +53,8 @@ class Program:
         kernel, faults = None, self._faults
         if not faults:
             with standard_environment():
-                survey = Survey(self._module, self._dimensions, machine)
-                kernel, faults = survey.elaborate(self._runnable[name], generics)
+                elaborator = Elaborator(self._module, self._dimensions, machine)
+                kernel, faults = elaborator.elaborate(self._runnable[name], generics)
         if kernel is None or faults:
             raise CompileError(reports.in_order(faults, self.root))
         return kernel
@@ -62,16 +64,16 @@ class Program:
         recorder = Recorder(self.root)
         self._module.constants.clear()
         with standard_environment():
-            survey = Survey(self._module, self._dimensions, Machine(), recorder)
-            survey.of_file(self._tree, every_type=False)
+            elaborator = Elaborator(self._module, self._dimensions, Machine(), recorder)
+            elaborator.of_file(self._tree, every_type=False)
         return sorted(recorder.references.values(), key=lambda each: each.use.start)
 
-    def _read_headers(self, module: Module) -> None:
-        survey = Survey(module, {}, Machine())
+    def _read_headers(self, module: Namespace) -> None:
+        elaborator = Elaborator(module, {}, Machine())
         for name, node in module.definitions.items():
             if isinstance(node, ast.Const):
                 continue
-            with survey.context(node, self._faults) as cx:
+            with elaborator.context(node, self._faults) as cx:
                 dimensions = headers.validate(cx, node)
                 if cx.frame.has_faults:
                     module.refused.add(name)
@@ -82,11 +84,11 @@ class Program:
                     self._runnable[name] = node
 
     def _read_tests(self) -> None:
-        survey = Survey(self._module, {}, Machine())
+        elaborator = Elaborator(self._module, {}, Machine())
         for node in self._tree.declarations:
             if not isinstance(node, ast.Test):
                 continue
-            with survey.context(node, self._faults) as cx:
+            with elaborator.context(node, self._faults) as cx:
                 attributes.validate(cx, node)
                 key = signatures.test_key(node)
                 if (first := self._runnable.setdefault(key, node)) is not node:

@@ -20,7 +20,7 @@ from klc.compiler.passes.recomputation import Recomputation, rank
 from klc.compiler.passes.slabs import Slab, with_slabs
 from klc.lang.analysis.dependence import Dependence
 from klc.lang.analysis.effects import effects
-from klc.lang.analysis.touches import Survey, Touch, survey
+from klc.lang.analysis.touches import AccessSurvey, Touch, survey
 from klc.lang.ir.ops import Block, Forall, Generate, Load
 from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Dimension, Lazy
@@ -134,7 +134,7 @@ class _StorageChooser:
         return {}
 
 
-def _ahead_of(write: Touch, read: Touch, found: Survey) -> list[Generate]:
+def _ahead_of(write: Touch, read: Touch, found: AccessSurvey) -> list[Generate]:
     """The tensors that would, if stored, make `read` before `write`. Outermost first."""
     start = {op: found.positions[op].start for op in (*read.through, *write.loops)}
     first = read.through[0]

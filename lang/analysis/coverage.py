@@ -32,7 +32,7 @@ _MAX_BOXES = 16
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Stripes:
     """`count` stretches of `width` subscripts, `step` apart. Empty if either is not positive."""
 
     start: Poly
@@ -52,7 +52,7 @@ class _Run:
         return {value for poly in vars(self).values() for value in poly.values()}
 
 
-_Box = tuple[_Run, ...]
+_Box = tuple[_Stripes, ...]
 
 
 def is_overwritten(buffer: Buffer, block: Block, facts: Facts) -> bool:
@@ -66,7 +66,7 @@ class _Coverage:
         """Seen flat, as one long row, `y[k // N, k % N]` is simply element `k`."""
         self._buffer, self._facts, self._is_flat = buffer, facts, is_flat
         shape = (product(buffer.shape),) if is_flat else buffer.shape
-        self._whole = tuple(_Run(ZERO, extent) for extent in shape)
+        self._whole = tuple(_Stripes(ZERO, extent) for extent in shape)
         self._reads_too_early = False
 
     def is_complete(self, block: Block) -> bool:
@@ -92,7 +92,7 @@ class _Coverage:
             return [self._whole]
         if isinstance(op, Accessor) and op.buffer is self._buffer:
             index = (flatten(op.index, op.buffer.shape),) if self._is_flat else op.index
-            element = tuple(_Run(subscript, ONE) for subscript in index)
+            element = tuple(_Stripes(subscript, ONE) for subscript in index)
             if isinstance(op, Store):
                 return [element]
             self._reads_too_early |= not any(self._holds(box, element) for box in before)
@@ -166,10 +166,10 @@ class _Coverage:
             return None
         return (*box[: moving[0]], swept, *box[moving[0] + 1 :])
 
-    def _run(self, start: Poly, width: Poly, step: Poly, count: Poly) -> _Run:
+    def _run(self, start: Poly, width: Poly, step: Poly, count: Poly) -> _Stripes:
         if count == 1 or (step == width and any(map(self._facts.nonnegative, (width, count)))):
-            return _Run(start, width * count)
-        return _Run(start, width, step, count)
+            return _Stripes(start, width * count)
+        return _Stripes(start, width, step, count)
 
     def _joined(self, boxes: list[_Box], added: Iterable[_Box]) -> list[_Box]:
         boxes, pending = list(boxes), list(added)
@@ -195,7 +195,7 @@ class _Coverage:
                 return (*first[:axis], run, *first[axis + 1 :])
         return None
 
-    def _reaches(self, low: _Run, high: _Run) -> bool:
+    def _reaches(self, low: _Stripes, high: _Stripes) -> bool:
         chain = low.start, high.start, low.stop, high.stop
         return low.stop == high.start or all(map(self._facts.at_most, chain, chain[1:]))
 

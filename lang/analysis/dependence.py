@@ -10,7 +10,7 @@ from klc.lang.analysis.effects import effects
 from klc.lang.analysis.feasibility import assuming, is_feasible
 from klc.lang.analysis.overflow import is_exact
 from klc.lang.analysis.places import Loop, axes
-from klc.lang.analysis.touches import Survey, Touch
+from klc.lang.analysis.touches import AccessSurvey, Touch
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import (
     Allocate,
@@ -37,7 +37,7 @@ _MAX_WRITES = 64
 class Dependence:
     """Answers questions about the accesses of one survey."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: AccessSurvey) -> None:
         self.survey = survey
         self._changing = cache(_changing)
         self.inexact = cache(_inexact)

@@ -25,7 +25,7 @@ _REACH = 3 << 62
 """A subscript of less magnitude that is in range once it has wrapped was in range before."""
 _NARROW = 1 << 32
 
-Guards = Mapping[Op, Mapping[Poly, Buffer]]
+OverflowGuards = Mapping[Op, Mapping[Poly, Buffer]]
 """For each loop, the magnitudes that must be within reach, and whose subscripts they bound."""
 
 
@@ -76,7 +76,7 @@ class Magnitudes:
         return EXTENT_LIMIT if atom in self._extents else max(map(abs, interval_of(atom)))
 
 
-def guarded(kernel: Kernel, guards: Guards) -> Kernel:
+def guarded(kernel: Kernel, guards: OverflowGuards) -> Kernel:
     def rewrite(block: Block) -> Block:
         ops: list[Op] = []
         for op in block:

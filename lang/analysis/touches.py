@@ -49,7 +49,7 @@ class Touch:
 
 
 @dataclass
-class Survey:
+class AccessSurvey:
     touches: dict[Buffer, list[Touch]] = field(default_factory=lambda: defaultdict(list))
     """In order of position."""
     superseded: dict[Buffer, list[Touch]] = field(default_factory=lambda: defaultdict(list))
@@ -63,7 +63,7 @@ def survey(
     block: Block,
     is_watched: Callable[[Buffer], bool] = lambda buffer: not buffer.is_read_only,
     is_eager: Callable[[Generate], bool] = lambda op: not effects(op.body).is_pure,
-) -> Survey:
+) -> AccessSurvey:
     """The accesses to watched buffers. An eager tensor is computed where it is defined."""
     surveyor = _Surveyor(is_watched, is_eager)
     surveyor.block(block, ())
@@ -74,7 +74,7 @@ class _Surveyor:
     def __init__(
         self, is_watched: Callable[[Buffer], bool], is_eager: Callable[[Generate], bool]
     ) -> None:
-        self.survey = Survey()
+        self.survey = AccessSurvey()
         self._is_watched, self._is_eager = is_watched, is_eager
         self._facts = Facts()
         self._position = 0

@@ -55,7 +55,7 @@ EVERY_CELL: Container[Cell] = _EveryCell()
 
 
 @dataclass
-class _Frame:
+class _OpenBlock:
     """A block that is being written."""
 
     clobbers: Container[Cell]
@@ -78,7 +78,7 @@ class Builder:
     def __init__(self, fast: bool = False) -> None:
         self.facts = Facts()
         self._fast = fast
-        self._frames = [_Frame(())]
+        self._frames = [_OpenBlock(())]
         self._memory: dict[Hashable, Any] = {}
 
     @property
@@ -322,7 +322,7 @@ class Builder:
     @contextmanager
     def block(self, clobbers: Container[Cell] = ()) -> Iterator[list[Op]]:
         """Collects a nested block. For a loop's body, `clobbers` has the cells it may assign."""
-        frame = _Frame(clobbers)
+        frame = _OpenBlock(clobbers)
         self._frames.append(frame)
         try:
             with self.facts.scope():

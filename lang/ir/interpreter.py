@@ -63,7 +63,7 @@ class _Reduction(NamedTuple):
     terms: list[Sequence[Number]]
 
 
-_Target = tuple[tuple[Cell | Buffer, ...], Point]
+_Destination = tuple[tuple[Cell | Buffer, ...], Point]
 
 
 class Evaluator:
@@ -75,7 +75,7 @@ class Evaluator:
         self._steps_left = max_steps
         self._known: dict[Value | Cell | Buffer | Lazy | ops.Prefix, Any] = {}
         """A number for each value, `_Contents` for what holds state, and each scan's totals."""
-        self._loops: list[dict[_Target, _Reduction]] = []
+        self._loops: list[dict[_Destination, _Reduction]] = []
         """For each open `Forall`, the reductions that end when it does."""
 
     # What goes in and what comes out
@@ -251,14 +251,16 @@ class Evaluator:
         self.run(operator.body)
         return list(map(self.number, operator.results))
 
-    def _accumulate(self, target: _Target, operator: Operator, values: Sequence[Value]) -> None:
+    def _accumulate(
+        self, target: _Destination, operator: Operator, values: Sequence[Value]
+    ) -> None:
         term, depth = list(map(self.number, values)), self._find(target[0][0]).depth
         if depth < len(self._loops):
             self._loops[depth].setdefault(target, _Reduction(operator, [])).terms.append(term)
         else:
             self._finish(target, _Reduction(operator, [term]))
 
-    def _finish(self, target: _Target, reduction: _Reduction) -> None:
+    def _finish(self, target: _Destination, reduction: _Reduction) -> None:
         """Combines the terms into what the target holds, and rounds to its type once."""
         holders, at = target
         terms = [[self.read(holder, at) for holder in holders], *reduction.terms]

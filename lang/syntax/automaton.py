@@ -16,8 +16,8 @@ from lark.parse_tree_builder import ParseTreeBuilder
 from lark.parsers.lalr_parser_state import ParseConf, ParserState
 
 from klc.grammar.table import START, ParseTable, load_table
-from klc.lang.syntax.builder import Builder
-from klc.lang.syntax.faults import Faults, LimitError
+from klc.lang.syntax.builder import NodeBuilder
+from klc.lang.syntax.faults import ParseLimitError, SyntaxErrors
 from klc.lang.syntax.lexer import END_OF_FILE, Token
 
 MAX_DEPTH = 200
@@ -36,9 +36,9 @@ def _grammar() -> tuple[ParseTable, dict[Rule, _Callback]]:
 
 
 class Automaton:
-    def __init__(self, faults: Faults) -> None:
+    def __init__(self, faults: SyntaxErrors) -> None:
         self._faults = faults
-        self._builder = Builder(faults)
+        self._builder = NodeBuilder(faults)
         table, shapers = _grammar()
         callbacks: dict[Any, Any] = {
             rule: itemgetter(0) if _passes_through(rule) else partial(self._reduce, shape)
@@ -107,7 +107,7 @@ class Automaton:
         self._marks[first:] = [(start, depth)]
         return value
 
-    def _too_deep(self, start: int, end: int) -> LimitError:
+    def _too_deep(self, start: int, end: int) -> ParseLimitError:
         message = f"blocks, brackets and operators nest more than {MAX_DEPTH} deep here"
         hint = "name some of the parts with `let`, or move them into a function"
         return self._faults.limit(self._faults.span(start, end), message, hint)

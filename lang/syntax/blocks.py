@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from klc.lang.diagnostics import Label
 from klc.lang.source import Span
-from klc.lang.syntax.faults import Faults
+from klc.lang.syntax.faults import SyntaxErrors
 from klc.lang.syntax.lexer import END, END_OF_FILE, Token
 from klc.lang.syntax.lines import SEPARATORS, Line, starts_declaration
 
@@ -21,7 +21,7 @@ _HEADERS = frozenset(
 
 
 @dataclass
-class _Block:
+class _OpenBrace:
     opener: Token
     """The `{`, the `:` written in its place, or an empty token where it is missing."""
     indent: int
@@ -30,7 +30,7 @@ class _Block:
     """Whether its body is indented further."""
 
 
-def token_stream(lines: list[Line], faults: Faults) -> list[Token]:
+def token_stream(lines: list[Line], faults: SyntaxErrors) -> list[Token]:
     """The tokens of `lines`, with `END` after every statement, then `END_OF_FILE`."""
     stream = _Stream(lines, faults)
     for line, following in zip(lines, [*lines[1:], None], strict=False):
@@ -39,10 +39,10 @@ def token_stream(lines: list[Line], faults: Faults) -> list[Token]:
 
 
 class _Stream:
-    def __init__(self, lines: list[Line], faults: Faults) -> None:
+    def __init__(self, lines: list[Line], faults: SyntaxErrors) -> None:
         self.faults = faults
         self.tokens = [Token(END, "", 0, 0, 0, 0)]
-        self.blocks: list[_Block] = []
+        self.blocks: list[_OpenBrace] = []
         kinds = [token.kind for line in lines for token in line]
         self.unclosed = kinds.count("{") - kinds.count("}")
         self.colon_reported = False
@@ -93,7 +93,7 @@ class _Stream:
     def _add_separator(self, token: Token, indent: int, indents: bool) -> None:
         if token.kind == "{":
             self.tokens.append(token)
-            self.blocks.append(_Block(token, indent, indents))
+            self.blocks.append(_OpenBrace(token, indent, indents))
         elif token.kind == ";":
             if self.tokens[-1].kind not in (END, "{"):
                 self.tokens.append(token._replace(kind=END))
@@ -117,7 +117,7 @@ class _Stream:
             hint = "write `{` in place of `:`, and `}` after the body"
             self.faults.report(span, "a body goes in braces, not after `:`", hint)
         self.tokens.append(opener._replace(kind="{"))
-        self.blocks.append(_Block(opener, indent, indented=True))
+        self.blocks.append(_OpenBrace(opener, indent, indented=True))
 
     def _close_outdented(self, line: Line) -> None:
         """Closes the blocks that `line` is outside of, by the look of it, and that have no `}`."""

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from klc.lang.source import Span
 from klc.lang.syntax import ast
-from klc.lang.syntax.faults import Faults
+from klc.lang.syntax.faults import SyntaxErrors
 from klc.lang.syntax.lexer import Token
 from klc.lang.syntax.literals import LiteralError, number_value, string_value
 from klc.lang.syntax.salvage import invalid_node
@@ -44,8 +44,8 @@ _ITEMS: dict[str, type[ast.Node]] = {
 }
 
 
-class Builder:
-    def __init__(self, faults: Faults) -> None:
+class NodeBuilder:
+    def __init__(self, faults: SyntaxErrors) -> None:
         self._faults = faults
 
     def build(self, rule: str, span: Span, parts: list[Any]) -> object:

@@ -8,11 +8,11 @@ from klc.lang.source import Source, Span
 MAX_FAULTS = 100
 
 
-class LimitError(Exception):
+class ParseLimitError(Exception):
     """Parsing stops here. The reason is the last diagnostic."""
 
 
-class Faults:
+class SyntaxErrors:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.diagnostics: list[Diagnostic] = []
@@ -27,7 +27,7 @@ class Faults:
             raise self.limit(span, "too many syntax errors to go on", "is this file KL source?")
         self.diagnostics.append(Diagnostic(code, message, (Label(span), *related), hint))
 
-    def limit(self, span: Span, message: str, hint: str) -> LimitError:
+    def limit(self, span: Span, message: str, hint: str) -> ParseLimitError:
         """Reports that a limit was passed, and gives the exception that ends the parse."""
         self.diagnostics.append(Diagnostic("source-limit", message, (Label(span),), hint))
-        return LimitError()
+        return ParseLimitError()

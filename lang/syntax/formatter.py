@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from klc.lang.errors import CompileError
 from klc.lang.source import Source
 from klc.lang.syntax import ast
-from klc.lang.syntax.faults import Faults
+from klc.lang.syntax.faults import SyntaxErrors
 from klc.lang.syntax.lexer import CLOSERS, OPENERS, VALUE_ENDS, Token, tokenize
 from klc.lang.syntax.lines import logical_lines
 from klc.lang.syntax.parser import parse
@@ -46,7 +46,7 @@ def format_source(source: Source) -> str:
 
 def _tokens(source: Source) -> list[Token]:
     """Code and comments in order, with only those `;` that part two statements on a line."""
-    faults = Faults(source)
+    faults = SyntaxErrors(source)
     raw = tokenize(faults, 0, len(source.text))
     tokens = [token for token in raw if token.kind == "COMMENT"]
     for line in logical_lines(raw, faults):

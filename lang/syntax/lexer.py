@@ -10,7 +10,7 @@ import re
 from typing import NamedTuple
 
 from klc.grammar.words import CLAUSE_WORDS, RESERVED
-from klc.lang.syntax.faults import Faults
+from klc.lang.syntax.faults import SyntaxErrors
 
 END = "_END"
 END_OF_FILE = "$END"
@@ -63,7 +63,7 @@ class Token(NamedTuple):
         return self.kind
 
 
-def tokenize(faults: Faults, start: int, end: int) -> list[Token]:
+def tokenize(faults: SyntaxErrors, start: int, end: int) -> list[Token]:
     """The tokens of that part of the source, comments included."""
     text = faults.source.text
     tokens: list[Token] = []
@@ -112,7 +112,7 @@ def _is_prose(text: str, offset: int) -> bool:
     return bool(words and not {*words.groups()} & (RESERVED | CLAUSE_WORDS))
 
 
-def _report_comment(faults: Faults, place: int, word: str) -> None:
+def _report_comment(faults: SyntaxErrors, place: int, word: str) -> None:
     if word.startswith('"'):
         width, hint = 3, "the `#` lines just above a declaration are its documentation"
     elif word == "//":

@@ -6,7 +6,7 @@ A line that was plainly meant to go on, such as one that ends in `+`, is reporte
 from __future__ import annotations
 
 from klc.grammar.words import CLAUSE_WORDS
-from klc.lang.syntax.faults import Faults
+from klc.lang.syntax.faults import SyntaxErrors
 from klc.lang.syntax.lexer import ASSIGNMENTS, CLOSERS, OPENERS, OPERATORS, VALUE_ENDS, Token
 
 Line = list[Token]
@@ -16,7 +16,7 @@ _UNFINISHED = OPERATORS | ASSIGNMENTS | {",", "\\", "&&", "||"}
 _CONTINUING = (OPERATORS - {"@"}) | {"&&", "||"}
 
 
-def logical_lines(tokens: list[Token], faults: Faults) -> list[Line]:
+def logical_lines(tokens: list[Token], faults: SyntaxErrors) -> list[Line]:
     """`tokens` without comments, split at the newlines that count."""
     tokens = [token for token in tokens if token.kind != "COMMENT"]
     closers = _closers(tokens)
@@ -82,7 +82,7 @@ def _closers(tokens: list[Token]) -> dict[int, int]:
     return closers
 
 
-def _continues(head: Token, last: Token, first: Token, faults: Faults) -> bool:
+def _continues(head: Token, last: Token, first: Token, faults: SyntaxErrors) -> bool:
     """Whether `first`, on a new line, belongs to the statement that runs from `head` to `last`."""
     in_signature = head.kind in ("kernel", "fn") and last.kind not in SEPARATORS
     if first.kind == "->" or (first.text == "requires" and in_signature):

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from klc.grammar.words import RESERVED
 from klc.lang.diagnostics import Label
-from klc.lang.syntax.faults import Faults
+from klc.lang.syntax.faults import SyntaxErrors
 from klc.lang.syntax.habits import HABITS, HERE
 from klc.lang.syntax.lexer import CLOSERS, END, END_OF_FILE, OPENERS, VALUE_ENDS, Token
 
@@ -22,7 +22,7 @@ _CONTEXT = 60
 
 
 def report_unexpected(
-    statement: list[Token], position: int, accepts: Callable[[str], bool], faults: Faults
+    statement: list[Token], position: int, accepts: Callable[[str], bool], faults: SyntaxErrors
 ) -> None:
     """Reports `statement[position]`. `accepts` tells which kinds of token could stand there."""
     token = statement[position]
@@ -47,7 +47,9 @@ def report_unexpected(
         faults.report(span, f"expected {expected}, found {_described(token)}", hint)
 
 
-def _report_habit(statement: list[Token], position: int, top_level: bool, faults: Faults) -> bool:
+def _report_habit(
+    statement: list[Token], position: int, top_level: bool, faults: SyntaxErrors
+) -> bool:
     first = max(position - _CONTEXT, 0)
     window = statement[first : position + _CONTEXT]
     text = "top: " if top_level else "... " if first else ""

@@ -17,7 +17,7 @@ from klc.lang.source import Source
 from klc.lang.syntax import ast
 from klc.lang.syntax.automaton import Automaton
 from klc.lang.syntax.blocks import token_stream
-from klc.lang.syntax.faults import Faults, LimitError
+from klc.lang.syntax.faults import ParseLimitError, SyntaxErrors
 from klc.lang.syntax.lexer import ASSIGNMENTS, END, END_OF_FILE, Token, tokenize
 from klc.lang.syntax.lines import logical_lines
 
@@ -28,7 +28,7 @@ def parse(
     source: Source, start: int = 0, end: int | None = None
 ) -> tuple[ast.Module, list[Diagnostic]]:
     """The declarations of `source`, or of a part of it, and the syntax errors among them."""
-    faults = Faults(source)
+    faults = SyntaxErrors(source)
     whole = faults.span(start, len(source.text) if end is None else end)
     unparsed = ast.Module((ast.Invalid(span=whole),), span=whole)
     if len(source.text) > MAX_SOURCE_BYTES:
@@ -38,14 +38,14 @@ def parse(
     try:
         tokens = token_stream(logical_lines(tokenize(faults, start, whole.end), faults), faults)
         module = ast.Module(_Parser(tokens, faults).run().declarations, span=whole)
-    except LimitError:
+    except ParseLimitError:
         *earlier, limit = faults.diagnostics
         return unparsed, [*_one_for_each_mistake(earlier, tokens, unparsed), limit]
     return module, _one_for_each_mistake(faults.diagnostics, tokens, module)
 
 
 class _Parser:
-    def __init__(self, tokens: list[Token], faults: Faults) -> None:
+    def __init__(self, tokens: list[Token], faults: SyntaxErrors) -> None:
         self.tokens = tokens
         self.faults = faults
         self.automaton = Automaton(faults)

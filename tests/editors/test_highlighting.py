@@ -12,7 +12,7 @@ from klc.grammar.table import load_table
 from klc.grammar.words import CLAUSE_WORDS, CONSTANT_WORDS, RESERVED, TYPE_WORDS
 from klc.lang.elements import ELEMS
 from klc.lang.imports import read_source, source_from_text
-from klc.lang.syntax.faults import Faults
+from klc.lang.syntax.faults import SyntaxErrors
 from klc.lang.syntax.lexer import tokenize
 from klc.lang.syntax.lines import logical_lines
 
@@ -40,7 +40,7 @@ def test_pygments_colours_what_the_lexer_sees(path):
     source = read_source(path) if path else source_from_text(TRICKY)
     found = {at: (kind, text) for at, kind, text in KLLexer().get_tokens_unprocessed(source.text)}
     assert all(kind is not Token.Error for kind, _ in found.values())
-    faults = Faults(source)
+    faults = SyntaxErrors(source)
     for line in logical_lines(tokenize(faults, 0, len(source.text)), faults):
         for token in line:
             if token.kind in KEYWORDS - CONSTANT_WORDS:

@@ -8,7 +8,16 @@ from typing import get_args
 from klc.lang.check.builtins.shapes import tensor_argument
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import Edge, Element, Item, Open, Palette, Tensor, Untyped, View
+from klc.lang.check.model.items import (
+    Edge,
+    Item,
+    Palette,
+    ScalarOperand,
+    Tensor,
+    Untyped,
+    UntypedKind,
+    View,
+)
 from klc.lang.check.model.wording import described
 from klc.lang.check.operands import conversions, tensors
 from klc.lang.check.walk import expressions
@@ -23,7 +32,7 @@ from klc.lang.phrases import listed
 def _padded(cx: Context, call: Invocation) -> Item:
     tensor, node = tensor_argument(cx, call), call.get("fill")
     fill = Untyped(0) if node is None else expressions.value(cx, node)
-    if not isinstance(fill, Element):
+    if not isinstance(fill, ScalarOperand):
         raise cx.error(
             "type-mismatch", f"the fill is a scalar, not {described(fill)}", call["fill"]
         )
@@ -36,7 +45,9 @@ def _padded(cx: Context, call: Invocation) -> Item:
         tensor = tensors.retyped_tensor(cx, tensor, elem, call["x"])
     value = constant(tensor.elem, 0)
     # Every type has a zero, `bool` included.
-    if node and not (isinstance(fill, Untyped) and fill.kind is Open.INT and fill.number == 0):
+    if node and not (
+        isinstance(fill, Untyped) and fill.kind is UntypedKind.INT and fill.number == 0
+    ):
         value = conversions.convert(cx, fill, tensor.elem, node).value
     return _with_edge(cx, tensor, Edge("padded", value), call)
 

@@ -6,7 +6,7 @@ from typing import get_args
 
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context, Scope
-from klc.lang.check.model.items import Element, Item, Scalar
+from klc.lang.check.model.items import Item, Scalar, ScalarOperand
 from klc.lang.check.operands import conversions, integers, tensors
 from klc.lang.check.walk import conditions, constants, expressions
 from klc.lang.elements import Elem
@@ -73,7 +73,7 @@ def _vote(cx: Context, call: Invocation) -> Item:
     plane_exclusive_prod="The product of `x` over the lanes before this one.",
 )
 def _combine(cx: Context, call: Invocation) -> Item:
-    def combine(element: Element) -> Element:
+    def combine(element: ScalarOperand) -> ScalarOperand:
         if element.kind is Elem.BOOL:
             hint = "cast it, as in `i32(c)`, or use `plane_any`, `plane_all` or `plane_ballot`"
             raise cx.error(
@@ -105,7 +105,7 @@ def _exchange(cx: Context, call: Invocation) -> Item:
         given = integers.integer(cx, expressions.value(cx, node), "a lane", node)
         lane = cx.builder.index(integers.as_index(cx, given.value))
 
-    def exchange(element: Element) -> Element:
+    def exchange(element: ScalarOperand) -> ScalarOperand:
         value = conversions.widened(cx, element, call["x"])
         return _emit(cx, call, value.elem, value, lane)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import Element, Item, Tensor
+from klc.lang.check.model.items import Item, ScalarOperand, Tensor
 from klc.lang.check.model.wording import described
 from klc.lang.check.operands import conversions, views
 from klc.lang.check.walk import expressions
@@ -18,7 +18,7 @@ from klc.lang.syntax import ast
 @builtin("...", print="Writes text, scalars, tensors and tuples on one line, with spaces between.")
 def _print(cx: Context, call: Invocation) -> Item:
     nodes = list(call.arguments.values())
-    line = _Line(cx)
+    line = _PrintedLine(cx)
     for place, (item, node) in enumerate(zip(expressions.values(cx, nodes), nodes, strict=True)):
         line.add(" " if place else "", node)
         line.add(item, node)
@@ -27,7 +27,7 @@ def _print(cx: Context, call: Invocation) -> Item:
     return None
 
 
-class _Line:
+class _PrintedLine:
     """Gathers parts into as few operations as it can, since only one operation prints whole."""
 
     def __init__(self, cx: Context) -> None:
@@ -37,7 +37,7 @@ class _Line:
     def add(self, item: Item, at: ast.Node) -> None:
         if isinstance(item, str | Elem):
             self._parts += [str(item)] if item else []
-        elif isinstance(item, Element):
+        elif isinstance(item, ScalarOperand):
             self._parts.append(conversions.widened(self._cx, item, at))
         elif isinstance(item, Tensor):
             self._add_axes(item, (), at)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from klc.lang.check.builtins.shapes import axis_numbers
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import Item, Kind, Open, Scalar, shape_of, shaped_like
+from klc.lang.check.model.items import ElemKind, Item, Scalar, UntypedKind, shape_of, shaped_like
 from klc.lang.check.operands import conversions, tensors
 from klc.lang.check.operands.reductions import reduced
 from klc.lang.check.walk import combiners, expressions, operators
@@ -28,7 +28,7 @@ _OPCODES = {
 }
 
 
-def total_type(cx: Context, kind: Kind) -> Elem:
+def total_type(cx: Context, kind: ElemKind) -> Elem:
     """The type of a sum or a product."""
     elem = conversions.default(cx, kind)
     if elem.is_float:
@@ -41,7 +41,7 @@ def _axes(cx: Context, call: Invocation, shape: Index) -> list[int]:
     return list(range(len(shape))) if node is None else sorted(axis_numbers(cx, node, len(shape)))
 
 
-def _accumulator_type(cx: Context, name: str, kind: Kind) -> Elem:
+def _accumulator_type(cx: Context, name: str, kind: ElemKind) -> Elem:
     if name in ("any", "all"):
         return Elem.BOOL
     if name in ("min", "max"):
@@ -74,7 +74,9 @@ def _fold(cx: Context, call: Invocation) -> Item:
         if call.name != "mean":
             return Scalar(totals[0])
         builder, count = cx.builder, cx.builder.index(product(shape[axis] for axis in axes))
-        result = total_type(cx, source.kind if conversions.is_float(source.kind) else Open.FLOAT)
+        result = total_type(
+            cx, source.kind if conversions.is_float(source.kind) else UntypedKind.FLOAT
+        )
         working = elem if elem.is_float else result
         mean = builder.compute(
             Opcode.DIV, builder.cast(totals[0], working), builder.cast(count, working)
@@ -130,10 +132,12 @@ def _position(cx: Context, call: Invocation) -> Item:
     reduce="Combines the elements of `x`, a tensor or a tuple of them, with `op`.",
 )
 def _reduce(cx: Context, call: Invocation) -> Item:
-    folded = combiners.applied_to(cx, call["op"], call["x"])
-    axes = _axes(cx, call, folded.shape)
+    combination = combiners.applied_to(cx, call["op"], call["x"])
+    axes = _axes(cx, call, combination.shape)
 
     def finish(totals: Sequence[Value]) -> Item:
-        return shaped_like(folded.model, map(Scalar, totals))
+        return shaped_like(combination.model, map(Scalar, totals))
 
-    return reduced(cx, folded.operator, folded.shape, axes, folded.term, finish, call.node)
+    return reduced(
+        cx, combination.operator, combination.shape, axes, combination.term, finish, call.node
+    )

@@ -5,12 +5,12 @@ from __future__ import annotations
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import (
-    Element,
     Item,
-    Open,
     Operand,
     Scalar,
+    ScalarOperand,
     Untyped,
+    UntypedKind,
     is_static,
     shape_of,
     truth,
@@ -65,7 +65,7 @@ def _bound(cx: Context, call: Invocation) -> Item:
 def _bitcast(cx: Context, call: Invocation) -> Item:
     target, source = element_type(cx, call["T"]), expressions.operand(cx, call["x"])
 
-    def reinterpret(element: Element) -> Element:
+    def reinterpret(element: ScalarOperand) -> ScalarOperand:
         typed = conversions.convert(cx, element, _bits_source(cx, element, target), call["x"])
         if typed.kind.size != target.size or Elem.BOOL in (typed.kind, target):
             raise cx.error(
@@ -80,12 +80,14 @@ def _bitcast(cx: Context, call: Invocation) -> Item:
     return tensors.mapped(cx, [source], reinterpret, call.node)
 
 
-def _bits_source(cx: Context, element: Element, target: Elem) -> Elem:
+def _bits_source(cx: Context, element: ScalarOperand, target: Elem) -> Elem:
     """An untyped constant takes the size of the target."""
     if isinstance(element, Scalar):
         return element.kind
     numbers = [element.number] if isinstance(element, Untyped) else element.palette.numbers
-    letter = "f" if element.kind is Open.FLOAT else "i" if min(numbers, default=0) < 0 else "u"
+    letter = (
+        "f" if element.kind is UntypedKind.FLOAT else "i" if min(numbers, default=0) < 0 else "u"
+    )
     return ELEMS.get(f"{letter}{8 * target.size}") or cx.frame.default_float
 
 
@@ -96,8 +98,8 @@ def _bits_source(cx: Context, element: Element, target: Elem) -> Elem:
 def _primitive(cx: Context, call: Invocation) -> Item:
     opcode, nodes = Opcode(call.name.lstrip("_")), [call[name] for name in sorted(call.arguments)]
 
-    def compute(*elements: Element) -> Element:
-        kinds = [each.kind for each in elements] + [Open.FLOAT] * (opcode is Opcode.FMA)
+    def compute(*elements: ScalarOperand) -> ScalarOperand:
+        kinds = [each.kind for each in elements] + [UntypedKind.FLOAT] * (opcode is Opcode.FMA)
         elem = wide(conversions.common(cx, kinds, call.node))
         values = [conversions.convert(cx, each, elem, call.node).value for each in elements]
         return Scalar(cx.builder.compute(opcode, *values))
@@ -123,7 +125,7 @@ def _where(cx: Context, call: Invocation) -> Item:
         result = joins.picked(cx, condition, candidates, preludes, shape, call.node)
     return (
         result
-        if isinstance(result.kind, Open)
+        if isinstance(result.kind, UntypedKind)
         else tensors.retyped(cx, result, wide(result.kind), call.node)
     )
 

@@ -12,7 +12,7 @@ from klc.lang.check.model.items import Item, shaped_like
 from klc.lang.check.model.wording import source_text
 from klc.lang.check.operands import conversions, tensors
 from klc.lang.check.walk import combiners, constants
-from klc.lang.check.walk.combiners import Folded
+from klc.lang.check.walk.combiners import Combination
 from klc.lang.ir import operators as algebra
 from klc.lang.ir.ops import Access, Index, Opcode, Prefix, Store
 from klc.lang.ir.values import Value
@@ -37,7 +37,7 @@ def _cumulative(cx: Context, call: Invocation) -> Item:
         ]
 
     operator = algebra.builtin(Opcode.ADD if call.name == "cumsum" else Opcode.MUL, elem)
-    return _scanned(cx, call, Folded(operator, source, source.shape, term))
+    return _scanned(cx, call, Combination(operator, source, source.shape, term))
 
 
 @builtin(
@@ -47,8 +47,8 @@ def _scan(cx: Context, call: Invocation) -> Item:
     return _scanned(cx, call, combiners.applied_to(cx, call["op"], call["x"]))
 
 
-def _scanned(cx: Context, call: Invocation, folded: Folded) -> Item:
-    shape, operator, at = folded.shape, folded.operator, call.node
+def _scanned(cx: Context, call: Invocation, combination: Combination) -> Item:
+    shape, operator, at = combination.shape, combination.operator, call.node
     axes = axis_numbers(cx, node, len(shape)) if (node := call.get("axis")) else [len(shape) - 1]
     if len(axes) != 1:
         raise cx.error("bad-axis", "a scan runs along one axis", call["axis"])
@@ -66,7 +66,7 @@ def _scanned(cx: Context, call: Invocation, folded: Folded) -> Item:
         def step(along: Index) -> None:
             position = shape[axis] - 1 - along[0] if reverse else along[0]
             index = *others[:axis], position, *others[axis:]
-            values = tuple(folded.term(index))
+            values = tuple(combination.term(index))
             results = tuple(map(Value, operator.elems))
             cx.builder.emit(Prefix(results, operator, values, exclusive, span))
             for buffer, result in zip(buffers, results, strict=True):
@@ -75,4 +75,4 @@ def _scanned(cx: Context, call: Invocation, folded: Folded) -> Item:
         tensors.for_each(cx, (shape[axis],), step, at)
 
     tensors.for_each(cx, shape[:axis] + shape[axis + 1 :], line, at)
-    return shaped_like(folded.model, (tensors.over(cx, buffer, False) for buffer in buffers))
+    return shaped_like(combination.model, (tensors.over(cx, buffer, False) for buffer in buffers))

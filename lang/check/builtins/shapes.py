@@ -8,7 +8,7 @@ from dataclasses import replace
 from klc.lang.check.builtins.scalars import element_type
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import Element, Item, Scalar, Tensor, shape_of
+from klc.lang.check.model.items import Item, Scalar, ScalarOperand, Tensor, shape_of
 from klc.lang.check.model.wording import described, extent_text, shape_text, source_text
 from klc.lang.check.operands import integers, tensors, views
 from klc.lang.check.walk import constants, expressions
@@ -76,7 +76,7 @@ def _arange(cx: Context, call: Invocation) -> Item:
 def _broadcast(cx: Context, call: Invocation) -> Item:
     source, shape = expressions.operand(cx, call["x"]), _shape(cx, call)
     tensors.require_stretches(cx, shape_of(source), shape, call["x"], call["shape"])
-    if isinstance(source, Element):
+    if isinstance(source, ScalarOperand):
         return tensors.filled(cx, shape, source, call.node)
     return _renamed(cx, replace(views.stretched(source, shape), is_writable=False), source, call)
 
@@ -127,7 +127,7 @@ def _in_bounds(cx: Context, call: Invocation) -> Item:
         message = "`in_bounds` takes a tensor, and then a subscript for each axis"
         raise cx.error("bad-arguments", message, call.node)
 
-    def inside(*elements: Element) -> Element:
+    def inside(*elements: ScalarOperand) -> ScalarOperand:
         values = [
             integers.integer(cx, each, "a subscript", node).value
             for each, node in zip(elements, nodes[1:], strict=True)

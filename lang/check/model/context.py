@@ -22,11 +22,11 @@ from klc.lang.syntax import ast
 
 if TYPE_CHECKING:
     from klc.lang.check.model.builtin import Builtin
-    from klc.lang.check.model.jumps import Region
-    from klc.lang.check.model.modules import Module
+    from klc.lang.check.model.jumps import JumpRegion
+    from klc.lang.check.model.modules import Namespace
     from klc.lang.check.model.references import Recorder
     from klc.lang.check.operands.joins import Join
-    from klc.lang.check.walk.types import Type
+    from klc.lang.check.walk.types import ResolvedType
 
 
 Declaration = ast.Const | ast.Function | ast.Kernel | ast.Test
@@ -65,21 +65,23 @@ class Place:
     """False on a side that is checked, though the builder knows that it never runs."""
 
 
-Role = Literal["let", "var", "parameter", "result", "index", "dimension", "generic", "refused"]
+BindingRole = Literal[
+    "let", "var", "parameter", "result", "index", "dimension", "generic", "refused"
+]
 
 
 @dataclass(frozen=True)
 class Binding:
     item: Item
     name: ast.Name
-    role: Role
+    role: BindingRole
 
 
 @dataclass
 class Frame:
     """A declaration that is being elaborated, at the top or inlined."""
 
-    module: Module
+    module: Namespace
     declaration: ast.Node
     entry: ast.Node | None = None
     """The call or the name that led here."""
@@ -90,8 +92,8 @@ class Frame:
     scopes: list[dict[str, Binding]] = field(default_factory=lambda: [{}])
     ended: set[str] = field(default_factory=set)
     """Names whose blocks are over."""
-    regions: list[Region] = field(default_factory=list)
-    result_type: Type | None = None
+    regions: list[JumpRegion] = field(default_factory=list)
+    result_type: ResolvedType | None = None
     returns: Join | None = None
     """None in a kernel."""
     bare_return: ast.Return | None = None
@@ -117,7 +119,7 @@ class ElaboratedFunction:
 class Context:
     def __init__(
         self,
-        module: Module,
+        module: Namespace,
         declaration: ast.Node,
         machine: Machine,
         builtins: Mapping[str, Builtin],
@@ -153,7 +155,7 @@ class Context:
 
     # Names and places
 
-    def bind(self, name: ast.Name, item: Item, role: Role) -> None:
+    def bind(self, name: ast.Name, item: Item, role: BindingRole) -> None:
         binding = self.frame.scopes[-1][name.name] = Binding(item, name, role)
         if isinstance(item, Scalar) and item.kind.is_int and not self.frame.module.is_library:
             # Widened once, here, it is the same atom in the shapes of every branch below.
@@ -187,7 +189,7 @@ class Context:
         finally:
             self.place = outer
 
-    def frame_of(self, module: Module) -> Frame:
+    def frame_of(self, module: Namespace) -> Frame:
         """A frame for what is written at the top of a file, outside any call."""
         return Frame(module, self.frames[0].declaration)
 

@@ -17,20 +17,20 @@ from klc.lang.syntax import ast
 
 if TYPE_CHECKING:
     from klc.lang.check.model.builtin import Builtin
-    from klc.lang.check.model.modules import Module
+    from klc.lang.check.model.modules import Namespace
 
 Exact = int | Fraction | float
 """A constant at full precision. A `float` is an infinity, NaN or -0, which no fraction can be."""
 
 
-class Open(Enum):
+class UntypedKind(Enum):
     """All that is known of the type of a constant before it is used."""
 
     INT = "integer"
     FLOAT = "float"
 
 
-Kind = Elem | Open
+ElemKind = Elem | UntypedKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +52,8 @@ class Untyped:
     number: Exact
 
     @property
-    def kind(self) -> Open:
-        return Open.INT if isinstance(self.number, int) else Open.FLOAT
+    def kind(self) -> UntypedKind:
+        return UntypedKind.INT if isinstance(self.number, int) else UntypedKind.FLOAT
 
 
 class Palette:
@@ -61,26 +61,28 @@ class Palette:
 
     def __init__(self, numbers: Iterable[Exact]) -> None:
         self.numbers = tuple(numbers)
-        self.kind = Open.INT if all(isinstance(n, int) for n in self.numbers) else Open.FLOAT
-        if self.kind is Open.FLOAT:
+        self.kind = (
+            UntypedKind.INT if all(isinstance(n, int) for n in self.numbers) else UntypedKind.FLOAT
+        )
+        if self.kind is UntypedKind.FLOAT:
             self.numbers = tuple(Fraction(n) if isinstance(n, int) else n for n in self.numbers)
         self.tables: dict[tuple[Elem, bool], Buffer] = {}
         """The numbers in each type that they have taken, by a cast or without one."""
 
 
 @dataclass(frozen=True, eq=False)
-class Pick:
+class PaletteEntry:
     """One of several untyped constants, chosen at run time: `TAPS[k]`, or `1 if c else 0`."""
 
     position: Value
     palette: Palette
 
     @property
-    def kind(self) -> Open:
+    def kind(self) -> UntypedKind:
         return self.palette.kind
 
 
-Element = Scalar | Untyped | Pick
+ScalarOperand = Scalar | Untyped | PaletteEntry
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,11 +138,11 @@ class Tensor:
     """How many parallel loops surround the declaration of its memory."""
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ElemKind:
         return self.palette.kind if self.palette else self.elem
 
 
-Operand = Element | Tensor
+Operand = ScalarOperand | Tensor
 Callee = ast.Function | ast.Kernel
 
 
@@ -148,7 +150,7 @@ Callee = ast.Function | ast.Kernel
 class Declared:
     """A function or a kernel."""
 
-    module: Module = field(repr=False)
+    module: Namespace = field(repr=False)
     node: Callee
 
     @property
@@ -157,7 +159,7 @@ class Declared:
 
 
 Item: TypeAlias = (
-    "Operand | Variable | Elem | str | Declared | Builtin | Module | tuple[Item, ...] | None"
+    "Operand | Variable | Elem | str | Declared | Builtin | Namespace | tuple[Item, ...] | None"
 )
 """A type stands for itself, and so does text. None is what a call with no result gives."""
 

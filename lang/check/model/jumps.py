@@ -20,7 +20,7 @@ _WORDS = {ast.Break: "break", ast.Continue: "continue", ast.Return: "return"}
 
 
 @dataclass
-class Region:
+class JumpRegion:
     owner: ast.Node
     """The loop or the declaration whose body this is."""
     start: Bookmark
@@ -35,9 +35,9 @@ class Region:
 
 
 @contextmanager
-def region(cx: Context, owner: ast.Node, running: Cell | None = None) -> Iterator[Region]:
+def region(cx: Context, owner: ast.Node, running: Cell | None = None) -> Iterator[JumpRegion]:
     regions = cx.frame.regions
-    regions.append(Region(owner, cx.builder.bookmark(), running))
+    regions.append(JumpRegion(owner, cx.builder.bookmark(), running))
     try:
         yield regions[-1]
     finally:
@@ -57,7 +57,7 @@ def take(cx: Context, node: Jump) -> None:
             left.flagged_jumps += 1
 
 
-def regions_left(cx: Context, node: Jump) -> list[Region]:
+def regions_left(cx: Context, node: Jump) -> list[JumpRegion]:
     regions, word = cx.frame.regions, _WORDS[type(node)]
     if not isinstance(node, ast.Return) and len(regions) == 1:
         raise cx.error("misplaced-jump", f"`{word}` is not inside a loop", node)

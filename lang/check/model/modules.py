@@ -22,7 +22,7 @@ from klc.lang.syntax.parser import parse
 _FOREIGN = "numpy", "np", "torch", "triton", "tl", "jax", "cupy", "numba", "scipy"
 
 
-class Module:
+class Namespace:
     def __init__(self, source: Source, definitions: Mapping[str, Definition]) -> None:
         self.source = source
         self.name = Path(source.path).stem
@@ -31,7 +31,7 @@ class Module:
         """Only the library sees the primitives."""
         self.imported: dict[str, tuple[ast.Name, ast.Name]] = {}
         """For each name that an import binds, the module's name and that name, as written."""
-        self.modules: dict[str, Module] = {}
+        self.modules: dict[str, Namespace] = {}
         self.refused: set[str] = set()
         """Names whose declaration or import is at fault, so that their uses are not."""
         self.constants: dict[tuple[str, Machine], Item] = {}
@@ -56,7 +56,7 @@ class Module:
         """Whether one of its declarations is part of the library's public interface."""
         return self.is_library and not any(map(is_private, (self.qualified(name).module, name)))
 
-    def module(self, name: str) -> Module | None:
+    def module(self, name: str) -> Namespace | None:
         """What this one imports as `name`."""
         return library(name) if self.is_library else self.modules.get(name)
 
@@ -74,12 +74,12 @@ def is_library(source: Source) -> bool:
 
 
 @cache
-def library(name: str) -> Module | None:
+def library(name: str) -> Namespace | None:
     """A module of the standard library. It is trusted, and parsed only as far as it is used."""
     if (source := library_source(name)) is None:
         return None
     definitions = Library(source)
-    module = Module(source, definitions)
+    module = Namespace(source, definitions)
     module.imported = {
         bound.name: (each.module, bound)
         for each in definitions.imports
@@ -88,7 +88,7 @@ def library(name: str) -> Module | None:
     return module
 
 
-def math() -> Module:
+def math() -> Namespace:
     module = library("math")
     assert module is not None
     return module
@@ -103,17 +103,17 @@ class Loader:
 
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
-        self.loaded: dict[str, Module] = {}
+        self.loaded: dict[str, Namespace] = {}
         """Those outside the library, by path."""
-        self._open: list[Module] = []
+        self._open: list[Namespace] = []
         self.imports: dict[tuple[str, str], Source] = {}
         self.diagnostics: list[Diagnostic] = []
 
-    def load(self, source: Source) -> tuple[Module, ast.Module]:
+    def load(self, source: Source) -> tuple[Namespace, ast.Module]:
         tree, faults = parse(source)
         self.diagnostics += faults
         definitions: dict[str, Definition] = {}
-        module = self.loaded[source.path] = Module(source, definitions)
+        module = self.loaded[source.path] = Namespace(source, definitions)
         self._open.append(module)
         declared: dict[str, ast.Name] = {}
         for node in tree.declarations:
@@ -144,7 +144,7 @@ class Loader:
         return fresh
 
     def _import(
-        self, importer: Module, node: ast.Import | ast.FromImport, names: list[ast.Name]
+        self, importer: Namespace, node: ast.Import | ast.FromImport, names: list[ast.Name]
     ) -> None:
         found = self._find(importer, node.module)
         if found is None:
@@ -153,7 +153,7 @@ class Loader:
         importer.modules[node.module.name] = found
         importer.imported.update({name.name: (node.module, name) for name in names})
 
-    def _find(self, importer: Module, node: ast.Name) -> Module | None:
+    def _find(self, importer: Namespace, node: ast.Name) -> Namespace | None:
         name = node.name
         try:
             source = (

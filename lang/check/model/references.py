@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Binding
 from klc.lang.check.model.items import Declared, Item
-from klc.lang.check.model.modules import Module
+from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import header_text, type_text
 from klc.lang.elements import Elem
 from klc.lang.source import Source, Span
@@ -48,7 +48,7 @@ class Recorder:
                 self._add(use, node.name.span, header_text(node), node.doc)
             case Builtin():
                 self._add(use, None, f"fn {item.parameters.usage}", item.doc)
-            case Module():
+            case Namespace():
                 self._add(use, Span(item.source, 0, 0), f"import {item.name}", "")
             case Elem():
                 self._add(use, None, str(item), "An element type. Called, it casts.")

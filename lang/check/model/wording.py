@@ -6,13 +6,13 @@ from collections.abc import Iterable
 
 from klc.lang.check.model.items import (
     Declared,
+    ElemKind,
     Item,
-    Kind,
-    Open,
-    Pick,
+    PaletteEntry,
     Scalar,
     Tensor,
     Untyped,
+    UntypedKind,
     Variable,
 )
 from klc.lang.elements import Elem
@@ -60,7 +60,7 @@ def shape_text(shape: Index) -> str:
 def type_text(item: Item) -> str:
     """The type of a value, as a signature would spell it."""
     match item:
-        case Scalar() | Untyped() | Pick():
+        case Scalar() | Untyped() | PaletteEntry():
             return _kind_text(item.kind)
         case Variable():
             return str(item.elem)
@@ -75,8 +75,8 @@ def type_text(item: Item) -> str:
 def described(item: Item) -> str:
     """A noun phrase for any item."""
     match item:
-        case Untyped() | Pick():
-            return "an integer constant" if item.kind is Open.INT else "a float constant"
+        case Untyped() | PaletteEntry():
+            return "an integer constant" if item.kind is UntypedKind.INT else "a float constant"
         case Scalar() | Variable():
             return f"`{type_text(item)}`"
         case Tensor():
@@ -106,8 +106,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"did you mean `{by_folded[nearest[0]]}`?" if nearest else ""
 
 
-def _kind_text(kind: Kind) -> str:
-    return f"{{{kind.value}}}" if isinstance(kind, Open) else str(kind)
+def _kind_text(kind: ElemKind) -> str:
+    return f"{{{kind.value}}}" if isinstance(kind, UntypedKind) else str(kind)
 
 
 def _value_name(value: Value) -> str:

@@ -8,13 +8,13 @@ from fractions import Fraction
 
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import (
-    Element,
+    ElemKind,
     Exact,
-    Kind,
-    Open,
     Palette,
     Scalar,
+    ScalarOperand,
     Untyped,
+    UntypedKind,
     fixed_shape,
     is_static,
 )
@@ -29,12 +29,12 @@ _WORKING_TYPES = Elem.I32, Elem.U32, Elem.I64, Elem.U64, Elem.F32, Elem.F64
 _LONGEST_SELECT_CHAIN = 4
 
 
-def is_float(kind: Kind) -> bool:
-    return kind is Open.FLOAT or (isinstance(kind, Elem) and kind.is_float)
+def is_float(kind: ElemKind) -> bool:
+    return kind is UntypedKind.FLOAT or (isinstance(kind, Elem) and kind.is_float)
 
 
-def is_integer(kind: Kind) -> bool:
-    return kind is Open.INT or (isinstance(kind, Elem) and kind.is_int)
+def is_integer(kind: ElemKind) -> bool:
+    return kind is UntypedKind.INT or (isinstance(kind, Elem) and kind.is_int)
 
 
 def holds(target: Elem, source: Elem) -> bool:
@@ -47,21 +47,21 @@ def holds(target: Elem, source: Elem) -> bool:
     return source.is_float and target.is_float and source.size < target.size
 
 
-def is_implicit(source: Kind, target: Elem) -> bool:
+def is_implicit(source: ElemKind, target: Elem) -> bool:
     """Whether a value may become a `target` with no cast."""
-    if isinstance(source, Open):
-        return target.is_float or (target.is_int and source is Open.INT)
+    if isinstance(source, UntypedKind):
+        return target.is_float or (target.is_int and source is UntypedKind.INT)
     return holds(target, source) or (source.is_int and target.is_float) or source is wide(target)
 
 
-def default(cx: Context, kind: Kind) -> Elem:
+def default(cx: Context, kind: ElemKind) -> Elem:
     """The type of a value that has nothing to adapt to."""
     if isinstance(kind, Elem):
         return kind
-    return Elem.I64 if kind is Open.INT else cx.frame.default_float
+    return Elem.I64 if kind is UntypedKind.INT else cx.frame.default_float
 
 
-def common(cx: Context, kinds: Sequence[Kind], at: ast.Node) -> Elem:
+def common(cx: Context, kinds: Sequence[ElemKind], at: ast.Node) -> Elem:
     """The type that values of these kinds meet in. It is wide, unless they all have one type."""
     if len(set(kinds)) == 1:
         return default(cx, kinds[0])
@@ -69,7 +69,7 @@ def common(cx: Context, kinds: Sequence[Kind], at: ast.Node) -> Elem:
     wants_float = any(map(is_float, kinds))
     deciding = [elem for elem in numbers if elem.is_float == wants_float]
     if not deciding:
-        return default(cx, Open.FLOAT if wants_float else Open.INT)
+        return default(cx, UntypedKind.FLOAT if wants_float else UntypedKind.INT)
     for candidate in _WORKING_TYPES:
         if all(holds(candidate, elem) for elem in deciding):
             return candidate
@@ -82,38 +82,42 @@ def common(cx: Context, kinds: Sequence[Kind], at: ast.Node) -> Elem:
     )
 
 
-def working(cx: Context, elements: Sequence[Element], at: ast.Node) -> list[Value]:
+def working(cx: Context, elements: Sequence[ScalarOperand], at: ast.Node) -> list[Value]:
     """The operands of arithmetic, in the type that it works in."""
     elem = wide(common(cx, [element.kind for element in elements], at))
     return [convert(cx, element, elem, at).value for element in elements]
 
 
-def settled(cx: Context, element: Element, at: ast.Node) -> Scalar:
+def settled(cx: Context, element: ScalarOperand, at: ast.Node) -> Scalar:
     return convert(cx, element, default(cx, element.kind), at)
 
 
-def widened(cx: Context, element: Element, at: ast.Node) -> Value:
+def widened(cx: Context, element: ScalarOperand, at: ast.Node) -> Value:
     return working(cx, [element], at)[0]
 
 
-def convert(cx: Context, element: Element, elem: Elem, at: ast.Node) -> Scalar:
+def convert(cx: Context, element: ScalarOperand, elem: Elem, at: ast.Node) -> Scalar:
     """An implicit conversion, a store's included."""
     require_implicit(cx, element.kind, elem, at)
     return _retyped(cx, element, elem, at, is_cast=False)
 
 
-def cast(cx: Context, element: Element, elem: Elem, at: ast.Node) -> Scalar:
+def cast(cx: Context, element: ScalarOperand, elem: Elem, at: ast.Node) -> Scalar:
     return _retyped(cx, element, elem, at, is_cast=True)
 
 
-def require_implicit(cx: Context, source: Kind, target: Elem, at: ast.Node) -> None:
+def require_implicit(cx: Context, source: ElemKind, target: Elem, at: ast.Node) -> None:
     if is_implicit(source, target):
         return
     found = f"`{source}`" if isinstance(source, Elem) else f"a constant {source.value}"
     text = source_text(at) if isinstance(at, ast.Expr) else "..."
     hint = f"if that is meant, cast it: `{target}({text})`"
     if target is Elem.BOOL:
-        hint = "write `true` or `false`" if isinstance(source, Open) else f"compare: `{text} != 0`"
+        hint = (
+            "write `true` or `false`"
+            if isinstance(source, UntypedKind)
+            else f"compare: `{text} != 0`"
+        )
     elif is_float(source) and target.is_int:
         hint += "; a `var` that should hold floats must start as one, such as `0.0`"
     message = f"{found} does not become `{target}` without a cast"
@@ -130,7 +134,9 @@ def table(cx: Context, palette: Palette, elem: Elem, at: ast.Node, is_cast: bool
     return palette.tables[elem, is_cast]
 
 
-def _retyped(cx: Context, element: Element, elem: Elem, at: ast.Node, is_cast: bool) -> Scalar:
+def _retyped(
+    cx: Context, element: ScalarOperand, elem: Elem, at: ast.Node, is_cast: bool
+) -> Scalar:
     builder = cx.builder
     if isinstance(element, Scalar):
         return Scalar(builder.cast(element.value, elem), is_static(element))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from klc.lang.check.model import limits, patterns
 from klc.lang.check.model.context import Context, escaped
-from klc.lang.check.model.items import Element, Item, Pick, Scalar, is_static
+from klc.lang.check.model.items import Item, PaletteEntry, Scalar, ScalarOperand, is_static
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands.conversions import is_float, is_integer, settled
 from klc.lang.elements import Elem, int_range
@@ -20,12 +20,12 @@ _EXPANDED_LEVELS = 4
 
 def integer(cx: Context, item: Item, what: str, at: ast.Node) -> Scalar:
     """`item`, which must be an integer scalar because it is `what`."""
-    if isinstance(item, Element) and is_integer(item.kind):
+    if isinstance(item, ScalarOperand) and is_integer(item.kind):
         scalar = settled(cx, item, at)
-        if isinstance(item, Pick) and scalar.value.constant is None:
+        if isinstance(item, PaletteEntry) and scalar.value.constant is None:
             scalar.value.spelling = source_text(at)
         return scalar
-    is_a_float = isinstance(item, Element) and is_float(item.kind)
+    is_a_float = isinstance(item, ScalarOperand) and is_float(item.kind)
     hint = f"cast it: `i64({source_text(at)})`" if is_a_float else ""
     raise cx.error("type-mismatch", f"{what} is an integer, not {described(item)}", at, hint=hint)
 

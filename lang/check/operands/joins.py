@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import (
-    Element,
     Exact,
     Item,
-    Open,
     Operand,
     Palette,
-    Pick,
+    PaletteEntry,
     Scalar,
+    ScalarOperand,
     Untyped,
+    UntypedKind,
     leaves,
     nesting,
     shape_of,
@@ -58,7 +58,7 @@ class _Phi:
         self.shape = tensors.joint_shape(cx, [shape_of(each) for each in candidates], at)
         self.palette: Palette | None = None
         self.storage: Cell | Buffer
-        if not self.shape and all(isinstance(each.kind, Open) for each in candidates):
+        if not self.shape and all(isinstance(each.kind, UntypedKind) for each in candidates):
             self.palette = Palette(n for each in candidates for n in _numbers(each))
             self.elem = Elem.I32
         else:
@@ -66,16 +66,16 @@ class _Phi:
 
     def encode(self, which: int, node: ast.Node) -> Value:
         candidate, builder = self.candidates[which], self.cx.builder
-        assert isinstance(candidate, Element)
+        assert isinstance(candidate, ScalarOperand)
         if self.palette is None:
             return conversions.convert(self.cx, candidate, self.elem, node).value
         offset = constant(Elem.I32, sum(len(_numbers(each)) for each in self.candidates[:which]))
-        if not isinstance(candidate, Pick):
+        if not isinstance(candidate, PaletteEntry):
             return offset
         return builder.compute(ops.Opcode.ADD, builder.cast(candidate.position, Elem.I32), offset)
 
-    def decode(self, value: Value) -> Element:
-        return Pick(value, self.palette) if self.palette else Scalar(value)
+    def decode(self, value: Value) -> ScalarOperand:
+        return PaletteEntry(value, self.palette) if self.palette else Scalar(value)
 
     def declare(self) -> None:
         if self.shape:
@@ -97,7 +97,7 @@ class _Phi:
 
 
 def _numbers(candidate: Operand) -> Sequence[Exact]:
-    assert isinstance(candidate, Untyped | Pick)
+    assert isinstance(candidate, Untyped | PaletteEntry)
     return [candidate.number] if isinstance(candidate, Untyped) else candidate.palette.numbers
 
 
@@ -239,14 +239,14 @@ def picked(
 ) -> Operand:
     """Each element from one of two candidates. Only that one is read, after its prelude runs."""
 
-    def pick(index: Index) -> Element:
-        def side(which: int) -> Element:
+    def pick(index: Index) -> ScalarOperand:
+        def side(which: int) -> ScalarOperand:
             cx.builder.splice(preludes[which])
             return tensors.element(cx, candidates[which], index, at)
 
         test = conversions.settled(cx, tensors.element(cx, condition, index, at), at)
         result = either(cx, Scalar(test.value), (lambda: side(0), lambda: side(1)), (at, at), at)
-        assert isinstance(result, Element)
+        assert isinstance(result, ScalarOperand)
         return result
 
     return tensors.tabulate(cx, shape, pick, at)

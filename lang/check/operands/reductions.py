@@ -12,7 +12,7 @@ from klc.lang.ir.poly import product, unflatten
 from klc.lang.ir.values import Value
 from klc.lang.syntax import ast
 
-Term = Callable[[Index], Sequence[Value]]
+Contribution = Callable[[Index], Sequence[Value]]
 """What the element at an index contributes."""
 
 
@@ -21,7 +21,7 @@ def reduced(
     operator: Operator,
     shape: Index,
     axes: Sequence[int],
-    term: Term,
+    term: Contribution,
     finish: Callable[[Sequence[Value]], Item],
     at: ast.Node,
 ) -> Item:

@@ -8,12 +8,12 @@ from dataclasses import replace
 from klc.lang.analysis.effects import effects
 from klc.lang.check.model.context import Context, Scope
 from klc.lang.check.model.items import (
-    Element,
     Item,
     Operand,
     Palette,
-    Pick,
+    PaletteEntry,
     Scalar,
+    ScalarOperand,
     Tensor,
     Untyped,
     leaves,
@@ -43,7 +43,7 @@ def polys(indices: Sequence[Value]) -> Index:
     return tuple(map(Poly.of, indices))
 
 
-def element(cx: Context, operand: Operand, index: Index, at: ast.Node) -> Element:
+def element(cx: Context, operand: Operand, index: Index, at: ast.Node) -> ScalarOperand:
     """What `operand` gives to the element `index` of a result that it broadcasts to."""
     if isinstance(operand, Tensor):
         return views.read(cx, operand, views.stretched_index(index, operand.shape), at)
@@ -105,7 +105,7 @@ def require_stretches(
 def mapped(
     cx: Context,
     operands: Sequence[Operand],
-    compute: Callable[..., Element],
+    compute: Callable[..., ScalarOperand],
     at: ast.Node,
     nodes: Sequence[ast.Node] = (),
 ) -> Operand:
@@ -117,14 +117,14 @@ def mapped(
 
 
 def tabulate(
-    cx: Context, shape: Index, compute: Callable[[Index], Element], at: ast.Node
+    cx: Context, shape: Index, compute: Callable[[Index], ScalarOperand], at: ast.Node
 ) -> Operand:
     result = generate(cx, shape, compute, at)
     assert isinstance(result, Operand)
     return result
 
 
-def filled(cx: Context, shape: Index, fill: Element, at: ast.Node) -> Operand:
+def filled(cx: Context, shape: Index, fill: ScalarOperand, at: ast.Node) -> Operand:
     return tabulate(cx, shape, lambda _: fill, at)
 
 
@@ -162,7 +162,7 @@ def _encoded(cx: Context, item: Item, at: ast.Node) -> tuple[Value, Palette | No
     match item:
         case Scalar():
             return item.value, None
-        case Pick():
+        case PaletteEntry():
             return item.position, item.palette
         case Untyped():
             return constant(Elem.I32, 0), Palette([item.number])

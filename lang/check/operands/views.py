@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from klc.lang.check.model import limits
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import Element, Pick, Scalar, Tensor, Untyped, View
+from klc.lang.check.model.items import PaletteEntry, Scalar, ScalarOperand, Tensor, Untyped, View
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Access, Bounds, Generate, Index, Opcode, Store
 from klc.lang.ir.poly import ZERO, Poly, flatten, unflatten
@@ -75,7 +75,7 @@ def is_unordered(tensor: Tensor) -> bool:
     return any(view.unordered for view in _stack(tensor))
 
 
-def read(cx: Context, tensor: Tensor, index: Index, at: ast.Node) -> Element:
+def read(cx: Context, tensor: Tensor, index: Index, at: ast.Node) -> ScalarOperand:
     """The element at `index`, which lies inside the tensor's shape."""
 
     def load(source: Tensor, place: Index, access: Access) -> Value:
@@ -91,7 +91,7 @@ def read(cx: Context, tensor: Tensor, index: Index, at: ast.Node) -> Element:
         return Scalar(value)
     if value.constant is not None and value.constant < len(tensor.palette.numbers):
         return Untyped(tensor.palette.numbers[int(value.constant)])
-    return Pick(value, tensor.palette)
+    return PaletteEntry(value, tensor.palette)
 
 
 def write(cx: Context, tensor: Tensor, index: Index, value: Value, at: ast.Node) -> None:

@@ -17,7 +17,7 @@ from klc.lang.syntax import ast
 
 
 @dataclass
-class _Entry:
+class _NameRecord:
     name: ast.Name
     noun: str
     """Empty for a name that may go unused."""
@@ -43,7 +43,7 @@ def warnings(tree: ast.Module, exported: Iterable[str]) -> list[Diagnostic]:
 class _Walker:
     def __init__(self) -> None:
         self.found: list[Diagnostic] = []
-        self._scopes: list[dict[str, _Entry]] = []
+        self._scopes: list[dict[str, _NameRecord]] = []
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -56,7 +56,7 @@ class _Walker:
         for name in names:
             if hidden := self._scopes[-1].get(name.name):
                 self._judge(hidden)
-            self._scopes[-1][name.name] = _Entry(name, noun)
+            self._scopes[-1][name.name] = _NameRecord(name, noun)
 
     def visit(self, node: ast.Node | None) -> None:
         match node:
@@ -142,7 +142,7 @@ class _Walker:
             entry.is_read |= is_read
             entry.is_written |= is_written
 
-    def _judge(self, entry: _Entry) -> None:
+    def _judge(self, entry: _NameRecord) -> None:
         name = entry.name.name
         if entry.noun == "result" and not entry.is_written:
             hint = f"assign to it, as in `{name} = ...`, with no `let`"

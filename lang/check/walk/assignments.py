@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from klc.lang.check.model import patterns
 from klc.lang.check.model.context import Context, RefusedError, Scope
-from klc.lang.check.model.items import Element, Item, Operand, Tensor, Variable, leaves, shape_of
+from klc.lang.check.model.items import (
+    Item,
+    Operand,
+    ScalarOperand,
+    Tensor,
+    Variable,
+    leaves,
+    shape_of,
+)
 from klc.lang.check.model.wording import source_text
 from klc.lang.check.operands import tensors, views
 from klc.lang.check.walk import accumulations, atomic_updates, expressions, names, variables
@@ -98,7 +106,7 @@ def _write(cx: Context, target: Item, item: Item, at: ast.Node, value_node: ast.
     value: Operand = expressions.as_operand(cx, item, value_node)
     tensors.require_stretches(cx, shape_of(value), shape_of(target), value_node, at)
     if isinstance(target, Variable):
-        only: Element = tensors.element(cx, value, (), value_node)
+        only: ScalarOperand = tensors.element(cx, value, (), value_node)
         variables.write(cx, target, only, at, value_node)
         return
     assert isinstance(target, Tensor)

@@ -57,7 +57,7 @@ def function(cx: Context, node: ast.Function, batches: parameters.Batches) -> It
     return shaped_like(result, [_as_callers(cx, *part, batches) for part in parts])
 
 
-def _never(cx: Context, declared: types.Type | None, at: ast.Node) -> Item:
+def _never(cx: Context, declared: types.ResolvedType | None, at: ast.Node) -> Item:
     """A stand-in for the result of a function that does not end."""
     if isinstance(declared, tuple):
         return tuple(_never(cx, part, at) for part in declared)

@@ -82,23 +82,23 @@ def _call_declared(cx: Context, callee: Declared, node: ast.Call) -> Item:
     items = expressions.values(cx, list(nodes.values()))
     given = {key: Given(item, at) for (key, at), item in zip(nodes.items(), items, strict=True)}
     frame = enter(cx, callee, given, generics.named(cx, declaration, node.generics), node)
-    slots = parameters.slots(cx, frame, declaration, given)
+    parts = parameters.parts_of(cx, frame, declaration, given)
     mapped = (
-        [] if isinstance(declaration, ast.Kernel) else [slot for slot in slots if slot.is_mapped]
+        [] if isinstance(declaration, ast.Kernel) else [part for part in parts if part.is_mapped]
     )
     if not mapped:
         return inline(cx, callee, frame, given, node)
 
     def at_index(index: Index) -> Item:
         picked = [
-            replace(slot, item=tensors.element(cx, slot.item, index, slot.node))
-            if slot.is_mapped
-            else slot
-            for slot in slots
+            replace(part, item=tensors.element(cx, part.item, index, part.node))
+            if part.is_mapped
+            else part
+            for part in parts
         ]
         return inline(cx, callee, frame, parameters.regrouped(given, picked), node)
 
-    shapes, places = [shape_of(slot.item) for slot in mapped], [slot.node for slot in mapped]
+    shapes, places = [shape_of(part.item) for part in mapped], [part.node for part in mapped]
     return tensors.generate(cx, tensors.joint_shape(cx, shapes, node, places), at_index, node)
 
 

@@ -12,12 +12,12 @@ from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context, Scope
 from klc.lang.check.model.items import (
     Declared,
+    ElemKind,
     Item,
-    Kind,
-    Open,
     Scalar,
     Tensor,
     Untyped,
+    UntypedKind,
     leaves,
     nesting,
     shape_of,
@@ -25,7 +25,7 @@ from klc.lang.check.model.items import (
 )
 from klc.lang.check.model.wording import described
 from klc.lang.check.operands import conversions, tensors
-from klc.lang.check.operands.reductions import Term
+from klc.lang.check.operands.reductions import Contribution
 from klc.lang.check.walk import calls, constants, expressions, operators, types
 from klc.lang.elements import Elem, wide
 from klc.lang.ir import operators as algebra
@@ -36,20 +36,20 @@ from klc.lang.syntax import ast
 
 
 @dataclass(frozen=True)
-class Folded:
+class Combination:
     """An operator, with the tensor or tuple of tensors that it is to combine."""
 
     operator: Operator
     model: Item
     shape: Index
-    term: Term
+    term: Contribution
 
 
 def commutes(function: Declared) -> bool:
     return all(attributes.find(function.node, name) for name in ("associative", "commutative"))
 
 
-def applied_to(cx: Context, operator_node: ast.Expr, node: ast.Expr) -> Folded:
+def applied_to(cx: Context, operator_node: ast.Expr, node: ast.Expr) -> Combination:
     combiner, item = expressions.values(cx, (operator_node, node))
     sources = [expressions.as_operand(cx, leaf, node) for leaf in leaves(item)]
     shape = tensors.joint_shape(cx, [shape_of(source) for source in sources], node)
@@ -82,11 +82,11 @@ def applied_to(cx: Context, operator_node: ast.Expr, node: ast.Expr) -> Folded:
             for source, elem, at in zip(sources, operator.elems, nodes, strict=True)
         ]
 
-    return Folded(operator, item, shape, term)
+    return Combination(operator, item, shape, term)
 
 
 def of_function(
-    cx: Context, function: Declared, model: Item, kinds: Sequence[Kind], at: ast.Node
+    cx: Context, function: Declared, model: Item, kinds: Sequence[ElemKind], at: ast.Node
 ) -> Operator:
     """`function` on values that nest like `model`, whose leaves are of these kinds."""
     node = function.node
@@ -152,16 +152,16 @@ def identity_of(cx: Context, node: ast.Function | ast.Kernel, trait: ast.Attribu
     return types.conform(cx, constants.value(cx, written, "an identity"), declared[0], written)
 
 
-def _sample(kind: Kind) -> Item:
+def _sample(kind: ElemKind) -> Item:
     """A scalar of this kind, from which to infer generics."""
     return (
         Scalar(Value(kind))
         if isinstance(kind, Elem)
-        else Untyped(0 if kind is Open.INT else Fraction())
+        else Untyped(0 if kind is UntypedKind.INT else Fraction())
     )
 
 
-def _type_of(item: Item) -> types.Type:
+def _type_of(item: Item) -> types.ResolvedType:
     if isinstance(item, tuple):
         return tuple(map(_type_of, item))
     assert isinstance(item, Scalar)

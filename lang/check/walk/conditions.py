@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import Element, Item, Operand, Scalar, Tensor, truth
+from klc.lang.check.model.items import Item, Operand, Scalar, ScalarOperand, Tensor, truth
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import joins
 from klc.lang.check.walk import expressions
@@ -38,7 +38,7 @@ def as_condition(cx: Context, item: Item, at: ast.Node, tensor_hint: str = "") -
     hint = ""
     if isinstance(item, Tensor):
         hint = tensor_hint or "reduce it with `all` or `any`, or choose with `where(c, a, b)`"
-    elif isinstance(item, Element):
+    elif isinstance(item, ScalarOperand):
         hint = f"compare it: `{source_text(at)} != 0`"
     message = f"a condition is one `bool`, not {described(item)}"
     raise cx.error("type-mismatch", message, at, hint=hint)

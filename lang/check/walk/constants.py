@@ -10,14 +10,14 @@ from klc.lang.check.model.context import Context, Frame, RefusedError, Scope
 from klc.lang.check.model.items import (
     Item,
     Palette,
-    Pick,
+    PaletteEntry,
     Scalar,
     Tensor,
     Untyped,
     fixed_shape,
     map_leaves,
 )
-from klc.lang.check.model.modules import Module
+from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import described
 from klc.lang.check.operands import exact, views
 from klc.lang.check.operands.tensors import over, polys
@@ -34,7 +34,7 @@ from klc.lang.ir.values import Buffer, Role, constant
 from klc.lang.syntax import ast
 
 
-def declared(cx: Context, module: Module, node: ast.Const, use: ast.Node) -> Item:
+def declared(cx: Context, module: Namespace, node: ast.Const, use: ast.Node) -> Item:
     key = node.name.name, cx.machine
     if key in module.constants:
         return module.constants[key]
@@ -125,7 +125,7 @@ def _evaluated(cx: Context, evaluator: Evaluator, item: Item, name: str, at: ast
     match item:
         case Scalar(value):
             return Scalar(constant(value.elem, evaluator.number(value)), is_static=True)
-        case Pick(position, palette):
+        case PaletteEntry(position, palette):
             return Untyped(palette.numbers[int(evaluator.number(position))])
         case Tensor(origin=None | Buffer(role=Role.TABLE)):
             return replace(item, name=name or item.name)

@@ -38,56 +38,56 @@ def solve(
     cx: Context,
     frame: Frame,
     callee: Callee,
-    slots: Sequence[parameters.ArgumentPart],
+    parts: Sequence[parameters.ArgumentPart],
     at: ast.Node,
 ) -> tuple[parameters.Batches, dict[parameters.ArgumentPart, parameters.ArgumentPart]]:
     """Binds them in `frame`. Gives the batches, and each argument at its parameter's shape."""
-    axes = [(slot, *pair) for slot in slots for pair in _named_axes(cx, slot)]
-    batches = _batches(cx, frame, slots, at)
+    axes = [(part, *pair) for part in parts for pair in _named_axes(cx, part)]
+    batches = _batches(cx, frame, parts, at)
     solved = _propagate(cx, frame, callee, axes)
     with cx.within(frame):
         generics.take_defaults(cx, callee)
     solved |= _propagate(cx, frame, callee, axes)
     generics.require_chosen(cx, frame, callee, at)
     return batches, {
-        slot: replace(slot, item=_fitted(cx, frame, slot, batches, solved)) for slot in slots
+        part: replace(part, item=_fitted(cx, frame, part, batches, solved)) for part in parts
     }
 
 
-def _type_of(slot: parameters.ArgumentPart) -> ast.TensorType:
-    assert isinstance(slot.type, ast.TensorType)
-    return slot.type
+def _type_of(part: parameters.ArgumentPart) -> ast.TensorType:
+    assert isinstance(part.type, ast.TensorType)
+    return part.type
 
 
-def _named_axes(cx: Context, slot: parameters.ArgumentPart) -> Iterable[tuple[ast.Expr, Poly]]:
-    written, shape = _type_of(slot), shape_of(slot.item)
+def _named_axes(cx: Context, part: parameters.ArgumentPart) -> Iterable[tuple[ast.Expr, Poly]]:
+    written, shape = _type_of(part), shape_of(part.item)
     spare = len(shape) - len(written.shape)
     if spare < 0 or (spare and not written.batch):
-        raise _misfit(cx, slot)
+        raise _misfit(cx, part)
     return zip(written.shape, shape[spare:], strict=True)
 
 
-def _leading(slot: parameters.ArgumentPart) -> Index:
-    shape = shape_of(slot.item)
-    return shape[: len(shape) - len(_type_of(slot).shape)]
+def _leading(part: parameters.ArgumentPart) -> Index:
+    shape = shape_of(part.item)
+    return shape[: len(shape) - len(_type_of(part).shape)]
 
 
 def _batches(
-    cx: Context, frame: Frame, slots: Sequence[parameters.ArgumentPart], at: ast.Node
+    cx: Context, frame: Frame, parts: Sequence[parameters.ArgumentPart], at: ast.Node
 ) -> dict[str, Index]:
     batches: dict[str, Index] = {}
-    for name in [written for slot in slots if (written := _type_of(slot).batch)]:
+    for name in [written for part in parts if (written := _type_of(part).batch)]:
         if name.name in batches:
             continue
-        sharing = [s for s in slots if (other := _type_of(s).batch) and other.name == name.name]
+        sharing = [s for s in parts if (other := _type_of(s).batch) and other.name == name.name]
         shape = tensors.joint_shape(cx, list(map(_leading, sharing)), at, [s.node for s in sharing])
-        for slot in sharing:
-            if slot.parameter.mutable and not tensors.same_extent(
-                cx, product(_leading(slot)), product(shape)
+        for part in sharing:
+            if part.parameter.mutable and not tensors.same_extent(
+                cx, product(_leading(part)), product(shape)
             ):
-                message = f"`{slot.name}` is `mut`, so it cannot stretch to {shape_text(shape)}"
+                message = f"`{part.name}` is `mut`, so it cannot stretch to {shape_text(shape)}"
                 raise cx.error(
-                    "shape-mismatch", message, slot.node, shape_text(shape_of(slot.item))
+                    "shape-mismatch", message, part.node, shape_text(shape_of(part.item))
                 )
         batches[name.name] = shape
         with cx.within(frame):
@@ -105,10 +105,10 @@ def _propagate(
     solved: set[ast.Expr] = set()
 
     def solve(axis: tuple[parameters.ArgumentPart, ast.Expr, Poly]) -> bool:
-        slot, node, extent = axis
+        part, node, extent = axis
         with cx.within(frame):
             unknown = unbound_names(cx, callee, node)
-        if len(unknown) != 1 or not _solve_axis(cx, frame, callee, unknown[0], slot, node, extent):
+        if len(unknown) != 1 or not _solve_axis(cx, frame, callee, unknown[0], part, node, extent):
             return False
         solved.add(node)
         return True
@@ -122,7 +122,7 @@ def _solve_axis(
     frame: Frame,
     callee: Callee,
     name: ast.Name,
-    slot: parameters.ArgumentPart,
+    part: parameters.ArgumentPart,
     node: ast.Expr,
     extent: Poly,
 ) -> bool:
@@ -145,10 +145,10 @@ def _solve_axis(
         )
         if is_solved.constant is False and extent.constant is not None:
             raise _misfit(
-                cx, slot, f"no whole `{name.name}` makes `{source_text(node)}` equal {extent}"
+                cx, part, f"no whole `{name.name}` makes `{source_text(node)}` equal {extent}"
             )
-        message = f"`{slot.name}` needs an extent like `{escaped(source_text(node))}`, not {{}}"
-        cx.check(is_solved, message, slot.node, extent)
+        message = f"`{part.name}` needs an extent like `{escaped(source_text(node))}`, not {{}}"
+        cx.check(is_solved, message, part.node, extent)
     generic = next((each for each in callee.generics if each.name.name == name.name), None)
     if generic and root.constant is None:
         if isinstance(generic, ast.ConstParameter) and generic.default:
@@ -157,7 +157,7 @@ def _solve_axis(
             f"`{name.name}` is a `const`, and `{extent_text(extent)}` is not known at compile time"
         )
         raise cx.error(
-            "not-constant", message, slot.node, hint="make it a `const` in the caller too"
+            "not-constant", message, part.node, hint="make it a `const` in the caller too"
         )
     with cx.within(frame):
         if generic:
@@ -181,22 +181,22 @@ def _hoist_known_parts(cx: Context, frame: Frame, node: ast.Expr, unknown: str) 
 def _fitted(
     cx: Context,
     frame: Frame,
-    slot: parameters.ArgumentPart,
+    part: parameters.ArgumentPart,
     batches: parameters.Batches,
     solved: set[ast.Expr],
 ) -> Operand:
-    written, item = _type_of(slot), slot.item
+    written, item = _type_of(part), part.item
     with cx.within(frame):
         declared = types.extents(cx, written)
     named = declared[1:] if written.batch else declared
-    for (node, actual), expected in zip(_named_axes(cx, slot), named, strict=True):
+    for (node, actual), expected in zip(_named_axes(cx, part), named, strict=True):
         if node not in solved and not tensors.same_extent(cx, actual, expected):
             raise _misfit(
-                cx, slot, f"`{source_text(node)}` is `{extent_text(expected)}` in this call"
+                cx, part, f"`{source_text(node)}` is `{extent_text(expected)}` in this call"
             )
     if not isinstance(item, Tensor):
-        return tensors.filled(cx, declared, item, slot.node)
-    item = replace(item, shape=_leading(slot) + named)
+        return tensors.filled(cx, declared, item, part.node)
+    item = replace(item, shape=_leading(part) + named)
     if written.batch:
         item = views.reshaped(
             cx, views.stretched(item, batches[written.batch.name] + named), declared
@@ -204,6 +204,6 @@ def _fitted(
     return item
 
 
-def _misfit(cx: Context, slot: parameters.ArgumentPart, hint: str = "") -> RefusedError:
-    message = f"`{slot.name}` is `{source_text(slot.type)}`, and this is {described(slot.item)}"
-    return cx.error("shape-mismatch", message, slot.node, hint=hint)
+def _misfit(cx: Context, part: parameters.ArgumentPart, hint: str = "") -> RefusedError:
+    message = f"`{part.name}` is `{source_text(part.type)}`, and this is {described(part.item)}"
+    return cx.error("shape-mismatch", message, part.node, hint=hint)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from klc.lang.check.model import newcomers
 from klc.lang.check.model.arguments import Given
 from klc.lang.check.model.context import Context, Frame, RefusedError
-from klc.lang.check.model.items import Callee, Item, Kind, Open, Scalar, Untyped
+from klc.lang.check.model.items import Callee, ElemKind, Item, Scalar, Untyped, UntypedKind
 from klc.lang.check.model.wording import described, source_text, suggestion
 from klc.lang.check.operands import conversions
 from klc.lang.check.walk import constants, parameters, types
@@ -58,7 +58,7 @@ def choose(
     at: ast.Node,
 ) -> None:
     """Binds every type generic in `frame`, and the values that are given by name."""
-    slots = parameters.slots(cx, frame, callee, given) if callee.generics else []
+    parts = parameters.parts_of(cx, frame, callee, given) if callee.generics else []
     for generic in callee.generics:
         one = named.get(generic.name.name)
         item: Item
@@ -68,7 +68,7 @@ def choose(
             item = (
                 types.as_element(cx, one.item, one.node)
                 if one
-                else _inferred(cx, callee, generic, choices, slots, at)
+                else _inferred(cx, callee, generic, choices, parts, at)
             )
             if item not in choices:
                 raise outside(cx, callee, generic, item, one.node if one else at)
@@ -125,9 +125,9 @@ def unknown(cx: Context, callee: Callee, generic: ast.Generic, at: ast.Node) -> 
 
 
 def outside(
-    cx: Context, callee: Callee, generic: ast.TypeParameter, found: Item | Kind, at: ast.Node
+    cx: Context, callee: Callee, generic: ast.TypeParameter, found: Item | ElemKind, at: ast.Node
 ) -> RefusedError:
-    text = f"a constant {found.value}" if isinstance(found, Open) else f"`{found}`"
+    text = f"a constant {found.value}" if isinstance(found, UntypedKind) else f"`{found}`"
     message = f"`{callee.name.name}` takes `{source_text(generic)}`, which leaves out {text}"
     return cx.error("bad-generic", message, at, hint="cast the argument to a type that it takes")
 
@@ -137,23 +137,23 @@ def _inferred(
     callee: Callee,
     generic: ast.TypeParameter,
     choices: Sequence[Elem],
-    slots: Sequence[parameters.ArgumentPart],
+    parts: Sequence[parameters.ArgumentPart],
     at: ast.Node,
 ) -> Elem:
     """Tensors that are written decide, or else other tensors, or else scalars and constants."""
     name = generic.name.name
-    own = [slot for slot in slots if element_name(slot.type, False) == name]
-    own = own or [slot for slot in slots if element_name(slot.type, True) == name]
+    own = [part for part in parts if element_name(part.type, False) == name]
+    own = own or [part for part in parts if element_name(part.type, True) == name]
     if not own:
         raise unknown(cx, callee, generic, at)
     tensors = [
         s for s in own if isinstance(s.type, ast.TensorType) and isinstance(s.item.kind, Elem)
     ]
-    deciding = [slot for slot in tensors if slot.parameter.mutable] or tensors or own
-    kinds = [slot.item.kind for slot in deciding]
+    deciding = [part for part in tensors if part.parameter.mutable] or tensors or own
+    kinds = [part.item.kind for part in deciding]
     typed = [kind for kind in kinds if isinstance(kind, Elem)]
     adapts = typed and all(
-        conversions.is_implicit(k, typed[0]) for k in kinds if isinstance(k, Open)
+        conversions.is_implicit(k, typed[0]) for k in kinds if isinstance(k, UntypedKind)
     )
     found = conversions.common(cx, typed if adapts else kinds, at)
     preferred = [found] if tensors or isinstance(callee, ast.Kernel) else [wide(found), found]

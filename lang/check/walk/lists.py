@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from klc.lang.check.model import patterns
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import (
-    Element,
     Exact,
     Item,
     Operand,
     Palette,
     Scalar,
+    ScalarOperand,
     Tensor,
     Untyped,
     Variable,
@@ -79,7 +79,7 @@ def _typed_numbers(part: Operand, elem: Elem) -> Sequence[Number] | None:
 
 def _stacked(
     cx: Context, parts: Sequence[Operand], first: int, index: Index, at: ast.Node
-) -> Element:
+) -> ScalarOperand:
     """An element of the list whose items from `first` on are `parts`, found by bisection."""
     if len(parts) == 1:
         return tensors.element(cx, parts[0], index[1:], at)
@@ -90,7 +90,7 @@ def _stacked(
         lambda: _stacked(cx, parts[half:], first + half, index, at),
     )
     result = joins.either(cx, is_early, sides, (at, at), at)
-    assert isinstance(result, Element)
+    assert isinstance(result, ScalarOperand)
     return result
 
 

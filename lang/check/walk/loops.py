@@ -19,7 +19,7 @@ from klc.lang.syntax import ast
 
 WIDTHS = 1, 2, 4, 8, 16, 32, 64
 
-Loop = ast.For | ast.ParallelLoop
+_IndexedLoop = ast.For | ast.ParallelLoop
 
 
 class _Clobbers:
@@ -61,7 +61,7 @@ def _target_names(node: ast.Node) -> Iterator[str]:
 def while_loop(cx: Context, node: ast.While) -> bool:
     builder, running = cx.builder, _running(cx, node.body)
     tests: list[Scalar] = []
-    regions: list[jumps.Region] = []
+    regions: list[jumps.JumpRegion] = []
 
     def test() -> Scalar:
         tests.append(conditions.condition_or_unknown(cx, node.condition))
@@ -128,7 +128,7 @@ def _running(cx: Context, body: ast.Block) -> Cell | None:
     return cx.builder.declare(TRUE, "running") if jumps.can_end_loop(body) else None
 
 
-def _header(cx: Context, node: Loop) -> tuple[list[AxisPattern], list[domains.Axis]]:
+def _header(cx: Context, node: _IndexedLoop) -> tuple[list[AxisPattern], list[domains.Axis]]:
     """The patterns and the axes. After a fault there are none, but the body is still checked."""
     is_sweep = isinstance(node, ast.ParallelLoop) and node.kind == "sweep"
     with cx.recovering():
@@ -140,7 +140,7 @@ def _header(cx: Context, node: Loop) -> tuple[list[AxisPattern], list[domains.Ax
 
 def _body(
     cx: Context,
-    node: Loop,
+    node: _IndexedLoop,
     parts: Sequence[AxisPattern],
     axes: Sequence[domains.Axis],
     steps: Index,
@@ -155,7 +155,7 @@ def _body(
 
 def _in_order(
     cx: Context,
-    node: Loop,
+    node: _IndexedLoop,
     parts: Sequence[AxisPattern],
     axes: Sequence[domains.Axis],
     running: Cell | None,

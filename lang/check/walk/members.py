@@ -5,8 +5,16 @@ from __future__ import annotations
 from klc.lang.check.model import newcomers
 from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import Declared, Element, Item, Tensor, Untyped, Variable, shape_of
-from klc.lang.check.model.modules import Module
+from klc.lang.check.model.items import (
+    Declared,
+    Item,
+    ScalarOperand,
+    Tensor,
+    Untyped,
+    Variable,
+    shape_of,
+)
+from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import described, source_text, suggestion
 from klc.lang.check.operands import integers
 from klc.lang.check.walk import constants, names
@@ -19,9 +27,9 @@ _QUERIES = "shape", "size", "rank"
 
 def member(cx: Context, base: Item, node: ast.Member) -> Item:
     name = node.name.name
-    if isinstance(base, Module):
+    if isinstance(base, Namespace):
         return names.resolve_member(cx, base, node.name)
-    if isinstance(base, Tensor | Element | Variable) and name in _QUERIES:
+    if isinstance(base, Tensor | ScalarOperand | Variable) and name in _QUERIES:
         shape = shape_of(base)
         if name == "shape":
             return tuple(integers.of_extent(cx, extent) for extent in shape)

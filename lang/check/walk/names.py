@@ -11,7 +11,7 @@ from klc.lang.check.model import modules, newcomers
 from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context, RefusedError
 from klc.lang.check.model.items import Declared, Item, Untyped, truth
-from klc.lang.check.model.modules import Module
+from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import suggestion
 from klc.lang.check.operands import exact
 from klc.lang.check.walk import constants
@@ -28,7 +28,7 @@ _MOST_HINTS = 100
 class _Constant:
     """A `const` that has been found, but not evaluated."""
 
-    module: Module
+    module: Namespace
     node: ast.Const
 
 
@@ -62,7 +62,7 @@ def resolve(cx: Context, node: ast.Name, is_type: bool = False) -> Item:
     return _noted(cx, node, found)
 
 
-def resolve_member(cx: Context, module: Module, node: ast.Name) -> Item:
+def resolve_member(cx: Context, module: Namespace, node: ast.Name) -> Item:
     return _noted(cx, node, _member(cx, module, node))
 
 
@@ -119,7 +119,7 @@ def _predefined(cx: Context, name: str) -> Item:
     return CONSTANTS.get(name) or cx.builtins.get(name)
 
 
-def _in_module(cx: Context, module: Module, name: str) -> Item | _Constant:
+def _in_module(cx: Context, module: Namespace, name: str) -> Item | _Constant:
     if name in module.refused:
         return None
     if node := module.definitions.get(name):
@@ -131,7 +131,7 @@ def _in_module(cx: Context, module: Module, name: str) -> Item | _Constant:
     return _predefined(cx, name) if name in _ALSO_IN_MATH and module is modules.math() else None
 
 
-def _member(cx: Context, module: Module, node: ast.Name) -> Item | _Constant:
+def _member(cx: Context, module: Namespace, node: ast.Name) -> Item | _Constant:
     name = node.name
     if name.startswith("_") and name in module.definitions:
         message = f"`{name}` is private to `{module.name}`"

@@ -6,7 +6,15 @@ from collections.abc import Callable
 
 from klc.lang.check.model import limits
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import Element, Exact, Palette, Pick, Scalar, Untyped, is_static
+from klc.lang.check.model.items import (
+    Exact,
+    Palette,
+    PaletteEntry,
+    Scalar,
+    ScalarOperand,
+    Untyped,
+    is_static,
+)
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import exact
 from klc.lang.check.operands.conversions import cast, is_float, widened, working
@@ -45,7 +53,7 @@ _LONGEST_FLOAT_PRODUCT = 4
 """A longer one would lose more than `pow` does."""
 
 
-def unary(cx: Context, operator: str, operand: Element, at: ast.Node) -> Element:
+def unary(cx: Context, operator: str, operand: ScalarOperand, at: ast.Node) -> ScalarOperand:
     """`-`, `+` or `~`."""
     if operator == "~" and is_float(operand.kind):
         raise cx.error("bad-operand", "`~` takes integers and `bool`, not floats", at)
@@ -61,7 +69,9 @@ def unary(cx: Context, operator: str, operand: Element, at: ast.Node) -> Element
     return Scalar(value, operand.is_static)
 
 
-def binary(cx: Context, operator: str, left: Element, right: Element, at: ast.Node) -> Element:
+def binary(
+    cx: Context, operator: str, left: ScalarOperand, right: ScalarOperand, at: ast.Node
+) -> ScalarOperand:
     """Any binary operator but `@`, a comparison, `min` or `max`."""
     require_operands(cx, operator, left, right, at)
     if (folded := _untyped(cx, operator, left, right, at)) is not None:
@@ -80,7 +90,7 @@ def opcode_on(opcode: Opcode, elem: Elem) -> Opcode:
 
 
 def require_operands(
-    cx: Context, operator: str, left: Element, right: Element, at: ast.Node
+    cx: Context, operator: str, left: ScalarOperand, right: ScalarOperand, at: ast.Node
 ) -> None:
     has_float = is_float(left.kind) or is_float(right.kind)
     if has_float and operator in BITWISE + _SHIFTS:
@@ -105,24 +115,28 @@ def require_operands(
         )
 
 
-def _mapped(change: Callable[[Exact], Exact], operand: Untyped | Pick) -> Untyped | Pick:
+def _mapped(
+    change: Callable[[Exact], Exact], operand: Untyped | PaletteEntry
+) -> Untyped | PaletteEntry:
     if isinstance(operand, Untyped):
         return Untyped(change(operand.number))
-    return Pick(operand.position, Palette(map(change, operand.palette.numbers)))
+    return PaletteEntry(operand.position, Palette(map(change, operand.palette.numbers)))
 
 
 def _untyped(
-    cx: Context, operator: str, left: Element, right: Element, at: ast.Node
-) -> Untyped | Pick | None:
+    cx: Context, operator: str, left: ScalarOperand, right: ScalarOperand, at: ast.Node
+) -> Untyped | PaletteEntry | None:
     try:
         match left, right:
-            case Untyped() | Pick(), Untyped(number):
+            case Untyped() | PaletteEntry(), Untyped(number):
                 return _mapped(lambda each: exact.apply(operator, each, number), left)
-            case Untyped(number), Pick():
+            case Untyped(number), PaletteEntry():
                 return _mapped(lambda each: exact.apply(operator, number, each), right)
-            case Pick(position, a), Pick(other, b) if position is other:
+            case PaletteEntry(position, a), PaletteEntry(other, b) if position is other:
                 pairs = zip(a.numbers, b.numbers, strict=False)
-                return Pick(position, Palette(exact.apply(operator, *pair) for pair in pairs))
+                return PaletteEntry(
+                    position, Palette(exact.apply(operator, *pair) for pair in pairs)
+                )
     except OverflowError:
         raise cx.error(
             "program-limit",
@@ -146,7 +160,9 @@ def _typed(cx: Context, operator: str, a: Value, b: Value, is_fixed: bool, at: a
     return builder.compute(opcode_on(OPCODES[operator], a.elem), a, b)
 
 
-def _shift(cx: Context, operator: str, left: Element, right: Element, at: ast.Node) -> Value:
+def _shift(
+    cx: Context, operator: str, left: ScalarOperand, right: ScalarOperand, at: ast.Node
+) -> Value:
     builder = cx.builder
     value = widened(cx, left, at)
     if value.elem is Elem.BOOL:

@@ -17,8 +17,8 @@ from klc.lang.ir.traverse import defined_in
 from klc.lang.ir.values import FALSE, TRUE, Value
 
 
-def require_apart(cx: Context, slots: Sequence[parameters.ArgumentPart]) -> None:
-    for a, b in itertools.combinations(slots, 2):
+def require_apart(cx: Context, parts: Sequence[parameters.ArgumentPart]) -> None:
+    for a, b in itertools.combinations(parts, 2):
         if not (a.parameter.mutable or b.parameter.mutable):
             continue
         assert isinstance(a.item, Tensor) and isinstance(b.item, Tensor)

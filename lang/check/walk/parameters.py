@@ -53,19 +53,19 @@ def signature_types(node: Callee) -> list[ast.Type]:
     return [each.type for each in node.parameters] + ([node.result] if node.result else [])
 
 
-def slots(
+def parts_of(
     cx: Context, frame: Frame, node: Callee, given: Mapping[str, Given]
 ) -> list[ArgumentPart]:
     return [
-        slot
+        part
         for parameter in node.parameters
         if (one := given.get(parameter.name.name))
         and not types.takes_anything(frame, parameter.type)
-        for slot in _slots(cx, parameter, parameter.type, one.item, one.node)
+        for part in _parts(cx, parameter, parameter.type, one.item, one.node)
     ]
 
 
-def _slots(
+def _parts(
     cx: Context, parameter: ast.Parameter, written: ast.Type, item: Item, at: ast.Node
 ) -> Iterator[ArgumentPart]:
     if (
@@ -74,7 +74,7 @@ def _slots(
         and len(item) == len(written.items)
     ):
         for each in zip(written.items, item, patterns.item_nodes(at, len(item)), strict=True):
-            yield from _slots(cx, parameter, *each)
+            yield from _parts(cx, parameter, *each)
     elif isinstance(item, Operand) and not isinstance(written, ast.TupleType):
         yield ArgumentPart(parameter, written, item, at)
     else:
@@ -85,10 +85,10 @@ def _slots(
 
 
 def regrouped(given: Mapping[str, Given], parts: Sequence[ArgumentPart]) -> dict[str, Given]:
-    """`given`, with its scalars and tensors replaced by those of the slots."""
+    """`given`, with its scalars and tensors replaced by those of the parts."""
     result = dict(given)
-    for name in {slot.name for slot in parts}:
-        own = [slot.item for slot in parts if slot.name == name]
+    for name in {part.name for part in parts}:
+        own = [part.item for part in parts if part.name == name]
         result[name] = Given(shaped_like(given[name].item, own), given[name].node)
     return result
 
@@ -97,19 +97,19 @@ def bind(
     cx: Context, frame: Frame, node: Callee, given: Mapping[str, Given], at: ast.Node
 ) -> Batches:
     """Scalars go first, since shapes may mention them."""
-    typed = [_converted(cx, frame, slot) for slot in slots(cx, frame, node, given)]
-    shaped = [slot for slot in typed if isinstance(slot.type, ast.TensorType)]
+    typed = [_converted(cx, frame, part) for part in parts_of(cx, frame, node, given)]
+    shaped = [part for part in typed if isinstance(part.type, ast.TensorType)]
     _bind_all(cx, frame, node, regrouped(given, typed))
     with cx.within(frame):
-        generics.take_defaults(cx, node, unless_in=[slot.type for slot in shaped])
+        generics.take_defaults(cx, node, unless_in=[part.type for part in shaped])
         _take_defaults(cx, node, given)
     batches: Batches = {}
     if shaped:
         overlap.require_apart(
-            cx, [slot for slot in slots(cx, frame, node, given) if isinstance(slot.item, Tensor)]
+            cx, [part for part in parts_of(cx, frame, node, given) if isinstance(part.item, Tensor)]
         )
         batches, fitted = dimensions.solve(cx, frame, node, shaped, at)
-        _bind_all(cx, frame, node, regrouped(given, [fitted.get(slot, slot) for slot in typed]))
+        _bind_all(cx, frame, node, regrouped(given, [fitted.get(part, part) for part in typed]))
     generics.require_chosen(cx, frame, node, at)
     return batches
 
@@ -147,11 +147,11 @@ def _as_run_time(item: Item) -> Item:
     return Scalar(item.value) if isinstance(item, Scalar) else item
 
 
-def _converted(cx: Context, frame: Frame, slot: ArgumentPart) -> ArgumentPart:
-    parameter, item, at = slot.parameter, slot.item, slot.node
+def _converted(cx: Context, frame: Frame, part: ArgumentPart) -> ArgumentPart:
+    parameter, item, at = part.parameter, part.item, part.node
     with cx.within(frame):
-        elem = types.element(cx, slot.type, may_be_atomic=parameter.mutable)
-    if slot.is_mapped:
+        elem = types.element(cx, part.type, may_be_atomic=parameter.mutable)
+    if part.is_mapped:
         message = f"`{parameter.name.name}` is one `{elem}`, and this is {described(item)}"
         raise cx.error("type-mismatch", message, at, hint="only a `fn` maps over tensors")
     if isinstance(item, Tensor) and item.edge:
@@ -163,16 +163,16 @@ def _converted(cx: Context, frame: Frame, slot: ArgumentPart) -> ArgumentPart:
             hint="pass the tensor, and write the mode where it is subscripted",
         )
     if parameter.mutable:
-        return replace(slot, item=_lent(cx, slot, elem))
+        return replace(part, item=_lent(cx, part, elem))
     if not isinstance(item, Tensor):
-        return replace(slot, item=Scalar(conversions.convert(cx, item, elem, at).value))
+        return replace(part, item=Scalar(conversions.convert(cx, item, elem, at).value))
     typed = tensors.retyped_tensor(cx, item, elem, at)
-    return replace(slot, item=replace(typed, is_writable=False, is_atomic=False))
+    return replace(part, item=replace(typed, is_writable=False, is_atomic=False))
 
 
-def _lent(cx: Context, slot: ArgumentPart, elem: Elem) -> Tensor:
+def _lent(cx: Context, part: ArgumentPart, elem: Elem) -> Tensor:
     """The argument of a `mut` parameter."""
-    name, item, at = slot.name, slot.item, slot.node
+    name, item, at = part.name, part.item, part.node
     if not isinstance(item, Tensor) or (item.is_writable and item.kind is not plain(elem)):
         message = f"`{name}` is a `mut` tensor of `{plain(elem)}`, and this is {described(item)}"
         raise cx.error("type-mismatch", message, at)

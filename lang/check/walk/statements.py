@@ -21,7 +21,7 @@ from klc.lang.check.walk import (
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.syntax import ast
 
-Step = ast.Stmt | ast.Block
+_Statement = ast.Stmt | ast.Block
 
 
 def block(cx: Context, node: ast.Block | None) -> bool:
@@ -29,7 +29,7 @@ def block(cx: Context, node: ast.Block | None) -> bool:
         return _sequence(cx, node.statements if node else ())
 
 
-def _sequence(cx: Context, steps: Sequence[Step]) -> bool:
+def _sequence(cx: Context, steps: Sequence[_Statement]) -> bool:
     region = cx.frame.regions[-1]
     at_tail = region.at_tail
     try:
@@ -39,7 +39,10 @@ def _sequence(cx: Context, steps: Sequence[Step]) -> bool:
             flagged_before = region.flagged_jumps
             if isinstance(step, ast.If):
                 condition = conditions.condition_or_unknown(cx, step.condition)
-                sides: list[list[Step]] = [[step.then], [step.otherwise] if step.otherwise else []]
+                sides: list[list[_Statement]] = [
+                    [step.then],
+                    [step.otherwise] if step.otherwise else [],
+                ]
                 leaving = [jumps.always_jumps(side) for side in (step.then, step.otherwise)]
                 if has_rest and not condition.is_static and leaving.count(True) == 1:
                     # In the side that stays, the rest needs no flag and keeps the facts.
@@ -59,10 +62,12 @@ def _sequence(cx: Context, steps: Sequence[Step]) -> bool:
         region.at_tail = at_tail
 
 
-def _branch(cx: Context, condition: Scalar, sides: Sequence[Sequence[Step]], at: ast.Node) -> bool:
+def _branch(
+    cx: Context, condition: Scalar, sides: Sequence[Sequence[_Statement]], at: ast.Node
+) -> bool:
     outcomes = []
 
-    def run(steps: Sequence[Step]) -> None:
+    def run(steps: Sequence[_Statement]) -> None:
         with cx.scope():
             outcomes.append(_sequence(cx, steps))
 
@@ -70,7 +75,9 @@ def _branch(cx: Context, condition: Scalar, sides: Sequence[Sequence[Step]], at:
     return any(outcomes)
 
 
-def _unless_jumped(cx: Context, region: jumps.Region, rest: Sequence[Step], cause: Step) -> bool:
+def _unless_jumped(
+    cx: Context, region: jumps.JumpRegion, rest: Sequence[_Statement], cause: _Statement
+) -> bool:
     assert region.going is not None
     at = cause.condition if isinstance(cause, ast.If | ast.While) else cause
     going = Scalar(cx.builder.get(region.going, cx.site(at)))
@@ -79,7 +86,7 @@ def _unless_jumped(cx: Context, region: jumps.Region, rest: Sequence[Step], caus
     return any(outcomes)
 
 
-def _statement(cx: Context, node: Step) -> bool:
+def _statement(cx: Context, node: _Statement) -> bool:
     with cx.recovering(*([node.pattern] if isinstance(node, ast.Let) else [])):
         match node:
             case ast.Let():

@@ -19,7 +19,7 @@ from klc.lang.syntax import ast
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _Selection:
     """What one subscript does: it takes one axis of the tensor, and gives the view `extents`."""
 
     extents: Index
@@ -51,7 +51,7 @@ def subscripted(cx: Context, tensor: Tensor, node: ast.Index) -> Tensor:
             hint=f"it is `{type_text(tensor)}`, so give it at most {len(tensor.shape)}",
         )
     remaining = iter(tensor.shape)
-    plan: list[_Axis | None] = []
+    plan: list[_Selection | None] = []
     is_refused = False
     for each in node.subscripts:
         try:
@@ -96,11 +96,11 @@ def _first(index: Index) -> Poly:
     return index[0]
 
 
-def _whole(extent: Poly) -> _Axis:
-    return _Axis((extent,), _first, is_doubtful=False)
+def _whole(extent: Poly) -> _Selection:
+    return _Selection((extent,), _first, is_doubtful=False)
 
 
-def _axis(cx: Context, subject: _Subject, node: ast.Subscript) -> _Axis:
+def _axis(cx: Context, subject: _Subject, node: ast.Subscript) -> _Selection:
     if isinstance(node, ast.Slice):
         return _slice(cx, subject, node)
     assert not isinstance(node, ast.NewAxis)
@@ -108,10 +108,10 @@ def _axis(cx: Context, subject: _Subject, node: ast.Subscript) -> _Axis:
     if isinstance(item, Tensor):
         return _gather(cx, item, node)
     position = integers.as_index(cx, _bound(cx, subject, item, subject.extent - 1, node).value)
-    return _Axis((), lambda _: position)
+    return _Selection((), lambda _: position)
 
 
-def _gather(cx: Context, positions: Tensor, node: ast.Node) -> _Axis:
+def _gather(cx: Context, positions: Tensor, node: ast.Node) -> _Selection:
     if not is_integer(positions.kind):
         is_mask = positions.kind is Elem.BOOL
         raise cx.error(
@@ -126,7 +126,7 @@ def _gather(cx: Context, positions: Tensor, node: ast.Node) -> _Axis:
     def locate(index: Index) -> Poly:
         return integers.as_index(cx, settled(cx, views.read(cx, fixed, index, node), node).value)
 
-    return _Axis(fixed.shape, locate, gathers=True)
+    return _Selection(fixed.shape, locate, gathers=True)
 
 
 def _bound(cx: Context, subject: _Subject, item: Item, greatest: Poly, node: ast.Node) -> Scalar:
@@ -150,7 +150,7 @@ def _bound(cx: Context, subject: _Subject, item: Item, greatest: Poly, node: ast
     return scalar
 
 
-def _slice(cx: Context, subject: _Subject, node: ast.Slice) -> _Axis:
+def _slice(cx: Context, subject: _Subject, node: ast.Slice) -> _Selection:
     builder, extent = cx.builder, subject.extent
     step, sign = _step(cx, node.step)
     if node.start is None and node.stop is None and step == 1:
@@ -181,7 +181,7 @@ def _slice(cx: Context, subject: _Subject, node: ast.Slice) -> _Axis:
     else:
         count = length if stride == 1 else (length - 1) // stride + 1
     is_doubtful = node.start is not None or node.stop is not None
-    return _Axis((count,), lambda index: start + index[0] * step, is_doubtful)
+    return _Selection((count,), lambda index: start + index[0] * step, is_doubtful)
 
 
 def _step(cx: Context, node: ast.Expr | None) -> tuple[Poly, int]:

@@ -8,7 +8,7 @@ from typing import TypeAlias, assert_never
 
 from klc.lang.check.model import patterns
 from klc.lang.check.model.context import Context, Frame, RefusedError
-from klc.lang.check.model.items import Element, Item, Operand, shape_of
+from klc.lang.check.model.items import Item, Operand, ScalarOperand, shape_of
 from klc.lang.check.model.wording import described, shape_text
 from klc.lang.check.operands import integers, tensors, views
 from klc.lang.check.walk import expressions, names
@@ -36,7 +36,7 @@ class Shaped:
     shape: Index = ()
 
 
-Type: TypeAlias = "Shaped | tuple[Type, ...]"
+ResolvedType: TypeAlias = "Shaped | tuple[ResolvedType, ...]"
 
 
 def leaf_types(node: ast.Type) -> Iterator[ast.Type]:
@@ -105,7 +105,7 @@ def extents(cx: Context, node: ast.TensorType) -> Index:
     return shape
 
 
-def resolve(cx: Context, node: ast.Type, may_be_atomic: bool = False) -> Type:
+def resolve(cx: Context, node: ast.Type, may_be_atomic: bool = False) -> ResolvedType:
     match node:
         case ast.TupleType():
             return tuple(resolve(cx, item, may_be_atomic) for item in node.items)
@@ -116,13 +116,15 @@ def resolve(cx: Context, node: ast.Type, may_be_atomic: bool = False) -> Type:
     assert_never(node)
 
 
-def spelled(declared: Type) -> str:
+def spelled(declared: ResolvedType) -> str:
     if isinstance(declared, tuple):
         return f"({', '.join(map(spelled, declared))})"
     return f"{declared.elem}{shape_text(declared.shape) if declared.shape else ''}"
 
 
-def conform(cx: Context, item: Item, declared: Type, at: ast.Node, stretches: bool = False) -> Item:
+def conform(
+    cx: Context, item: Item, declared: ResolvedType, at: ast.Node, stretches: bool = False
+) -> Item:
     """`item` as a value of the declared type. If it `stretches`, it may broadcast to the shape."""
     if isinstance(declared, tuple) and isinstance(item, tuple) and len(item) == len(declared):
         nodes = patterns.item_nodes(at, len(item))
@@ -136,7 +138,7 @@ def conform(cx: Context, item: Item, declared: Type, at: ast.Node, stretches: bo
         require_shape(cx, item, declared, at)
     tensors.require_stretches(cx, shape, declared.shape, at)
     typed = tensors.retyped(cx, item, plain(declared.elem), at)
-    if isinstance(typed, Element):
+    if isinstance(typed, ScalarOperand):
         return tensors.filled(cx, declared.shape, typed, at)
     return views.stretched(typed, declared.shape)
 

@@ -7,7 +7,15 @@ from dataclasses import replace
 
 from klc.lang.check.model import patterns
 from klc.lang.check.model.context import Context, Scope
-from klc.lang.check.model.items import Element, Item, Scalar, Tensor, Variable, leaves, shape_of
+from klc.lang.check.model.items import (
+    Item,
+    Scalar,
+    ScalarOperand,
+    Tensor,
+    Variable,
+    leaves,
+    shape_of,
+)
 from klc.lang.check.model.wording import described, shape_text
 from klc.lang.check.operands import conversions, tensors
 from klc.lang.check.walk import expressions, types
@@ -51,7 +59,7 @@ def read(cx: Context, variable: Variable, at: ast.Node) -> Scalar:
 
 
 def write(
-    cx: Context, variable: Variable, element: Element, at: ast.Node, value_node: ast.Node
+    cx: Context, variable: Variable, element: ScalarOperand, at: ast.Node, value_node: ast.Node
 ) -> None:
     value = conversions.convert(cx, element, variable.elem, value_node).value
     cx.builder.set(variable.cell, cx.builder.cast(value, variable.cell.elem), cx.site(at))
@@ -62,7 +70,7 @@ def _storage(
     pattern: ast.Pattern | None,
     name: str,
     item: Item,
-    declared: types.Type | None,
+    declared: types.ResolvedType | None,
     node: ast.Let,
 ) -> Item:
     """Variables and tiles that start as the leaves of `item`."""
@@ -76,7 +84,7 @@ def _storage(
             _storage(cx, each, each.name if isinstance(each, ast.Name) else name, leaf, part, node)
             for each, leaf, part in zip(inner, item, parts, strict=True)
         )
-    if not isinstance(item, Element | Tensor):
+    if not isinstance(item, ScalarOperand | Tensor):
         message = f"a `var` holds scalars and tensors, not {described(item)}"
         raise cx.error("type-mismatch", message, node.value, hint="name it with `let`")
     elem = conversions.default(cx, item.kind)
@@ -89,7 +97,12 @@ def _storage(
 
 
 def _tile(
-    cx: Context, name: str, elem: Elem, initial: Element | Tensor, is_atomic: bool, node: ast.Let
+    cx: Context,
+    name: str,
+    elem: Elem,
+    initial: ScalarOperand | Tensor,
+    is_atomic: bool,
+    node: ast.Let,
 ) -> Tensor:
     shape, scope = shape_of(initial), cx.place.scope
     if is_atomic and scope not in (Scope.DEVICE, Scope.ANY):

@@ -10,7 +10,7 @@ from klc.lang.check.builtins.table import BUILTINS
 from klc.lang.check.model import attributes
 from klc.lang.check.model.context import Context, Frame, LimitError, RefusedError
 from klc.lang.check.model.items import Callee
-from klc.lang.check.model.modules import Module
+from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.references import Recorder
 from klc.lang.check.program import choices, reports, roots
 from klc.lang.check.walk import names, types
@@ -21,10 +21,10 @@ from klc.lang.signature import Generics
 from klc.lang.syntax import ast
 
 
-class Survey:
+class Elaborator:
     def __init__(
         self,
-        module: Module,
+        module: Namespace,
         dimensions: Mapping[Callee, Sequence[ast.Name]],
         machine: Machine,
         recorder: Recorder | None = None,
