@@ -18,6 +18,8 @@ from benchmarks.worker import ProbeError, ProbeProcess
 OF_BEST_PEER = 0.95
 OF_LINEAR_SCALING = 0.8
 OF_LINEAR_GROWTH = 10 / 12
+OF_PEER_ON_NEW_SHAPES = 1 / 1.5
+LENGTHS = 500
 FUNCTION_LENGTH = 65536
 """Fits the second-level cache, and hides the cost of a call."""
 
@@ -72,6 +74,12 @@ def calls(session: Session) -> Iterator[ResultLine]:
         for side in (KL, peer)
     }
     yield ResultLine(f"add, {length} elements, out= given", sides, 1)
+    for allocates, results in ((False, "out= given"), (True, "new results")):
+        arguments = LENGTHS, allocates, session.device, session.seconds
+        sides = {
+            side: session.measure("small_calls:lengths", side, *arguments) for side in (KL, peer)
+        }
+        yield ResultLine(f"add, {LENGTHS} lengths in turn, {results}", sides, OF_PEER_ON_NEW_SHAPES)
 
 
 def functions(session: Session) -> Iterator[ResultLine]:

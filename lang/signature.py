@@ -12,6 +12,9 @@ from klc.lang.formula import Formula, names_in
 EXTENT_LIMIT = 1 << 48
 """Every dimension is below this, so that sums of subscripts cannot overflow."""
 
+CONSTANT_BITS = 8192
+"""The most that an untyped constant may have, a `const` generic included."""
+
 Generics = Mapping[str, Elem | Number]
 """A choice for each generic of a kernel."""
 

@@ -30,6 +30,24 @@ def spelled(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+def shown(value: object) -> str:
+    """Its `repr`, unless that is a number of great length, or holds one that Python won't print."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"an integer of {value.bit_length()} bits"
+    try:
+        return repr(value)
+    except ValueError:
+        return described(value)
+
+
+def text_of(value: object) -> str:
+    """Its `str`, for something that may be named by text."""
+    try:
+        return str(value)
+    except ValueError:
+        return described(value)
+
+
 def described(value: object) -> str:
     shape = getattr(value, "shape", None)
     extents = f" and shape {spelled(shape)}" if isinstance(shape, tuple) else ""

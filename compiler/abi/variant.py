@@ -7,12 +7,12 @@ The code then serves every call whose slots satisfy the guards.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from klc.compiler.abi.slots import Slot, Slots
+from klc.compiler.abi.slots import Address, Slot, Slots
 from klc.lang.elements import Elem
-from klc.lang.formula import Formula
+from klc.lang.formula import Formula, variables_in
 from klc.lang.signature import Generics
 
 ADDRESS_MODULUS = 64
@@ -35,6 +35,13 @@ class Request:
     """For each result that is the very same view as some parameters, those parameters."""
     example: Slots = field(default_factory=dict)
     """Slots of the call to tune for. Nothing is assumed of a slot that is left out."""
+
+    def at_any_address(self) -> Request:
+        """The same request, for code that assumes nothing of where the tensors lie."""
+        rest = {
+            slot: value for slot, value in self.example.items() if not isinstance(slot, Address)
+        }
+        return replace(self, example=rest)
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,22 @@ class Variant:
     def guards(self) -> tuple[Formula, ...]:
         """All of them, first those that most often tell it from another variant."""
         return self.prefers + self.needs
+
+    @property
+    def is_for_some_addresses(self) -> bool:
+        variables = (variable for guard in self.guards for variable in variables_in(guard))
+        return any(isinstance(variable, Address) for variable in variables)
+
+    def standing_before(self, fallback: Variant) -> Variant:
+        """This code, for only those calls that `fallback`, its request at any address, serves too.
+
+        The two give the same bits, but code for any other request may not. Where variants are
+        compiled ahead, addresses may therefore choose between such a pair and nothing else.
+        """
+        needs, prefers = self.needs + fallback.needs, self.prefers + fallback.prefers
+        return replace(
+            self, needs=tuple(dict.fromkeys(needs)), prefers=tuple(dict.fromkeys(prefers))
+        )
 
 
 class AliasRefusedError(Exception):

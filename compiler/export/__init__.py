@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from klc.compiler.export.function import (
 from klc.compiler.export.glue import glue
 from klc.compiler.export.header import header
 from klc.compiler.llvm import toolchain
+from klc.lang.environment import default_float_mode
 from klc.lang.program import Program
 from klc.lang.signature import Generics
 
@@ -37,6 +39,7 @@ class Export(NamedTuple):
     header: str
 
 
+@default_float_mode()
 def export(
     program: Program,
     kernels: Mapping[str, Sequence[Generics]],
@@ -61,38 +64,43 @@ def export(
         raise ExportError(f"two C functions would be called `{clashes[0]}`; rename a kernel")
 
     modules: list[str] = []
-    variants = [(each, _variants(program, each, target, host, modules)) for each in chosen]
+    variants = [(each, variants_of(program, each, target, host, modules)) for each in chosen]
     text = glue(prefix, variants, host, target.is_gpu)
     code = toolchain.object_code(host, text, *modules)
     return Export(_link(linker, code) if linker else code, header(prefix, chosen, target))
 
 
-def _variants(
+def variants_of(
     program: Program, function: Function, target: Target, host: Target, modules: list[str]
 ) -> list[Compiled]:
     """In the order to try them, the general one last. Adds their IR to `modules`."""
-    kinds = [
-        ("contiguous", 1, function.example(aligned=False)),
-        ("general", GENERAL_BATCH_RANK, {}),
-    ]
-    if target.is_gpu:
-        # Only a GPU needs alignment for its wide accesses.
-        kinds.insert(0, ("aligned", 1, function.example(aligned=True)))
-    variants = []
-    for kind, rank, example in kinds:
-        request = Request(
-            function.signature.name,
-            function.generics,
-            "cuda" if target.is_gpu else "cpu",
-            target.arch,
-            host.arch,
-            batch_ranks=dict.fromkeys(function.batches, rank),
-            example=example,
-        )
+    general = Request(
+        function.signature.name,
+        function.generics,
+        "cuda" if target.is_gpu else "cpu",
+        target.arch,
+        host.arch,
+        batch_ranks=dict.fromkeys(function.batches, GENERAL_BATCH_RANK),
+    )
+
+    def lower(kind: str, request: Request) -> Compiled:
         symbol = f"{function.name}.{kind}"
         variant, module = pipeline.lower_variant(program, request, entry=symbol)
-        variants.append(Compiled(symbol, variant, rank))
         modules.append(module)
+        return Compiled(symbol, variant, request)
+
+    one_axis = replace(general, batch_ranks=dict.fromkeys(function.batches, 1))
+    contiguous = replace(one_axis, example=function.example(aligned=False))
+    variants = [lower("contiguous", contiguous), lower("general", general)]
+    # Only a GPU needs alignment for its wide accesses.
+    if target.is_gpu:
+        request = replace(one_axis, example=function.example(aligned=True))
+        aligned = lower("aligned", request)
+        if aligned.variant.is_for_some_addresses and request.at_any_address() != contiguous:
+            variants.insert(0, lower("strides", request.at_any_address()))
+        variants.insert(
+            0, replace(aligned, variant=aligned.variant.standing_before(variants[0].variant))
+        )
     return variants
 
 

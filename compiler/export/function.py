@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from klc.compiler.abi.slots import Address, Slot, Stride
-from klc.compiler.abi.variant import ADDRESS_MODULUS, Variant
+from klc.compiler.abi.variant import ADDRESS_MODULUS, Request, Variant
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import Error
 from klc.lang.signature import BroadcastBatch, Generics, Parameter, Signature, concrete
@@ -55,7 +55,7 @@ class Compiled:
 
     symbol: str
     variant: Variant
-    batch_rank: int
+    request: Request
 
 
 def identifier(text: str) -> str:

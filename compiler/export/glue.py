@@ -91,7 +91,7 @@ def _kernel(
         contract.selector(
             compiled.variant.needs,
             [slot for slot, _ in compiled.variant.slots],
-            dict.fromkeys(function.batches, compiled.batch_rank),
+            compiled.request.batch_ranks,
             aliases={},
         )
         for compiled in variants

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from klc.compiler.abi.variant import ADDRESS_MODULUS
 from klc.lang.elements import Elem, Number, int_range
 from klc.runtime.arrays.view import ArrayView, Framework, Placement, Shape, elem_named
-from klc.runtime.errors import Misfit, described
+from klc.runtime.errors import Misfit, described, shown
 
 
 class NumPy(Framework):
@@ -72,14 +72,13 @@ def number_from(value: object) -> Number | None:
 def fitted(number: Number, elem: Elem) -> Number:
     """`number` as an `elem`. Floats may round; nothing else may change."""
     if elem is Elem.BOOL and number not in (0, 1):
-        raise Misfit(f"must be true or false, but got {number!r}")
+        raise Misfit(f"must be true or false, but got {shown(number)}")
     if elem.is_int:
         if isinstance(number, float):
             raise Misfit(f"must be an integer ({elem}), but got the float {number!r}")
         low, high = int_range(elem)
         if not low <= number <= high:
-            shown = number if number.bit_length() < 256 else "a far larger number"
-            raise Misfit(f"must fit {elem}, from {low} to {high}, but got {shown}")
+            raise Misfit(f"must fit {elem}, from {low} to {high}, but got {shown(number)}")
     return elem.constant(number)
 
 

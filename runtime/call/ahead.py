@@ -1,7 +1,8 @@
 """Requests for calls that have not been made: for `.klm` modules, and to look at code.
 
 The compiler specialises on an example call, so a module is built from made-up ones: packed and
-aligned at a spread of sizes, and one more that says nothing of sizes and so serves them all.
+aligned at a spread of sizes, the same at any address, and one more that says nothing of sizes and
+so serves them all.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from klc.compiler.abi.slots import Slot, Stride
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import Request, Variant
 from klc.lang.elements import Elem, Number
+from klc.lang.environment import default_float_mode
 from klc.lang.formula import names_in
 from klc.lang.signature import ConstGeneric, Generics, Signature, concrete
 from klc.runtime.arrays.view import ArrayView
@@ -51,6 +53,7 @@ def typical_request(signature: Signature, generics: Generics, arch: str) -> Requ
     return next(_requests(signature, generics, arch, _host_for(arch, host_arch())))
 
 
+@default_float_mode()
 def generic_choices(signature: Signature, defines: Mapping[str, object]) -> list[Generics]:
     """Every choice of generics that agrees with `defines`, those with `f32` first."""
     try:
@@ -76,6 +79,7 @@ def generic_choices(signature: Signature, defines: Mapping[str, object]) -> list
     return [dict(zip(names, choice, strict=True)) for choice in product(*options)]
 
 
+@default_float_mode()
 def build_module(
     unit: Unit,
     path: str | os.PathLike[str],
@@ -132,18 +136,21 @@ def _variants(unit: Unit, requests: Sequence[Request]) -> list[Variant]:
     variants: list[Variant] = []
     with COMPILING:
         for request in sized:
-            if not any(holds(each.needs + each.prefers, request.example) for each in variants):
-                variants.append(compile_variant(unit.program, request))
+            if any(holds(each.guards, request.example) for each in variants):
+                continue
+            tuned = compile_variant(unit.program, request)
+            if tuned.is_for_some_addresses:
+                fallback = compile_variant(unit.program, request.at_any_address())
+                variants += [tuned.standing_before(fallback), fallback]
+            else:
+                variants.append(tuned)
         variants.append(compile_variant(unit.program, general))
     return list(dict.fromkeys(variants))
 
 
 def _requests(signature: Signature, generics: Generics, arch: str, host: str) -> Iterator[Request]:
     """The sized examples that the signature allows, and last the general one."""
-    tensors = [
-        *(parameter for parameter in signature.parameters if parameter.shape is not None),
-        *signature.results,
-    ]
+    tensors = signature.tensors.values()
     ranks = {tensor.batch: 1 for tensor in tensors if tensor.batch}
     innermost: set[str] = set()
     last_strides: dict[Slot, Number] = {}

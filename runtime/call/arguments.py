@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from klc.lang.phrases import counted, listed
 from klc.lang.signature import Signature
 from klc.runtime.devices.architectures import Device
-from klc.runtime.errors import Misfit
+from klc.runtime.errors import Misfit, shown, text_of
 
 OPTIONS = ("out", "device", "stream")
 
@@ -67,12 +67,12 @@ def parse_device(device: object) -> tuple[Device | None, int | None]:
     """The kind and number of a device, given as text or as something that prints as that."""
     if device is None:
         return None, None
-    match text := str(device):
+    match text := text_of(device):
         case "cpu" | "cuda" | "sim":
             return text, None
     if numbered := re.fullmatch(r"cuda:([0-9]{1,9})", text):
         return "cuda", int(numbered[1])
-    raise Misfit(f'`device` must be "cpu", "cuda", "cuda:N" or "sim", but got {device!r}')
+    raise Misfit(f'`device` must be "cpu", "cuda", "cuda:N" or "sim", but got {shown(device)}')
 
 
 def _outs(signature: Signature, out: object) -> list[tuple[Position, object]]:
@@ -99,5 +99,5 @@ def stream_handle(stream: Any) -> int | None:
     if type(handle).__name__ == "CUstream":
         handle = int(handle)
     if type(handle) is not int or not 0 <= handle < 2**64:
-        raise Misfit(f"`stream` must be a CUDA stream or its handle, but got {stream!r}")
+        raise Misfit(f"`stream` must be a CUDA stream or its handle, but got {shown(stream)}")
     return handle

@@ -5,10 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from klc.lang.elements import ELEMS, Elem, Number, plain, wide
-from klc.lang.signature import ConstGeneric, GenericElem, Generics, Signature, TypeGeneric
+from klc.lang.signature import (
+    CONSTANT_BITS,
+    ConstGeneric,
+    GenericElem,
+    Generics,
+    Signature,
+    TypeGeneric,
+)
 from klc.runtime.arrays.numpy import number_from
 from klc.runtime.arrays.view import ELEMS_BY_DTYPE_NAME
-from klc.runtime.errors import Misfit
+from klc.runtime.errors import Misfit, shown, text_of
 
 _FOR_FLOATS = (Elem.F32, Elem.F64, Elem.F16, Elem.BF16)
 _FOR_INTEGERS = (Elem.I64, Elem.I32, Elem.U64, Elem.U32, *_FOR_FLOATS)
@@ -28,7 +35,11 @@ def given_generics(signature: Signature, given: Mapping[str, object]) -> dict[st
             found = elem if (elem := _elem_from(value)) in generic.allowed else None
             expected = _either(generic.allowed)
         if found is None:
-            raise Misfit(f"`{generic.name}` must be {expected}, but got {value!r}")
+            raise Misfit(f"`{generic.name}` must be {expected}, but got {shown(value)}")
+        if isinstance(found, int) and found.bit_length() > CONSTANT_BITS:
+            raise Misfit(
+                f"`{generic.name}` is {shown(found)}, and a constant may have {CONSTANT_BITS}"
+            )
         chosen[generic.name] = found
     return chosen
 
@@ -95,7 +106,7 @@ def _elem_from(value: object) -> Elem | None:
     """An `Elem`, its spelling, or a framework's dtype."""
     if isinstance(value, type):
         value = value.__name__
-    text = str(value)
+    text = text_of(value)
     return ELEMS.get(text) or ELEMS_BY_DTYPE_NAME.get(text.removeprefix("torch."))
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from klc.lang.elements import Number
-from klc.lang.formula import evaluate, names_in
+from klc.lang.formula import Formula, evaluate, names_in
 from klc.lang.signature import (
     EXTENT_LIMIT,
     BindingStep,
@@ -27,7 +27,7 @@ from klc.lang.signature import (
     Term,
 )
 from klc.runtime.arrays.view import Shape
-from klc.runtime.errors import Misfit, spelled
+from klc.runtime.errors import Misfit, shown, spelled
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,8 @@ class _ShapeSolver:
                 value = self._value(term)
                 if isinstance(value, bool | float) or not 0 <= value < EXTENT_LIMIT:
                     raise Misfit(
-                        f"the result `{result}` would have the extent `{term.text}` = {value}"
-                        f"{self._where(term)}, and an extent must be a whole number "
+                        f"the result `{result}` would have the extent `{term.text}` = "
+                        f"{shown(value)}{self._where(term)}, and an extent must be a whole number "
                         "that is not negative and is below 2^48"
                     )
 
@@ -129,10 +129,10 @@ class _ShapeSolver:
         name, axis = step.name, step.axis
         if names_in(axis.term.formula) - self.values.keys() != {name}:
             return
-        slope = evaluate(step.slope, self.values)
+        slope = self._value(axis.term, step.slope)
         if slope == 0:
             return
-        rest = self._extent(axis) - evaluate(step.offset, self.values)
+        rest = self._extent(axis) - self._value(axis.term, step.offset)
         root, is_dimension = rest // slope, name in self._signature.dimensions
         if rest % slope or (is_dimension and root < 0):
             raise Misfit(
@@ -145,11 +145,14 @@ class _ShapeSolver:
 
     def _bind_dimension(self, name: str, value: Number) -> None:
         if value >= EXTENT_LIMIT:
-            raise Misfit(f"`{name}` is {value}, and a dimension must be below 2^48")
+            raise Misfit(f"`{name}` is {shown(value)}, and a dimension must be below 2^48")
         self.values[name] = value
 
-    def _value(self, term: Term) -> Number:
-        return evaluate(term.formula, self.values)
+    def _value(self, term: Term, part: Formula | None = None) -> Number:
+        try:
+            return evaluate(term.formula if part is None else part, self.values)
+        except (OverflowError, TypeError):
+            raise Misfit(f"cannot work out `{term.text}`{self._where(term)}") from None
 
     def _first_named(self, tensor: str) -> int:
         return len(self._shapes[tensor]) - len(self._signature.tensors[tensor].axes)
@@ -163,12 +166,12 @@ class _ShapeSolver:
     def _where(self, term: Term, culprit: str | None = None) -> str:
         """The values of the names in `term`, and the arguments that they came from."""
         parts = [
-            f"{name} = {self.values[name]}"
+            f"{name} = {shown(self.values[name])}"
             + (
                 f" (from `{origin}`)"
                 if (origin := self._origins.get(name, culprit)) != culprit
                 else ""
             )
-            for name in sorted(names_in(term.formula))
+            for name in sorted(names_in(term.formula) & self.values.keys())
         ]
         return f" with {', '.join(parts)}" if parts else ""

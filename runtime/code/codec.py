@@ -13,6 +13,7 @@ from klc.compiler.abi import slots
 from klc.compiler.abi.variant import LaunchInfo, Site, Variant
 from klc.lang import signature
 from klc.lang.elements import Elem
+from klc.lang.environment import default_float_mode
 
 _RECORDS: dict[str, type] = {
     record.__name__: record
@@ -35,11 +36,14 @@ _RECORDS: dict[str, type] = {
 }
 
 
+# Under flush-to-zero, Python would write and read 1e-310 as 0.
+@default_float_mode()
 def encode(value: object) -> bytes:
     """One line of JSON, for nested tuples of records, elements, text and numbers."""
     return json.dumps(value, default=_flattened, separators=(",", ":")).encode()
 
 
+@default_float_mode()
 def decode(data: bytes) -> Any:
     return _restored(json.loads(data))
 

@@ -7,6 +7,7 @@ import os
 
 from klc.compiler.abi.structures import MAX_THREADS
 from klc.lang.errors import ArgumentError
+from klc.runtime.errors import shown
 from klc.runtime.native import services
 
 _is_settled = False
@@ -33,7 +34,7 @@ def _set(count: int | str, subject: str) -> None:
     global _is_settled
     if not hasattr(count, "__index__") or not 1 <= operator.index(count) <= MAX_THREADS:
         raise ArgumentError(
-            f"{subject} must be a whole number from 1 to {MAX_THREADS}, not {count!r}"
+            f"{subject} must be a whole number from 1 to {MAX_THREADS}, not {shown(count)}"
         )
     services.set_threads(operator.index(count))
     _is_settled = True

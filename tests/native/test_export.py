@@ -6,8 +6,8 @@ import subprocess
 import ml_dtypes
 import numpy as np
 import pytest
+from native.calling import tensor
 
-from klc.compiler.abi.structures import DLTensor, dlpack_code
 from klc.compiler.export import export
 from klc.compiler.export.status import CStatus, StatusCode
 from klc.lang.elements import Elem
@@ -38,21 +38,6 @@ def path(cc, tmp_path_factory):
     kernels = {name: generic_choices(each, {}) for name, each in program.signatures.items()}
     path.write_bytes(export(program, kernels, arch, arch, path, shared=True).code)
     return path
-
-
-def tensor(array, **changes):
-    elem = next(elem for elem in Elem if elem.dtype == array.dtype)
-    shape, strides = np.array(array.shape, np.int64), np.array(array.strides, np.int64)
-    strides //= elem.size
-    result = DLTensor(array.ctypes.data, 1, 0, array.ndim, dlpack_code(elem), 8 * elem.size, 1)
-    result.shape, result.strides, result.kept = (
-        shape.ctypes.data,
-        strides.ctypes.data,
-        (shape, strides, array),
-    )
-    for field, value in changes.items():
-        setattr(result, field, value)
-    return ctypes.pointer(result)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """How large a program may be. Past a limit it is refused at once, with the code `program-limit`."""
 
+from klc.lang import signature
+
 RANK = 16
 CALL_DEPTH = 64
 IMPORT_DEPTH = 64
@@ -12,7 +14,7 @@ STACKED_RESHAPES = 4
 """In one view, with other views between them. Each multiplies the size of an index."""
 TUPLE_ITEMS = 1024
 """Those of nested tuples included."""
-CONSTANT_BITS = 8192
+CONSTANT_BITS = signature.CONSTANT_BITS
 """An untyped constant is below 2 to this power."""
 EVALUATION_STEPS = 1_000_000
 """Operations run to find the value of one constant."""
