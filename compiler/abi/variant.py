@@ -38,7 +38,7 @@ class Request:
 
     def at_any_address(self) -> Request:
         """The same request, for code that assumes nothing of where the tensors lie."""
-        rest = {
+        rest: Slots = {
             slot: value for slot, value in self.example.items() if not isinstance(slot, Address)
         }
         return replace(self, example=rest)
