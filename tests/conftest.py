@@ -7,6 +7,8 @@ import os
 import pytest
 
 os.environ["KLC_VERIFY"] = "1"
+# JAX would otherwise take most of a GPU that other test processes share.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from klc.compiler.schedule.ops import Grid, GroupBarrier, LaneLoop
 from klc.lang.ir import ops
 from klc.lang.ir.ops import PLANE, Kernel, Op
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import contains, find, state, walk
+from klc.lang.ir.traverse import contains, find, split_preamble, state, walk
 from klc.lang.ir.values import Cell
 from klc.lang.ir.verifier import Verifier, check_types, require
 
@@ -37,6 +37,8 @@ class _GridVerifier(Verifier):
 
     def kernel(self, kernel: Kernel) -> None:
         self._in_grid = {op for grid in find(kernel.body, Grid) for op in walk(grid.body)}
+        # The caller's tensors are placed by their strides, so nothing need compute their shapes.
+        self.visible |= dict.fromkeys(op.result for op in split_preamble(kernel)[0])
         super().kernel(kernel)
 
     def check(self, op: Op, parent: Op | None) -> None:

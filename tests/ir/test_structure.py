@@ -57,7 +57,7 @@ def test_lane_ir_loses_only_its_unused_reads():
     write = Write(place, used.result, 8)
     block = remove_dead_code((unused, used, If(TRUE, (NEGATE,)), write))
     assert block == (used, write)
-    assert show_block(block).startswith('%0: f32x8 = read(place=place(memory=global(name="x"')
+    assert show_block(block).startswith('%0: f32x8 = read(place=location(memory=global(name="x"')
 
 
 def test_vectors_that_cancel_give_a_scalar():

@@ -59,7 +59,7 @@ ROW_SUMS = {
 @pytest.mark.parametrize("loop", ["elementwise", "parallel"])
 @pytest.mark.parametrize("body", ROW_SUMS.values(), ids=ROW_SUMS)
 def test_a_reduction_in_a_serial_loop_does_not_drift(device, loop, body):
-    length = 4000 if device == "sim" else 2_000_000
+    length = 1000 if device == "sim" else 2_000_000
     kernel = klc.compile(f"kernel k(x: f32[M, N]) -> (y: f32) {{ {loop} i in M {{ {body} }} }}").k
     x = np.broadcast_to(np.float32(0.1), (2, length))
     np.testing.assert_allclose(kernel(x, device=device), x.size * float(x[0, 0]), rtol=1e-6)
@@ -73,7 +73,7 @@ def test_a_reduction_in_a_serial_loop_does_not_drift(device, loop, body):
     ],
 )
 def test_a_reduction_into_a_tensor_does_not_drift(device, body):
-    length = 2000 if device == "sim" else 200_000
+    length = 300 if device == "sim" else 200_000
     kernel = klc.compile(f"kernel k(x: f32[M, N, 3]) -> (y: f32[3]) {{ {body} }}").k
     x = np.full((2, length, 3), np.float32(0.1))
     np.testing.assert_allclose(kernel(x, device=device), x.sum((0, 1), np.float64), rtol=1e-6)

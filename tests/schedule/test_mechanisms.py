@@ -14,6 +14,7 @@ from schedule.examples import (
 )
 
 from klc.compiler.lane import ops as lane
+from klc.compiler.schedule.policy import Policy
 from klc.lang.elements import Elem
 from klc.lang.formula import evaluate
 from klc.lang.ir.ops import Compute, For, If, Opcode
@@ -196,9 +197,11 @@ def test_simd_is_honoured(arch, width):
 
 
 @pytest.mark.parametrize("arch", [GPU, AVX2])
-def test_simd_on_a_long_body_does_not_multiply_its_code(arch):
+def test_simd_on_a_long_body_does_not_multiply_its_code(arch, monkeypatch):
+    monkeypatch.setattr(Policy, "simd_operations", 2048)
+
     def size(simd):
-        terms = "".join(f"s += x[(i * {k}) % N]\n" for k in range(2, 300))
+        terms = "".join(f"s += x[(i * {k}) % N]\n" for k in range(2, 40))
         loop = f"elementwise i in N simd {simd} {{ var s = 0.0\n{terms}y[i] = s }}"
         [launch] = planned(f"kernel k(x: f32[N]) -> (y: f32[N]) {{ {loop} }}", arch, N=999).launches
         return sum(op.result.lanes for op in walk(launch.body) if isinstance(op, lane.Read))
