@@ -28,6 +28,7 @@ def parse_arguments():
     add("--routes", type=partial(_strides, ROUTES), default="kl,klm/20,c/20")
     add("--kind", choices=KINDS, default="sound", help="of program")
     add("--themes", type=partial(_names, THEMES), default=",".join(THEMES))
+    add("--steered", type=float, default=0.5, help="the share whose schedule is random too")
     add("--length", type=int, default=1000, help="of the longest source, in characters")
     add("--jobs", type=int, default=os.cpu_count())
     add("--seconds", type=float, default=float("inf"), help="start no program after this long")
@@ -59,9 +60,10 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["KLC_CACHE_DIR"] = cache
+        os.environ.setdefault("KLC_VERIFY", "1")
         os.environ.setdefault("KLC_NUM_THREADS", "3")
         # Workers then start with the compiler loaded.
-        Trial.draw(random.Random(0), 200, ["anything"]).run("cpu")
+        Trial.draw(random.Random(0), 200, ["anything"], steered=0).run("cpu")
         try:
             campaign.run()
         finally:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fuzz.mutants import Mutant
 from fuzz.outcome import Outcome
 from fuzz.shrink import shrink
+from fuzz.steering import names_chosen
 from fuzz.trial import RecklessTrial, Trial
 from fuzz.worker import Worker
 
@@ -93,8 +94,8 @@ class Campaign:
         """A worker keeps the latest, which it may be asked to run in another way."""
         if self._latest[0] != seed:
             options = self.options
-            chance = random.Random(seed)
-            self._latest = seed, KINDS[options.kind].draw(chance, options.length, options.themes)
+            how = options.length, options.themes, options.steered
+            self._latest = seed, KINDS[options.kind].draw(random.Random(seed), *how)
         return self._latest[1]
 
     def _patience(self, run):
@@ -117,7 +118,7 @@ class Campaign:
         path.parent.mkdir(parents=True, exist_ok=True)
         command = (
             f"python -m fuzz --kind {options.kind} --length {options.length}"
-            f" --themes {','.join(options.themes)} --programs 1"
+            f" --themes {','.join(options.themes)} --steered {options.steered} --programs 1"
             f" --seed {run.seed} --devices {run.device} --routes {run.route}"
         )
         notes = f"{command}\n{outcome.kind}: {outcome.detail}".splitlines()
@@ -127,13 +128,20 @@ class Campaign:
     def _shrink(self, run, outcome):
         kind = KINDS[self.options.kind]
 
-        def run_apart(case):
-            worker = Worker(lambda: kind(case).run(run.device, run.route))
+        def run_apart(case, steering):
+            worker = Worker(lambda: kind(case, steering).run(run.device, run.route))
             worker.ask(self._patience(run))
             result = worker.outcome()
             worker.stop()
             return result
 
-        case = self._trial(run.seed).case
-        small = shrink(case, lambda case: run_apart(case).kind == outcome.kind)
-        self._save(run, run_apart(small), kind(small))
+        def still_fails(case, steering):
+            return run_apart(case, steering).kind == outcome.kind
+
+        trial = self._trial(run.seed)
+        steering = trial.steering
+        for name in names_chosen(outcome.detail):
+            if still_fails(trial.case, steering.holding(name)):
+                steering = steering.holding(name)
+        small = shrink(trial.case, lambda case: still_fails(case, steering))
+        self._save(run, run_apart(small, steering), kind(small, steering))

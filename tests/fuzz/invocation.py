@@ -53,8 +53,11 @@ class Invocation:
         )
         return replace(layout, steps=tuple(steps))
 
-    def compare(self, kernel):
-        """Every array must hold what NumPy says, and every gap in one what it held before."""
+    def compare(self, kernel, twin):
+        """Every array must hold what NumPy says, and every gap in one what it held before.
+
+        Where NumPy gives only a bound, `twin` must give the same bits as `kernel`.
+        """
         given, placed = self._arguments(self.layouts)
         arrays = {each: array for each, (array, _) in placed.items()}
         overwritten = self._invoke(kernel, given, arrays)
@@ -62,7 +65,7 @@ class Invocation:
             wanted = given[parameter] if parameter.role == "in" else self.expected[parameter]
             if parameter is not overwritten and (wrong := difference(array, wanted)):
                 return Outcome("wrong", f"{parameter.variable}: {wrong}")
-        unsteady = self._repeat(kernel, arrays) if self.program.rounds else None
+        unsteady = self._repeat(twin, arrays) if self.program.rounds else None
         return unsteady or _spill(placed) or Outcome("agreed")
 
     def _repeat(self, kernel, before):

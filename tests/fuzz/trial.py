@@ -15,6 +15,7 @@ from fuzz.generator.scope import BUDGET
 from fuzz.invocation import Invocation
 from fuzz.outcome import Outcome
 from fuzz.routes import BuildError, open_kernel
+from fuzz.steering import Steering
 from fuzz.tree.expressions import volume
 from klc.compiler import pipeline
 
@@ -29,14 +30,16 @@ class Trial:
     refusals = ("lane-tile-size",)
     """Only the compiler can say whether a lane must hold a tensor."""
 
-    def __init__(self, case):
-        self.case = case
+    def __init__(self, case, steering):
+        self.case, self.steering = case, steering
         self.calls = [Invocation(program, number) for number, program in enumerate(case)]
         self._source = str(case[0])
 
     @classmethod
-    def draw(cls, chance, longest, themes=tuple(THEMES)):
-        return cls(draw_case(chance, longest, themes))
+    def draw(cls, chance, longest, themes=tuple(THEMES), steered=0.5):
+        """`steered` is the probability that the scheduler's choices are random too."""
+        case = draw_case(chance, longest, themes)
+        return cls(case, Steering.draw(chance) if chance.random() < steered else Steering())
 
     def turns(self, _route):
         """How many times as often as others this program takes a route that most skip.
@@ -53,7 +56,7 @@ class Trial:
             # klc warns when it has had to go round a fault of LLVM's.
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", category=RuntimeWarning, module="klc")
-                return self._run(open_kernel(self._source, device, route), route)
+                return self._run(device, route)
         except klc.CompileError as error:
             code = next(each.code for each in error.diagnostics if each.severity == "error")
             return Outcome("refused" if code in self.refusals else code, str(error))
@@ -63,26 +66,33 @@ class Trial:
         except (klc.Error, StatusError) as error:
             return Outcome(type(error).__name__, f"{error}\n{traceback.format_exc()}")
 
-    def _run(self, kernel, route):
+    def _run(self, device, route):
         if route != "kl":
+            built = open_kernel(self._source, device, route)
+            kernel = twin = _Planned(built, Steering(), most_plans=0)
             # A module has no code for most other layouts.
-            packed = [Invocation(self.case[0], 0, is_packed=True)] * (route == "klm")
-            calls, compiling = [*packed, *self.calls], _compiling(times=0)
+            calls = [Invocation(self.case[0], 0, is_packed=True)] * (route == "klm") + self.calls
         elif self.case[0].rounds:
             # Code that is stretched to other calls need not round as theirs would.
-            calls, compiling = self.calls[:1], contextlib.nullcontext()
+            kernel, calls = self._steered(device, self.steering), self.calls[:1]
+            twin = self._steered(device, self.steering.twin())
         else:
-            calls, compiling = self.calls, _compiling(times=1)
+            kernel = twin = self._steered(device, self.steering, most_plans=1)
+            calls = self.calls
         outcome = Outcome("uncovered")
-        with compiling:
-            for call in calls:
-                with contextlib.suppress(_NeedsOtherCode):
-                    if (outcome := self._check(call, kernel)).is_failure:
-                        return outcome._replace(detail=f"{call.name}, {outcome.detail}")
+        for call in calls:
+            with contextlib.suppress(_NeedsOtherCode):
+                if (outcome := self._check(call, kernel, twin)).is_failure:
+                    return outcome._replace(detail=f"{call.name}, {outcome.detail}")
         return outcome
 
-    def _check(self, call, kernel):
-        return call.compare(kernel)
+    def _steered(self, device, steering, most_plans=None):
+        # The comment keeps code that was steered otherwise from being found in a cache.
+        kernel = open_kernel(f"{self._source}# {steering}\n", device, "kl")
+        return _Planned(kernel, steering, most_plans)
+
+    def _check(self, call, kernel, twin):
+        return call.compare(kernel, twin)
 
     def __str__(self):
         """The source, after comments that say how it is called."""
@@ -94,8 +104,8 @@ class RecklessTrial(Trial):
 
     refusals = (*Trial.refusals, "index-out-of-range", "negative-index")
 
-    def __init__(self, case):
-        super().__init__(case)
+    def __init__(self, case, steering):
+        super().__init__(case, steering)
         unwrapped = re.sub(r" % ([MNKB])\)", r" % (\1 + 2) - 1)", self._source)
         modes = r"(?:clamped|unchecked|padded)\((\w+)(?:, \w+\(1\))?\)"
         self._source = re.sub(modes, r"\1", unwrapped)
@@ -103,21 +113,33 @@ class RecklessTrial(Trial):
     def turns(self, route):
         return int(route == "kl")
 
-    def _check(self, call, kernel):
+    def _check(self, call, kernel, _twin):
         return call.contain(kernel)
 
 
-def _compiling(times):
-    """Lets the compiler run so many times. Its code then serves every call for which it is right.
+class _Planned:
+    """A kernel whose plans are steered, and perhaps rationed.
 
-    A compiled module does the same: it runs code wherever that is right, even if it is not tuned.
+    A rationed plan serves every call for which it is right, even if it is not tuned for it, as
+    those of a compiled module do.
     """
-    plan, plans = pipeline.plan, []
 
-    def rationed(*arguments):
-        if len(plans) == times:
+    def __init__(self, kernel, steering, most_plans):
+        self._kernel, self._steering, self._plans_left = kernel, steering, most_plans
+        self._real_plan = pipeline.plan
+
+    def __getattr__(self, name):
+        return getattr(self._kernel, name)
+
+    def __call__(self, arguments, outputs):
+        with mock.patch.object(pipeline, "plan", self._plan):
+            return self._kernel(arguments, outputs)
+
+    def _plan(self, program, request):
+        if self._plans_left == 0:
             raise _NeedsOtherCode
-        plans.append(replace(plan(*arguments), prefers=()))
-        return plans[-1]
-
-    return mock.patch.object(pipeline, "plan", rationed)
+        plan = self._real_plan(program, request, self._steering.chooser())
+        if self._plans_left is None:
+            return plan
+        self._plans_left -= 1
+        return replace(plan, prefers=())

@@ -18,13 +18,13 @@ class Worker:
 
     def __init__(self, answer):
         self.connection, theirs = _FORK.Pipe()
-        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._process = _FORK.Process(target=self._serve, args=(theirs, answer), daemon=True)
         self._process.start()
         theirs.close()
 
     def _serve(self, connection, answer):
-        os.dup2(self._last_words.fileno(), _STDERR)
+        os.dup2(self._log.fileno(), _STDERR)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         faulthandler.enable(_STDERR, all_threads=False)
         faulthandler.register(signal.SIGALRM, _STDERR, all_threads=False, chain=True)
@@ -40,19 +40,25 @@ class Worker:
 
     def ask(self, patience, *request):
         """After `patience` seconds, the worker has hung."""
+        self._log.seek(0)
+        self._log.truncate()
         self.connection.send((patience, request))
 
     def outcome(self):
+        """A failure comes with all that the worker wrote to its standard error."""
         try:
-            return self.connection.recv()
+            outcome = self.connection.recv()
         except EOFError:
             self._process.join()
-            self._last_words.seek(0)
-            code, words = self._process.exitcode, self._last_words.read().decode(errors="replace")
-            kind = "hang" if code == -signal.SIGALRM else "crash"
-            return Outcome(kind, f"exit status {code}\n{words}")
+            code = self._process.exitcode
+            outcome = Outcome("hang" if code == -signal.SIGALRM else "crash", f"exit status {code}")
+        if not (outcome and outcome.is_failure):
+            return outcome
+        self._log.seek(0)
+        log = self._log.read().decode(errors="replace")
+        return outcome._replace(detail=f"{outcome.detail}\n{log}")
 
     def stop(self):
         self._process.kill()
         self._process.join()
-        self._last_words.close()
+        self._log.close()
