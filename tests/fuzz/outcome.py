@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-_HARMLESS = ("agreed", "passed", "stopped", "compiled", "refused", "uncovered", "timed out")
+_HARMLESS = ("agreed", "passed", "stopped", "compiled", "refused")
+_SKIPPED = ("uncovered", "unwieldy", "timed out")
+"""A module has no code for the calls; random choices made too much code; the simulator was slow."""
 
 
 class Outcome(NamedTuple):
@@ -11,4 +13,4 @@ class Outcome(NamedTuple):
 
     @property
     def is_failure(self):
-        return self.kind not in _HARMLESS
+        return self.kind not in _HARMLESS + _SKIPPED

@@ -6,7 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from random import Random
 
+from klc.lang.ir.traverse import walk
+
 _STDERR = 2
+_MOST_INSTRUCTIONS = 15_000
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,12 @@ class Steering:
 def names_chosen(log):
     """Of the choices that left their default."""
     return list(dict.fromkeys(re.findall(r"chose (\w+) = ", log)))
+
+
+def is_unwieldy(plan):
+    """Whether LLVM or the driver would take long over it. Wide and unrolled options multiply."""
+    bodies = plan.body, *(launch.body for launch in plan.launches)
+    results = (getattr(op, "result", None) for body in bodies for op in walk(body))
+    lanes_each = 1 if plan.target.is_gpu else 8
+    instructions = sum(-(-getattr(each, "lanes", 1) // lanes_each) for each in results)
+    return instructions > _MOST_INSTRUCTIONS

@@ -23,8 +23,6 @@ def check_programs(kind, theme, count, seed, *how):
     def holds(chance):
         trial = kind.draw(chance, 600, [theme])
         outcome = trial.run(*how)
-        if "Load" in outcome.detail and "cannot run" in outcome.detail:
-            return  # Operators cannot read a constant tensor yet.
         assert not outcome.is_failure, f"{outcome.detail}\n{trial}"
 
     holds()

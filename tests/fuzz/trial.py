@@ -15,12 +15,16 @@ from fuzz.generator.scope import BUDGET
 from fuzz.invocation import Invocation
 from fuzz.outcome import Outcome
 from fuzz.routes import BuildError, open_kernel
-from fuzz.steering import Steering
+from fuzz.steering import Steering, is_unwieldy
 from fuzz.tree.expressions import volume
 from klc.compiler import pipeline
 
 
 class _NeedsOtherCode(BaseException):
+    pass
+
+
+class _Unwieldy(BaseException):
     pass
 
 
@@ -57,6 +61,8 @@ class Trial:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", category=RuntimeWarning, module="klc")
                 return self._run(device, route)
+        except _Unwieldy:
+            return Outcome("unwieldy")
         except klc.CompileError as error:
             code = next(each.code for each in error.diagnostics if each.severity == "error")
             return Outcome("refused" if code in self.refusals else code, str(error))
@@ -139,6 +145,8 @@ class _Planned:
         if self._plans_left == 0:
             raise _NeedsOtherCode
         plan = self._real_plan(program, request, self._steering.chooser())
+        if self._steering.share and is_unwieldy(plan):
+            raise _Unwieldy
         if self._plans_left is None:
             return plan
         self._plans_left -= 1

@@ -42,7 +42,9 @@ def fitted(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> LoopLayou
 def legal_unrolls(loop: LaneLoop, context: Scheduling) -> list[int]:
     """Each thread picks between unrolled and single steps for itself, so none may need another."""
     is_coupled = is_ordered(loop) or uses_planes(loop)
-    return [1] if is_coupled else powers_of_two(1, context.policy.step_unroll)
+    if is_coupled or is_bulky(loop, context):
+        return [1]
+    return powers_of_two(1, context.policy.step_unroll)
 
 
 def _always_masks(part: Block, loop: LaneLoop, layout: LoopLayout, context: Scheduling) -> bool:
