@@ -1,5 +1,6 @@
 """Shares programs out among workers, counts the outcomes, and saves the failures."""
 
+import math
 import random
 import time
 from collections import Counter, defaultdict
@@ -99,6 +100,9 @@ class Campaign:
         return self._latest[1]
 
     def _patience(self, run):
+        if run.device == "sim":
+            # To give up there costs little, and to wait costs much.
+            return math.ceil(self.options.patience / 3)
         return self.options.patience * (1 if run.route == "kl" else _BUILD_PATIENCE)
 
     def _record(self, run, outcome, seconds):
