@@ -113,7 +113,7 @@ class RecklessTrial(Trial):
     def __init__(self, case, steering):
         super().__init__(case, steering)
         unwrapped = re.sub(r" % ([MNKB])\)", r" % (\1 + 2) - 1)", self._source)
-        modes = r"(?:clamped|unchecked|padded)\((\w+)(?:, \w+\(1\))?\)"
+        modes = r"(?:clamped|unchecked|padded)\(([a-z]\w*)(?:, \w+\(1\))?\)"
         self._source = re.sub(modes, r"\1", unwrapped)
 
     def turns(self, route):
