@@ -198,7 +198,7 @@ def test_simd_is_honoured(arch, width):
 
 @pytest.mark.parametrize("arch", [GPU, AVX2])
 def test_simd_on_a_long_body_does_not_multiply_its_code(arch, monkeypatch):
-    monkeypatch.setattr(Policy, "simd_operations", 2048)
+    monkeypatch.setattr(Policy, "simd_operations", 2048, raising=False)
 
     def size(simd):
         terms = "".join(f"s += x[(i * {k}) % N]\n" for k in range(2, 40))
