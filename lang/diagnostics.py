@@ -10,12 +10,16 @@ from klc.lang.source import Span
 
 @dataclass(frozen=True)
 class Label:
+    """A place in the source, with what to say of it."""
+
     span: Span
     text: str = ""
 
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """One error or warning."""
+
     code: str
     """Stable and readable, such as `shape-mismatch`. `klc explain` knows each one."""
     message: str

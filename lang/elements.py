@@ -19,6 +19,8 @@ Number = bool | int | float
 
 
 class FloatFormat(NamedTuple):
+    """The range and precision of a float type."""
+
     precision: int
     """Bits of the significand, the hidden one included."""
     min_exponent: int

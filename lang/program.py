@@ -20,7 +20,10 @@ from klc.lang.syntax import ast
 
 
 class Program:
-    """Never raises for a bad source: `check` lists the faults, and `instantiate` raises them."""
+    """A checked source and its imports.
+
+    It never raises for a bad source: `check` lists the faults, and `instantiate` raises them.
+    """
 
     def __init__(self, root: Source, resolver: Resolver) -> None:
         loader = Loader(resolver)

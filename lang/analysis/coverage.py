@@ -56,7 +56,7 @@ _Box = tuple[_Stripes, ...]
 
 
 def is_overwritten(buffer: Buffer, block: Block, facts: Facts) -> bool:
-    """`facts` hold where `block` starts."""
+    """Whether `block` writes all of `buffer` before reading any. `facts` hold where it starts."""
     views = [False, True] if len(buffer.shape) > 1 else [False]
     return any(_Coverage(buffer, facts, is_flat).is_complete(block) for is_flat in views)
 
@@ -200,7 +200,7 @@ class _Coverage:
         return low.stop == high.start or all(map(self._facts.at_most, chain, chain[1:]))
 
     def _holds(self, box: _Box, part: _Box) -> bool:
-        """For a dense `part`."""
+        """Whether `box` includes `part`, which is dense."""
         at_most = self._facts.at_most
         return box == self._whole or all(
             run.is_dense and at_most(run.start, piece.start) and at_most(piece.stop, run.stop)

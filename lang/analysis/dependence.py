@@ -69,9 +69,9 @@ class Dependence:
     def collide(
         self, write: Touch, other: Touch, loop: Loop, trusted: Container[Poly] = ()
     ) -> bool:
-        """In different iterations of `loop`; in a `For`, with `write` in the earlier one.
+        """Whether the two may reach one element in different iterations of `loop`.
 
-        The subscripts that are `trusted` are taken not to wrap.
+        In a `For`, `write` is in the earlier one. `trusted` subscripts are taken not to wrap.
         """
         if self.is_partitioned(loop, (write, other)):
             return False

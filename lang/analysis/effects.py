@@ -17,6 +17,8 @@ State = Buffer | Cell
 
 @dataclass(frozen=True)
 class Effects:
+    """What a block reads and writes of the cells and buffers that it does not declare."""
+
     reads: frozenset[State]
     writes: frozenset[State]
     """Or reads atomically, which must keep its place as a write does."""

@@ -50,6 +50,7 @@ def _common_atom(equation: Poly) -> Atom | None:
 
 
 def assuming(nonnegatives: Iterable[Poly]) -> Facts:
+    """The facts that each of these is at least 0."""
     facts = Facts()
     for poly in dict.fromkeys(nonnegatives):
         facts.assume_nonnegative(poly)

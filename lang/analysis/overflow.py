@@ -46,7 +46,7 @@ class Magnitudes:
         self._extents = {i: n for op in walk((loop,)) for i, n in axes(op).items()}
 
     def of(self, poly: Poly) -> Poly | None:
-        """None if the bound would be so loose that a sound call could fail it."""
+        """A bound on the magnitude of `poly`; None if so loose that a sound call could fail it."""
         total = ZERO
         for monomial, factor in poly.terms.items():
             parts = [part for atom in monomial if (part := self._of_atom(atom)) is not None]
@@ -77,6 +77,8 @@ class Magnitudes:
 
 
 def guarded(kernel: Kernel, guards: OverflowGuards) -> Kernel:
+    """`kernel` with a check for each guard, as early in its loop as the values allow."""
+
     def rewrite(block: Block) -> Block:
         ops: list[Op] = []
         for op in block:

@@ -38,6 +38,8 @@ _MAX_PAIRS = 4096
 
 
 class Ownership:
+    """The races in a block's parallel loops, and the checks that proving the rest needs."""
+
     def __init__(self, block: Block) -> None:
         self.guards: dict[Op, dict[Poly, Buffer]] = defaultdict(dict)
         """What must be checked at run time for the proofs to hold."""

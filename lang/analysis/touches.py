@@ -33,6 +33,8 @@ _MAX_READS = 64
 
 @dataclass(frozen=True, eq=False)
 class Touch:
+    """One access to a buffer, at the place where it happens."""
+
     op: Accessor | Clear
     index: Index
     known: tuple[Poly, ...]
@@ -50,6 +52,8 @@ class Touch:
 
 @dataclass
 class AccessSurvey:
+    """The accesses of a block, by buffer."""
+
     touches: dict[Buffer, list[Touch]] = field(default_factory=lambda: defaultdict(list))
     """In order of position."""
     superseded: dict[Buffer, list[Touch]] = field(default_factory=lambda: defaultdict(list))

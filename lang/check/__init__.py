@@ -1,8 +1,8 @@
 """The checker. It elaborates a syntax tree into tensor IR, for one choice of generics.
 
 Checking and lowering are one walk. Each expression evaluates to an *item* (`model.items`) while
-its operations go to the builder, and every call is inlined. A fault is recorded and raises
-`RefusedError`, which the nearest statement catches, so one run finds them all.
+its operations go to the builder, and calls are inlined (but see `walk.whole_calls`). A fault is
+recorded and raises `RefusedError`, which the nearest statement catches, so one run finds them all.
 
 Each package imports only those above it here:
 

@@ -1,1 +1,1 @@
-"""Tensor IR: a kernel with every type known and every call inlined."""
+"""Tensor IR: a kernel with every type known, and its algebra, builder and interpreter."""

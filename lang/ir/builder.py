@@ -75,6 +75,8 @@ class Bookmark:
 
 
 class Builder:
+    """Writes IR at a current place, simplifying as it goes."""
+
     def __init__(self, fast: bool = False) -> None:
         self.facts = Facts()
         self._fast = fast
@@ -133,7 +135,7 @@ class Builder:
         return found
 
     def learn(self, condition: Value, truth: bool) -> None:
-        """`condition` equals `truth` for the rest of this block."""
+        """Notes that `condition` equals `truth` for the rest of this block."""
         self.facts.assume(condition, truth)
         self.remember(("truth", condition), lambda: TRUE if truth else FALSE)
 

@@ -20,7 +20,7 @@ def _identity(opcode: Opcode, elem: Elem) -> Number:
 
 @cache
 def builtin(opcode: Opcode, elem: Elem) -> Operator:
-    """`ADD`, `MUL`, `MIN`, `MAX`, `AND`, `OR` or `XOR` on a wide type."""
+    """The operator for `ADD`, `MUL`, `MIN`, `MAX`, `AND`, `OR` or `XOR`, on a wide type."""
     builder = Builder()
     left, right = Value(elem), Value(elem)
     result = builder.compute(opcode, left, right)

@@ -135,7 +135,7 @@ class QualifiedName:
 
 @dataclass(frozen=True, eq=False)
 class Compute(Op):
-    """In lane IR, a scalar operand beside a vector stands for every lane."""
+    """`result = opcode(args)`. In lane IR, a scalar beside a vector stands for every lane."""
 
     result: Value
     opcode: Opcode
@@ -148,6 +148,8 @@ class Compute(Op):
 
 @dataclass(frozen=True, eq=False)
 class Declare(Op):
+    """Makes a cell, which lasts to the end of the block."""
+
     cell: Cell
     initial: Value
 
@@ -187,6 +189,8 @@ class Function:
 
 @dataclass(frozen=True, eq=False)
 class Call(Op):
+    """`result = function(args)`."""
+
     result: Value
     function: Function
     args: tuple[Value, ...]
@@ -211,6 +215,8 @@ class Bounds:
 
 @dataclass(frozen=True)
 class Access:
+    """How an element is reached: from where in the source, with which checks and modes."""
+
     span: Span
     bounds: tuple[Bounds, ...] = ()
     """Checked in order if the access is needed. With none, it is known to be in range."""
@@ -268,7 +274,10 @@ def atomic_effect(kind: AtomicKind) -> Effect:
 
 @dataclass(frozen=True, eq=False)
 class Atomic(Op):
-    """Relaxed. `result` is the old value, but for `store`. `cas` takes (expected, desired)."""
+    """A relaxed atomic operation. `result` is the old value, but for `store`.
+
+    `cas` takes (expected, desired).
+    """
 
     result: Value
     kind: AtomicKind
@@ -299,6 +308,8 @@ class Generate(Op):
 
 @dataclass(frozen=True, eq=False)
 class Element(Op):
+    """`result = tensor[index]`, of a lazy tensor."""
+
     result: Value
     tensor: Lazy
     index: Index
@@ -555,6 +566,8 @@ class Print(Op):
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
+    """A kernel or a test, for one choice of generics."""
+
     name: str
     dimensions: tuple[Dimension, ...]
     parameters: tuple[Buffer | Value, ...]

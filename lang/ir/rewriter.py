@@ -43,6 +43,8 @@ _NAMED = Value | Cell | Buffer | Lazy
 
 
 class Rewriter:
+    """Copies operations to a builder, replacing what they name by its copies."""
+
     def __init__(self, builder: Builder | None = None) -> None:
         self.builder = builder or Builder()
         self.replacements: dict[Any, Any] = {}

@@ -41,6 +41,7 @@ class Record:
 
 
 def blocks(op: Op) -> tuple[Block, ...]:
+    """The blocks that are nested directly in `op`."""
     names = op.nested
     return tuple(getattr(op, name) for name in names) if names else ()
 
@@ -77,6 +78,7 @@ def computes_only(block: Block) -> bool:
 
 
 def find(block: Block, kind: type[OpT]) -> list[OpT]:
+    """The operations of one kind, at any depth."""
     return [op for op in walk(block) if isinstance(op, kind)]
 
 
@@ -136,6 +138,7 @@ def state(op: Op) -> tuple[Cell | Buffer | Lazy, ...]:
 
 
 def defined_in(block: Block) -> set[Value]:
+    """The values that `block` defines, at any depth."""
     return {value for op in walk(block) for value in definitions(op)}
 
 
@@ -163,5 +166,6 @@ def split_preamble(kernel: Kernel) -> tuple[tuple[Compute, ...], Block]:
 
 
 def assigned_cells(block: Block) -> set[Cell]:
+    """The cells that `block` writes, at any depth, its own included."""
     written = (each for op in walk(block) if op.effect.writes for each in state(op))
     return {each for each in written if isinstance(each, Cell)}

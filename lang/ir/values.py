@@ -91,6 +91,8 @@ class Cell:
 
 
 class Role(Enum):
+    """Where a buffer comes from."""
+
     INPUT = "input"
     MUTABLE = "mut"
     RESULT = "result"

@@ -16,10 +16,11 @@ _Thing = Value | Cell | Buffer | Lazy
 
 
 class InvalidIRError(Exception):
-    """The message gives the broken rule and the operation."""
+    """IR breaks a rule. The message gives the rule and the operation."""
 
 
 def verify(kernel: Kernel) -> None:
+    """Raises `InvalidIRError` at the first operation that breaks a rule."""
     Verifier().kernel(kernel)
 
 

@@ -30,6 +30,7 @@ _APPROXIMATE = "exp2 log2 sin cos tanh rcp rsqrt"
 
 
 def element_type(cx: Context, node: ast.Expr) -> Elem:
+    """The element type that an argument names."""
     if isinstance(node, ast.Name):
         return types.named_element(cx, node)
     return types.as_element(cx, expressions.value(cx, node), node)
@@ -81,7 +82,7 @@ def _bitcast(cx: Context, call: Invocation) -> Item:
 
 
 def _bits_source(cx: Context, element: ScalarOperand, target: Elem) -> Elem:
-    """An untyped constant takes the size of the target."""
+    """The type whose bits a `bitcast` reads. An untyped constant takes the target's size."""
     if isinstance(element, Scalar):
         return element.kind
     numbers = [element.number] if isinstance(element, Untyped) else element.palette.numbers

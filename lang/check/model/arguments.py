@@ -23,6 +23,8 @@ class Given:
 
 @dataclass(frozen=True)
 class Parameters:
+    """What a callee takes, as far as matching arguments to names needs."""
+
     names: Sequence[str]
     optional: Collection[str]
     positional: int

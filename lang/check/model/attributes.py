@@ -33,6 +33,7 @@ def is_fast(node: Attributable) -> bool:
 
 
 def validate(cx: Context, node: Attributable) -> None:
+    """Reports each attribute of a declaration that is unknown, misplaced or repeated."""
     allowed = (
         ("fast", "associative", "commutative") if isinstance(node, ast.Function) else ("fast",)
     )
@@ -46,10 +47,12 @@ def validate(cx: Context, node: Attributable) -> None:
 
 
 def identity(cx: Context, trait: ast.Attribute) -> ast.Expr:
+    """The expression in `@associative(identity = ...)`."""
     return _arguments(cx, trait, ("associative",))["identity"]
 
 
 def trace_label(cx: Context, attribute: ast.Attribute) -> str:
+    """The label in `@trace("label")`, or nothing after a fault."""
     with cx.recovering():
         label = _arguments(cx, attribute, ("trace",))["label"]
         if not isinstance(label, ast.String):

@@ -36,6 +36,8 @@ _Decorator = Callable[[Implementation], Implementation]
 
 @dataclass(frozen=True, eq=False)
 class Builtin:
+    """A function that the checker implements."""
+
     name: str
     written_parameters: str
     """As in `x, fill?, *, axis?`: `?` marks an optional one, and those after `*` need their names.

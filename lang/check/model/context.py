@@ -41,6 +41,8 @@ class LimitError(Exception):
 
 
 class Scope(Enum):
+    """Who shares the work of a tensor expression."""
+
     DEVICE = "device"
     GROUP = "group"
     LANE = "lane"
@@ -72,6 +74,8 @@ BindingRole = Literal[
 
 @dataclass(frozen=True)
 class Binding:
+    """What a local name stands for, and where it was declared."""
+
     item: Item
     name: ast.Name
     role: BindingRole
@@ -117,6 +121,8 @@ class ElaboratedFunction:
 
 
 class Context:
+    """The state of one elaboration, which nearly every function of the checker takes as `cx`."""
+
     def __init__(
         self,
         module: Namespace,
@@ -182,7 +188,7 @@ class Context:
 
     @contextmanager
     def moved(self, **changes: Any) -> Iterator[None]:
-        """With some fields of `place` changed."""
+        """Changes some fields of `place` for what is checked inside."""
         outer, self.place = self.place, replace(self.place, **changes)
         try:
             yield
@@ -253,7 +259,7 @@ class Context:
         return RefusedError()
 
     def forbid_recursion(self, declaration: ast.Node, entry: ast.Node, hint: str) -> None:
-        """A cycle is reported at its first step in the text, wherever it was entered."""
+        """Refuses a cycle of declarations, at its first step in the text."""
         for depth, frame in enumerate(self.frames):
             if frame.declaration is declaration and (
                 depth or not isinstance(declaration, ast.Const)

@@ -35,6 +35,8 @@ ElemKind = Elem | UntypedKind
 
 @dataclass(frozen=True, eq=False)
 class Scalar:
+    """A scalar that has a type."""
+
     value: Value
     is_static: bool = False
     """Whether the language calls it a compile-time value. The builder folds more than that, but
@@ -119,6 +121,8 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """A tensor value, or a view of memory. `origin` says where its elements come from."""
+
     name: str
     shape: Index
     elem: Elem
@@ -169,6 +173,7 @@ def truth(holds: bool) -> Scalar:
 
 
 def is_static(element: Operand) -> bool:
+    """Whether the language calls it a compile-time scalar."""
     return isinstance(element, Untyped) or (isinstance(element, Scalar) and element.is_static)
 
 
@@ -198,7 +203,7 @@ def shaped_like(model: Item, parts: Iterable[Item]) -> Item:
 
 
 def nesting(item: Item) -> Item:
-    """Equal for two items exactly when their tuples nest alike."""
+    """The tuples of `item` with None for each leaf, so that two nestings can be compared."""
     return map_leaves(lambda _: None, item)
 
 

@@ -21,6 +21,8 @@ _WORDS = {ast.Break: "break", ast.Continue: "continue", ast.Return: "return"}
 
 @dataclass
 class JumpRegion:
+    """The body of a loop or a declaration, which a jump can leave."""
+
     owner: ast.Node
     """The loop or the declaration whose body this is."""
     start: Bookmark
@@ -36,6 +38,7 @@ class JumpRegion:
 
 @contextmanager
 def region(cx: Context, owner: ast.Node, running: Cell | None = None) -> Iterator[JumpRegion]:
+    """Makes what is checked inside the body of `owner`."""
     regions = cx.frame.regions
     regions.append(JumpRegion(owner, cx.builder.bookmark(), running))
     try:
@@ -45,6 +48,7 @@ def region(cx: Context, owner: ast.Node, running: Cell | None = None) -> Iterato
 
 
 def take(cx: Context, node: Jump) -> None:
+    """Writes a jump: clears the flags of the regions that it leaves."""
     builder, span = cx.builder, cx.site(node)
     for left in regions_left(cx, node):
         if left.running and not isinstance(node, ast.Continue):
@@ -58,6 +62,7 @@ def take(cx: Context, node: Jump) -> None:
 
 
 def regions_left(cx: Context, node: Jump) -> list[JumpRegion]:
+    """The regions that a jump leaves. Refuses one that is misplaced."""
     regions, word = cx.frame.regions, _WORDS[type(node)]
     if not isinstance(node, ast.Return) and len(regions) == 1:
         raise cx.error("misplaced-jump", f"`{word}` is not inside a loop", node)

@@ -23,6 +23,8 @@ _FOREIGN = "numpy", "np", "torch", "triton", "tl", "jax", "cupy", "numba", "scip
 
 
 class Namespace:
+    """One file's declarations and imports, by name."""
+
     def __init__(self, source: Source, definitions: Mapping[str, Definition]) -> None:
         self.source = source
         self.name = Path(source.path).stem
@@ -41,7 +43,7 @@ class Namespace:
         return f"the module `{self.name}`"
 
     def exported(self) -> list[str]:
-        """What `math` imports is its own, since it is written in parts."""
+        """Its public names. What `math` imports is its own, since it is written in parts."""
         parts = self.imported if self.is_library and self.name == "math" else ()
         return [name for name in (*self.definitions, *parts) if not is_private(name)]
 
@@ -66,6 +68,7 @@ def is_private(name: str) -> bool:
 
 
 def is_library(source: Source) -> bool:
+    """Whether `source` is a file of the standard library, or a copy of one."""
     path = Path(source.path)
     own = library_source(path.stem)
     return own is not None and (

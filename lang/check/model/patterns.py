@@ -63,6 +63,7 @@ def leaf_nodes(item: Item, node: ast.Node) -> list[ast.Node]:
 def matched(
     cx: Context, pattern: ast.Pattern, item: Item, at: ast.Node
 ) -> Iterator[tuple[ast.Name, Item]]:
+    """Each name in `pattern`, with the part of `item` that it takes."""
     if isinstance(pattern, ast.Name):
         yield pattern, item
         return
@@ -89,4 +90,5 @@ def per_axis(cx: Context, pattern: ast.Pattern, rank: int, domain: ast.Node) -> 
 
 
 def index_names(parts: Sequence[AxisPattern]) -> list[str]:
+    """What the IR calls the index of each axis."""
     return [part.name if isinstance(part, ast.Name) else "run" for part in parts]

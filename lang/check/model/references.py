@@ -16,6 +16,8 @@ from klc.lang.syntax import ast
 
 @dataclass(frozen=True)
 class Reference:
+    """One appearance of a name, with what it stands for."""
+
     use: Span
     """Where the name is used, or bound."""
     definition: Span | None
@@ -25,6 +27,8 @@ class Reference:
 
 
 class Recorder:
+    """Collects the references in one file while it is checked."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self.references: dict[int, Reference] = {}

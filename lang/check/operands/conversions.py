@@ -89,10 +89,12 @@ def working(cx: Context, elements: Sequence[ScalarOperand], at: ast.Node) -> lis
 
 
 def settled(cx: Context, element: ScalarOperand, at: ast.Node) -> Scalar:
+    """`element` with a type: its own, or else the default for its kind."""
     return convert(cx, element, default(cx, element.kind), at)
 
 
 def widened(cx: Context, element: ScalarOperand, at: ast.Node) -> Value:
+    """The value of `element` in the type that arithmetic on it works in."""
     return working(cx, [element], at)[0]
 
 
@@ -103,10 +105,12 @@ def convert(cx: Context, element: ScalarOperand, elem: Elem, at: ast.Node) -> Sc
 
 
 def cast(cx: Context, element: ScalarOperand, elem: Elem, at: ast.Node) -> Scalar:
+    """An explicit conversion, which may round, wrap or saturate."""
     return _retyped(cx, element, elem, at, is_cast=True)
 
 
 def require_implicit(cx: Context, source: ElemKind, target: Elem, at: ast.Node) -> None:
+    """Refuses a conversion that needs a cast."""
     if is_implicit(source, target):
         return
     found = f"`{source}`" if isinstance(source, Elem) else f"a constant {source.value}"

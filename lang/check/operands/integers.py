@@ -82,7 +82,7 @@ def extent(cx: Context, item: Item, at: ast.Node) -> Poly:
 
 
 def shape(cx: Context, item: Item, at: ast.Node) -> Index:
-    """From one extent, or a tuple of them."""
+    """The shape that one extent, or a tuple of them, gives."""
     parts = item if isinstance(item, tuple) else (item,)
     nodes = patterns.item_nodes(at, len(item)) if isinstance(item, tuple) else (at,)
     extents = tuple(extent(cx, part, node) for part, node in zip(parts, nodes, strict=True))
@@ -91,6 +91,7 @@ def shape(cx: Context, item: Item, at: ast.Node) -> Index:
 
 
 def require_shape(cx: Context, extents: Index, at: ast.Node) -> None:
+    """Refuses a shape with too many axes or elements."""
     if len(extents) > limits.RANK:
         message = f"a tensor has at most {limits.RANK} axes, and this has {len(extents)}"
         raise cx.error("program-limit", message, at, hint="merge some of the axes")

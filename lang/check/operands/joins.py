@@ -102,7 +102,10 @@ def _numbers(candidate: Operand) -> Sequence[Exact]:
 
 
 class Join:
-    """Made where the branching starts, and closed in the same block once it is over."""
+    """Merges the values of several branches.
+
+    It is made where the branching starts, and closed in the same block once that is over.
+    """
 
     def __init__(self, cx: Context, at: ast.Node) -> None:
         self._cx, self._at = cx, at

@@ -19,6 +19,7 @@ from klc.lang.syntax import ast
 def matrix_product(
     cx: Context, a: Operand, b: Operand, at: ast.Node, nodes: Sequence[ast.Node]
 ) -> Operand:
+    """`a @ b`: for each element, a loop whose `Accumulate` names its factors."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         found = described(b if isinstance(a, Tensor) else a)
         raise cx.error("bad-operand", f"`@` takes tensors, not {found}", at, hint="scale with `*`")

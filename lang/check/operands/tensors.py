@@ -119,12 +119,14 @@ def mapped(
 def tabulate(
     cx: Context, shape: Index, compute: Callable[[Index], ScalarOperand], at: ast.Node
 ) -> Operand:
+    """As `generate`, where each element is one scalar."""
     result = generate(cx, shape, compute, at)
     assert isinstance(result, Operand)
     return result
 
 
 def filled(cx: Context, shape: Index, fill: ScalarOperand, at: ast.Node) -> Operand:
+    """The tensor of `shape` whose every element is `fill`."""
     return tabulate(cx, shape, lambda _: fill, at)
 
 
@@ -242,6 +244,7 @@ def snapshot(cx: Context, item: Item, at: ast.Node) -> Item:
 
 
 def kept(cx: Context, operand: Operand, at: ast.Node) -> Operand:
+    """`operand`, or if its memory may change, a lazy copy of it as it is now."""
     if not (isinstance(operand, Tensor) and operand.changes):
         return operand
     copy = tabulate(cx, operand.shape, lambda index: views.read(cx, operand, index, at), at)
@@ -274,7 +277,7 @@ def retyped_tensor(
 
 
 def for_each(cx: Context, shape: Index, act: Callable[[Index], object], at: ast.Node) -> None:
-    """A tensor statement."""
+    """Writes a tensor statement: a `Forall` whose body `act` writes."""
     with cx.builder.forall(shape, cx.site(at), label=cx.place.label, clobbers=()) as indices:
         act(polys(indices))
 

@@ -32,6 +32,7 @@ def stretched_index(index: Index, shape: Index) -> Index:
 
 
 def stretched(tensor: Tensor, shape: Index) -> Tensor:
+    """`tensor`, broadcast to `shape`."""
     if shape == tensor.shape:
         return tensor
     view = viewed(tensor, shape, lambda index: stretched_index(index, tensor.shape))
@@ -66,6 +67,7 @@ def _stack(tensor: Tensor) -> Iterator[View]:
 
 
 def root(tensor: Tensor) -> Tensor:
+    """The tensor under all views."""
     while isinstance(tensor.origin, View):
         tensor = tensor.origin.parent
     return tensor
@@ -95,6 +97,8 @@ def read(cx: Context, tensor: Tensor, index: Index, at: ast.Node) -> ScalarOpera
 
 
 def write(cx: Context, tensor: Tensor, index: Index, value: Value, at: ast.Node) -> None:
+    """Stores `value` at `index`, which lies inside the tensor's shape."""
+
     def store(target: Tensor, place: Index, access: Access) -> None:
         cx.builder.emit(Store(memory(target), place, value, access))
 

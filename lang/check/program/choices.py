@@ -21,7 +21,7 @@ _USUAL = Elem.F32, Elem.I64, Elem.I32
 
 
 def of_types(cx: Context, node: Callee, every_type: bool) -> list[dict[str, Elem]]:
-    """The most usual choice comes first."""
+    """The choices of types to check a declaration with, the most usual first."""
     options = {
         generic.name.name: _candidates(node, generic, generics.allowed(cx, generic))
         for generic in node.generics
@@ -38,6 +38,7 @@ def of_types(cx: Context, node: Callee, every_type: bool) -> list[dict[str, Elem
 
 
 def of_values(node: Callee) -> list[dict[str, int]]:
+    """The choices to try for the `const` generics that have no default."""
     free = [
         g.name.name for g in node.generics if isinstance(g, ast.ConstParameter) and not g.default
     ]
@@ -45,7 +46,7 @@ def of_values(node: Callee) -> list[dict[str, int]]:
 
 
 def _candidates(node: Callee, generic: ast.TypeParameter, allowed: Sequence[Elem]) -> list[Elem]:
-    """A function's generic that no tensor decides is inferred as a wide type."""
+    """The types to try for a generic. In a function, one that no tensor decides is wide."""
     in_tensors = {
         generics.element_name(each, True) for each in headers.tensor_types(node.parameters)
     }

@@ -22,6 +22,8 @@ from klc.lang.syntax import ast
 
 
 class Elaborator:
+    """Elaborates the declarations of one file."""
+
     def __init__(
         self,
         module: Namespace,
@@ -54,6 +56,7 @@ class Elaborator:
     def elaborate(
         self, node: Callee | ast.Test, generics: Generics
     ) -> tuple[ops.Kernel | None, list[Diagnostic]]:
+        """The IR of a kernel or test, and its faults. A function has only faults."""
         kernel = None
         faults: list[Diagnostic] = []
         with self.context(node, faults) as cx, cx.builder.fast_math(attributes.is_fast(node)):
@@ -70,6 +73,7 @@ class Elaborator:
         return kernel, faults
 
     def of_file(self, tree: ast.Module, every_type: bool) -> list[Diagnostic]:
+        """The faults of every declaration. Unless `every_type`, each generic tries one type."""
         found: list[Diagnostic] = []
         for node in tree.declarations:
             if self._is_over_limit:

@@ -12,13 +12,13 @@ from klc.lang.source import Source, Span
 
 
 def key(diagnostic: Diagnostic) -> Hashable:
-    """The same for two reports of one mistake."""
+    """What is equal for two reports of one mistake."""
     span = diagnostic.span
     return diagnostic.code, span.source.path, span.start, span.end
 
 
 def blamed(diagnostic: Diagnostic, root: Source) -> Diagnostic:
-    """A fault found inside the library is the user's call's, so it points there first."""
+    """The diagnostic, pointing first at the user's call if the fault is inside the library."""
     for span in _chain(diagnostic.span):
         if span.source is root or not is_library(span.source):
             if span is diagnostic.span:
@@ -45,7 +45,7 @@ def across_choices(results: Sequence[tuple[Generics, Sequence[Diagnostic]]]) -> 
 
 
 def in_order(diagnostics: Iterable[Diagnostic], root: Source) -> list[Diagnostic]:
-    """Without repeats, and by position: those of imported files first."""
+    """The diagnostics without repeats, by position: those of imported files first."""
     unique: dict[Hashable, Diagnostic] = {}
     for diagnostic in diagnostics:
         unique.setdefault(key(diagnostic), diagnostic)

@@ -42,6 +42,7 @@ _SAFE_MAGNITUDE = (1 << 63) - (1 << 20)
 
 
 def test(cx: Context, node: ast.Test) -> ops.Kernel:
+    """The IR of a test, as a kernel without parameters."""
     bodies.run(cx, node)
     return ops.Kernel(test_key(node), (), (), (), _written(cx), node.name.span)
 
@@ -49,6 +50,7 @@ def test(cx: Context, node: ast.Test) -> ops.Kernel:
 def kernel(
     cx: Context, node: ast.Kernel, names: Sequence[ast.Name], choice: Generics
 ) -> ops.Kernel:
+    """The IR of a kernel whose dimensions are `names`, for one choice of generics."""
     header = _Header(cx, node, names, choice)
     for requirement in node.requires:
         with cx.recovering(), _as_the_caller_computes(cx):
@@ -235,7 +237,7 @@ def _is_exact(cx: Context, value: Value) -> bool:
 
 @contextmanager
 def _as_the_caller_computes(cx: Context) -> Iterator[None]:
-    """With the narrower integer parameters widened, since a signature's arithmetic is exact."""
+    """Widens the narrow integer parameters inside, since a signature's arithmetic is exact."""
     with cx.scope():
         for name, binding in cx.frame.scopes[0].items():
             item = binding.item

@@ -20,6 +20,7 @@ from klc.lang.syntax import ast
 
 
 def assign(cx: Context, node: ast.Assign) -> None:
+    """Writes an assignment: as an atomic update, as a reduction, or else as stores."""
     try:
         target = _target(cx, node.target)
     except RefusedError:

@@ -38,6 +38,8 @@ def operate(
     values: tuple[Value, ...],
     at: ast.Node,
 ) -> Value:
+    """Writes one atomic operation through the views of `target`, and gives the old value."""
+
     def act(whole: Tensor, place: Index, access: Access) -> Value | None:
         old = Value(target.elem)
         cx.builder.emit(Atomic(old, kind, views.memory(whole), place, values, access))

@@ -26,11 +26,13 @@ from klc.lang.syntax import ast
 
 
 def run(cx: Context, node: ast.Function | ast.Kernel | ast.Test) -> bool:
+    """Checks the statements of a declaration. Gives whether control can reach their end."""
     with jumps.region(cx, node):
         return statements.block(cx, node.body)
 
 
 def function(cx: Context, node: ast.Function, batches: parameters.Batches) -> Item:
+    """Inlines a function, whose frame is current, and gives its result."""
     frame = cx.frame
     frame.result_type = types.resolve(cx, node.result) if node.result else None
     returns = frame.returns = Join(cx, node.name)
@@ -66,6 +68,7 @@ def _never(cx: Context, declared: types.ResolvedType | None, at: ast.Node) -> It
 
 
 def give_result(cx: Context, node: ast.Return) -> None:
+    """Checks a `return`: hands its value to the function's join, and jumps."""
     frame = cx.frame
     jumps.regions_left(cx, node)
     if node.value is None:
@@ -112,6 +115,7 @@ def result_type(cx: Context, result: ast.Parameter) -> types.Shaped:
 
 
 def is_in_memory(declared: types.Shaped) -> bool:
+    """Whether a result of this type is a buffer, rather than a variable."""
     return bool(declared.shape) or declared.elem.is_atomic
 
 
@@ -123,6 +127,7 @@ def called_kernel(
     batches: parameters.Batches,
     at: ast.Node,
 ) -> Item:
+    """Inlines a kernel, with checks of what it requires, and gives its results."""
     for requirement in node.requires:
         _require(cx, frame, node, requirement, at)
     with cx.within(frame):

@@ -20,6 +20,7 @@ from klc.lang.syntax import ast
 
 
 def call(cx: Context, node: ast.Call) -> Item:
+    """The result of any call."""
     callee = expressions.reference(cx, node.callee)
     if isinstance(callee, Declared):
         return _call_declared(cx, callee, node)
@@ -46,7 +47,7 @@ def call(cx: Context, node: ast.Call) -> Item:
 
 
 def library_call(cx: Context, name: str, values: Sequence[Value], at: ast.Node) -> Value:
-    """A function of `math` that does the work of an operator."""
+    """Calls a function of `math` that does the work of an operator."""
     function = names.library_function(cx, name)
     pairs = zip(function.node.parameters, values, strict=True)
     given = {parameter.name.name: Given(Scalar(value), at) for parameter, value in pairs}
@@ -56,6 +57,7 @@ def library_call(cx: Context, name: str, values: Sequence[Value], at: ast.Node) 
 
 
 def may_write(cx: Context, node: ast.Call) -> bool:
+    """Whether the callee could change a tensor. Nothing is evaluated or reported."""
     match names.peek(cx, node.callee):
         case Declared(node=declaration):
             return any(parameter.mutable for parameter in declaration.parameters)

@@ -46,10 +46,12 @@ class Combination:
 
 
 def commutes(function: Declared) -> bool:
+    """Whether the function says that it is both associative and commutative."""
     return all(attributes.find(function.node, name) for name in ("associative", "commutative"))
 
 
 def applied_to(cx: Context, operator_node: ast.Expr, node: ast.Expr) -> Combination:
+    """The operator and the operand of `reduce` or `scan`."""
     combiner, item = expressions.values(cx, (operator_node, node))
     sources = [expressions.as_operand(cx, leaf, node) for leaf in leaves(item)]
     shape = tensors.joint_shape(cx, [shape_of(source) for source in sources], node)

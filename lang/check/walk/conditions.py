@@ -22,6 +22,7 @@ _MOST_SPECULATED = 16
 
 
 def condition(cx: Context, node: ast.Expr, tensor_hint: str = "") -> Scalar:
+    """The value of `node`, which must be one `bool`."""
     return as_condition(cx, expressions.value(cx, node), node, tensor_hint)
 
 
@@ -59,6 +60,7 @@ def logical(cx: Context, node: ast.Logical) -> Scalar:
 def short_circuit(
     cx: Context, left: Scalar, right: Callable[[], Scalar], is_and: bool, at: ast.Node
 ) -> Scalar:
+    """`left and right()`, or `left or right()`. The right side has effects only if it is needed."""
     builder = cx.builder
     if left.is_static:
         return right() if left.value.constant == is_and else left

@@ -35,6 +35,7 @@ from klc.lang.syntax import ast
 
 
 def declared(cx: Context, module: Namespace, node: ast.Const, use: ast.Node) -> Item:
+    """The value of a `const` declaration, which is computed once for each machine."""
     key = node.name.name, cx.machine
     if key in module.constants:
         return module.constants[key]
@@ -80,6 +81,7 @@ def as_integer(cx: Context, item: Item, what: str, at: ast.Node) -> int:
 
 
 def flag(cx: Context, node: ast.Expr, what: str) -> bool:
+    """The `bool` that `node` must be at compile time."""
     item = value(cx, node, what)
     if not isinstance(number := number_of(item), bool):
         raise cx.error("type-mismatch", f"{what} is `true` or `false`, not {described(item)}", node)
@@ -94,6 +96,7 @@ def number_of(item: Item) -> Number | None:
 
 
 def of_number(number: Number) -> Untyped | Scalar:
+    """A Python number as an untyped constant, or as a `bool`."""
     if isinstance(number, bool):
         return Scalar(constant(Elem.BOOL, number), is_static=True)
     return Untyped(exact.of(number))

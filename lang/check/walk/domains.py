@@ -33,7 +33,7 @@ class Axis:
 
 
 def of_loop(cx: Context, node: ast.Expr, takes_tensor: bool = False) -> list[Axis]:
-    """Where there is no guard, a count may be negative. The axis is then empty."""
+    """The axes of a loop. One that has no guard may have a negative count, and is then empty."""
     axes: list[Axis] = []
     is_refused = False
     for part in _parts(node):
@@ -61,7 +61,7 @@ def _as_computed(cx: Context, axis: Axis) -> Axis:
 
 
 def of_comprehension(cx: Context, node: ast.Expr) -> list[Axis]:
-    """Each count is the extent of an axis of a tensor."""
+    """The axes of a comprehension. Each count is a valid extent."""
     builder = cx.builder
     axes = []
     for part in _parts(node):
@@ -107,6 +107,7 @@ def in_runs(cx: Context, axis: Axis, pattern: AxisPattern) -> Axis:
 def bind_indices(
     cx: Context, parts: Sequence[AxisPattern], axes: Sequence[Axis], steps: Index
 ) -> None:
+    """Binds each name of the patterns to its index, after so many `steps` along its axis."""
     builder = cx.builder
     for part, axis, step in zip(parts, axes, steps, strict=True):
         names = [part] if isinstance(part, ast.Name) else part.names

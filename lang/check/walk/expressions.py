@@ -43,6 +43,7 @@ from klc.lang.syntax import ast
 
 
 def reference(cx: Context, node: ast.Expr) -> Item:
+    """What an expression names. Variables and single elements are not read."""
     if len(cx.frames) > 1:
         cx.count_inlined(expressions=1)
     match node:
@@ -96,6 +97,7 @@ def reference(cx: Context, node: ast.Expr) -> Item:
 
 
 def value(cx: Context, node: ast.Expr) -> Item:
+    """The value of an expression. A view of memory stays a view."""
     start = cx.builder.bookmark()
     item = contents(cx, reference(cx, node), node)
     if not (isinstance(node, ast.Name | ast.Tuple) or cx.frame.module.is_library):
@@ -145,6 +147,7 @@ def values(cx: Context, nodes: Sequence[ast.Expr]) -> list[Item]:
 
 
 def operand(cx: Context, node: ast.Expr) -> Operand:
+    """The value of `node`, which must be a scalar or a tensor."""
     return as_operand(cx, value(cx, node), node)
 
 
@@ -172,6 +175,7 @@ def binary(
     at: ast.Node,
     nodes: Sequence[ast.Node] = (),
 ) -> Operand:
+    """A binary operator on scalars or tensors. `nodes` are those of the operands."""
     if operator == "@":
         return products.matrix_product(cx, left, right, at, nodes)
     apply = partial(operators.binary, cx, operator, at=at)

@@ -17,6 +17,7 @@ from klc.lang.syntax import ast
 
 
 def allowed(cx: Context, generic: ast.TypeParameter) -> tuple[Elem, ...]:
+    """The types that a generic may take."""
     found: list[Elem] = []
     for choice in generic.choices:
         if choice.name not in types.CLASSES and choice.name not in ELEMS:
@@ -119,6 +120,7 @@ def require_chosen(cx: Context, frame: Frame, callee: Callee, at: ast.Node) -> N
 
 
 def unknown(cx: Context, callee: Callee, generic: ast.Generic, at: ast.Node) -> RefusedError:
+    """Reports that nothing decides a generic."""
     name = generic.name.name
     hint = f"give it by name: `{callee.name.name}[{name} = ...](...)`"
     return cx.error("bad-generic", f"no argument tells what `{name}` is", at, hint=hint)
@@ -127,6 +129,7 @@ def unknown(cx: Context, callee: Callee, generic: ast.Generic, at: ast.Node) -> 
 def outside(
     cx: Context, callee: Callee, generic: ast.TypeParameter, found: Item | ElemKind, at: ast.Node
 ) -> RefusedError:
+    """Reports a type that a generic does not allow."""
     text = f"a constant {found.value}" if isinstance(found, UntypedKind) else f"`{found}`"
     message = f"`{callee.name.name}` takes `{source_text(generic)}`, which leaves out {text}"
     return cx.error("bad-generic", message, at, hint="cast the argument to a type that it takes")
@@ -140,7 +143,7 @@ def _inferred(
     parts: Sequence[parameters.ArgumentPart],
     at: ast.Node,
 ) -> Elem:
-    """Tensors that are written decide, or else other tensors, or else scalars and constants."""
+    """The type for a generic. Written tensors decide, or else other tensors, or else scalars."""
     name = generic.name.name
     own = [part for part in parts if element_name(part.type, False) == name]
     own = own or [part for part in parts if element_name(part.type, True) == name]
@@ -170,6 +173,7 @@ def _inferred(
 
 
 def element_name(node: ast.Type, through_wide: bool) -> str | None:
+    """The name that a written type has for its element, if it has one."""
     while isinstance(node, ast.TensorType | ast.AtomicType) or (
         through_wide and isinstance(node, ast.WideType)
     ):

@@ -30,6 +30,7 @@ from klc.lang.syntax import ast
 
 
 def literal(cx: Context, node: ast.List) -> Operand:
+    """The tensor that a list gives: untyped constants, a constant table, or else a lazy tensor."""
     parts = expressions.operands(cx, node.items)
     inner = shape_of(parts[0]) if parts else ()
     for part, part_node in zip(parts, node.items, strict=True):
@@ -95,6 +96,7 @@ def _stacked(
 
 
 def comprehension(cx: Context, node: ast.Comprehension) -> Item:
+    """The lazy tensor that a comprehension gives, or the tuple of them."""
     axes = domains.of_comprehension(cx, node.domain)
     parts = patterns.per_axis(cx, node.pattern, len(axes), node.domain)
     shape = tuple(axis.count for axis in axes)

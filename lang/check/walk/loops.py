@@ -59,6 +59,7 @@ def _target_names(node: ast.Node) -> Iterator[str]:
 
 
 def while_loop(cx: Context, node: ast.While) -> bool:
+    """Checks a `while`. Gives whether control can reach what follows it."""
     builder, running = cx.builder, _running(cx, node.body)
     tests: list[Scalar] = []
     regions: list[jumps.JumpRegion] = []

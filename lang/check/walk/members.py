@@ -26,6 +26,7 @@ _QUERIES = "shape", "size", "rank"
 
 
 def member(cx: Context, base: Item, node: ast.Member) -> Item:
+    """`base.name`: a name in a module, or a query of a shape."""
     name = node.name.name
     if isinstance(base, Namespace):
         return names.resolve_member(cx, base, node.name)
@@ -59,6 +60,7 @@ def tuple_item(cx: Context, base: Item, position: int, at: ast.Node) -> Item:
 
 
 def subscripted(cx: Context, base: Item, node: ast.Index) -> Item:
+    """`base[...]` where `base` is no tensor: an item of a tuple, or else a fault."""
     match base, node.subscripts:
         case tuple(), [position] if isinstance(position, ast.Expr):
             what = "the position of a tuple's item"

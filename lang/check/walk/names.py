@@ -33,6 +33,7 @@ class _Constant:
 
 
 def resolve(cx: Context, node: ast.Name, is_type: bool = False) -> Item:
+    """What a name stands for. Refuses one that is unknown."""
     if binding := cx.frame.find(node.name):
         if binding.role == "refused":
             raise RefusedError
@@ -80,6 +81,7 @@ def peek(cx: Context, callee: ast.Expr) -> Item:
 
 
 def is_known(cx: Context, name: str) -> bool:
+    """Whether a name is in scope. Nothing is reported."""
     module = cx.frame.module
     is_declared = cx.frame.find(name) or name in module.imported or name in module.refused
     return bool(is_declared) or _find(cx, name) is not None

@@ -92,6 +92,7 @@ def opcode_on(opcode: Opcode, elem: Elem) -> Opcode:
 def require_operands(
     cx: Context, operator: str, left: ScalarOperand, right: ScalarOperand, at: ast.Node
 ) -> None:
+    """Refuses operands of a kind that `operator` does not take."""
     has_float = is_float(left.kind) or is_float(right.kind)
     if has_float and operator in BITWISE + _SHIFTS:
         hint = {"^": "for a power write `**`"}.get(operator, "")

@@ -18,6 +18,7 @@ from klc.lang.ir.values import FALSE, TRUE, Value
 
 
 def require_apart(cx: Context, parts: Sequence[parameters.ArgumentPart]) -> None:
+    """Refuses a `mut` argument that overlaps another, or checks at run time that it does not."""
     for a, b in itertools.combinations(parts, 2):
         if not (a.parameter.mutable or b.parameter.mutable):
             continue
@@ -70,6 +71,6 @@ def _any_element(cx: Context, tensor: Tensor, arbitrary: set[Value]) -> Index:
 
 
 def _skips_zero(gap: Poly) -> bool:
-    """As between `x[::2]` and `x[1::2]`."""
+    """Whether `gap` steps over 0, as between `x[::2]` and `x[1::2]`."""
     stride = math.gcd(*(factor for monomial, factor in gap.terms.items() if monomial))
     return stride > 1 and gap.terms.get((), 0) % stride != 0

@@ -56,6 +56,7 @@ def signature_types(node: Callee) -> list[ast.Type]:
 def parts_of(
     cx: Context, frame: Frame, node: Callee, given: Mapping[str, Given]
 ) -> list[ArgumentPart]:
+    """Each scalar and tensor of the arguments, with their tuples taken apart."""
     return [
         part
         for parameter in node.parameters
@@ -96,7 +97,10 @@ def regrouped(given: Mapping[str, Given], parts: Sequence[ArgumentPart]) -> dict
 def bind(
     cx: Context, frame: Frame, node: Callee, given: Mapping[str, Given], at: ast.Node
 ) -> Batches:
-    """Scalars go first, since shapes may mention them."""
+    """Binds the parameters, dimensions and remaining generics in `frame`, and gives the batches.
+
+    Scalars go first, since shapes may mention them.
+    """
     typed = [_converted(cx, frame, part) for part in parts_of(cx, frame, node, given)]
     shaped = [part for part in typed if isinstance(part.type, ast.TensorType)]
     _bind_all(cx, frame, node, regrouped(given, typed))
@@ -143,7 +147,7 @@ def _take_defaults(cx: Context, node: Callee, given: Mapping[str, Given]) -> Non
 
 
 def _as_run_time(item: Item) -> Item:
-    """A parameter is no compile-time value, whatever its argument is."""
+    """`item` without its standing as a compile-time value, which no parameter has."""
     return Scalar(item.value) if isinstance(item, Scalar) else item
 
 

@@ -25,6 +25,7 @@ _Statement = ast.Stmt | ast.Block
 
 
 def block(cx: Context, node: ast.Block | None) -> bool:
+    """Checks a block, in a scope of its own."""
     with cx.scope():
         return _sequence(cx, node.statements if node else ())
 

@@ -41,6 +41,7 @@ class _Subject:
 
 
 def subscripted(cx: Context, tensor: Tensor, node: ast.Index) -> Tensor:
+    """The view that the subscripts of `node` take of `tensor`."""
     taken = sum(not isinstance(each, ast.NewAxis) for each in node.subscripts)
     if taken > len(tensor.shape):
         raise cx.error(

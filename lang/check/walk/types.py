@@ -48,6 +48,7 @@ def leaf_types(node: ast.Type) -> Iterator[ast.Type]:
 
 
 def takes_anything(frame: Frame, node: ast.Type) -> bool:
+    """Whether this is the library's type for an argument that is taken as it is."""
     return isinstance(node, ast.Name) and node.name == ANY_VALUE and frame.module.is_library
 
 
@@ -106,6 +107,7 @@ def extents(cx: Context, node: ast.TensorType) -> Index:
 
 
 def resolve(cx: Context, node: ast.Type, may_be_atomic: bool = False) -> ResolvedType:
+    """The type that a written one stands for here."""
     match node:
         case ast.TupleType():
             return tuple(resolve(cx, item, may_be_atomic) for item in node.items)

@@ -24,6 +24,7 @@ from klc.lang.syntax import ast
 
 
 def declare(cx: Context, node: ast.Let) -> None:
+    """Checks a `let` or a `var`, and binds its names."""
     patterns.require_distinct(cx, patterns.names_in(node.pattern))
     item = expressions.value(cx, node.value)
     if any(leaf is None for leaf in leaves(item)):
@@ -49,6 +50,7 @@ def named(item: Item, name: str) -> Item:
 
 
 def scalar(cx: Context, name: str, initial: Scalar) -> Variable:
+    """A new scalar variable."""
     cell = cx.builder.declare(cx.builder.cast(initial.value, wide(initial.kind)), name)
     cx.variable_cells.add(cell)
     return Variable(cell, initial.kind, cx.place.depth)
