@@ -32,9 +32,10 @@ _LONG_AXIS = 8
 _COSTLY_ELEMENT = 20
 """An element that costs about an `exp` is not computed again all along a long axis."""
 _TRIP_THROUGH_MEMORY = 128
-"""About the instructions that a core runs while one element is written out and read back."""
-_TRIP_WITH_FAULTS = 2 * _TRIP_THROUGH_MEMORY
-"""The same for a tensor that needs a record of faults, which each read must then test."""
+"""About the instructions that a core runs while one element is written out and read back.
+
+A record of faults adds nothing to it, since inlined copies would each pay for their checks too.
+"""
 _GATHER = 32
 """A read at a clamp of a clamp, or the like, which is no longer a load of one vector."""
 _WINDOW = 64
@@ -49,14 +50,13 @@ class Recomputation:
     def __init__(self, demands: Demands) -> None:
         self._demands = demands
 
-    def is_worse(self, op: Generate, has_faults: bool) -> bool:
-        """Whether to store `op`. If it `has_faults`, their records would be stored too."""
+    def is_worse(self, op: Generate) -> bool:
+        """Whether to store `op`."""
         copies = self._demands.copies[op.tensor]
-        trip = _TRIP_WITH_FAULTS if has_faults else _TRIP_THROUGH_MEMORY
         is_wasteful = (
             _repeats_a_loop(op, copies)
             or self._repeats_arithmetic(op, copies)
-            or self._work_repeated_by_windows(op, copies) >= trip
+            or self._work_repeated_by_windows(op, copies) >= _TRIP_THROUGH_MEMORY
         )
         return self._multiplies_code(op, copies) or (is_wasteful and self._has_room(op))
 
@@ -115,7 +115,7 @@ class Recomputation:
                 for source, reads in sources.items()
                 if reads == 1 and rank(source.shape) == rank(op.tensor.shape)
             )
-            costs[op.tensor] = min(cost(op.body) + inherited, _TRIP_WITH_FAULTS)
+            costs[op.tensor] = min(cost(op.body) + inherited, _TRIP_THROUGH_MEMORY)
         return costs
 
     def _has_room(self, op: Generate) -> bool:

@@ -64,7 +64,7 @@ class _StorageChooser:
         for op in reversed(self._demands.definitions):
             copies = self._demands.resolve(op, self._stored)
             guard = self.guards[op.tensor] = self._guard(op.tensor, copies)
-            if recomputation.is_worse(op, has_faults=guard is None):
+            if recomputation.is_worse(op):
                 self._stored.add(op.tensor)
             if guard is None and op.tensor in self._stored:
                 self.margins |= unread_margins(op, copies, self.margins)

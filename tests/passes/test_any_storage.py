@@ -51,7 +51,7 @@ def test_the_outcome_does_not_depend_on_what_is_stored(rng):
     source = program(rng)
     before = elaborated(source)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Recomputation, "is_worse", lambda self, op, has_faults: rng.random() < 0.6)
+        patch.setattr(Recomputation, "is_worse", lambda self, op: rng.random() < 0.6)
         after = optimised(before)
     for sizes in {"N": 9, "K": 0}, {"N": 8, "K": 2}:
         assert outcome(after, sizes) == outcome(before, sizes), source

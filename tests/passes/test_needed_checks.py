@@ -106,7 +106,7 @@ def test_storing_changes_no_value_and_no_message(producer, consumer, device, mon
         monkeypatch.setattr(
             Recomputation,
             "is_worse",
-            lambda self, op, has_faults, s=stores: s and self._has_room(op),
+            lambda self, op, s=stores: s and self._has_room(op),
         )
         kernel = compiled(source)
         assert_array_equal(kernel(x, k, 2, device=device), expected)
@@ -116,9 +116,7 @@ def test_storing_changes_no_value_and_no_message(producer, consumer, device, mon
 
 
 def test_an_unneeded_element_does_no_harm_when_it_is_stored(device, monkeypatch):
-    monkeypatch.setattr(
-        Recomputation, "is_worse", lambda self, op, has_faults: len(op.indices) == 1
-    )
+    monkeypatch.setattr(Recomputation, "is_worse", lambda self, op: len(op.indices) == 1)
     kernel = compiled("""
 fn prefix(x: i64[M], n: i64) -> i64 {
     var total = 0
