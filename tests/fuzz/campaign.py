@@ -109,8 +109,9 @@ class Campaign:
         # The simulator may take minutes over a long serial loop.
         if run.device == "sim" and outcome.kind == "hang":
             outcome = Outcome("timed out")
-        self.counts[run.device, run.route][outcome.kind] += 1
-        self.seconds[run.device, run.route] += seconds
+        way = run.device, run.route + ", steered" * outcome.is_steered
+        self.counts[way][outcome.kind] += 1
+        self.seconds[way] += seconds
         if outcome.is_failure:
             self.failures.setdefault(run.seed, (run, outcome))
             self._save(run, outcome, self._trial(run.seed))

@@ -10,6 +10,7 @@ _SKIPPED = ("uncovered", "unwieldy", "timed out")
 class Outcome(NamedTuple):
     kind: str
     detail: str = ""
+    is_steered: bool = False
 
     @property
     def is_failure(self):

@@ -65,7 +65,7 @@ def test_a_run_that_is_cut_short_prints_its_counts(tmp_path):
     command = [sys.executable, "-m", "fuzz", *flags, f"--failures={tmp_path}"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"^cpu, kl: \d+ agreed.*^0 of \d+ programs failed", done.stdout, re.M | re.S)
+    assert re.search(r"^cpu, kl.*: \d+ agreed.*^0 of \d+ programs failed", done.stdout, re.M | re.S)
 
 
 def test_shrinking_keeps_only_what_matters():

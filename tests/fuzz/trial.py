@@ -56,6 +56,10 @@ class Trial:
         return math.inf if volume(program.dimensions[:2]) > BUDGET else 5
 
     def run(self, device, route="kl"):
+        is_steered = route == "kl" and self.steering.share > 0
+        return self._outcome(device, route)._replace(is_steered=is_steered)
+
+    def _outcome(self, device, route):
         try:
             # klc warns when it has had to go round a fault of LLVM's.
             with warnings.catch_warnings():
