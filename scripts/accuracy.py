@@ -17,6 +17,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import mpmath
@@ -39,14 +40,17 @@ class ErrorBound:
     """At most `ulps` units in the last place, for a last argument no larger than `reach`.
 
     A result under `floor` is measured in the units of `floor`, which makes the bound absolute.
+    `negative_floor` does the same for a negative argument.
     """
 
     ulps: float
     floor: float = 0
     reach: float = math.inf
+    negative_floor: float = 0
 
     def __str__(self) -> str:
         floor = f", floor {self.floor:g}" if self.floor else ""
+        floor += f", floor {self.negative_floor:g} below zero" if self.negative_floor else ""
         reach = f", to ±{self.reach:g}" if self.reach < math.inf else ""
         return f"{self.ulps:g}{floor}{reach}"
 
@@ -79,15 +83,46 @@ def error_function(name: str, xp: Namespace, x: FloatArray) -> FloatArray:
         return getattr(xp, name)(x)
     y = np.vectorize(getattr(math, name))(x.astype(np.float64)).astype(x.dtype)
     if x.dtype != np.float64:
-        with mpmath.workprec(80):
-            for i in np.flatnonzero((x != 0) & (abs(x) < 30)):
-                numerator, denominator = x[i].as_integer_ratio()
-                y[i] = str(getattr(mpmath, name)(mpmath.mpf(numerator) / denominator))
+        moderate = (x != 0) & (abs(x) < 30)
+        y[moderate] = precisely(getattr(mpmath, name), x[moderate])
     return y
 
 
 erf = functools.partial(error_function, "erf")
 erfc = functools.partial(error_function, "erfc")
+
+
+def precisely(function: Callable[[mpmath.mpf], mpmath.mpf], x: FloatArray) -> FloatArray:
+    with mpmath.workprec(80):
+        ratios = (each.as_integer_ratio() for each in x)
+        return np.array([str(function(mpmath.mpf(n) / d)) for n, d in ratios], x.dtype)
+
+
+def refined_erfinv(x: mpmath.mpf) -> mpmath.mpf:
+    """One Newton step from the normal quantile: mpmath's own `erfinv` is slow."""
+    guess = mpmath.sign(x) * -NormalDist().inv_cdf(float(1 - abs(x)) / 2) / math.sqrt(2)
+    guess = guess if abs(x) > 1e-12 else 0
+    with mpmath.workprec(128):
+        miss = mpmath.erf(guess) - x
+    return guess - miss * mpmath.sqrt(mpmath.pi) / 2 * mpmath.exp(guess * guess)
+
+
+def erfinv(xp: Namespace, x: FloatArray) -> FloatArray:
+    if xp is not np:
+        return xp.erfinv(x)
+    y = np.where(abs(x) < 1, x, np.where(abs(x) == 1, x * np.inf, np.nan))
+    inside = (x != 0) & (abs(x) < 1)
+    y[inside] = precisely(refined_erfinv, x[inside])
+    return y
+
+
+def lgamma(xp: Namespace, x: FloatArray) -> FloatArray:
+    if xp is not np:
+        return xp.lgamma(x)
+    y = np.where(np.isnan(x), x, np.inf)
+    regular = np.isfinite(x) & ((x > 0) | (x != np.round(x)))
+    y[regular] = precisely(lambda each: mpmath.loggamma(each).real, x[regular])
+    return y
 
 
 def cbrt(xp: Namespace, x: FloatArray) -> FloatArray:
@@ -147,6 +182,9 @@ FUNCTIONS = (
     LibraryFunction("atanh"),
     LibraryFunction("erf", formula=erf),
     LibraryFunction("erfc", formula=erfc),
+    LibraryFunction("erfinv", formula=erfinv),
+    LibraryFunction("lgamma", ErrorBound(8, negative_floor=16), ErrorBound(16, 16), lgamma),
+    LibraryFunction("logaddexp", ErrorBound(2, 1), ErrorBound(8, 1), arity=2),
     LibraryFunction("sigmoid", ErrorBound(5, NEGLIGIBLE), ErrorBound(8, 1), sigmoid),
     LibraryFunction("silu", ErrorBound(5, NEGLIGIBLE), ErrorBound(8, 1), silu),
     LibraryFunction("gelu", ErrorBound(2, 1), ErrorBound(8, 1), gelu),
@@ -194,7 +232,7 @@ def hard_cases(kind: str) -> FloatArray:
     info = np.finfo(DTYPES[kind])
     powers = [*range(-info.nmant - 2, 102), *range(info.maxexp - 3, info.maxexp)]
     centres = [2.0**k for k in powers] + [2.0**k * math.sqrt(2) for k in range(-2, 3)]
-    centres += [k * math.log(2) / 2 for k in range(1, 8)] + [6, 20, 28, 40, 86, 707, 708]
+    centres += [k * math.log(2) / 2 for k in range(1, 8)] + [2.5, 3, 6, 20, 28, 40, 86, 707, 708]
     for k in (info.maxexp, info.maxexp + 1, info.minexp, info.minexp - info.nmant - 1):
         centres += [abs(k), abs(k) * math.log(2), math.sqrt(abs(k) * math.log(2))]
     values = np.array(centres, DTYPES[kind])
@@ -271,7 +309,11 @@ def worst(
     reference: FloatArray,
 ) -> WorstError:
     bound = function.fast if fast else function.exact
-    errors = ulp_errors(xp, xp.asarray(got, dtype=reference.dtype), reference, kind, bound.floor)
+    got = xp.asarray(got, dtype=reference.dtype)
+    errors = ulp_errors(xp, got, reference, kind, bound.floor)
+    if bound.negative_floor:
+        floored = ulp_errors(xp, got, reference, kind, bound.negative_floor)
+        errors = xp.where(arguments[0] < 0, floored, errors)
     if fast:
         errors = xp.where(promised(xp, arguments, bound), errors, 0)
     at = errors.argmax()
@@ -346,7 +388,7 @@ def parse_options(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> int:
     options = parse_options(argv)
-    print("| LibraryFunction | ErrorBound | `f32` | `f64` | `@fast` bound | `f32` | `f64` |")
+    print("| Function | Bound | `f32` | `f64` | `@fast` bound | `f32` | `f64` |")
     print("|---|---|---|---|---|---|---|")
     failures = []
     for function in FUNCTIONS:

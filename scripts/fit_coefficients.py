@@ -61,6 +61,22 @@ def scaled_erfc(q: mp.mpf) -> mp.mpf:
     return (1 + 2 * x) * mp.exp(x * x) * mp.erfc(x) - 1
 
 
+def erfinv_fit(name: str, variable: str, shift: float, reach: float, **degrees: int) -> Fit:
+    """The fit of erfinv(x) / x around `shift`, in w = -log(1 - x^2) or in s = sqrt(w)."""
+
+    def slope(t: mp.mpf) -> mp.mpf:
+        x = mp.sqrt(-mp.expm1(-((t + shift) ** (1 if variable == "w" else 2))))
+        return mp.erfinv(x) / x
+
+    argument = "-log(1 - x^2)" if variable == "w" else "sqrt(-log(1 - x^2))"
+    formula = f"erfinv(x) / x at t = {argument} - {shift}"
+    return Fit(f"erfinv_{name}", formula, slope, lambda t: 1 / slope(t), (-reach, reach), degrees)
+
+
+def stirling_remainder(x: mp.mpf) -> mp.mpf:
+    return mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2
+
+
 # Weighted for the absolute error of gelu, with a floor that keeps three digits in its tail.
 NORMAL_TAIL = Fit(
     "normal_tail_exponent",
@@ -139,6 +155,25 @@ FITS = (
         lambda t: 1,
         (-1, 0.81),
         {"f32": 10, "f64": 22},
+    ),
+    erfinv_fit("centre", "w", 3, 3, f32=9, f64=23),
+    erfinv_fit("tail", "s", 3.25, 0.81, f32=8, f64=20),
+    erfinv_fit("far_tail", "s", 5, 1.01, f64=17),
+    Fit(
+        "lgamma_slope",
+        "lgamma(2 + t) / t",
+        lambda t: mp.loggamma(2 + t) / t,
+        lambda t: t / mp.loggamma(2 + t),
+        (-0.5, 0.5),
+        {"f32": 8, "f64": 18},
+    ),
+    Fit(
+        "stirling_tail",
+        "x (lgamma(x) - (x - 1/2) log(x) + x - log(2 pi) / 2) at t = 1 / x^2",
+        of_square(lambda r: stirling_remainder(1 / r) / r),
+        of_square(lambda r: r / mp.loggamma(1 / r)),
+        (0, 1 / 64),
+        {"f32": 1, "f64": 5},
     ),
     Fit(
         "short_exp_slope",

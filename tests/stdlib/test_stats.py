@@ -15,6 +15,12 @@ def test_variance_survives_a_large_mean(ddof, device):
     np.testing.assert_allclose(stats.variance(x, ddof, device=device), expected, rtol=1e-5)
 
 
+def test_std_takes_its_root_before_it_rounds(device):
+    x = (np.random.default_rng(0).standard_normal((3, 101)) * 1000).astype(np.float16)
+    expected = x.astype(np.float64).std(axis=-1, ddof=1)
+    np.testing.assert_allclose(stats.std(x, 1, device=device), expected, rtol=2**-11)
+
+
 def test_variance_sees_a_spread_of_one_last_place(device):
     x = np.full((2, 768), 98765.4, np.float32)
     x[1, ::2] += 2**-7
