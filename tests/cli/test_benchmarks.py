@@ -40,7 +40,7 @@ def test_a_small_run(folder, target):
 
 def test_the_report_counts_only_sides_that_were_right(load):
     results = load("results")
-    side, line = results.Measurement, results.Line
+    side, line = results.Measurement, results.ResultLine
     lines = [
         line(
             "a",
@@ -61,7 +61,9 @@ def test_the_report_counts_only_sides_that_were_right(load):
 
 def test_one_wrong_element_is_noticed(load):
     pytest.importorskip("torch")
-    work = load("probes.workload").Workload(load("rows").Row("softmax", (8, 100), "f32"), "cpu")
+    work = load("probes.workload").Workload(
+        load("rows").SuiteRow("softmax", (8, 100), "f32"), "cpu"
+    )
     result = work.reference.float()
     assert work.error(result) <= work.tolerance(is_peer=False)
     for wrong in (result[3, 7] * 1.01, float("nan")):
@@ -71,7 +73,7 @@ def test_one_wrong_element_is_noticed(load):
 
 def test_a_worker_reports_a_failure_or_a_timeout(load):
     module = load("worker")
-    worker, hasty = module.Worker(timeout=60), module.Worker(timeout=0)
+    worker, hasty = module.ProbeProcess(timeout=60), module.ProbeProcess(timeout=0)
     try:
         with pytest.raises(module.ProbeError, match="TypeError"):
             worker.call("machine:describe")

@@ -190,9 +190,9 @@ def test_a_module_needs_no_python_and_keeps_to_its_choice_of_code(tmp_path):
 
 def test_a_subclass_of_ndarray_is_read_through_python(ops, tmp_path):
     x = np.memmap(tmp_path / "x", np.float32, "w+", shape=64)
-    warm(ops.bump, x[:16])
-    directly(ops.bump, x[16:48])
-    assert x.tolist() == [2] * 16 + [1] * 32 + [0] * 16
+    warm(ops.bump, x[:20])
+    directly(ops.bump, x[20:52])
+    assert x.tolist() == [2] * 20 + [1] * 32 + [0] * 12
     with pytest.raises(klc.ArgumentError, match="masked"):
         ops.bump(np.ma.zeros(16, np.float32))
 
@@ -210,7 +210,7 @@ def test_a_numpy_that_has_changed_is_not_read_in_place(ops, monkeypatch, request
         *{"layout": ("NumpyArray", Shifted), "version": ("_NUMPY_ABI", 3 << 24)}[change],
     )
     x, other = rows(2, 32)
-    warm(ops.both, x[:16])
+    warm(ops.both, x[:20])
     (up, _), entered = python_frames(ops.both, other)
     assert (up == other + 1).all()
     assert "view" in entered and "_general_call" not in entered
@@ -242,7 +242,7 @@ def test_overlap_is_checked_on_every_call(ops):
     natively(ops.saxpy, 2.0, x, x, out=memory[32:64])
     warm(ops.saxpy, 2.0, x, y, out=x)
     natively(ops.saxpy, 2.0, z, y, out=z)
-    warm(ops.saxpy, 2.0, memory[:32:2], y[:16], out=memory[1:32:2])
+    warm(ops.saxpy, 2.0, memory[:48:2], y[:24], out=memory[1:48:2])
     natively(ops.saxpy, 2.0, memory[1:40:2], y[:20], out=memory[:40:2])
     for out in (memory[16:48], memory[48:80]):
         with pytest.raises(klc.ArgumentError, match="overlaps"):

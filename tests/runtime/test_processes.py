@@ -81,6 +81,8 @@ def test_a_million_calls_leak_nothing(ops):
             ops.square_plus(np.ones(size % 100 + 1, np.float32)[:16])
             ops.square_plus([1.0] * 16)
         gc.collect()
+        # CPython keeps up to 4096 names alive in its cache of attributes.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         return sys.getrefcount(x), sys.getallocatedblocks(), resident_bytes()
 
     references, blocks, resident = calls(50_000)
