@@ -28,7 +28,6 @@ class ScriptAction(IntEnum):
     REQUIRE_FALSE = auto()
     READ_INTEGER = auto()
     """It must lie from `low` to `high`."""
-    READ_INTEGER_AS_REAL = auto()
     READ_REAL = auto()
     """Its bits must lie from `low` to `high`."""
     READ_NUMPY = auto()

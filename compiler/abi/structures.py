@@ -108,7 +108,7 @@ class Gpu(ctypes.Structure):
     _fields_ = words("context", "multiprocessors", "failure", "pool", *DRIVER_FUNCTIONS)
 
 
-DL_CPU, DL_CUDA = 1, 2
+DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED = 1, 2, 3, 13
 _DLPACK_CODES = {Elem.BF16: 4, Elem.BOOL: 6, Elem.F8E4M3: 10, Elem.F8E5M2: 12}
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from klc.compiler.abi.binder import MAX_RANK, TensorFault, TensorRecord
-from klc.compiler.abi.structures import DL_CPU, DLTensor, dlpack_code
+from klc.compiler.abi.structures import DL_CPU, DL_CUDA_HOST, DL_CUDA_MANAGED, DLTensor, dlpack_code
 from klc.compiler.export.status import attempt, failing, refuse_if, say, say_shape
 from klc.compiler.native.floats import bits_of
 from klc.compiler.native.tensors import describe_tensor
 from klc.compiler.native.words import StructView, Word, choose, instruction, routine, string
 from klc.lang.elements import Elem
-
-DL_CUDA_HOST, DL_CUDA_MANAGED = 3, 13
 
 
 def c_type(elem: Elem) -> str:

@@ -14,7 +14,6 @@ from klc.compiler.abi.script import CallForm, CodeCandidate, DispatchTable, Scri
 from klc.compiler.abi.structures import DL_CUDA, EntryHook, ExecutableRecord, Interrupt, words
 from klc.compiler.native import cpython, libc
 from klc.compiler.native.binder import run_binder
-from klc.compiler.native.floats import to_real
 from klc.compiler.native.objects import (
     INTERPRETER,
     call_function,
@@ -117,11 +116,6 @@ def take_steps(address: Word, steps: Word) -> WordOperand:
         run.count += made != 0
         return made
 
-    def read_integer_as_real() -> Word:
-        is_read = read_number(step, cpython.int_value(thing), place)
-        place[0] = to_real(place[0])
-        return is_read
-
     def read_torch_stream() -> Word:
         return exchange_api().current_stream(DL_CUDA, step.detail, place).as_int() == 0
 
@@ -134,7 +128,6 @@ def take_steps(address: Word, steps: Word) -> WordOperand:
             ScriptAction.REQUIRE_EQUAL: lambda: cpython.equal(thing, step.detail),
             ScriptAction.REQUIRE_FALSE: lambda: cpython.is_true(thing).as_int() == 0,
             ScriptAction.READ_INTEGER: lambda: read_number(step, cpython.int_value(thing), place),
-            ScriptAction.READ_INTEGER_AS_REAL: read_integer_as_real,
             ScriptAction.READ_REAL: lambda: read_number(step, cpython.float_bits(thing), place),
             ScriptAction.READ_NUMPY: lambda: read_numpy(step, thing, place),
             ScriptAction.READ_TORCH: lambda: read_torch(step.address, thing, place),

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from klc.compiler.abi.structures import DL_CPU, DL_CUDA
+from klc.compiler.abi.structures import DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED, dlpack_code
 from klc.lang.elements import Elem
 from klc.runtime.arrays.numpy import NUMPY
 from klc.runtime.arrays.view import (
@@ -21,17 +21,9 @@ from klc.runtime.arrays.view import (
 from klc.runtime.devices import cuda
 from klc.runtime.errors import Misfit, spelled
 
-_CUDA_HOST, _CUDA_MANAGED = 3, 13
 _READ_ONLY, _IS_COPY = 1, 2
 
-_TYPE_CODES = {
-    **{elem: 2 if elem.is_float else 0 if elem.is_signed else 1 for elem in DTYPE_NAMES},
-    Elem.BF16: 4,
-    Elem.BOOL: 6,
-    Elem.F8E4M3: 10,
-    Elem.F8E5M2: 12,
-}
-_ELEMS = {(code, 8 * elem.size, 1): elem for elem, code in _TYPE_CODES.items()}
+_ELEMS = {(dlpack_code(elem), 8 * elem.size, 1): elem for elem in DTYPE_NAMES}
 
 
 class _CapsuleTensor(ctypes.Structure):
@@ -76,9 +68,9 @@ class DLPack(Framework):
             kind, number = array.__dlpack_device__()
         except (AttributeError, BufferError, RuntimeError) as error:
             raise Misfit(f"does not tell its device through DLPack: {error}") from None
-        if kind not in (DL_CPU, _CUDA_HOST, DL_CUDA, _CUDA_MANAGED):
+        if kind not in (DL_CPU, DL_CUDA_HOST, DL_CUDA, DL_CUDA_MANAGED):
             raise Misfit(f"is on neither the CPU nor an NVIDIA GPU (DLPack device {int(kind)})")
-        return int(number) if kind in (DL_CUDA, _CUDA_MANAGED) else None
+        return int(number) if kind in (DL_CUDA, DL_CUDA_MANAGED) else None
 
     def view(self, array: Any, place: Placement) -> ArrayView:
         # The capsule is only borrowed: left unconsumed, it frees the tensor when it is dropped.
@@ -141,7 +133,7 @@ class Exported:
         capsule = self.view.as_bits().__dlpack__(max_version=max_version)
         tensor, _ = _opened(capsule)
         tensor.device_type, tensor.device_id = self._device
-        tensor.code = _TYPE_CODES[self.view.elem]
+        tensor.code = dlpack_code(self.view.elem)
         return capsule
 
     def __repr__(self) -> str:

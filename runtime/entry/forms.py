@@ -24,7 +24,8 @@ from klc.runtime.entry.script import Loans, Script
 from klc.runtime.untraced import Untraced
 
 _INTEGERS, _FLOATS = (int, np.integer), (float, np.floating)
-_EXACT_AS_REAL = 2**53
+_EXACT = -(2**53), 2**53
+"""The integers that an `f64` holds, so that they are rounded only once."""
 _CONSTANTS = (NoneType, str, Elem, type, np.dtype, np.bool_, *_INTEGERS, *_FLOATS)
 
 
@@ -201,14 +202,14 @@ class FormReader:
             value: object = default
         else:
             value = self._arguments.values[scalar.name]
-        if elem.is_float and isinstance(value, _FLOATS):
-            action, low, high = ScriptAction.READ_REAL, LEAST_WORD, GREATEST_WORD
-        elif elem.is_float:
-            action, low, high = ScriptAction.READ_INTEGER_AS_REAL, -_EXACT_AS_REAL, _EXACT_AS_REAL
-        else:
-            low, high = int_range(elem) if elem.is_int else (0, 1)
-            action, high = ScriptAction.READ_INTEGER, min(high, GREATEST_WORD)
-        script.add(action, source, type(value), place=place, low=low, high=high)
+        kind = type(value)
+        if isinstance(value, _INTEGERS) or not elem.is_float:
+            low, high = (0, 1) if elem is Elem.BOOL else int_range(elem) if elem.is_int else _EXACT
+            fields = {"place": place, "low": low, "high": min(high, GREATEST_WORD)}
+            script.add(ScriptAction.READ_INTEGER, source, kind, **fields)
+        if elem.is_float:
+            fields = {"place": place, "low": LEAST_WORD, "high": GREATEST_WORD}
+            script.add(ScriptAction.READ_REAL, source, kind, **fields)
 
     def _read_stream(self, script: Script, by_keyword: Mapping[str, int], place: int) -> int | None:
         """Gives the handle that `stream=` passed, if it passed one."""

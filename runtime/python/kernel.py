@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
+from klc.compiler.abi.build import COMPILING
 from klc.lang.environment import default_float_mode
 from klc.lang.signature import Signature
 from klc.runtime.call.arguments import sort_arguments
@@ -42,6 +43,7 @@ class Kernel:
         self._signature = unit.signatures.get(name) or unit.tests[name]
         self._store = CodeStore(unit)
         self._was_called = False
+        self._entry: FastEntry | None = None
         self.__call__ = Untraced(self._general_call)
         self.__name__ = self.__qualname__ = name
         self.__doc__ = f"{self._signature.text}\n\n{self._signature.doc}".strip()
@@ -76,15 +78,14 @@ class Kernel:
         names = tuple(result.name for result in self._signature.results)
         return _results_type(names) if len(names) > 1 else None
 
-    @cached_property
     def _fast_entry(self) -> FastEntry:
-        from klc.runtime.entry.fast_entry import FastEntry
+        if self._entry is None:
+            # The import is under the lock too: a child forked during it would wait for ever.
+            with COMPILING:
+                from klc.runtime.entry.fast_entry import FastEntry
 
-        # Threads may race to here, and only the entry that is kept may lend native code anything.
-        entry: FastEntry = vars(self).setdefault(
-            "_fast_entry", FastEntry(self, self._store, self._pack)
-        )
-        return entry
+                self._entry = self._entry or FastEntry(self, self._store, self._pack)
+        return self._entry
 
     def _general_call(self, /, *args: object, **kwargs: object) -> Any:
         signature = self._signature
@@ -99,7 +100,7 @@ class Kernel:
                 raise argument_error(signature, fault) from None
             # A kernel that is called only once should not pay for the fast entry.
             if self._was_called:
-                self._fast_entry.learn(call, arguments, args, kwargs)
+                self._fast_entry().learn(call, arguments, args, kwargs)
             self._was_called = True
 
         results = [

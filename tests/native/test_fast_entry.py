@@ -117,6 +117,21 @@ def test_integers_out_of_range_are_still_refused(ops):
             ops.echo(value, T="i8")
 
 
+def test_an_integer_for_a_float_is_rounded_once(ops):
+    warm(ops.echo, 1, T="f32")
+    assert natively(ops.echo, -(2**24) - 3, T="f32")[0] == -(2**24) - 4
+    assert ops.echo(2**60 + 2**36 + 1, T="f32")[0] == 2**60 + 2**37
+
+
+def test_a_bool_takes_only_zero_or_one(ops):
+    for true, false in [(True, False), (1, 0), (1.0, 0.0)]:
+        warm(ops.echo, true, T="bool")
+        assert [ops.echo(value, T="bool")[0] for value in (true, false)] == [True, False]
+    for wrong in (2, -1, 0.5):
+        with pytest.raises(klc.ArgumentError, match="true or false"):
+            ops.echo(wrong, T="bool")
+
+
 def test_a_scalar_may_set_a_shape(ops):
     warm(ops.ramp, 100)
     assert natively(ops.ramp, 105).tolist() == list(range(105))
