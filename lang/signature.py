@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from klc.lang.elements import Elem, Number, plain, wide
 from klc.lang.formula import Formula, names_in
@@ -49,8 +50,7 @@ class Term:
     """As the source spells it."""
 
 
-@dataclass(frozen=True)
-class NamedAxis:
+class NamedAxis(NamedTuple):
     """An axis that a tensor declares. `position` counts from the first after any batch."""
 
     tensor: str
@@ -83,10 +83,10 @@ class Parameter:
 
 
 # The steps of a binding plan. They start from the numbers passed, and shapes of the right rank.
+# They are not dataclasses, each of which adds half a millisecond to every start.
 
 
-@dataclass(frozen=True)
-class BroadcastBatch:
+class BroadcastBatch(NamedTuple):
     """Broadcasts the leading axes of `tensors`, and binds the batch to the product of the result.
 
     A `mut` tensor must not stretch, and the product must be below `EXTENT_LIMIT`.
@@ -96,8 +96,7 @@ class BroadcastBatch:
     tensors: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class SolveFor:
+class SolveFor(NamedTuple):
     """Binds `name` so that `slope * name + offset` is the axis's extent.
 
     That must have a whole solution, and for a dimension one from 0 up to `EXTENT_LIMIT`. The step
@@ -110,30 +109,26 @@ class SolveFor:
     offset: Formula
 
 
-@dataclass(frozen=True)
-class TakeDefault:
+class TakeDefault(NamedTuple):
     """Binds `name` if it has no value yet. Where `value` is None, that refuses the call."""
 
     name: str
     value: Number | None
 
 
-@dataclass(frozen=True)
-class CheckExtent:
+class CheckExtent(NamedTuple):
     """The axis of a parameter must have the extent that its term gives."""
 
     axis: NamedAxis
 
 
-@dataclass(frozen=True)
-class CheckRequirement:
+class CheckRequirement(NamedTuple):
     """The condition must be true."""
 
     term: Term
 
 
-@dataclass(frozen=True)
-class ComputeExtent:
+class ComputeExtent(NamedTuple):
     """The axis of a result has the extent that its term gives, from 0 up to `EXTENT_LIMIT`."""
 
     axis: NamedAxis

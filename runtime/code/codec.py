@@ -40,7 +40,7 @@ _RECORDS: dict[str, type] = {
 @default_float_mode()
 def encode(value: object) -> bytes:
     """One line of JSON, for nested tuples of records, elements, text and numbers."""
-    return json.dumps(value, default=_flattened, separators=(",", ":")).encode()
+    return json.dumps(_flattened(value), separators=(",", ":")).encode()
 
 
 @default_float_mode()
@@ -62,10 +62,12 @@ def _flattened(value: object) -> object:
     if isinstance(value, Elem):
         return {"Elem": str(value)}
     if is_dataclass(value):
-        return {type(value).__name__: [getattr(value, field.name) for field in fields(value)]}
-    if value == b"":
-        return None
-    raise TypeError(f"cannot encode {value!r}")
+        parts = [getattr(value, field.name) for field in fields(value)]
+        return {type(value).__name__: _flattened(parts)}
+    if isinstance(value, tuple | list):
+        items, name = list(map(_flattened, value)), type(value).__name__
+        return {name: items} if name in _RECORDS else items
+    return None if value == b"" else value
 
 
 def _restored(data: object) -> object:
