@@ -106,8 +106,13 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
         )
         return context.policy.strided_width if is_strided and not contains(loop.body, Atomic) else 1
     sizes = [access.buffer.elem.size for access in accesses]
-    widest = context.target.vector_bytes * (2 if shares_rows(loop, context) else 1)
-    return min(widest // min(sizes), 4 * widest // max(sizes))
+    is_stencil = shares_rows(loop, context)
+    widest = context.target.vector_bytes * (2 if is_stencil else 1)
+    width = min(widest // min(sizes), 4 * widest // max(sizes))
+    if not is_stencil:
+        return width
+    # Each lane is a copy of every tap, for the interior and again for the edges.
+    return min(width, max(context.policy.simd_operations // (2 * operation_count(loop)), 1))
 
 
 def _vector_width(loop: Forall, context: Scheduling) -> int:

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from schedule.examples import AVX2, GPU, example, scheduled
 
 import klc
+from klc.compiler import pipeline
 
 PLANES_IN_A_ROW = """
 kernel k(x: i32[M, N]) -> (planes: i32[M, N], total: i64[M]) {
@@ -21,3 +23,35 @@ def test_a_plane_stays_together_at_the_end_of_a_long_row(device, shape):
     last = shape[1] % 32
     assert (planes == [32] * (shape[1] - last) + [last] * last).all()
     assert (total == shape[1]).all()
+
+
+MIXED_STENCILS = """
+kernel k(x: f64[M, N]) -> (y: f64[M, N]) {
+    let a = [x[i, j - 2] + x[i, j] + x[i - 2, j] for (i, j) in (M, N)]
+    let b = [a[i + 2, j] - a[i - 2, j] + a[i, j - 2] for (i, j) in (M, N)]
+    let c = [max(max(b[i + 1, j], b[i, j]), b[i, j + 1]) for (i, j) in (M, N)]
+    let d = [clamped(c)[i, j - 1] + clamped(c)[i + 1, j] + c[i, j] for (i, j) in (M, N)]
+    let e = [d[i, j] - clamped(d)[i, j - 1] + clamped(d)[i, j + 1] for (i, j) in (M, N)]
+    let f = [e[i + 1, j] + e[i, j - 1] + e[i, j] for (i, j) in (M, N)]
+    elementwise (i, j) in (8..M - 8, 8..N - 8) { y[i, j] = f[i, j] }
+}
+"""
+
+
+def test_a_stencil_with_many_taps_is_not_copied_for_many_lanes():
+    """At the usual width it is over 20,000 lines, and the driver takes many seconds."""
+    assert pipeline.emit(*example(MIXED_STENCILS, GPU, M=49, N=2090), "ptx").count("\n") < 10_000
+
+
+SCAN_OF_SINES = """
+@associative(identity = -2)
+fn by_sin(a: f32, b: f32) -> f32 { return b if sin(b) > sin(a) else a }
+kernel k(x: f32[M, 8, 3]) -> (y: f32[M, 8, 3]) {
+    elementwise i in M { y[i] = scan(by_sin, x[i], axis = 0) }
+}
+"""
+
+
+def test_a_bulky_loop_is_offered_no_unrolling():
+    choices = scheduled(SCAN_OF_SINES, AVX2, M=77).choices
+    assert not [choice for choice in choices if choice.site.name == "unroll"]
