@@ -106,10 +106,12 @@ class Campaign:
         return self.options.patience * (1 if run.route == "kl" else _BUILD_PATIENCE)
 
     def _record(self, run, outcome, seconds):
+        # Of a worker that has died there is only its log.
+        is_steered = outcome.is_steered or bool(names_chosen(outcome.detail))
+        way = run.device, run.route + ", steered" * is_steered
         # The simulator may take minutes over a long serial loop.
         if run.device == "sim" and outcome.kind == "hang":
             outcome = Outcome("timed out")
-        way = run.device, run.route + ", steered" * outcome.is_steered
         self.counts[way][outcome.kind] += 1
         self.seconds[way] += seconds
         if outcome.is_failure:
