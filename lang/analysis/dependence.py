@@ -39,7 +39,7 @@ class Dependence:
 
     def __init__(self, survey: AccessSurvey) -> None:
         self.survey = survey
-        self._changing = cache(_changing)
+        self.changing = cache(_changing)
         self.inexact = cache(_inexact)
 
     def inside(self, loop: Loop, touches: Sequence[Touch]) -> Sequence[Touch]:
@@ -53,7 +53,7 @@ class Dependence:
         For each index there is an axis where all subscripts move with it alone, and differ by
         whole sweeps of the loop and by constants that span less than a step.
         """
-        changing, extents = self._changing(loop), axes(loop)
+        changing, extents = self.changing(loop), axes(loop)
         separated = set()
         for first, *others in zip(*(touch.index for touch in touches), strict=True):
             moving = changing.intersection(first.values())
@@ -76,7 +76,7 @@ class Dependence:
         if self.is_partitioned(loop, (write, other)):
             return False
         mentioned = {value for poly in write.index + write.known for value in poly.values()}
-        moving = (mentioned | set(axes(loop))) & self._changing(loop)
+        moving = (mentioned | set(axes(loop))) & self.changing(loop)
         twins = {
             value: Poly.of(Value(value.elem, value.name))
             for value in sorted(moving, key=lambda value: value.age)

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import islice
+from itertools import islice, product
 
+from klc.lang.analysis.clipping import unclipped
 from klc.lang.analysis.dependence import Dependence
 from klc.lang.analysis.effects import effects
+from klc.lang.analysis.feasibility import assuming
 from klc.lang.analysis.overflow import Magnitudes
+from klc.lang.analysis.parity import differ_in_parity
 from klc.lang.analysis.touches import Touch, survey
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.ir.ops import (
@@ -24,6 +27,7 @@ from klc.lang.ir.ops import (
     Op,
     Opcode,
     Set,
+    Store,
 )
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import defined_in, find, walk
@@ -43,6 +47,8 @@ class Ownership:
     def __init__(self, block: Block) -> None:
         self.guards: dict[Op, dict[Poly, Buffer]] = defaultdict(dict)
         """What must be checked at run time for the proofs to hold."""
+        self.racing_writes: set[Span] = set()
+        """Each store to a buffer that has a race, in the loop that has it."""
         loops = [loop for loop in find(block, Forall) if loop.construct]
         self._dependence = Dependence(survey(block if loops else ()))
         self._magnitudes = cache(Magnitudes)
@@ -74,9 +80,35 @@ class Ownership:
             hint = "write them with a loop or a slice, or give each index an axis of its own"
             return [Diagnostic("program-limit", message, (Label(loop.span),), hint)]
         for write, other in pairs:
-            if dependence.collide(write, other, loop) and not self._guard(write, other, loop):
+            if not self._are_apart(write, other, loop):
+                self.racing_writes |= {t.op.access.span for t in touches if isinstance(t.op, Store)}
                 return [_collision(loop, write, other)]
         return []
+
+    def _are_apart(self, write: Touch, other: Touch, loop: Forall) -> bool:
+        """Tries the proofs that cost nothing at run time first."""
+        return (
+            not self._dependence.collide(write, other, loop)
+            or differ_in_parity(write, other, self._dependence.changing(loop))
+            or self._guard(write, other, loop)
+            or self._are_apart_in_each_case(write, other, loop)
+        )
+
+    def _are_apart_in_each_case(self, write: Touch, other: Touch, loop: Forall) -> bool:
+        """Splits both at each `min` and `max`, and asks for checks that nothing there wraps."""
+        first, second = (unclipped(t, self._dependence.changing(loop)) for t in (write, other))
+        exact = first.unwrapped | second.unwrapped
+        pairs = product(first.cases, second.cases)
+        if not exact or any(self._dependence.collide(*pair, loop, exact) for pair in pairs):
+            return False
+        facts = assuming(poly for poly in write.known if poly in other.known)
+        doubtful = sorted((poly for poly in exact if not facts.cannot_wrap(poly)), key=str)
+        # Twice the magnitude is kept within reach, so that it also fits in an `i64`.
+        bounds = [self._magnitudes(loop).of(poly * 2) for poly in doubtful]
+        if None in bounds:
+            return False
+        self.guards[loop] |= dict.fromkeys(filter(None, bounds), write.op.buffer)
+        return True
 
     def _guard(self, write: Touch, other: Touch, loop: Forall) -> bool:
         """Asks for checks against overflow, if nothing else could make the two collide."""
@@ -136,7 +168,7 @@ def _rivals(touches: Sequence[Touch]) -> Iterator[tuple[Touch, Touch]]:
         op = touch.op
         operator = op.operator.kind if isinstance(op, AccumulateAt) else None
         alike = kinds[type(op), touch.writes, operator, _is_unordered(touch)]
-        if alike.setdefault((touch.index, touch.known), touch) is not touch:
+        if alike.setdefault((touch.index, touch.known, touch.zeros), touch) is not touch:
             continue
         for kind in kinds.values():
             for earlier in kind.values():
@@ -201,14 +233,17 @@ def _collision(loop: Forall, write: Touch, other: Touch) -> Diagnostic:
         hint = "make both accesses atomic, with `atomic_load` or `atomic_store`"
     elif _accumulates_in_place(loop, write):
         hint = (
-            f"reduce into a `var` and store it after the loop, or make the elements of `{name}` "
-            "atomic: only a variable or a whole tensor can be a reduction"
+            f"to reduce into `{name}`, only update it, with one operator, as in "
+            f"`{name}[k] += ...`; or else make its elements atomic"
         )
     elif stride := _unknown_stride(loop, write):
         hint = f"if the stride `{stride}` is long enough, say so with `requires` or `assert`"
     elif any(map(_is_narrow_arithmetic, (v for each in write.index for v in each.values()))):
         hint = "32-bit arithmetic may wrap: compute the subscript in `i64`, as indices are"
-    elif other.writes or other.index == write.index:
+    elif (other.writes or other.index == write.index) and write.op.buffer in effects((loop,)).reads:
+        # `unordered` would lose updates.
+        hint = f"give each iteration its own elements, or make the elements of `{name}` atomic"
+    elif other.writes:
         hint = (
             f"give each iteration its own elements, make the elements of `{name}` atomic, "
             f"or write through `unordered({name})` if any one writer may win"

@@ -7,10 +7,14 @@ from klc.lang.analysis.ownership import Ownership
 from klc.lang.analysis.uniformity import divergent_plane_operations
 from klc.lang.diagnostics import Diagnostic
 from klc.lang.ir.ops import Kernel
+from klc.lang.source import Span
 
 
-def enforce(kernel: Kernel) -> tuple[Kernel, list[Diagnostic]]:
-    """A freshly elaborated kernel with the checks that its proofs rest on, and its violations."""
+def enforce(kernel: Kernel) -> tuple[Kernel, list[Diagnostic], set[Span]]:
+    """A freshly elaborated kernel with the checks that its proofs rest on.
+
+    Also its violations, and the stores that take part in a race.
+    """
     ownership = Ownership(kernel.body)
     violations = ownership.races + divergent_plane_operations(kernel.body)
-    return guarded(kernel, ownership.guards), violations
+    return guarded(kernel, ownership.guards), violations, ownership.racing_writes

@@ -44,6 +44,8 @@ class Touch:
     """Those around it, outermost first."""
     through: tuple[Generate, ...] = ()
     """The lazy tensors that carry a read here, starting with the one that holds it."""
+    zeros: tuple[Poly, ...] = ()
+    """Each is 0 modulo 2^64 when the access happens."""
 
     @property
     def writes(self) -> bool:
@@ -138,6 +140,7 @@ class _Surveyor:
     def _record(self, touch: Touch) -> None:
         buffer, lazy = touch.op.buffer, self._lazy
         if lazy is None or self._homes.get(buffer) is lazy:
+            touch = replace(touch, zeros=tuple(self._facts.zeros)) if self._facts.zeros else touch
             self.survey.touches[buffer].append(touch)
             return
         reads = self._reads[lazy.tensor]

@@ -47,7 +47,9 @@ class Facts:
     def __init__(self) -> None:
         self._constraints: dict[Atom, list[_Constraint]] = {}
         self._divisors: dict[Atom, list[int]] = {}
-        self._undo: list[list[_Constraint] | list[int]] = []
+        self.zeros: list[Poly] = []
+        """What is known to be 0 modulo 2^64, whether or not it can wrap."""
+        self._undo: list[list[_Constraint] | list[int] | list[Poly]] = []
         self._fuel = 0
         # These are kept until the constraints change.
         self._intervals: dict[Atom, Interval] = {}
@@ -119,6 +121,8 @@ class Facts:
                     for low, high in (left, right), (right, left):
                         if self.at_most(low, high):
                             self._assume_order(low, high, strict=True)
+                            if self.at_most(high, low + 1):
+                                self._assume_zero(high - low - 1)
                             return
                     # Whatever its sign, no factor of a product that is not 0 is 0.
                     if len(terms := (left - right).terms) == 1:
@@ -129,7 +133,12 @@ class Facts:
         if self.interval(low)[1] <= _GREATEST and self.interval(high)[0] >= _LEAST:
             self.assume_nonnegative(high - low - int(strict))
 
+    def _assume_zero(self, poly: Poly) -> None:
+        self.zeros.append(poly)
+        self._undo.append(self.zeros)
+
     def _assume_equal(self, left: Poly, right: Poly) -> None:
+        self._assume_zero(left - right)
         self._assume_order(left, right, strict=False)
         self._assume_order(right, left, strict=False)
         for atom in (left - right).atoms():

@@ -38,7 +38,7 @@ def _padded(cx: Context, call: Invocation) -> Item:
         )
     if tensor.palette and isinstance(fill, Untyped):
         position = constant(tensor.elem, len(tensor.palette.numbers))
-        tensor = replace(_wrapped(tensor), palette=Palette([*tensor.palette.numbers, fill.number]))
+        tensor = replace(_marked(tensor), palette=Palette([*tensor.palette.numbers, fill.number]))
         return _with_edge(cx, tensor, Edge("padded", position), call)
     if tensor.palette:
         elem = conversions.common(cx, [tensor.kind, fill.kind], call.node)
@@ -52,11 +52,14 @@ def _padded(cx: Context, call: Invocation) -> Item:
     return _with_edge(cx, tensor, Edge("padded", value), call)
 
 
-@builtin("x", clamped="Out of range, reads give the nearest element.")
-def _clamped(cx: Context, call: Invocation) -> Item:
-    return _with_edge(
-        cx, replace(tensor_argument(cx, call), is_writable=False), Edge("clamped"), call
-    )
+@builtin(
+    "x",
+    clamped="Out of range, reads give the nearest element.",
+    wrapped="Out of range, reads go round to the other end: the tensor is periodic.",
+)
+def _redirected(cx: Context, call: Invocation) -> Item:
+    edge = Edge("clamped" if call.name == "clamped" else "wrapped")
+    return _with_edge(cx, replace(tensor_argument(cx, call), is_writable=False), edge, call)
 
 
 @builtin("x", unchecked="No bounds check: an access out of range is undefined.")
@@ -67,7 +70,7 @@ def _unchecked(cx: Context, call: Invocation) -> Item:
 
 @builtin("x", unordered="Lifts the ownership rule: of colliding writes, one wins.")
 def _unordered(cx: Context, call: Invocation) -> Item:
-    return _wrapped(tensor_argument(cx, call), unordered=True)
+    return _marked(tensor_argument(cx, call), unordered=True)
 
 
 @builtin("x, hint", cache='A hint on reuse: `"streaming"`, `"keep"` or `"global"`.')
@@ -75,12 +78,12 @@ def _cache(cx: Context, call: Invocation) -> Item:
     tensor, written = tensor_argument(cx, call), expressions.value(cx, call["hint"])
     for hint in get_args(CacheHint):
         if written == hint:
-            return _wrapped(tensor, cache=hint)
+            return _marked(tensor, cache=hint)
     choices = listed((f'"{hint}"' for hint in get_args(CacheHint)), "or")
     raise cx.error("bad-mode", "this is not a cache hint", call["hint"], hint=f"write {choices}")
 
 
-def _wrapped(tensor: Tensor, unordered: bool = False, cache: CacheHint | None = None) -> Tensor:
+def _marked(tensor: Tensor, unordered: bool = False, cache: CacheHint | None = None) -> Tensor:
     return replace(
         tensor, origin=View(tensor, lambda index: index, unordered=unordered, cache=cache)
     )

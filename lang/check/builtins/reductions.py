@@ -7,14 +7,23 @@ from collections.abc import Sequence
 from klc.lang.check.builtins.shapes import axis_numbers
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import ElemKind, Item, Scalar, UntypedKind, shape_of, shaped_like
-from klc.lang.check.operands import conversions, tensors
+from klc.lang.check.model.items import (
+    ElemKind,
+    Item,
+    Scalar,
+    Tensor,
+    UntypedKind,
+    map_leaves,
+    shape_of,
+    shaped_like,
+)
+from klc.lang.check.operands import conversions, tensors, views
 from klc.lang.check.operands.reductions import reduced
-from klc.lang.check.walk import combiners, expressions, operators
+from klc.lang.check.walk import combiners, constants, expressions, operators
 from klc.lang.elements import Elem, wide
 from klc.lang.ir import operators as algebra
 from klc.lang.ir.ops import Extremum, Index, Opcode
-from klc.lang.ir.poly import flatten, product
+from klc.lang.ir.poly import ONE, flatten, product
 from klc.lang.ir.values import Value
 
 _OPCODES = {
@@ -41,6 +50,24 @@ def _axes(cx: Context, call: Invocation, shape: Index) -> list[int]:
     return list(range(len(shape))) if node is None else sorted(axis_numbers(cx, node, len(shape)))
 
 
+def _shaped(cx: Context, call: Invocation, result: Item, shape: Index, axes: Sequence[int]) -> Item:
+    """With `keepdims`, the reduced axes stay, with an extent of 1."""
+    if not ((node := call.get("keepdims")) and constants.flag(cx, node, "`keepdims`")):
+        return result
+    kept = tuple(ONE if axis in axes else extent for axis, extent in enumerate(shape))
+
+    def locate(index: Index) -> Index:
+        return tuple(i for axis, i in enumerate(index) if axis not in axes)
+
+    def restored(total: Item) -> Item:
+        if isinstance(total, Scalar):
+            return tensors.filled(cx, kept, total, call.node)
+        assert isinstance(total, Tensor)
+        return views.viewed(total, kept, locate)
+
+    return map_leaves(restored, result)
+
+
 def _accumulator_type(cx: Context, name: str, kind: ElemKind) -> Elem:
     if name in ("any", "all"):
         return Elem.BOOL
@@ -53,7 +80,7 @@ def _accumulator_type(cx: Context, name: str, kind: ElemKind) -> Elem:
 
 
 @builtin(
-    "x, *, axis?",
+    "x, *, axis?, keepdims?",
     sum="The sum, over everything or along `axis`. Integers are added in 64 bits.",
     prod="The product, over everything or along `axis`.",
     mean="The mean, over everything or along `axis`. Integers give the default float.",
@@ -83,27 +110,29 @@ def _fold(cx: Context, call: Invocation) -> Item:
         )
         return Scalar(builder.cast(mean, result))
 
-    return reduced(cx, operator, shape, axes, term, finish, at)
+    return _shaped(cx, call, reduced(cx, operator, shape, axes, term, finish, at), shape, axes)
 
 
 @builtin(
-    "x, y?, *, axis?",
-    min="The lesser of `x` and `y`; or the least element of `x`, or along its `axis`.",
-    max="The greater of `x` and `y`; or the greatest element of `x`, or along its `axis`.",
+    "x, y?, ..., *, axis?, keepdims?",
+    min="The least of two or more values; or the least element of `x`, or along its `axis`.",
+    max="The greatest of two or more values; or the greatest element of `x`, or along its `axis`.",
 )
 def _extreme(cx: Context, call: Invocation) -> Item:
     if call.get("y") is None:
         return _fold(cx, call)
-    if call.get("axis") is not None:
+    if option := call.get("axis") or call.get("keepdims"):
         message = f"`{call.name}` takes either a second value or an axis"
-        raise cx.error("bad-arguments", message, call["axis"])
-    nodes = call["x"], call["y"]
-    left, right = expressions.operands(cx, nodes)
-    return expressions.binary(cx, call.name, left, right, call.node, nodes)
+        raise cx.error("bad-arguments", message, option)
+    nodes = call["x"], call["y"], *call.rest
+    best, *others = expressions.operands(cx, nodes)
+    for other, node in zip(others, nodes[1:], strict=True):
+        best = expressions.binary(cx, call.name, best, other, call.node, (nodes[0], node))
+    return best
 
 
 @builtin(
-    "x, *, axis?",
+    "x, *, axis?, keepdims?",
     argmin="The position of the first least element or NaN; -1 if there is no element.",
     argmax="The position of the first greatest element or NaN; -1 if there is no element.",
 )
@@ -124,11 +153,12 @@ def _position(cx: Context, call: Invocation) -> Item:
     def finish(best: Sequence[Value]) -> Item:
         return Scalar(cx.builder.cast(best[1], Elem.I64))
 
-    return reduced(cx, operator, shape, axes, term, finish, call.node)
+    positions = reduced(cx, operator, shape, axes, term, finish, call.node)
+    return _shaped(cx, call, positions, shape, axes)
 
 
 @builtin(
-    "op, x, *, axis?",
+    "op, x, *, axis?, keepdims?",
     reduce="Combines the elements of `x`, a tensor or a tuple of them, with `op`.",
 )
 def _reduce(cx: Context, call: Invocation) -> Item:

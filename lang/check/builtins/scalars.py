@@ -20,8 +20,11 @@ from klc.lang.check.operands import conversions, exact, joins, tensors
 from klc.lang.check.walk import expressions, types
 from klc.lang.elements import ELEMS, FLOAT_FORMATS, Elem, int_range, wide
 from klc.lang.ir import ops
+from klc.lang.ir.folding import is_exact
 from klc.lang.ir.ops import Block, Opcode
+from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import defined_in
+from klc.lang.ir.values import constant
 from klc.lang.syntax import ast
 
 _PRIMITIVE = "A primitive of the standard library."
@@ -60,6 +63,35 @@ def _bound(cx: Context, call: Invocation) -> Item:
         largest = FLOAT_FORMATS[str(elem)].largest
         return Untyped(exact.of(largest if is_greatest else -largest))
     return Untyped(int_range(elem)[is_greatest]) if elem.is_int else truth(is_greatest)
+
+
+@builtin("a, b", cdiv="`a` divided by `b` and rounded up, for integers. By zero, 0.")
+def _cdiv(cx: Context, call: Invocation) -> Item:
+    nodes, at, builder = (call["a"], call["b"]), call.node, cx.builder
+    given = expressions.operands(cx, nodes)
+    for each, node in zip(given, nodes, strict=True):
+        if not conversions.is_integer(each.kind):
+            message, hint = f"`cdiv` takes integers, not {described(each)}", "write `ceil(a / b)`"
+            raise cx.error("type-mismatch", message, node, hint=hint)
+
+    def divide(a: ScalarOperand, b: ScalarOperand) -> ScalarOperand:
+        if isinstance(a, Untyped) and isinstance(b, Untyped):
+            return Untyped(-(-int(a.number) // int(b.number)) if b.number else 0)
+        x, y = conversions.working(cx, (a, b), at)
+        if x.elem is Elem.I64 and builder.facts.nonnegative(divisor := Poly.of(y)):
+            # In this form it matches an extent that is written `(N + 31) // 32`.
+            raised = Poly.of(x) + divisor - 1
+            if is_exact(raised, builder.facts):
+                quotient = builder.relate(Opcode.FLOORDIV, raised, divisor)
+                return Scalar(quotient, is_static(a) and is_static(b))
+        is_inexact = builder.compute(
+            Opcode.NE, builder.compute(Opcode.MOD, x, y), constant(x.elem, 0)
+        )
+        floor = builder.compute(Opcode.FLOORDIV, x, y)
+        quotient = builder.compute(Opcode.ADD, floor, builder.cast(is_inexact, x.elem))
+        return Scalar(quotient, is_static(a) and is_static(b))
+
+    return tensors.mapped(cx, given, divide, at, nodes)
 
 
 @builtin("T, x", bitcast="The value of type `T` that has the bits of `x`.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from klc.lang.check.builtins.reductions import total_type
-from klc.lang.check.builtins.shapes import axis_numbers, tensor_argument
+from klc.lang.check.builtins.shapes import axis_number, tensor_argument
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Item, shaped_like
@@ -49,10 +49,7 @@ def _scan(cx: Context, call: Invocation) -> Item:
 
 def _scanned(cx: Context, call: Invocation, combination: Combination) -> Item:
     shape, operator, at = combination.shape, combination.operator, call.node
-    axes = axis_numbers(cx, node, len(shape)) if (node := call.get("axis")) else [len(shape) - 1]
-    if len(axes) != 1:
-        raise cx.error("bad-axis", "a scan runs along one axis", call["axis"])
-    [axis] = axes
+    axis = axis_number(cx, call, len(shape), default=-1)
     reverse, exclusive = (
         name in call.arguments and constants.flag(cx, call[name], f"`{name}`")
         for name in ("reverse", "exclusive")

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from klc.lang.check.builtins.scalars import element_type
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Item, Scalar, ScalarOperand, Tensor, shape_of
-from klc.lang.check.model.wording import described, extent_text, shape_text, source_text
-from klc.lang.check.operands import integers, tensors, views
-from klc.lang.check.walk import constants, expressions
+from klc.lang.check.model.wording import described, source_text
+from klc.lang.check.operands import integers, reshaping, tensors, views
+from klc.lang.check.walk import constants, expressions, names, types
+from klc.lang.elements import plain
 from klc.lang.ir.ops import Index, Opcode
-from klc.lang.ir.poly import product
 from klc.lang.ir.values import constant
 from klc.lang.phrases import counted
 from klc.lang.syntax import ast
@@ -27,6 +26,21 @@ def tensor_argument(cx: Context, call: Invocation) -> Tensor:
             "type-mismatch", f"`{call.name}` takes a tensor, not {described(item)}", call["x"]
         )
     return item
+
+
+def plain_tensor(cx: Context, call: Invocation) -> Tensor:
+    """The argument `x`, under no access mode."""
+    tensor = tensor_argument(cx, call)
+    views.require_no_mode(cx, tensor, f"{call.name}(...)", call["x"])
+    return tensor
+
+
+def axis_number(cx: Context, call: Invocation, rank: int, default: int) -> int:
+    """The argument `axis`, where it names just one."""
+    axes = axis_numbers(cx, node, rank) if (node := call.get("axis")) else [default % rank]
+    if len(axes) != 1:
+        raise cx.error("bad-axis", f"`{call.name}` works along one axis", call["axis"])
+    return axes[0]
 
 
 def axis_numbers(cx: Context, node: ast.Expr, rank: int) -> list[int]:
@@ -49,21 +63,21 @@ def _shape(cx: Context, call: Invocation) -> Index:
 
 
 def _renamed(cx: Context, view: Tensor, source: Tensor, call: Invocation) -> Tensor:
-    if source.edge:
-        hint = f"put the mode outside: `{source.edge.mode}({call.name}(...))[...]`"
-        raise cx.error(
-            "bad-mode",
-            f"`{source.edge.mode}` must be followed by a subscript",
-            call["x"],
-            hint=hint,
-        )
+    views.require_no_mode(cx, source, f"{call.name}(...)", call["x"])
     return replace(view, name=source_text(call.node))
 
 
-@builtin("T, shape", zeros="A tensor of zeros.")
+@builtin("T, shape", zeros="A tensor of zeros. With `atomic[T]`, a `var` of it is atomic.")
 def _zeros(cx: Context, call: Invocation) -> Item:
-    zero = Scalar(constant(element_type(cx, call["T"]), 0))
-    return tensors.filled(cx, _shape(cx, call), zero, call.node)
+    match call["T"]:
+        case ast.Index(ast.Name("atomic"), [ast.Name() as inner]) if not names.is_known(
+            cx, "atomic"
+        ):
+            elem = types.element(cx, ast.AtomicType(inner, span=call["T"].span), may_be_atomic=True)
+        case written:
+            elem = element_type(cx, written)
+    zeros = tensors.filled(cx, _shape(cx, call), Scalar(constant(plain(elem), 0)), call.node)
+    return replace(zeros, is_atomic=elem.is_atomic) if isinstance(zeros, Tensor) else zeros
 
 
 @builtin("n", arange="The `i64` tensor `[0, 1, ..., n - 1]`.")
@@ -84,7 +98,7 @@ def _broadcast(cx: Context, call: Invocation) -> Item:
 @builtin("x", transpose="`x` with its axes in reverse order.")
 def _transpose(cx: Context, call: Invocation) -> Item:
     source = tensor_argument(cx, call)
-    return _renamed(cx, _permuted(source, range(len(source.shape))[::-1]), source, call)
+    return _renamed(cx, views.permuted(source, range(len(source.shape))[::-1]), source, call)
 
 
 @builtin("x, axes", permute="`x` with its axes in the order given.")
@@ -94,27 +108,16 @@ def _permute(cx: Context, call: Invocation) -> Item:
     if len(order) != len(source.shape):
         message = f"each of the {len(source.shape)} axes must be named once"
         raise cx.error("bad-axis", message, call["axes"])
-    return _renamed(cx, _permuted(source, order), source, call)
+    return _renamed(cx, views.permuted(source, order), source, call)
 
 
-def _permuted(source: Tensor, order: Sequence[int]) -> Tensor:
-    places = [order.index(axis) for axis in range(len(order))]
-    shape = tuple(source.shape[axis] for axis in order)
-    return views.viewed(source, shape, lambda index: tuple(index[place] for place in places))
-
-
-@builtin("x, shape", reshape="The elements of `x`, in row-major order, at another shape.")
+@builtin(
+    "x, shape",
+    reshape="The elements of `x`, in row-major order, at another shape. One extent may be -1.",
+)
 def _reshape(cx: Context, call: Invocation) -> Item:
-    source, shape = tensor_argument(cx, call), _shape(cx, call)
-    old, new = product(source.shape), product(shape)
-    if not tensors.same_extent(cx, old, new):
-        raise cx.error(
-            "shape-mismatch",
-            f"{shape_text(source.shape)} has `{extent_text(old)}` elements, "
-            f"and {shape_text(shape)} has `{extent_text(new)}`",
-            call.node,
-            hint="they must be known to be equal: say so in the signature, or with `requires`",
-        )
+    source, node = tensor_argument(cx, call), call["shape"]
+    shape = reshaping.new_shape(cx, source.shape, expressions.value(cx, node), node, call.node)
     return _renamed(cx, views.reshaped(cx, source, shape), source, call)
 
 

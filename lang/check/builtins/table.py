@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from klc.lang.check.builtins import (  # noqa: F401 (importing a family registers it)
+    arrangements,
     atomics,
     modes,
     planes,
@@ -11,6 +12,7 @@ from klc.lang.check.builtins import (  # noqa: F401 (importing a family register
     scalars,
     scans,
     shapes,
+    sorting,
 )
 from klc.lang.check.model.builtin import Builtin, registered
 

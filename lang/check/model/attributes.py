@@ -1,4 +1,4 @@
-"""`@fast`, `@associative`, `@commutative` and `@trace`."""
+"""`@fast`, `@associative`, `@commutative`, `@unroll` and `@trace`."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ _PARAMETERS = {
     "fast": Parameters((), (), 0, "@fast"),
     "commutative": Parameters((), (), 0, "@commutative"),
     "associative": Parameters(("identity",), (), 1, "@associative(identity = 0)"),
+    "unroll": Parameters((), (), 0, "@unroll"),
     "trace": Parameters(("label",), (), 1, '@trace("label")'),
 }
 _PLACES = {
     "fast": "a kernel, a function or a test",
     "commutative": "a function",
     "associative": "a function",
+    "unroll": "a `for`",
     "trace": "a statement",
 }
 
@@ -51,6 +53,10 @@ def identity(cx: Context, trait: ast.Attribute) -> ast.Expr:
     return _arguments(cx, trait, ("associative",))["identity"]
 
 
+def require_no_arguments(cx: Context, attribute: ast.Attribute) -> None:
+    _arguments(cx, attribute, (attribute.name.name,))
+
+
 def trace_label(cx: Context, attribute: ast.Attribute) -> str:
     """The label in `@trace("label")`, or nothing after a fault."""
     with cx.recovering():
@@ -74,7 +80,7 @@ def _arguments(
     if name not in _PARAMETERS:
         hint = (
             suggestion(name, _PARAMETERS)
-            or "there are `@fast`, `@associative`, `@commutative` and `@trace`"
+            or "there are `@fast`, `@associative`, `@commutative`, `@unroll` and `@trace`"
         )
         raise cx.error(
             "bad-attribute", f"there is no attribute `@{name}`", attribute.name, hint=hint

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -28,6 +28,11 @@ class Invocation:
 
     def get(self, parameter: str) -> ast.Expr | None:
         return self.arguments.get(parameter)
+
+    @property
+    def rest(self) -> list[ast.Expr]:
+        """The arguments that `...` took."""
+        return [node for name, node in self.arguments.items() if name.isdigit()]
 
 
 Implementation = Callable[["Context", Invocation], Item]
@@ -60,6 +65,15 @@ class Builtin:
         shown = [name if k < positional else f"{name} = ..." for k, name in enumerate(names)]
         optional = {part[:-1] for part in parts if part.endswith("?")}
         return Parameters(names, optional, positional, f"{self.name}({', '.join(shown)})")
+
+    def parameters_for(self, call: ast.Call) -> Parameters:
+        """With a numbered parameter for each argument that `...` takes."""
+        names = list(self.parameters.names)
+        if "..." not in names:
+            return self.parameters
+        start, count = names.index("..."), sum(each.name is None for each in call.arguments)
+        names[start : start + 1] = map(str, range(start, count))
+        return replace(self.parameters, names=names, positional=max(start, count))
 
 
 registered: dict[str, Builtin] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -13,9 +13,9 @@ from klc.lang.check.model.items import Item, Scalar, Variable
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Check, Function, Op
+from klc.lang.ir.ops import Check, Function, Generate, Op
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.values import Cell, Value
+from klc.lang.ir.values import Cell, Lazy, Value
 from klc.lang.machine import Machine
 from klc.lang.source import Span
 from klc.lang.syntax import ast
@@ -141,6 +141,12 @@ class Context:
         self.warnings: list[Diagnostic] = []
         self.inlined_expressions = self.inlined_calls = 0
         self.functions: dict[Hashable, ElaboratedFunction] = {}
+        self.lazy_definitions: dict[Lazy, Generate] = {}
+        self.unrolled_size = 0
+        self.racing_writes: set[Span] = set()
+        """The stores that this elaboration has found to race."""
+        self.shared_updates: Set[Span] = frozenset()
+        """Those that an earlier one found, which are now tried as reductions."""
         self.refused_constants: set[ast.Const] = set()
         self.variable_cells: set[Cell] = set()
         """Those of the user's variables, which only an assignment by name can change."""

@@ -101,7 +101,7 @@ class Variable:
 class Edge:
     """What an access mode does about an index out of range."""
 
-    mode: Literal["padded", "clamped", "unchecked"]
+    mode: Literal["padded", "clamped", "wrapped", "unchecked"]
     fill: Value | None = None
 
 

@@ -45,7 +45,9 @@ _SPELLINGS = {
     "atomic_cas": "atomicCAS",
     "where": "select",
     "a @ b": "dot matmul",
-    "x[::-1]": "flip",
+    "concat((a, b))": "concatenate cat hstack vstack",
+    "eye": "identity",
+    "lgamma": "gammaln",
     "broadcast(1, shape)": "ones ones_like",
     "broadcast(value, shape)": "full full_like",
     "zeros(f32, x.shape)": "zeros_like empty empty_like",
@@ -64,7 +66,7 @@ _ADVICE = {
     ),
     "__syncthreads syncthreads barrier": "there are no barriers: statements take effect in order",
     "load store": "subscript the tensor; `padded(x, 0)[i]` is the masked form",
-    "atomic": "`atomic` stands only in a declared type: `var counts: atomic[i32][N] = 0`",
+    "atomic": "`atomic` stands only in `zeros` or a type: `var counts: atomic[i32][N] = 0`",
     "None null": "`None` stands only in a subscript, where it adds an axis",
 }
 
@@ -74,7 +76,6 @@ NAMES = {
 }
 
 MEMBERS = {
-    "T": "write `transpose(@)`",
     "ndim": "write `@.rank`",
     "dim": "write `@.rank`",
     "numel": "write `@.size`",
@@ -91,7 +92,6 @@ MEMBERS = {
 
 ARGUMENTS = {
     "dim": "write `axis`",
-    "keepdims": "add the axis back with a subscript: `sum(x, axis = 1)[:, None]`",
-    "keepdim": "add the axis back with a subscript: `sum(x, axis = 1)[:, None]`",
+    "keepdim": "write `keepdims = true`",
     "dtype": "cast the argument or the result, as in `f64(x)`",
 }

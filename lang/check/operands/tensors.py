@@ -189,6 +189,7 @@ def _define(
     op = ops.Generate(lazy, indices, body, value, cx.site(at), cx.place.label)
     if not is_shared:
         cx.builder.emit(op)
+        cx.lazy_definitions[lazy] = op
         return lazy
     # A value is defined once, so each tensor of a tuple gets its own copy of the body.
     copier = Rewriter(cx.builder)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from klc.lang.check.model import limits
@@ -22,6 +22,20 @@ Action = Callable[[Tensor, Index, Access], Value | None]
 def viewed(parent: Tensor, shape: Index, locate: Callable[[Index], Index]) -> Tensor:
     """A view whose indices all land inside `parent`."""
     return replace(parent, shape=shape, origin=View(parent, locate), edge=None)
+
+
+def permuted(source: Tensor, order: Sequence[int]) -> Tensor:
+    places = [order.index(axis) for axis in range(len(order))]
+    shape = tuple(source.shape[axis] for axis in order)
+    return viewed(source, shape, lambda index: tuple(index[place] for place in places))
+
+
+def require_no_mode(cx: Context, tensor: Tensor, use: str, at: ast.Node) -> None:
+    """Refuses a tensor that waits for a subscript, where `use` would take its place."""
+    if tensor.edge:
+        message = f"`{tensor.edge.mode}` must be followed by a subscript"
+        hint = f"put the mode outside: `{tensor.edge.mode}({use})[...]`"
+        raise cx.error("bad-mode", message, at, hint=hint)
 
 
 def stretched_index(index: Index, shape: Index) -> Index:
@@ -71,6 +85,11 @@ def root(tensor: Tensor) -> Tensor:
     while isinstance(tensor.origin, View):
         tensor = tensor.origin.parent
     return tensor
+
+
+def subscript_spans(tensor: Tensor) -> list[Span]:
+    """Where the views that make up `tensor` are written."""
+    return [view.span for view in _stack(tensor) if view.span]
 
 
 def is_unordered(tensor: Tensor) -> bool:
@@ -140,9 +159,10 @@ def _descend(
         if mode == "padded":
             return _padded(cx, tensor, index, unproved, access, act)
         checked = index
-        if mode == "clamped":
+        if mode is not None:
+            redirect = _nearest if mode == "clamped" else _periodic
             index = tuple(
-                _nearest(cx, i, tensor.shape[k]) if k in unproved else i
+                redirect(cx, i, tensor.shape[k]) if k in unproved else i
                 for k, i in enumerate(index)
             )
             if all(builder.facts.at_most(1, tensor.shape[k]) for k in unproved):
@@ -178,6 +198,18 @@ def _nearest(cx: Context, index: Poly, extent: Poly) -> Poly:
     clamped = builder.compute(Opcode.MAX, below_end, builder.index(0))
     inside = builder.relate(Opcode.IN_RANGE, index, extent)
     return Poly.of(builder.select(inside, builder.index(index), clamped))
+
+
+def _periodic(cx: Context, index: Poly, extent: Poly) -> Poly:
+    builder, facts = cx.builder, cx.builder.facts
+    if facts.in_range(index + extent, extent * 3):
+        # Within one period of the tensor, no division is needed.
+        is_before = builder.relate(Opcode.LT, index, 0)
+        outside = builder.select(is_before, *map(builder.index, (index + extent, index - extent)))
+    else:
+        outside = builder.relate(Opcode.MOD, index, extent)
+    inside = builder.relate(Opcode.IN_RANGE, index, extent)
+    return Poly.of(builder.select(inside, builder.index(index), outside))
 
 
 def _positions(cx: Context, constants: Tensor, span: Span) -> Lazy:

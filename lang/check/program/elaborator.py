@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 
 from klc.lang.analysis.rules import enforce
@@ -18,6 +18,7 @@ from klc.lang.diagnostics import Diagnostic
 from klc.lang.ir import ops
 from klc.lang.machine import Machine
 from klc.lang.signature import Generics
+from klc.lang.source import Span
 from klc.lang.syntax import ast
 
 
@@ -54,12 +55,18 @@ class Elaborator:
         faults += (reports.blamed(each, self._module.source) for each in cx.diagnostics)
 
     def elaborate(
-        self, node: Callee | ast.Test, generics: Generics
+        self, node: Callee | ast.Test, generics: Generics, shared: Set[Span] = frozenset()
     ) -> tuple[ops.Kernel | None, list[Diagnostic]]:
+        """The kernel, if it is one, and the faults.
+
+        `y[i] += e` is a reduction only where iterations share the element, which takes the whole
+        loop to tell. So stores that race are tried as reductions in a second run, as `shared`.
+        """
         """The IR of a kernel or test, and its faults. A function has only faults."""
         kernel = None
         faults: list[Diagnostic] = []
         with self.context(node, faults) as cx, cx.builder.fast_math(attributes.is_fast(node)):
+            cx.shared_updates = shared
             match node:
                 case ast.Test():
                     kernel = roots.test(cx, node)
@@ -68,8 +75,10 @@ class Elaborator:
                 case ast.Function():
                     roots.function(cx, node, self._dimensions[node], generics)
             if kernel is not None and self._recorder is None:
-                kernel, violations = enforce(kernel)
+                kernel, violations, cx.racing_writes = enforce(kernel)
                 cx.diagnostics += violations
+        if cx.racing_writes and not shared:
+            return self.elaborate(node, generics, cx.racing_writes)
         return kernel, faults
 
     def of_file(self, tree: ast.Module, every_type: bool) -> list[Diagnostic]:

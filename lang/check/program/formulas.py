@@ -15,7 +15,7 @@ _KEPT = "+", "-", "*", "//", "%", "&"
 _MIRRORED = {">": "<", ">=": "<="}
 _GREATEST_POWER = 8
 _ALLOWED = (
-    "use dimensions, scalar parameters and constants, with `+ - * // % &`, `min`, `max`, "
+    "use dimensions, scalar parameters and constants, with `+ - * // % &`, `min`, `max`, `cdiv`, "
     "comparisons, `and`, `or` and `not`"
 )
 
@@ -52,10 +52,13 @@ def formula(
                     for each, a, b in zip(operators, sides, sides[1:], strict=False)
                 ]
                 return reduce(lambda a, b: ("and", a, b), tests)
-            case ast.Call(callee, (), [ast.Argument(None, left), ast.Argument(None, right)]):
-                match names.peek(cx, callee):
-                    case Builtin(name="min" | "max" as extreme):
-                        return extreme, convert(left), convert(right)
+            case ast.Call(callee, (), [_, _, *_] as given) if not any(a.name for a in given):
+                values = [each.value for each in given]
+                match names.peek(cx, callee), values:
+                    case Builtin(name="min" | "max" as extreme), _:
+                        return reduce(lambda a, b: (extreme, a, b), map(convert, values))
+                    case Builtin(name="cdiv"), [left, right]:
+                        return "-", 0, ("//", ("-", 0, convert(left)), convert(right))
             case ast.Invalid():
                 raise RefusedError
         raise cx.error(

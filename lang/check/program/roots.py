@@ -12,7 +12,7 @@ from klc.lang.check.model import attributes, limits
 from klc.lang.check.model.context import Context, Scope, escaped
 from klc.lang.check.model.items import Callee, Item, Scalar, Variable
 from klc.lang.check.model.wording import source_text
-from klc.lang.check.operands import integers, tensors
+from klc.lang.check.operands import integers, tensors, updates
 from klc.lang.check.program import headers
 from klc.lang.check.program.signatures import test_key
 from klc.lang.check.walk import (
@@ -88,7 +88,9 @@ def function(cx: Context, node: ast.Function, names: Sequence[ast.Name], choice:
             with cx.recovering():
                 combiners.identity_of(cx, node, trait)
         bodies.function(cx, node, {})
-    cx.diagnostics += Ownership(_written(cx)).races
+    ownership = Ownership(_written(cx))
+    cx.diagnostics += ownership.races
+    cx.racing_writes |= ownership.racing_writes
 
 
 class _Header:
@@ -253,7 +255,7 @@ def _written(cx: Context) -> Block:
     for _ in range(limits.NESTING):
         level = [inner for block in level for op in block for inner in blocks(op)]
         if not level:
-            return body
+            return updates.lowered(body) if cx.shared_updates else body
     raise cx.limit(
         f"once calls are inlined, blocks here nest more than {limits.NESTING} deep",
         "each early `return`, `break` or `continue` nests what follows it; use a loop or a table",

@@ -20,6 +20,7 @@ from klc.lang.check.model.items import (
 )
 from klc.lang.check.model.wording import described
 from klc.lang.check.operands import conversions, tensors, views
+from klc.lang.check.operands.updates import Update
 from klc.lang.check.walk import combiners, expressions, names, operators
 from klc.lang.elements import Elem, wide
 from klc.lang.ir.operators import builtin
@@ -33,13 +34,15 @@ _SYMBOLS = "+", "-", "*", "&", "|", "^"
 def accumulate(cx: Context, target: Item, node: ast.Assign) -> bool:
     """Writes the assignment as a reduction and returns true, if it has the form of one."""
     parts = list(leaves(target))
-    if not parts or not all(_is_outer(cx, part) for part in parts):
+    is_shared = isinstance(target, Tensor) and _is_shared_view(cx, target, node.target)
+    if not (is_shared or (parts and all(_is_outer(cx, part) for part in parts))):
         return False
     form = _form(cx, target, node)
     if form is None or (isinstance(target, tuple) and not _combines_variables(form[0], parts)):
         return False
     combiner, value_node = form
     item = expressions.value(cx, value_node)
+    item = tensors.snapshot(cx, item, value_node) if is_shared else item
     if nesting(item) != nesting(target):
         message = f"{described(item)} cannot be combined into {described(target)}"
         raise cx.error("type-mismatch", message, value_node)
@@ -64,7 +67,15 @@ def accumulate(cx: Context, target: Item, node: ast.Assign) -> bool:
         buffer = views.memory(target)
 
         def update(index: Index) -> None:
-            cx.builder.emit(AccumulateAt(operator, buffer, index, terms(index)[0], Access(span)))
+            [term] = terms(index)
+
+            def add(_: Tensor, place: Index, access: Access) -> None:
+                cx.builder.emit(Update(operator, buffer, place, term, access))
+
+            if is_shared:
+                views.reach(cx, target, index, add, node.target)
+            else:
+                cx.builder.emit(AccumulateAt(operator, buffer, index, term, Access(span)))
 
         tensors.for_each(cx, target.shape, update, node.target)
         return True
@@ -79,6 +90,13 @@ def _is_outer(cx: Context, item: Item) -> bool:
         case Variable() | Tensor(origin=Buffer(), shape=[_, *_]):
             return item.depth < cx.place.depth
     return False
+
+
+def _is_shared_view(cx: Context, target: Tensor, at: ast.Node) -> bool:
+    """Whether it is an element or a slice that several iterations were found to write."""
+    spans = views.subscript_spans(target)
+    is_view = bool(spans) and not target.scatters and not views.is_unordered(target)
+    return is_view and not cx.shared_updates.isdisjoint([cx.site(at), *spans])
 
 
 def _combines_variables(combiner: str | Declared, parts: list[Item]) -> bool:

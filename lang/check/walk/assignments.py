@@ -18,6 +18,8 @@ from klc.lang.check.operands import tensors, views
 from klc.lang.check.walk import accumulations, atomic_updates, expressions, names, variables
 from klc.lang.syntax import ast
 
+_FOR_READING = "clamped", "wrapped", "broadcast"
+
 
 def assign(cx: Context, node: ast.Assign) -> None:
     """Writes an assignment: as an atomic update, as a reduction, or else as stores."""
@@ -45,7 +47,27 @@ def assign(cx: Context, node: ast.Assign) -> None:
         old = expressions.as_operand(cx, expressions.contents(cx, target, node.target), node.target)
         change = expressions.as_operand(cx, item, node.value)
         item = expressions.binary(cx, node.operator, old, change, node, nodes)
+    if any(isinstance(leaf, Tensor) and _may_collide(leaf) for leaf in leaves(target)):
+        raise _collision(cx, node)
     _write(cx, target, tensors.snapshot(cx, item, node.value), node.target, node.value)
+
+
+def _may_collide(target: Tensor) -> bool:
+    return target.scatters and not views.is_unordered(target)
+
+
+def _collision(cx: Context, node: ast.Assign) -> RefusedError:
+    is_update = node.operator is not None or any(
+        ast.are_alike(each, node.target) for each in ast.walk(node.value)
+    )
+    return cx.error(
+        "data-race",
+        "two of these subscripts could be equal, and their writes would collide",
+        node.target,
+        hint="make the elements atomic, and add into them with `+=`"
+        if is_update
+        else "write through `unordered(...)` if any one may win, or add into atomic elements",
+    )
 
 
 def _target(cx: Context, node: ast.Expr) -> Item:
@@ -71,7 +93,7 @@ def read_only(cx: Context, node: ast.Expr) -> RefusedError:
     while isinstance(base, ast.Index | ast.TupleItem) or (
         isinstance(base, ast.Call) and base.arguments
     ):
-        if isinstance(base, ast.Call) and base.callee.span.text in ("clamped", "broadcast"):
+        if isinstance(base, ast.Call) and base.callee.span.text in _FOR_READING:
             message = f"`{base.callee.span.text}` is for reading only"
             return cx.error(
                 "read-only", message, node, hint="`padded` drops writes that are out of range"
@@ -111,11 +133,4 @@ def _write(cx: Context, target: Item, item: Item, at: ast.Node, value_node: ast.
         variables.write(cx, target, only, at, value_node)
         return
     assert isinstance(target, Tensor)
-    if target.scatters and not views.is_unordered(target):
-        raise cx.error(
-            "data-race",
-            "two of these subscripts could be equal, and their writes would collide",
-            at,
-            hint="write through `unordered(...)` if any one may win, or add into atomic elements",
-        )
     tensors.store(cx, target, value, at, value_node)

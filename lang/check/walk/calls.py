@@ -37,10 +37,7 @@ def call(cx: Context, node: ast.Call) -> Item:
             "x"
         ]
         return tensors.retyped(cx, expressions.operand(cx, source), callee, node, is_cast=True)
-    expected = callee.parameters
-    if callee.written_parameters == "...":
-        count = len(node.arguments)
-        expected = replace(expected, names=list(map(str, range(count))), positional=count)
+    expected = callee.parameters_for(node)
     return callee.run(
         cx, Invocation(callee.name, node, arguments.matched(cx, node, callee.name, expected))
     )
@@ -48,12 +45,16 @@ def call(cx: Context, node: ast.Call) -> Item:
 
 def library_call(cx: Context, name: str, values: Sequence[Value], at: ast.Node) -> Value:
     """Calls a function of `math` that does the work of an operator."""
-    function = names.library_function(cx, name)
-    pairs = zip(function.node.parameters, values, strict=True)
-    given = {parameter.name.name: Given(Scalar(value), at) for parameter, value in pairs}
-    result = inline(cx, function, enter(cx, function, given, {}, at), given, at)
+    result = call_with(cx, names.library_function(cx, name), list(map(Scalar, values)), at)
     assert isinstance(result, Scalar)
     return result.value
+
+
+def call_with(cx: Context, function: Declared, items: Sequence[Item], at: ast.Node) -> Item:
+    """A call that the checker makes itself, with every argument, and mapping over none."""
+    pairs = zip(function.node.parameters, items, strict=True)
+    given = {parameter.name.name: Given(item, at) for parameter, item in pairs}
+    return inline(cx, function, enter(cx, function, given, {}, at), given, at)
 
 
 def may_write(cx: Context, node: ast.Call) -> bool:

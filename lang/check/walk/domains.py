@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
+from klc.lang.check.model import patterns
 from klc.lang.check.model.context import Context, RefusedError
 from klc.lang.check.model.items import Item, Scalar, Tensor
 from klc.lang.check.model.patterns import AxisPattern
 from klc.lang.check.model.wording import extent_text, source_text
 from klc.lang.check.operands import integers
-from klc.lang.check.walk import expressions
+from klc.lang.check.walk import expressions, names
 from klc.lang.elements import Elem
 from klc.lang.ir.folding import is_exact
 from klc.lang.ir.ops import Assume, Index, Opcode
 from klc.lang.ir.poly import ONE, ZERO, Poly
 from klc.lang.ir.values import TRUE, Value, constant
 from klc.lang.syntax import ast
+
+LoopT = TypeVar("LoopT", bound=ast.For | ast.ParallelLoop)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,28 @@ class Axis:
     """Unless this holds there are no indices, and `count` means nothing."""
     limits: tuple[Poly, Poly] | None = None
     """The least and the greatest index, where `count` hides them from the prover."""
+
+
+def independent_axes(cx: Context, loop: LoopT) -> tuple[LoopT, LoopT | None]:
+    """The loop over its first axes, and the one over the rest, if those use an earlier index.
+
+    A name that means something outside the loop keeps that meaning throughout its domain.
+    """
+    pattern, domain = loop.pattern, loop.domain
+    if not (isinstance(pattern, ast.TuplePattern) and isinstance(domain, ast.Tuple)):
+        return loop, None
+
+    def over(axes: slice) -> LoopT:
+        own = replace(pattern, items=pattern.items[axes])
+        return replace(loop, pattern=own, domain=replace(domain, items=domain.items[axes]))
+
+    earlier: set[str] = set()
+    for axis, (part, extent) in enumerate(zip(pattern.items, domain.items, strict=False)):
+        if any(name.name in earlier for name in patterns.names_in(extent)):
+            patterns.require_distinct(cx, patterns.names_in(pattern))
+            return over(slice(axis)), over(slice(axis, None))
+        earlier |= {n.name for n in patterns.names_in(part) if not names.is_known(cx, n.name)}
+    return loop, None
 
 
 def of_loop(cx: Context, node: ast.Expr, takes_tensor: bool = False) -> list[Axis]:
@@ -110,9 +136,9 @@ def bind_indices(
     """Binds each name of the patterns to its index, after so many `steps` along its axis."""
     builder = cx.builder
     for part, axis, step in zip(parts, axes, steps, strict=True):
-        names = [part] if isinstance(part, ast.Name) else part.names
-        for offset, name in enumerate(names):
-            index = axis.start + step * axis.step + axis.step // len(names) * offset
+        run = [part] if isinstance(part, ast.Name) else part.names
+        for offset, name in enumerate(run):
+            index = axis.start + step * axis.step + axis.step // len(run) * offset
             if axis.limits:
                 builder.emit(Assume(builder.relate(Opcode.LE, axis.limits[0], index)))
                 builder.emit(Assume(builder.relate(Opcode.LE, index, axis.limits[1])))

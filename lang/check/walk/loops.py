@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 from klc.lang.check.model import jumps, patterns
 from klc.lang.check.model.context import Context, Scope
 from klc.lang.check.model.items import Scalar, Variable, leaves
 from klc.lang.check.model.patterns import AxisPattern
-from klc.lang.check.operands import integers
+from klc.lang.check.operands import integers, updates
 from klc.lang.check.operands.tensors import polys
 from klc.lang.check.walk import conditions, constants, domains, expressions, statements
-from klc.lang.ir.ops import Index, Opcode
+from klc.lang.ir.ops import Forall, Index, Opcode
 from klc.lang.ir.poly import product, unflatten
 from klc.lang.ir.values import TRUE, Cell, Value
 from klc.lang.syntax import ast
@@ -85,28 +85,34 @@ def while_loop(cx: Context, node: ast.While) -> bool:
 
 
 def for_loop(cx: Context, node: ast.For) -> None:
-    parts, axes = _header(cx, node)
-    _in_order(cx, node, parts, axes, _running(cx, node.body))
+    _in_order(cx, node, _running(cx, node.body))
 
 
 def parallel_loop(cx: Context, node: ast.ParallelLoop) -> None:
-    parts, axes = _header(cx, node)
-    outer, simd = cx.place, None
+    simd = None
     with cx.recovering():
         simd = _width(cx, node)
     if node.at is not None:
-        _one_visit(cx, node, node.at, parts, axes)
-        return
-    if node.kind == "sweep" and outer.scope in (Scope.LANE, Scope.ANY):
-        _in_order(cx, node, parts, axes, running=None)
-        return
+        _one_visit(cx, node, node.at, *_header(cx, node))
+    elif node.kind == "sweep" and cx.place.scope in (Scope.LANE, Scope.ANY):
+        _in_order(cx, node, running=None)
+    else:
+        _in_any_order(cx, node, simd)
+
+
+def _in_any_order(cx: Context, node: ast.ParallelLoop, simd: int | None) -> None:
+    """Where later axes depend on the first, a group takes each index of those."""
+    head, rest = domains.independent_axes(cx, node)
+    (parts, axes), outer = _header(cx, head), cx.place
     is_private = outer.scope in (Scope.LANE, Scope.ANY)
-    inner = outer.scope if is_private else Scope.GROUP if node.kind == "parallel" else Scope.LANE
+    has_groups = node.kind == "parallel" or rest is not None
+    inner = outer.scope if is_private else Scope.GROUP if has_groups else Scope.LANE
     has_planes = node.kind == "elementwise" and outer.scope is not Scope.LANE
     extents, names = tuple(axis.count for axis in axes), patterns.index_names(parts)
     clobbers = _Clobbers(cx, node.body)
 
     def write() -> None:
+        start = cx.builder.bookmark()
         with (
             cx.builder.forall(
                 extents, cx.site(node.domain), names, node.kind, simd, outer.label, clobbers
@@ -118,8 +124,16 @@ def parallel_loop(cx: Context, node: ast.ParallelLoop) -> None:
                 plane_step=polys(steps)[-1] if steps else None,
                 label="",
             ),
+            _indices(cx, head, parts, axes, polys(steps)),
         ):
-            _body(cx, node, parts, axes, polys(steps))
+            if rest:
+                _in_any_order(cx, rest, simd)
+            else:
+                _body(cx, node)
+        if rest:
+            written = cx.builder.written_since(start)
+            halves = (updates.around(op) if isinstance(op, Forall) else op for op in written)
+            cx.builder.rewrite_since(start, halves)
 
     cx.branch(Scalar(domains.has_indices(cx, axes)), write, lambda: None, node.domain)
     _round_reductions(cx, node)
@@ -139,28 +153,30 @@ def _header(cx: Context, node: _IndexedLoop) -> tuple[list[AxisPattern], list[do
     return [], []
 
 
-def _body(
+@contextmanager
+def _indices(
     cx: Context,
     node: _IndexedLoop,
     parts: Sequence[AxisPattern],
     axes: Sequence[domains.Axis],
     steps: Index,
-    running: Cell | None = None,
-) -> None:
-    with cx.scope(), jumps.region(cx, node, running):
+) -> Iterator[None]:
+    """A scope in which the loop's indices have their names."""
+    with cx.scope():
         for name in [] if parts else patterns.names_in(node.pattern):
             cx.bind(name, None, "refused")
         domains.bind_indices(cx, parts, axes, steps)
+        yield
+
+
+def _body(cx: Context, node: _IndexedLoop, running: Cell | None = None) -> None:
+    with jumps.region(cx, node, running):
         statements.block(cx, node.body)
 
 
-def _in_order(
-    cx: Context,
-    node: _IndexedLoop,
-    parts: Sequence[AxisPattern],
-    axes: Sequence[domains.Axis],
-    running: Cell | None,
-) -> None:
+def _in_order(cx: Context, node: _IndexedLoop, running: Cell | None) -> None:
+    head, rest = domains.independent_axes(cx, node)
+    parts, axes = _header(cx, head)
     builder, span, clobbers = cx.builder, cx.site(node.domain), _Clobbers(cx, node.body)
 
     def write() -> None:
@@ -169,7 +185,11 @@ def _in_order(
                 nest.enter_context(builder.loop(axis.count, name, running, span, clobbers))
                 for axis, name in zip(axes, patterns.index_names(parts), strict=True)
             ]
-            _body(cx, node, parts, axes, polys(steps), running)
+            with _indices(cx, head, parts, axes, polys(steps)):
+                if rest:
+                    _in_order(cx, rest, running)
+                else:
+                    _body(cx, node, running)
 
     guard = builder.all_of(*(axis.guard for axis in axes))
     cx.branch(Scalar(guard), write, lambda: None, node.domain)
@@ -198,7 +218,8 @@ def _one_visit(
         message = f"this sweep makes {total} visits, so none is number {visit}"
         raise cx.error("index-out-of-range", message, at, hint="visits count from 0")
     cx.check(exists, "a sweep of {} visits has no visit {}", at, total, visit)
-    _body(cx, node, parts, axes, unflatten(visit, counts))
+    with _indices(cx, node, parts, axes, unflatten(visit, counts)):
+        _body(cx, node)
 
 
 def _width(cx: Context, node: ast.ParallelLoop) -> int | None:

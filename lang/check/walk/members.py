@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from klc.lang.check.model import newcomers
 from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context
@@ -16,8 +18,8 @@ from klc.lang.check.model.items import (
 )
 from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import described, source_text, suggestion
-from klc.lang.check.operands import integers
-from klc.lang.check.walk import constants, names
+from klc.lang.check.operands import integers, views
+from klc.lang.check.walk import constants, names, subscripts
 from klc.lang.ir.poly import product
 from klc.lang.phrases import counted
 from klc.lang.syntax import ast
@@ -36,6 +38,8 @@ def member(cx: Context, base: Item, node: ast.Member) -> Item:
             return tuple(integers.of_extent(cx, extent) for extent in shape)
         return integers.of_extent(cx, product(shape)) if name == "size" else Untyped(len(shape))
     subject = source_text(node.base)
+    if isinstance(base, Tensor) and name == "T":
+        return _transposed(cx, base, node)
     hint = newcomers.MEMBERS.get(name, "").replace("@", subject)
     if isinstance(base, tuple):
         hint = f"its items are numbered, as in `{subject}.0`"
@@ -46,14 +50,23 @@ def member(cx: Context, base: Item, node: ast.Member) -> Item:
     raise cx.error("unknown-name", f"{described(base)} has no `.{name}`", node.name, hint=hint)
 
 
+def _transposed(cx: Context, matrix: Tensor, node: ast.Member) -> Tensor:
+    if len(matrix.shape) != 2:
+        hint = "`transpose` reverses all axes, and `permute` puts them in any order"
+        message = f"`.T` takes a tensor with two axes, not {described(matrix)}"
+        raise cx.error("bad-axis", message, node, hint=hint)
+    views.require_no_mode(cx, matrix, f"{matrix.name}.T", node.base)
+    return replace(views.permuted(matrix, (1, 0)), name=source_text(node))
+
+
 def tuple_item(cx: Context, base: Item, position: int, at: ast.Node) -> Item:
     if not isinstance(base, tuple):
         hint = f"subscript it with `[{position}]`" if isinstance(base, Tensor) else ""
         raise cx.error("type-mismatch", f"{described(base)} is not a tuple", at, hint=hint)
-    if position < 0:
-        hint = f"the last item is number {len(base) - 1}"
-        raise cx.error("negative-index", "subscripts do not wrap around", at, hint=hint)
-    if position >= len(base):
+    if -len(base) <= position < 0:
+        message = "only a subscript written with a minus counts from the end"
+        raise cx.error("negative-index", message, at, hint=f"write `{position}`")
+    if not 0 <= position < len(base):
         message = f"this tuple has {counted(len(base), 'item')}, so none is number {position}"
         raise cx.error("index-out-of-range", message, at, hint="items count from 0")
     return base[position]
@@ -64,7 +77,9 @@ def subscripted(cx: Context, base: Item, node: ast.Index) -> Item:
     match base, node.subscripts:
         case tuple(), [position] if isinstance(position, ast.Expr):
             what = "the position of a tuple's item"
-            return tuple_item(cx, base, constants.integer(cx, position, what), node)
+            number = constants.integer(cx, position, what)
+            from_end = -len(base) <= number < 0 and subscripts.counts_from_end(position)
+            return tuple_item(cx, base, number + len(base) * from_end, node)
         case tuple(), _:
             raise cx.error("bad-subscript", "a tuple takes one constant subscript", node)
         case Declared() | Builtin(), _:

@@ -16,6 +16,7 @@ from klc.lang.check.walk import (
     conditions,
     expressions,
     loops,
+    unrolling,
     variables,
 )
 from klc.lang.diagnostics import Diagnostic, Label
@@ -114,6 +115,8 @@ def _statement(cx: Context, node: _Statement) -> bool:
                 loops.parallel_loop(cx, node)
             case ast.Assert():
                 _assert(cx, node)
+            case ast.Attributed(ast.Attribute(ast.Name("unroll"))):
+                unrolling.unrolled(cx, node)
             case ast.Attributed():
                 with cx.moved(label=attributes.trace_label(cx, node.attribute)):
                     return _statement(cx, node.statement)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from klc.lang.check.model.context import Context, RefusedError
 from klc.lang.check.model.items import Item, Scalar, Tensor, View
 from klc.lang.check.model.wording import described, extent_text, source_text, type_text
-from klc.lang.check.operands import integers, tensors, views
+from klc.lang.check.operands import integers, offsets, tensors, views
 from klc.lang.check.operands.conversions import is_integer, settled
 from klc.lang.check.walk import expressions
 from klc.lang.elements import Elem
@@ -18,7 +18,7 @@ from klc.lang.phrases import counted
 from klc.lang.syntax import ast
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Selection:
     """What one subscript does: it takes one axis of the tensor, and gives the view `extents`."""
 
@@ -26,6 +26,8 @@ class _Selection:
     locate: Callable[[Index], Poly]
     is_doubtful: bool = True
     gathers: bool = False
+    is_polynomial: bool = True
+    """Whether `locate` reads no tensor."""
 
 
 @dataclass(frozen=True)
@@ -64,23 +66,30 @@ def subscripted(cx: Context, tensor: Tensor, node: ast.Index) -> Tensor:
         raise RefusedError
     plan += map(_whole, remaining)
     axes = [axis for axis in plan if axis]
-    gathers = sum(axis.gathers for axis in axes)
-    if gathers > 1:
-        hint = "write a comprehension, such as `[x[a[k], b[k]] for k in K]`"
-        raise cx.error("bad-subscript", "only one subscript may be a tensor", node, hint=hint)
-    shape = tuple(extent for axis in plan for extent in (axis.extents if axis else (ONE,)))
+    gathers = [axis for axis in axes if axis.gathers]
+    nodes = [each for each, axis in zip(node.subscripts, plan, strict=False) if axis in gathers]
+    gathered = tensors.joint_shape(cx, [axis.extents for axis in gathers], node, nodes)
+    shape: Index = ()
+    places: list[slice] = []
+    for axis in plan:
+        if axis in gathers[1:]:
+            places.append(places[axes.index(gathers[0])])
+            continue
+        extents = gathered if axis in gathers else axis.extents if axis else (ONE,)
+        places += [slice(len(shape), len(shape) + len(extents))] if axis else []
+        shape += extents
     integers.require_shape(cx, shape, node)
     doubtful = tuple(k for k, axis in enumerate(axes) if axis.is_doubtful)
     if not doubtful and shape == tensor.shape and all(axis.locate is _first for axis in axes):
         return replace(tensor, edge=None)
 
     def locate(index: Index) -> Index:
-        located = []
-        for axis in plan:
-            if axis:
-                located.append(axis.locate(index[: len(axis.extents)]))
-            index = index[len(axis.extents) if axis else 1 :]
-        return tuple(located)
+        return tuple(axis.locate(index[place]) for axis, place in zip(axes, places, strict=True))
+
+    polynomials = [axis.locate for axis in gathers if axis.is_polynomial]
+    is_distinct = not gathers or (
+        tensor.is_writable and bool(polynomials) and offsets.is_injective(cx, gathered, polynomials)
+    )
 
     return replace(
         tensor,
@@ -88,8 +97,7 @@ def subscripted(cx: Context, tensor: Tensor, node: ast.Index) -> Tensor:
         shape=shape,
         origin=View(tensor, locate, doubtful, cx.site(node)),
         edge=None,
-        is_writable=tensor.is_writable and not (tensor.edge and tensor.edge.mode == "clamped"),
-        scatters=bool(shape) and (tensor.scatters or gathers > 0),
+        scatters=bool(shape) and (tensor.scatters or not is_distinct),
     )
 
 
@@ -107,12 +115,12 @@ def _axis(cx: Context, subject: _Subject, node: ast.Subscript) -> _Selection:
     assert not isinstance(node, ast.NewAxis)
     item = expressions.value(cx, node)
     if isinstance(item, Tensor):
-        return _gather(cx, item, node)
+        return _gather(cx, subject, item, node)
     position = integers.as_index(cx, _bound(cx, subject, item, subject.extent - 1, node).value)
     return _Selection((), lambda _: position)
 
 
-def _gather(cx: Context, positions: Tensor, node: ast.Node) -> _Selection:
+def _gather(cx: Context, subject: _Subject, positions: Tensor, node: ast.Node) -> _Selection:
     if not is_integer(positions.kind):
         is_mask = positions.kind is Elem.BOOL
         raise cx.error(
@@ -123,24 +131,31 @@ def _gather(cx: Context, positions: Tensor, node: ast.Node) -> _Selection:
         )
     fixed = tensors.kept(cx, positions, node)
     assert isinstance(fixed, Tensor)
+    polynomial = offsets.polynomial_of(cx, fixed, node) if subject.tensor.changes else None
 
     def locate(index: Index) -> Poly:
+        index = views.stretched_index(index, fixed.shape)
+        if polynomial:
+            return polynomial(index)
         return integers.as_index(cx, settled(cx, views.read(cx, fixed, index, node), node).value)
 
-    return _Selection(fixed.shape, locate, gathers=True)
+    return _Selection(fixed.shape, locate, gathers=True, is_polynomial=polynomial is not None)
 
 
 def _bound(cx: Context, subject: _Subject, item: Item, greatest: Poly, node: ast.Node) -> Scalar:
-    """A subscript or an end of a slice, refused now if it is a constant out of range."""
+    """A subscript or an end of a slice, from the start. A constant out of range is refused."""
     scalar = integers.integer(cx, item, "a subscript", node)
     number = scalar.value.constant
-    if number is None or not scalar.is_static or subject.forgives or not cx.judges_sizes:
+    if number is None or not scalar.is_static or subject.forgives:
         return scalar
-    if number < 0:
-        from_end = extent_text(subject.extent + int(number))
-        hint = f"count from the extent: write `{from_end}`"
-        raise cx.error("negative-index", "subscripts do not wrap around", node, "negative", hint)
-    if greatest.constant is not None and number > greatest.constant:
+    position = Poly.of(int(number))
+    if number < 0 and counts_from_end(node) and not subject.tensor.edge:
+        position += subject.extent
+        scalar = Scalar(cx.builder.index(position))
+    elif number < 0 and cx.judges_sizes:
+        raise _negative(cx, subject, int(number), node)
+    is_outside = greatest.constant is not None and not 0 <= position.offset <= greatest.constant
+    if is_outside and cx.judges_sizes:
         raise cx.error(
             "index-out-of-range",
             f"{number} is out of range for `{subject.tensor.name}`",
@@ -149,6 +164,20 @@ def _bound(cx: Context, subject: _Subject, item: Item, greatest: Poly, node: ast
             "subscripts count from 0; `padded` and `clamped` read past the edges",
         )
     return scalar
+
+
+def counts_from_end(node: ast.Node) -> bool:
+    """Whether a subscript is written so that, if it is a negative constant, it does."""
+    return node.span.text.startswith("-")
+
+
+def _negative(cx: Context, subject: _Subject, number: int, node: ast.Node) -> RefusedError:
+    message = f"this is {number}, and only a subscript written with a minus counts from the end"
+    hint = f"write `{number}`, or read through `wrapped(...)`"
+    if subject.tensor.edge:
+        message = f"under `{subject.tensor.edge.mode}`, subscripts do not count from the end"
+        hint = f"count from the extent: write `{extent_text(subject.extent + number)}`"
+    return cx.error("negative-index", message, node, "negative", hint)
 
 
 def _slice(cx: Context, subject: _Subject, node: ast.Slice) -> _Selection:

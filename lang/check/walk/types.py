@@ -88,7 +88,7 @@ def as_element(cx: Context, item: Item, at: ast.Node) -> Elem:
 
 def _atomic(cx: Context, node: ast.AtomicType, is_allowed: bool) -> Elem:
     if not is_allowed:
-        hint = "only a result, a `mut` parameter or a device-scope `var` can be atomic"
+        hint = "only a result, a `mut` parameter or a `var` can be atomic"
         raise cx.error("bad-atomic", "nothing could update this atomically", node, hint=hint)
     inner = element(cx, node.element)
     if f"atomic[{inner}]" not in ELEMS:

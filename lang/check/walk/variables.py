@@ -20,6 +20,7 @@ from klc.lang.check.model.wording import described, shape_text
 from klc.lang.check.operands import conversions, tensors
 from klc.lang.check.walk import expressions, types
 from klc.lang.elements import Elem, wide
+from klc.lang.ir.ops import Index
 from klc.lang.syntax import ast
 
 
@@ -90,7 +91,9 @@ def _storage(
         message = f"a `var` holds scalars and tensors, not {described(item)}"
         raise cx.error("type-mismatch", message, node.value, hint="name it with `let`")
     elem = conversions.default(cx, item.kind)
-    is_atomic = isinstance(declared, types.Shaped) and declared.elem.is_atomic
+    # Of the tensors that cannot change, only `zeros(atomic[T], ...)` is atomic.
+    is_atomic = isinstance(item, Tensor) and item.is_atomic and not item.changes
+    is_atomic |= isinstance(declared, types.Shaped) and declared.elem.is_atomic
     if isinstance(item, Tensor) or is_atomic:
         return _tile(cx, name, elem, item, is_atomic, node)
     return scalar(
@@ -107,20 +110,35 @@ def _tile(
     node: ast.Let,
 ) -> Tensor:
     shape, scope = shape_of(initial), cx.place.scope
-    if is_atomic and scope not in (Scope.DEVICE, Scope.ANY):
-        hint = "declare it before the loop, or make it a plain `var` that the loop reduces into"
-        message = "an atomic `var` belongs to device scope"
+    if is_atomic and scope is Scope.LANE:
+        hint = "nobody shares a lane's `var`: make it plain, or declare it before the loop"
+        message = "an atomic `var` belongs to device or group scope"
         raise cx.error(
             "wrong-scope", message, node.type or node, f"this is {scope.value} scope", hint
         )
-    if scope is Scope.LANE and any(extent.constant is None for extent in shape):
+    if scope is Scope.LANE and not (cx.frame.module.is_library or _is_fixed(cx, shape)):
         raise cx.error(
             "tile-shape",
-            "a tile in lane scope needs a constant shape",
+            "a tile in lane scope must have the same shape in every lane",
             node.value,
             f"its shape is {shape_text(shape)}",
-            "use `let` if it is never written, `parallel` for the loop, or a `const` extent",
+            "size it by dimensions and scalar parameters, or use `let`, or `parallel` for the loop",
         )
     tile = tensors.over(cx, tensors.allocate(cx, name, elem, shape, node.pattern), True, is_atomic)
     tensors.store(cx, tile, initial, node.pattern, node.value)
     return tile
+
+
+def _is_fixed(cx: Context, shape: Index) -> bool:
+    """Whether `shape` follows from the dimensions and scalar parameters of the kernel."""
+    header = [each.item for each in cx.frames[0].scopes[0].values()]
+    known = {item.value for item in header if isinstance(item, Scalar)}
+    pending = [value for extent in shape for value in extent.values()]
+    while pending:
+        value = pending.pop()
+        if value.constant is None and value not in known:
+            if value.definition is None:
+                return False
+            known.add(value)
+            pending += value.definition.args
+    return True

@@ -1,0 +1,95 @@
+"""`sort`, `argsort` and `topk`. The algorithms are in the library, in `_sorting.kl`.
+
+Each finds the positions of the sorted elements, and `sort` and `topk` then gather those.
+"""
+
+from __future__ import annotations
+
+from klc.lang.check.builtins.shapes import axis_number, plain_tensor
+from klc.lang.check.model import modules
+from klc.lang.check.model.builtin import Invocation, builtin
+from klc.lang.check.model.context import Context, Scope
+from klc.lang.check.model.items import Declared, Item, Scalar, ScalarOperand, Tensor, truth
+from klc.lang.check.operands import conversions, integers, tensors, views
+from klc.lang.check.walk import calls, constants, expressions
+from klc.lang.elements import Elem, wide
+from klc.lang.ir.ops import Index, Opcode
+from klc.lang.ir.poly import Poly, product
+from klc.lang.syntax import ast
+
+_LONGEST_NETWORK = 32
+
+
+@builtin(
+    "x, *, axis?, descending?",
+    sort="`x` in order along the last axis, or `axis`. It is stable, and NaN is the greatest.",
+    argsort="The positions that the elements of `sort(x)` had along that axis.",
+)
+def _sort(cx: Context, call: Invocation) -> Item:
+    source, node = plain_tensor(cx, call), call.get("descending")
+    axis = axis_number(cx, call, len(source.shape), default=-1)
+    descending = node is not None and constants.flag(cx, node, "`descending`")
+    order = _order(cx, source, axis, source.shape[axis], descending, call.node)
+    return order if call.name == "argsort" else _gathered(cx, source, axis, order, call.node)
+
+
+@builtin(
+    "x, k, *, axis?",
+    topk="The `k` greatest along the last axis, or `axis`, greatest first; and their positions.",
+)
+def _topk(cx: Context, call: Invocation) -> Item:
+    source, node = plain_tensor(cx, call), call["k"]
+    axis = axis_number(cx, call, len(source.shape), default=-1)
+    count, length = integers.extent(cx, expressions.value(cx, node), node), source.shape[axis]
+    message = "`topk` cannot take {} of {} elements"
+    if (length - count).constant is not None and (length - count).offset < 0 and cx.judges_sizes:
+        raise cx.error("bad-extent", message.format(count, length), node)
+    cx.check(cx.builder.relate(Opcode.LE, count, length), message, node, count, length)
+    order = _order(cx, source, axis, count, True, call.node)
+    return _gathered(cx, source, axis, order, call.node), order
+
+
+def _order(
+    cx: Context, source: Tensor, axis: int, count: Poly, descending: bool, at: ast.Node
+) -> Tensor:
+    """Where along `axis` the first `count` elements of each sorted line are."""
+    axes = [*(k for k in range(len(source.shape)) if k != axis), axis]
+    lines = views.permuted(source, axes)
+    *batch, length = lines.shape
+    rows = views.reshaped(cx, lines, (product(batch), length))
+    elem = wide(conversions.default(cx, source.kind))
+
+    def key(index: Index) -> Item:
+        each = views.read(cx, rows, index, at)
+        number = conversions.convert(cx, each, Elem.I32 if elem is Elem.BOOL else elem, at)
+        return _call(cx, "sorting_key", at, number, truth(descending))
+
+    keys = tensors.generate(cx, rows.shape, key, at)
+    order = _call(cx, _algorithm(cx, rows.shape), at, keys, Scalar(cx.builder.index(count)))
+    assert isinstance(order, Tensor)
+    places = [axes.index(k) for k in range(len(axes))]
+    return views.permuted(views.reshaped(cx, order, (*batch, count)), places)
+
+
+def _algorithm(cx: Context, shape: Index) -> str:
+    if cx.place.scope is Scope.DEVICE:
+        return "order_on_device"
+    is_short = shape[0] == 1 and shape[1].constant in range(_LONGEST_NETWORK + 1)
+    return "order_by_network" if is_short and cx.place.scope is Scope.LANE else "order_in_group"
+
+
+def _call(cx: Context, name: str, at: ast.Node, *arguments: Item) -> Item:
+    module = modules.library("_sorting")
+    assert module is not None
+    node = module.definitions[name]
+    assert isinstance(node, ast.Function)
+    return calls.call_with(cx, Declared(module, node), arguments, at)
+
+
+def _gathered(cx: Context, source: Tensor, axis: int, order: Tensor, at: ast.Node) -> Item:
+    def element(index: Index) -> ScalarOperand:
+        position = conversions.settled(cx, views.read(cx, order, index, at), at)
+        place = *index[:axis], Poly.of(position.value), *index[axis + 1 :]
+        return views.read(cx, source, place, at)
+
+    return tensors.tabulate(cx, order.shape, element, at)
