@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from klc.lang.analysis.effects import effects
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import (
     Access,
@@ -85,9 +86,13 @@ def _only_updates(loop: Forall, buffer: Buffer) -> list[Update]:
 
 
 def _split(loop: Forall, picks: Sequence[bool]) -> tuple[Forall, Forall]:
-    """An outer and an inner loop. The axes that pick go outside, unless they are the lanes."""
+    """An outer and an inner loop. The axes that pick go outside, unless they are the lanes.
+
+    A loop that writes other tensors too is taken to run along them, and so keeps its lanes.
+    """
     is_pinned = loop.simd is not None or contains(loop.body, Plane)
-    inside = is_pinned and picks[-1]
+    written = [each for each in effects(loop.body).writes if isinstance(each, Buffer)]
+    inside = picks[-1] and (is_pinned or (len(written) > 1 and not contains(loop.body, Forall)))
 
     def over(side: bool) -> Forall:
         axes = [axis for axis, pick in enumerate(picks) if pick == side]
