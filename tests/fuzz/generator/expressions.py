@@ -8,6 +8,7 @@ import numpy as np
 from fuzz import elements
 from fuzz.elements import BINARY, COMPARISONS, FLOATS, INTEGERS, STORED, WORDS, WORKING, cast, wide
 from fuzz.generator.folds import Folds
+from fuzz.generator.orders import Orders
 from fuzz.generator.scope import BUDGET, merged, place_of, stretched
 from fuzz.generator.views import Views, length
 from fuzz.tree.expressions import (
@@ -44,7 +45,7 @@ def _working_in(elem, function):
     return lambda *values: function(*(cast(elem, each) for each in values))
 
 
-class Expressions(Views, Folds):
+class Expressions(Views, Folds, Orders):
     def __init__(self, scope):
         self.scope, self.draft = scope, scope.draft
 
@@ -61,6 +62,7 @@ class Expressions(Views, Folds):
             forms |= {self.counting: 4 if elem in ("i64", "bool") else 1}
             if shape:
                 forms |= {self.rearrangement: 1.5, self.comprehension: 1}
+                forms |= {self.reordering: 1, self.paired_gather: 0.2, self.sorting: 0.2}
             if elem == wide(elem):
                 forms |= {self.reduction: 1.5 if self.scope.level == "lane" else 4}
                 forms |= {self.scan: 2, self.product: 0.4, self.ragged_reduction: 0.5}

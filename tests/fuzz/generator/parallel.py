@@ -7,10 +7,12 @@ owns, or as a sink that it only updates. So no program has a race.
 from dataclasses import replace
 from functools import partial
 
-from fuzz.elements import FLOATS, INTEGERS, UFUNCS, WORKING, wide
+import numpy as np
+
+from fuzz.elements import FLOATS, INTEGERS, UFUNCS, WORKING, held, wide
 from fuzz.generator.scope import place_of, stretched
 from fuzz.generator.views import below, linear, mirrored
-from fuzz.tree.expressions import Name, constant, listed, volume
+from fuzz.tree.expressions import SCALAR, Formula, Name, constant, listed, volume, whole
 from fuzz.tree.statements import Declare, Parallel, Scatter, Update
 
 
@@ -156,7 +158,9 @@ class ParallelLoops:
         """Lets `inner` update something shared. Gives its declaration, and its place after."""
         draft, elem = self.draft, self.draft.elem(WORKING)
         kind = draft.random.choice(
-            ["reduction"] * 3 + ["atomic", "atomic", "unordered"] * (self.scope.level == "device")
+            ["reduction"] * 3
+            + ["atomic", "atomic", "unordered"] * (self.scope.level == "device")
+            + ["atomic tile"] * (self.scope.level == "group")
         )
         names = ["+", "+", "-", "min", "max"] + ["&", "|", "^"] * (elem not in FLOATS)
         name = draft.random.choice(names + ["*"] * (kind == "reduction" and elem not in FLOATS))
@@ -165,30 +169,49 @@ class ParallelLoops:
             if elem == "i32" and not name.isalpha() and draft.chance(0.5):
                 elem = draft.random.choice(["i8", "u16"])
             shape = inner.extents(draft.chance(0.35), constant_only=inner.level == "lane")
+            picks = []
+            if self.scope.level != "lane":
+                index, extent = draft.random.choice(inner.indices)
+                if (
+                    isinstance(index, Name)
+                    and self.scope.affords((extent, *shape))
+                    and draft.chance(0.4)
+                ):
+                    shape, picks = (extent, *shape), [index, *map(whole, shape)]
             start = self.summand(elem, shape, 1)
             function = UFUNCS[name]
             if elem in FLOATS and draft.chance(0.2):
                 name, function = "by_exp", UFUNCS["max"]
             place = place_of(Name(elem, shape, draft.name("r")))
             template = f"{{0}} = {name}({{0}}, {{1}})" if name.isidentifier() else template
-            inner.sinks.append(partial(_accumulate, template, function, lambda _: place.select()))
+            target = place.select(picks) if picks else place.select()
+            inner.sinks.append(partial(_accumulate, template, function, lambda _: target))
             return [Declare("var", place.variable.name, start)], place
         extent = draft.random.choice(
             [constant(1), constant(7), constant(256), *(e for e in draft.dimensions if e.size)]
         )
-        place = place_of(
-            draft.parameter("atomic" if kind == "atomic" else "result", elem, (extent,))
-        )
+        made = []
+        if kind == "atomic tile":
+            extent = extent if self.scope.affords((extent,)) else constant(1)
+            place = place_of(Name(elem, (extent,), draft.name("h")))
+            text = f"zeros(atomic[{elem}], {extent})"
+            zeros = Formula(
+                elem, (extent,), text, lambda: np.zeros((*SCALAR, 1), held(elem)), (), True
+            )
+            made = [Declare("var", place.variable.name, zeros)]
+        else:
+            role = "atomic" if kind == "atomic" else "result"
+            place = place_of(draft.parameter(role, elem, (extent,)))
 
         def element(body, mode="{}"):
             return place.select([below(body.tensor(draft.elem(INTEGERS), (), 1), extent)], mode)
 
-        if kind == "atomic":
+        if kind != "unordered":
             template = f"atomic_{name}({{}}, {{}})" if name.isalpha() else template
             inner.sinks.append(partial(_accumulate, template, UFUNCS[name], element))
         else:
             inner.sinks.append(lambda body: Scatter(element(body, "unordered({})")))
-        return [], place
+        return made, place
 
 
 def _accumulate(template, function, draw_target, body):

@@ -203,6 +203,9 @@ class Statements(Expressions, ParallelLoops):
             if scope.level == "lane" and draft.chance(0.3):
                 header, inner.jumps = "sweep {index} in {stop}", ()
             return [For(index.name, number(0), length(trips), 1, draw_body(inner), header)]
+        if trips.size < 5 and draft.chance(0.2):
+            header = "@unroll\nfor {index} in {stop}"
+            return [For(index.name, number(0), length(trips), 1, draw_body(inner), header)]
         ends = [below(self.tensor("i64", (), 1), trips), number(0)]
         step = draft.random.choice([1, 1, 2, -1])
         return [For(index.name, *(ends if step < 0 else ends[::-1]), step, draw_body(inner))]

@@ -7,6 +7,7 @@ from fuzz.tree.expressions import (
     CLAMPED,
     PADDED,
     SCALAR,
+    WRAPPED,
     Formula,
     Literal,
     Slice,
@@ -72,12 +73,13 @@ class Views:
         mode = "{}"
         if not fits or draft.chance(0.04 if draft.is_plain else 0.15):
             may_clamp = not is_written and 0 not in sizes(place.variable.shape)
-            mode = CLAMPED if may_clamp and draft.chance(0.4) else PADDED
+            redirected = draft.random.choice([CLAMPED, WRAPPED])
+            mode = redirected if may_clamp and draft.chance(0.5) else PADDED
         elif draft.chance(0.1):
             mode = draft.random.choice(_HINTS)
-        if mode == CLAMPED and place.is_writable and source != place.variable.shape:
+        if mode in (CLAMPED, WRAPPED) and place.is_writable and source != place.variable.shape:
             mode = PADDED
-        is_free = mode in (PADDED, CLAMPED)
+        is_free = mode in (PADDED, CLAMPED, WRAPPED)
         return place.select([self._part(*pair, depth, is_free) for pair in pairs], mode)
 
     def _groups(self, source, shape, may_gather):

@@ -217,7 +217,8 @@ class Subscript(Expression):
             at = part.value(frame)
             before += len(part.shape)
             at = with_rank(at, before)[(..., *[None] * (rank - before))]
-            at = np.minimum(at, 2**62).astype(int) if at.dtype == np.uint64 else at.astype(int)
+            at = np.minimum(at, 2**63 - 1).astype(int) if at.dtype == np.uint64 else at.astype(int)
+            at = at % max(extent.size, 1) if self.mode == WRAPPED else at
             inside = inside & (at >= 0) & (at < extent.size)
             index.append(np.clip(at, 0, extent.size - 1))
         return tuple(index), inside
@@ -232,3 +233,4 @@ class Subscript(Expression):
 
 PADDED = "padded({0}, {0.elem}(1))"
 CLAMPED = "clamped({})"
+WRAPPED = "wrapped({})"
