@@ -29,7 +29,7 @@ def _sort(cx: Context, call: Invocation) -> Item:
     source, node = plain_tensor(cx, call), call.get("descending")
     axis = axis_number(cx, call, len(source.shape), default=-1)
     descending = node is not None and constants.flag(cx, node, "`descending`")
-    order = _order(cx, source, axis, source.shape[axis], descending, call.node)
+    order = _order(cx, source, axis, None, descending, call.node)
     return order if call.name == "argsort" else _gathered(cx, source, axis, order, call.node)
 
 
@@ -50,9 +50,9 @@ def _topk(cx: Context, call: Invocation) -> Item:
 
 
 def _order(
-    cx: Context, source: Tensor, axis: int, count: Poly, descending: bool, at: ast.Node
+    cx: Context, source: Tensor, axis: int, count: Poly | None, descending: bool, at: ast.Node
 ) -> Tensor:
-    """Where along `axis` the first `count` elements of each sorted line are."""
+    """Where along `axis` the elements of each sorted line are: all, or the first `count`."""
     axes = [*(k for k in range(len(source.shape)) if k != axis), axis]
     lines = views.permuted(source, axes)
     *batch, length = lines.shape
@@ -65,17 +65,22 @@ def _order(
         return _call(cx, "sorting_key", at, number, truth(descending))
 
     keys = tensors.generate(cx, rows.shape, key, at)
-    order = _call(cx, _algorithm(cx, rows.shape), at, keys, Scalar(cx.builder.index(count)))
+    wanted = length if count is None else count
+    arguments = keys, Scalar(cx.builder.index(wanted))
+    on_device = cx.place.scope is Scope.DEVICE
+    if cx.place.scope is Scope.LANE and _is_short(rows.shape):
+        order = _call(cx, "order_by_network", at, *arguments)
+    elif count is not None:
+        order = _call(cx, "order_of_few", at, *arguments, truth(on_device))
+    else:
+        order = _call(cx, "order_on_device" if on_device else "order_in_group", at, *arguments)
     assert isinstance(order, Tensor)
     places = [axes.index(k) for k in range(len(axes))]
-    return views.permuted(views.reshaped(cx, order, (*batch, count)), places)
+    return views.permuted(views.reshaped(cx, order, (*batch, wanted)), places)
 
 
-def _algorithm(cx: Context, shape: Index) -> str:
-    if cx.place.scope is Scope.DEVICE:
-        return "order_on_device"
-    is_short = shape[0] == 1 and shape[1].constant in range(_LONGEST_NETWORK + 1)
-    return "order_by_network" if is_short and cx.place.scope is Scope.LANE else "order_in_group"
+def _is_short(shape: Index) -> bool:
+    return shape[0] == 1 and shape[1].constant in range(_LONGEST_NETWORK + 1)
 
 
 def _call(cx: Context, name: str, at: ast.Node, *arguments: Item) -> Item:
