@@ -45,7 +45,7 @@ _FormT = TypeVar("_FormT")
 def checked(program: Program, request: Request) -> Kernel:
     """Tensor IR as the checker writes it."""
     target = TARGETS[request.arch]
-    machine = Machine(target.vector_bytes, approximates=target.is_gpu)
+    machine = Machine(target.vector_bytes, approximates=target.is_gpu, is_gpu=target.is_gpu)
     with _stage("check", request):
         return _verified(program.instantiate(request.kernel, request.generics, machine), verify)
 

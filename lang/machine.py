@@ -11,3 +11,5 @@ class Machine:
     """`simd_width(T)` is this over the size of `T`."""
     approximates: bool = False
     """Whether it has the `APPROX_*` instructions."""
+    is_gpu: bool = False
+    """Whether one lane alone is slow, so that the library must keep many busy."""

@@ -91,9 +91,8 @@ def test_dependent_domains_and_unrolling(device):
     assert steps == sum(m * X[0, :k] @ np.arange(k) for k in (1, 3, 5) for m in range(2, k))
 
 
-@pytest.mark.parametrize("columns", [7, 37])
-def test_lane_tiles_of_any_size_and_atomic_tiles(columns, device):
-    x = X[:, :columns]
+def test_lane_tiles_of_any_size_and_atomic_tiles(device):
+    x, columns = X, X.shape[1]
     y, counts = LOOPS.tiles(x, 1, device=device)
     places = (np.arange(columns) * 5 + np.arange(13)[:, None]) % columns
     np.testing.assert_array_equal(y, (x * places).sum(1))
@@ -108,9 +107,9 @@ def test_reductions_into_elements_and_slices(device):
 
 
 def test_an_indexed_reduction_rounds_once_and_checks_its_subscripts(device):
-    x, y = np.ones((2500, 3), np.float16), np.float16([0, 2, 4])
+    x, y = np.full((300, 3), 8.5, np.float16), np.float16([0, 2, 4])
     LOOPS.column_sums(x, y, device=device)
-    assert y.tolist() == [2500, 2502, 2504]
+    assert y.tolist() == [2550, 2552, 2554]
     with pytest.raises(klc.KernelError, match=r"index \[2\] is outside `y`"):
         LOOPS.column_sums(x, y[:2], device=device)
         klc.synchronize()

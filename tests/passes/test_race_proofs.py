@@ -59,7 +59,7 @@ def reductions(pick):
 
 def checked(loop, body):
     text = f"kernel f(mut u: i64[N, N], c: i64) {{ {loop} (i, j) in (3, N) {{ {body} }} }}"
-    return Program(source_from_text(text), search_path()).instantiate("f", {}, Machine(32, False))
+    return Program(source_from_text(text), search_path()).instantiate("f", {}, Machine())
 
 
 def run(kernel, sizes, c):

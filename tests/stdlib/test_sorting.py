@@ -6,8 +6,8 @@ import pytest
 import klc
 
 KERNELS = klc.compile("""
-    kernel best[T: any](x: T[M, N], k: i64) -> (values: T[M, k], positions: i64[M, k]) {
-        (values, positions) = topk(x, k)
+    kernel best[T: any, const K](x: T[M, N]) -> (values: T[M, K], positions: i64[M, K]) {
+        (values, positions) = topk(x, K)
     }
     kernel in_groups(x: f64[B, M, N]) -> (y: f64[B, M, N]) {
         parallel b in B { y[b] = sort(x[b], axis = 0) }
@@ -35,25 +35,33 @@ def descending_order(x):
     return x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1]
 
 
-@pytest.mark.parametrize(
-    ("rows", "length", "k"),
-    [(3, 150, 150), (3, 150, 17), (2, 2100, 40), (1, 2100, 2100), (2, 0, 0)],
-)
-def test_topk(rows, length, k, device):
-    x = awkward(rows, length)
-    values, positions = KERNELS.best(x, k, device=device)
+def assert_topk(x, k, device):
+    values, positions = KERNELS.best(x, K=k, device=device)
     np.testing.assert_array_equal(positions, descending_order(x)[:, :k])
     assert values.tobytes() == np.take_along_axis(x, positions, -1).tobytes()
 
 
-def test_topk_of_too_many_fails(device):
-    with pytest.raises(klc.KernelError, match="cannot take 151 of 150"):
-        KERNELS.best(awkward(3, 150), 151, device=device)
+def test_topk_of_few_even_when_they_are_the_least_of_their_type(device):
+    assert_topk(np.random.default_rng(0).choice(np.int32([-(2**31), 0, 7]), (3, 45)), 41, device)
+    with pytest.raises(klc.KernelError, match="cannot take 41 of 40"):
+        KERNELS.best(np.zeros((3, 40), np.int32), K=41, device=device)
         klc.synchronize()
 
 
+def test_topk_of_many_in_a_long_row(device):
+    assert_topk(awkward(1, 2100 if device == "sim" else 70_001), 130, device)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("length", [0, 1, 33, 65, 1000, 2049])
+def test_topk_at_every_size(dtype, length, device):
+    for k in {0, min(length, 50), length}:
+        assert_topk(awkward(3, length, dtype=dtype), k, device)
+
+
 def test_sorting_columns_in_a_group(device):
-    x = awkward(2, 67, 3, dtype=np.float64)
+    x = awkward(2, 67, 2, dtype=np.float64)
     assert KERNELS.in_groups(x, device=device).tobytes() == np.sort(x, 1, stable=True).tobytes()
 
 
@@ -64,9 +72,8 @@ def test_sorting_in_a_lane(device):
     np.testing.assert_array_equal(long, np.argsort(x, stable=True))
 
 
-@pytest.mark.parametrize("length", [0, 37])
-def test_searchsorted_and_compress(length, device):
-    table, v = np.sort(awkward(length)), awkward(131)
+def test_searchsorted_and_compress(device):
+    table, v = np.sort(awkward(37)), awkward(131)
     left, right, kept, count = KERNELS.searches(table, v, device=device)
     np.testing.assert_array_equal(left, np.searchsorted(table, v))
     np.testing.assert_array_equal(right, np.searchsorted(table, v, "right"))

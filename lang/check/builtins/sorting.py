@@ -5,12 +5,14 @@ Each finds the positions of the sorted elements, and `sort` and `topk` then gath
 
 from __future__ import annotations
 
+from functools import partial
+
 from klc.lang.check.builtins.shapes import axis_number, plain_tensor
 from klc.lang.check.model import modules
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context, Scope
 from klc.lang.check.model.items import Declared, Item, Scalar, ScalarOperand, Tensor, truth
-from klc.lang.check.operands import conversions, integers, tensors, views
+from klc.lang.check.operands import conversions, integers, joins, tensors, views
 from klc.lang.check.walk import calls, constants, expressions
 from klc.lang.elements import Elem, wide
 from klc.lang.ir.ops import Index, Opcode
@@ -18,6 +20,8 @@ from klc.lang.ir.poly import Poly, product
 from klc.lang.syntax import ast
 
 _LONGEST_NETWORK = 32
+_MOST_ROUNDS = 128
+"""Of a tournament, which takes one for each element that `topk` gives."""
 
 
 @builtin(
@@ -66,21 +70,31 @@ def _order(
 
     keys = tensors.generate(cx, rows.shape, key, at)
     wanted = length if count is None else count
-    arguments = keys, Scalar(cx.builder.index(wanted))
-    on_device = cx.place.scope is Scope.DEVICE
-    if cx.place.scope is Scope.LANE and _is_short(rows.shape):
-        order = _call(cx, "order_by_network", at, *arguments)
-    elif count is not None:
-        order = _call(cx, "order_of_few", at, *arguments, truth(on_device))
+
+    def by(algorithm: str) -> Item:
+        return _call(cx, algorithm, at, keys, Scalar(cx.builder.index(wanted)))
+
+    algorithm = _algorithm(cx, rows.shape)
+    if count is None or algorithm == "order_by_network":
+        order = by(algorithm)
     else:
-        order = _call(cx, "order_on_device" if on_device else "order_in_group", at, *arguments)
+        is_few = Scalar(
+            cx.builder.relate(Opcode.LE, count, _MOST_ROUNDS), count.constant is not None
+        )
+        sides = partial(by, "order_by_tournament"), partial(by, algorithm)
+        order = joins.either(cx, is_few, sides, (at, at), at)
     assert isinstance(order, Tensor)
     places = [axes.index(k) for k in range(len(axes))]
     return views.permuted(views.reshaped(cx, order, (*batch, wanted)), places)
 
 
-def _is_short(shape: Index) -> bool:
-    return shape[0] == 1 and shape[1].constant in range(_LONGEST_NETWORK + 1)
+def _algorithm(cx: Context, shape: Index) -> str:
+    is_short = shape[0] == 1 and shape[1].constant in range(_LONGEST_NETWORK + 1)
+    if is_short and cx.place.scope is Scope.LANE:
+        return "order_by_network"
+    if not cx.machine.is_gpu:
+        return "order_on_cpu"
+    return "order_on_gpu" if cx.place.scope is Scope.DEVICE else "order_in_group"
 
 
 def _call(cx: Context, name: str, at: ast.Node, *arguments: Item) -> Item:
