@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from klc.lang.check.model import attributes
+from klc.lang.check.model.derived import derive
 from klc.lang.check.model.items import Callee
 from klc.lang.check.model.modules import Loader, Namespace
 from klc.lang.check.model.references import Recorder, Reference
@@ -14,7 +17,7 @@ from klc.lang.errors import CompileError
 from klc.lang.imports import Resolver
 from klc.lang.ir import ops
 from klc.lang.machine import Machine
-from klc.lang.signature import Generics, Signature
+from klc.lang.signature import Generics, Signature, split_gradient_key
 from klc.lang.source import Source
 from klc.lang.syntax import ast
 
@@ -57,10 +60,38 @@ class Program:
         if not faults:
             with standard_environment():
                 elaborator = Elaborator(self._module, self._dimensions, machine)
-                kernel, faults = elaborator.elaborate(self._runnable[name], generics)
+                kernel, faults = elaborator.elaborate(self._declaration(name), generics)
         if kernel is None or faults:
             raise CompileError(reports.in_order(faults, self.root))
         return kernel
+
+    def gradient(self, key: str) -> Signature:
+        """That of a `gradient_key`, checked for one type. Raises `CompileError`."""
+        with standard_environment():
+            node = self._declaration(key)
+            assert isinstance(node, ast.Kernel)
+            elaborator = Elaborator(self._module, self._dimensions, Machine())
+            faults = elaborator.of_callee(node, every_type=False)
+            with elaborator.context(node, faults) as cx:
+                signature = signatures.of_kernel(cx, node, self._dimensions[node])
+        if faults:
+            raise CompileError(reports.in_order(faults, self.root))
+        return signature
+
+    def _declaration(self, key: str) -> ast.Kernel | ast.Test:
+        """A gradient that only a caller asks for is declared when it is first needed."""
+        if key not in self._runnable:
+            of, wrt = split_gradient_key(key)
+            forward = self._declaration(of)
+            assert isinstance(forward, ast.Kernel)
+            named = partial(ast.Name, span=forward.name.span)
+            names = tuple(map(named, wrt)) or None
+            declared = ast.Gradient(named(key), forward.name, names, span=forward.span)
+            node = derive(self._module, forward, declared)
+            with Elaborator(self._module, {}, Machine()).context(node, self._faults) as cx:
+                self._dimensions[node] = headers.validate(cx, node)
+            self._runnable[key] = node
+        return self._runnable[key]
 
     def references(self) -> list[Reference]:
         """What each name in the root stands for."""

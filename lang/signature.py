@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -178,3 +178,13 @@ def concrete(elem: Elem | GenericElem, generics: Generics) -> Elem:
     chosen = generics[elem.name]
     assert isinstance(chosen, Elem)
     return wide(chosen) if elem.wide else chosen
+
+
+def gradient_key(kernel: str, wrt: Iterable[str]) -> str:
+    """The name of a gradient that no source declares. With no `wrt`, it is the default one."""
+    return f"{kernel}.gradient({', '.join(wrt)})"
+
+
+def split_gradient_key(key: str) -> tuple[str, list[str]]:
+    kernel, _, wrt = key.removesuffix(")").rpartition(".gradient(")
+    return kernel, wrt.split(", ") if wrt else []

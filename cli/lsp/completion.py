@@ -86,6 +86,8 @@ def _declared(declarations: Iterable[ast.Decl]) -> Iterator[Item]:
         match node:
             case ast.Function() | ast.Kernel():
                 yield _function(node.name.name, header_text(node), node.doc)
+            case ast.Gradient():
+                yield _function(node.name.name, node.span.text, node.doc)
             case ast.Const():
                 yield Item(node.name.name, kind=Kind.Constant, documentation=node.doc)
             case ast.Import():

@@ -7,12 +7,12 @@ are no jumps: `break`, `continue` and `return` have become conditions.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from fractions import Fraction
 from functools import cache
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from klc.lang.elements import Elem, Number
 from klc.lang.ir.poly import Poly
@@ -174,6 +174,14 @@ class Set(Op):
     effect = Effect(writes=True)
 
 
+class Derivative(NamedTuple):
+    """A function's partial derivatives: one for each parameter, in that parameter's wide type."""
+
+    parameters: tuple[Value, ...]
+    body: Block
+    partials: tuple[Value, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Function:
     """A declared function of scalars, for one choice of types and of `@fast`.
@@ -185,6 +193,8 @@ class Function:
     parameters: tuple[Value, ...]
     body: Block
     result: Value
+    derivative: Callable[[], Derivative] | None = None
+    """Elaborates its `@derivative`, if it has one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -321,6 +331,17 @@ class Element(Op):
 GenericValue = Elem | Number | Fraction
 
 
+class GradientLayout(NamedTuple):
+    """Positions among a kernel's results and parameters, in its gradient's order."""
+
+    seeds: tuple[int, ...]
+    """The results whose adjoints it takes."""
+    takes: tuple[int, ...]
+    """The results that it takes themselves."""
+    gives: tuple[int, ...]
+    """The parameters whose adjoints it gives."""
+
+
 @dataclass(frozen=True, eq=False)
 class KernelCall(Op):
     """Says that `results` hold what a kernel gives for `args`. Its inlined body precedes this.
@@ -336,6 +357,9 @@ class KernelCall(Op):
     """Of the parameters' own types and shapes, with `*B` as one axis."""
     results: tuple[Buffer | Cell, ...]
     span: Span
+    dimensions: tuple[tuple[str, Poly], ...] = ()
+    gradient: Callable[[], tuple[Kernel, GradientLayout]] | None = None
+    """Elaborates the callee's `@gradient`, if it has one."""
 
     effect = Effect(reads=True, writes=True)
 

@@ -38,6 +38,7 @@ class Value:
         "lanes",
         "name",
         "poly",
+        "site",
         "spelling",
     )
 
@@ -46,6 +47,8 @@ class Value:
         self.name = name
         self.spelling = ""
         """The expression that computed it, which messages quote if it has no name."""
+        self.site: Span | None = None
+        """Where the source computes it, if a later stage may have to refuse it."""
         self.lanes = lanes
         self.age = next(ages)
         self.constant: Number | None = None

@@ -543,6 +543,16 @@ class Kernel(Node):
 
 
 @_node
+class Gradient(Node):
+    """`kernel name = gradient(of, wrt = names)`. `of` is a name, perhaps after that of a module."""
+
+    name: Name
+    of: Name | Member
+    wrt: tuple[Name, ...] | None
+    doc: str = ""
+
+
+@_node
 class Test(Node):
     """`test "name" { body }`."""
 
@@ -552,7 +562,7 @@ class Test(Node):
     doc: str = ""
 
 
-Decl = Import | FromImport | Const | Function | Kernel | Test | Invalid
+Decl = Import | FromImport | Const | Function | Kernel | Gradient | Test | Invalid
 
 
 @_node

@@ -100,6 +100,24 @@ class NodeBuilder:
             name, generics, parameters, results or (), requires, body, (), doc, span=span
         )
 
+    def derived_kernel(self, span: Span, name: ast.Name, value: ast.Expr) -> ast.Decl:
+        match value:
+            case ast.Call(ast.Name("gradient"), (), [ast.Argument(None, of), *options]) if (
+                isinstance(of, ast.Name)
+                or (isinstance(of, ast.Member) and isinstance(of.base, ast.Name))
+            ):
+                if not options:
+                    return ast.Gradient(name, of, None, _documentation(span), span=span)
+                option, chosen = options[0].name, options[0].value
+                items = chosen.items if isinstance(chosen, ast.Tuple) else (chosen,)
+                names = tuple(each for each in items if isinstance(each, ast.Name))
+                if len(options) == 1 and option and option.name == "wrt" and names == items != ():
+                    return ast.Gradient(name, of, names, _documentation(span), span=span)
+        if not isinstance(value, ast.Invalid):
+            hint = "write `gradient(k)`, `gradient(k, wrt = x)` or `gradient(k, wrt = (x, w))`"
+            self._faults.report(value.span, "only a gradient can define a kernel with `=`", hint)
+        return replace(invalid_node(span), binds=(name,))
+
     def test(self, span: Span, name: ast.String, body: ast.Block) -> ast.Test:
         return ast.Test(name, body, (), _documentation(span), span=span)
 
@@ -116,6 +134,8 @@ class NodeBuilder:
             return replace(declaration, attributes=(attribute, *declaration.attributes), doc=doc)
         if not isinstance(declaration, ast.Invalid):
             message = "an import or a constant takes no attribute"
+            if isinstance(declaration, ast.Gradient):
+                message = "a gradient has the attributes of its kernel, and takes no others"
             self._faults.report(attribute.span, message, "remove it")
         return declaration
 

@@ -17,6 +17,7 @@ from klc.lang.syntax.parser import parse
 Definition = ast.Const | ast.Function | ast.Kernel
 
 _HEAD = re.compile(r"^(?:@.*\n(?:[\s#)].*\n)*)*(const|fn|kernel|import|from|test) (\w*)", re.M)
+_RULE = re.compile(r"^@(?:derivative|gradient)\(of = (\w+)\)", re.M)
 
 
 class Library(Mapping[str, Definition]):
@@ -26,6 +27,8 @@ class Library(Mapping[str, Definition]):
         self.source = source
         self._extents: dict[str, tuple[int, int]] = {}
         self._parsed: dict[str, Definition] = {}
+        self.rules: dict[str, str] = {}
+        """For each name that a `@derivative` or a `@gradient` is of, that rule's own name."""
         imports = []
         heads = list(_HEAD.finditer(source.text))
         ends = [head.start() for head in heads[1:]] + [len(source.text)]
@@ -36,6 +39,7 @@ class Library(Mapping[str, Definition]):
                 imports.append(declaration)
             elif head[1] != "test":
                 self._extents[head[2]] = head.start(), end
+                self.rules |= dict.fromkeys(_RULE.findall(head[0]), head[2])
         self.imports = tuple(imports)
 
     def __getitem__(self, name: str) -> Definition:

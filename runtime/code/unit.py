@@ -44,6 +44,19 @@ class Unit:
 
         return Program(self.bundle.root, self.bundle.resolve)
 
+    def signature(self, name: str) -> Signature:
+        """That of a kernel, a test or a `gradient_key`. Raises `CompileError` for the last."""
+        if declared := self.signatures.get(name) or self.tests.get(name):
+            return declared
+        key = cache.digest("gradient", self.bundle.fingerprint, name)
+        for entry in cache.read(key):
+            found: Signature = codec.decode(entry)
+            return found
+        with COMPILING:
+            found = self.program.gradient(name)
+        cache.write(key, codec.encode(found))
+        return found
+
     def __reduce__(self) -> tuple[object, ...]:
         return unit_from_bundle, (self.bundle,)
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import inspect
 from collections import namedtuple
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from klc.compiler.abi.build import COMPILING
 from klc.lang.environment import default_float_mode
-from klc.lang.signature import Signature
+from klc.lang.phrases import listed
+from klc.lang.signature import Signature, gradient_key
 from klc.runtime.call.arguments import sort_arguments
 from klc.runtime.call.binding import bind
 from klc.runtime.call.execution import prepared
@@ -40,13 +41,27 @@ class Kernel:
 
     def __init__(self, unit: Unit, name: str) -> None:
         self._unit = unit
-        self._signature = unit.signatures.get(name) or unit.tests[name]
+        self._signature = unit.signature(name)
         self._store = CodeStore(unit)
+        self._gradients: dict[str, Kernel] = {}
         self._was_called = False
         self._entry: FastEntry | None = None
         self.__call__ = Untraced(self._general_call)
         self.__name__ = self.__qualname__ = name
         self.__doc__ = f"{self._signature.text}\n\n{self._signature.doc}".strip()
+
+    def gradient(self, wrt: str | Sequence[str] | None = None) -> Kernel:
+        """The kernel that takes `d_NAME` for each float result, and then this one's parameters.
+
+        It gives `d_NAME` for each parameter in `wrt`: by default, every float tensor.
+        """
+        names = [wrt] if isinstance(wrt, str) else list(wrt or ())
+        known = [each.name for each in self._signature.parameters]
+        if wrt is not None and not (names and all(name in known for name in names)):
+            message = f"`wrt` is {wrt!r}, and must name some of {listed(known)}"
+            raise argument_error(self._signature, Misfit(message))
+        key = gradient_key(self.__name__, names)
+        return self._gradients.get(key) or self._gradients.setdefault(key, Kernel(self._unit, key))
 
     def as_torch_op(self) -> Callable[..., Any]:
         """This kernel as a PyTorch custom operator, which `torch.compile` keeps in its graph."""

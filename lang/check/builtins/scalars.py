@@ -108,6 +108,8 @@ def _bitcast(cx: Context, call: Invocation) -> Item:
                 hint="both must be numbers of the same size; to convert the value, cast it",
             )
         value = cx.builder.compute(Opcode.BITCAST, typed.value, elem=target)
+        if value.definition:
+            value.site = cx.site(call.node)
         return Scalar(value, is_static(element) and value.constant is not None)
 
     return tensors.mapped(cx, [source], reinterpret, call.node)

@@ -15,6 +15,8 @@ _PARAMETERS = {
     "commutative": Parameters((), (), 0, "@commutative"),
     "associative": Parameters(("identity",), (), 1, "@associative(identity = 0)"),
     "unroll": Parameters((), (), 0, "@unroll"),
+    "derivative": Parameters(("of",), (), 0, "@derivative(of = f)"),
+    "gradient": Parameters(("of",), (), 0, "@gradient(of = k)"),
     "trace": Parameters(("label",), (), 1, '@trace("label")'),
 }
 _PLACES = {
@@ -22,7 +24,13 @@ _PLACES = {
     "commutative": "a function",
     "associative": "a function",
     "unroll": "a `for`",
+    "derivative": "a function",
+    "gradient": "a kernel",
     "trace": "a statement",
+}
+_OWN: dict[type, tuple[str, ...]] = {
+    ast.Function: ("associative", "commutative", "derivative"),
+    ast.Kernel: ("gradient",),
 }
 
 
@@ -36,9 +44,7 @@ def is_fast(node: Attributable) -> bool:
 
 def validate(cx: Context, node: Attributable) -> None:
     """Reports each attribute of a declaration that is unknown, misplaced or repeated."""
-    allowed = (
-        ("fast", "associative", "commutative") if isinstance(node, ast.Function) else ("fast",)
-    )
+    allowed = "fast", *_OWN.get(type(node), ())
     for attribute in node.attributes:
         with cx.recovering():
             _arguments(cx, attribute, allowed)
@@ -55,6 +61,14 @@ def identity(cx: Context, trait: ast.Attribute) -> ast.Expr:
 
 def require_no_arguments(cx: Context, attribute: ast.Attribute) -> None:
     _arguments(cx, attribute, (attribute.name.name,))
+
+
+def subject(cx: Context, rule: ast.Attribute) -> ast.Name:
+    """The name in `@derivative(of = f)` or `@gradient(of = k)`."""
+    named = _arguments(cx, rule, (rule.name.name,))["of"]
+    if not isinstance(named, ast.Name):
+        raise cx.error("bad-attribute", "a rule is of a name that this file declares", named)
+    return named
 
 
 def trace_label(cx: Context, attribute: ast.Attribute) -> str:

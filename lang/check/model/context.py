@@ -13,10 +13,11 @@ from klc.lang.check.model.items import Item, Scalar, Variable
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Check, Function, Generate, Op
+from klc.lang.ir.ops import Check, Function, Generate, Kernel, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Cell, Lazy, Value
 from klc.lang.machine import Machine
+from klc.lang.signature import Generics
 from klc.lang.source import Span
 from klc.lang.syntax import ast
 
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 
 Declaration = ast.Const | ast.Function | ast.Kernel | ast.Test
+Standalone = Callable[["Namespace", ast.Kernel, Generics], Kernel]
+"""Elaborates another kernel from the top, apart from any call. Raises `CompileError`."""
 
 
 class RefusedError(Exception):
@@ -129,11 +132,13 @@ class Context:
         declaration: ast.Node,
         machine: Machine,
         builtins: Mapping[str, Builtin],
+        standalone: Standalone,
         recorder: Recorder | None = None,
     ) -> None:
         self.machine = machine
         self.builtins = builtins
         self.recorder = recorder
+        self.standalone = standalone
         self.builder = Builder()
         self.frames = [Frame(module, declaration)]
         self.place = Place()

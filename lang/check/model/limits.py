@@ -20,3 +20,5 @@ EVALUATION_STEPS = 1_000_000
 """Operations run to find the value of one constant."""
 TYPE_CHOICES = 256
 """Past this many combinations of a declaration's types, each generic is varied alone."""
+GRADIENT_ORDER = 4
+"""Each gradient of a gradient multiplies the code."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from klc.lang.check.model import limits
-from klc.lang.check.model.items import Item
+from klc.lang.check.model.derived import DerivedKernel, derive
+from klc.lang.check.model.items import Callee, Item
 from klc.lang.check.model.wording import suggestion
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.errors import CompileError
@@ -57,6 +58,32 @@ class Namespace:
     def offers(self, name: str) -> bool:
         """Whether one of its declarations is part of the library's public interface."""
         return self.is_library and not any(map(is_private, (self.qualified(name).module, name)))
+
+    def home_of(self, node: ast.Node) -> Namespace:
+        """Where the names in one of its declarations are looked up."""
+        return node.source.module if isinstance(node, DerivedKernel) else self
+
+    def rule_for(self, node: Callee) -> Callee | None:
+        """The declaration that is the `@derivative` or the `@gradient` of one of its own."""
+        rule = self.definitions[self._rules[node.name.name]] if self.has_rule(node) else None
+        return rule if isinstance(rule, Callee) else None
+
+    def has_rule(self, node: Callee) -> bool:
+        """It parses nothing, so a program that takes no gradient pays for no rule."""
+        return node.name.name in self._rules and self.definitions.get(node.name.name) is node
+
+    @cached_property
+    def _rules(self) -> Mapping[str, str]:
+        if isinstance(self.definitions, Library):
+            return self.definitions.rules
+        return {
+            argument.value.name: name
+            for name, node in reversed(list(self.definitions.items()))
+            for attribute in (node.attributes if isinstance(node, Callee) else ())
+            for argument in attribute.arguments
+            if attribute.name.name in ("derivative", "gradient")
+            and isinstance(argument.value, ast.Name)
+        }
 
     def module(self, name: str) -> Namespace | None:
         """What this one imports as `name`."""
@@ -119,6 +146,7 @@ class Loader:
         module = self.loaded[source.path] = Namespace(source, definitions)
         self._open.append(module)
         declared: dict[str, ast.Name] = {}
+        gradients: dict[str, ast.Gradient] = {}
         for node in tree.declarations:
             match node:
                 case ast.Invalid():
@@ -128,8 +156,59 @@ class Loader:
                 case ast.Const() | ast.Function() | ast.Kernel():
                     if self._new_names([node.name], declared):
                         definitions[node.name.name] = node
+                case ast.Gradient() if self._new_names([node.name], declared):
+                    gradients[node.name.name] = node
+        while gradients:
+            self._derive(module, definitions, gradients, next(iter(gradients)))
         self._open.pop()
         return module, tree
+
+    def _derive(
+        self,
+        module: Namespace,
+        definitions: dict[str, Definition],
+        pending: dict[str, ast.Gradient],
+        name: str,
+    ) -> None:
+        """Defines one of the `pending` gradients, after any that it is the gradient of."""
+        chain = [pending.pop(name)]
+        while isinstance(of := chain[-1].of, ast.Name) and of.name in pending:
+            chain.append(pending.pop(of.name))
+        for order, node in enumerate(reversed(chain), 1):
+            module.refused.add(node.name.name)
+            if order > limits.GRADIENT_ORDER:
+                message = f"this is a gradient of more than order {limits.GRADIENT_ORDER}"
+                self._report("program-limit", message, node.name)
+            elif found := self._kernel(module, node.of, chain):
+                try:
+                    definitions[node.name.name] = derive(*found, node)
+                    module.refused.remove(node.name.name)
+                except CompileError as error:
+                    self.diagnostics += error.diagnostics
+
+    def _kernel(
+        self, module: Namespace, named: ast.Name | ast.Member, chain: list[ast.Gradient]
+    ) -> tuple[Namespace, ast.Kernel] | None:
+        """The kernel that a gradient is of, with its file."""
+        first, *_, name = (
+            each.name for each in (*ast.walk(named), named) if isinstance(each, ast.Name)
+        )
+        origin: Namespace | None = module
+        if first in module.imported:
+            origin = module.module(module.imported[first][0].name)
+        elif isinstance(named, ast.Member):
+            origin = None
+        found = origin.definitions.get(name) if origin else None
+        if origin and isinstance(found, ast.Kernel) and (origin is module or not is_private(name)):
+            return origin, found
+        if named is chain[-1].of and any(each.name.name == name for each in chain):
+            self._report("recursion", "this leads back to itself", named)
+        elif first not in module.refused and not (origin and name in origin.refused):
+            hint = "only a kernel has a gradient" if found else ""
+            known = origin.exported() if origin else ()
+            message = f"there is no kernel `{named.span.text}`"
+            self._report("unknown-name", message, named, hint or suggestion(name, known))
+        return None
 
     def _new_names(
         self, names: Iterable[ast.Name], declared: dict[str, ast.Name]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from klc.lang.check.model.derived import DerivedKernel
 from klc.lang.check.model.items import (
     Declared,
     ElemKind,
@@ -128,6 +129,8 @@ def _value_name(value: Value) -> str:
 
 def header_text(node: ast.Function | ast.Kernel | ast.Test) -> str:
     """A declaration up to its body, on one line."""
+    if isinstance(node, DerivedKernel):
+        return node.source.text
     written = node.span.source.text[node.span.start : node.body.span.start]
     if isinstance(node, ast.Test):
         return written.strip()

@@ -12,9 +12,10 @@ from klc.lang.check.model.context import Context, Frame, LimitError, RefusedErro
 from klc.lang.check.model.items import Callee
 from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.references import Recorder
-from klc.lang.check.program import choices, reports, roots
+from klc.lang.check.program import choices, headers, reports, roots
 from klc.lang.check.walk import names, types
-from klc.lang.diagnostics import Diagnostic
+from klc.lang.diagnostics import Diagnostic, Label
+from klc.lang.errors import CompileError
 from klc.lang.ir import ops
 from klc.lang.machine import Machine
 from klc.lang.signature import Generics
@@ -36,12 +37,34 @@ class Elaborator:
         self._module, self._dimensions = module, dimensions
         self._machine, self._recorder = machine, recorder
         self._is_over_limit = False
+        self._open: tuple[ast.Kernel, ...] = ()
+        """The kernels that gradients further out are waiting for."""
         self.warnings: list[Diagnostic] = []
+
+    def _new_context(self, node: ast.Node) -> Context:
+        module, standalone = self._module.home_of(node), self._standalone
+        return Context(module, node, self._machine, BUILTINS, standalone, self._recorder)
+
+    def _standalone(self, module: Namespace, node: ast.Kernel, generics: Generics) -> ops.Kernel:
+        if node in self._open:
+            message = "a gradient of this kernel is needed in order to define it"
+            raise CompileError([Diagnostic("recursion", message, (Label(node.name.span),))])
+        dimensions: dict[Callee, Sequence[ast.Name]] = {}
+        inner, kernel = Elaborator(module, dimensions, self._machine), None
+        inner._open = *self._open, node
+        faults: list[Diagnostic] = []
+        with inner.context(node, faults) as cx:
+            dimensions[node] = headers.validate(cx, node)
+        if not faults:
+            kernel, faults = inner.elaborate(node, generics)
+        if kernel is None or faults:
+            raise CompileError(faults)
+        return kernel
 
     @contextmanager
     def context(self, node: ast.Node, faults: list[Diagnostic]) -> Iterator[Context]:
         """One elaboration, whose faults go to `faults`."""
-        cx = Context(self._module, node, self._machine, BUILTINS, self._recorder)
+        cx = self._new_context(node)
         try:
             yield cx
         except RefusedError:
@@ -87,24 +110,25 @@ class Elaborator:
         for node in tree.declarations:
             if self._is_over_limit:
                 break
+            if isinstance(node, ast.Gradient):
+                node = self._module.definitions.get(node.name.name, node)
             if isinstance(node, ast.Test):
                 found += self.elaborate(node, {})[1]
             elif isinstance(node, Callee) and node in self._dimensions:
-                found += self._of_callee(node, every_type)
+                found += self.of_callee(node, every_type)
             for name in _declared_by(node):
                 with self.context(node, found) as cx:
                     names.resolve(cx, name)
         return found
 
-    def _of_callee(self, node: Callee, every_type: bool) -> list[Diagnostic]:
+    def of_callee(self, node: Callee, every_type: bool) -> list[Diagnostic]:
+        """The faults of one function or kernel."""
         if any(types.takes_anything(Frame(self._module, node), p.type) for p in node.parameters):
             return []
         # Some of the library's functions are meant for only some combinations of their types.
         one_is_enough = self._module.is_library and isinstance(node, ast.Function)
         results = []
-        for choice in choices.of_types(
-            Context(self._module, node, self._machine, BUILTINS), node, every_type
-        ):
+        for choice in choices.of_types(self._new_context(node), node, every_type):
             faults = self._shared_by_probes(node, choice)
             if self._is_over_limit or (one_is_enough and not faults):
                 return faults

@@ -6,7 +6,7 @@ from klc.lang.binding import propagate
 from klc.lang.check.model import attributes, patterns
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Callee
-from klc.lang.check.walk import dimensions, generics, names, types
+from klc.lang.check.walk import dimensions, generics, gradients, names, types
 from klc.lang.phrases import listed
 from klc.lang.syntax import ast
 
@@ -19,6 +19,9 @@ def validate(cx: Context, node: Callee) -> list[ast.Name]:
     is_kernel = isinstance(node, ast.Kernel)
     results = node.results if isinstance(node, ast.Kernel) else ()
     attributes.validate(cx, node)
+    if not cx.frame.has_faults:
+        with cx.recovering():
+            gradients.validate(cx, node)
     with cx.recovering():
         patterns.require_distinct(
             cx, (each.name for each in (*node.generics, *node.parameters, *results))

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 
+from klc.lang.check.model import attributes
 from klc.lang.check.model.jumps import always_jumps
 from klc.lang.check.model.patterns import names_in
 from klc.lang.diagnostics import Diagnostic, Label
@@ -69,6 +70,8 @@ class _Walker:
                     self.mark(name, is_read=True, is_written=True)
             case ast.Member(inner, _) | ast.Argument(_, inner):
                 self.visit(inner)
+            case ast.Gradient():
+                self.visit(node.of)
             case ast.Function() | ast.Kernel():
                 self._visit_callee(node)
             case ast.Block(statements):
@@ -93,10 +96,12 @@ class _Walker:
 
     def _visit_callee(self, node: ast.Function | ast.Kernel) -> None:
         results = node.results if isinstance(node, ast.Kernel) else ()
+        is_rule = any(attributes.find(node, word) for word in ("derivative", "gradient"))
         with self.scope():
             for parameter in node.parameters:
-                # A tensor may be there for its shape alone.
-                self.declare([parameter.name], "" if _has_axes(parameter) else "parameter")
+                # A tensor may be there for its shape alone, and a rule has no choice.
+                may_idle = is_rule or _has_axes(parameter)
+                self.declare([parameter.name], "" if may_idle else "parameter")
             self.declare((result.name for result in results), "result")
             for child in node.children():
                 for part in (

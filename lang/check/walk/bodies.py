@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from klc.lang.check.model import jumps
 from klc.lang.check.model.context import Context, Frame, RefusedError, escaped
+from klc.lang.check.model.derived import DerivedKernel
 from klc.lang.check.model.items import Declared, Item, Scalar, Tensor, leaves, shaped_like
 from klc.lang.check.model.wording import source_text
 from klc.lang.check.operands import tensors, views
@@ -13,6 +14,7 @@ from klc.lang.check.operands.joins import Join
 from klc.lang.check.walk import (
     conditions,
     expressions,
+    gradients,
     parameters,
     statements,
     types,
@@ -27,6 +29,9 @@ from klc.lang.syntax import ast
 
 def run(cx: Context, node: ast.Function | ast.Kernel | ast.Test) -> bool:
     """Checks the statements of a declaration. Gives whether control can reach their end."""
+    if isinstance(node, DerivedKernel):
+        gradients.derived_body(cx, node)
+        return True
     with jumps.region(cx, node):
         return statements.block(cx, node.body)
 

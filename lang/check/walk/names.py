@@ -125,7 +125,8 @@ def _in_module(cx: Context, module: Namespace, name: str) -> Item | _Constant:
     if name in module.refused:
         return None
     if node := module.definitions.get(name):
-        return _Constant(module, node) if isinstance(node, ast.Const) else Declared(module, node)
+        home = module.home_of(node)
+        return _Constant(home, node) if isinstance(node, ast.Const) else Declared(home, node)
     if name in module.imported:
         module_name, bound = module.imported[name]
         origin = module.module(module_name.name)

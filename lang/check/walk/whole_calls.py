@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from klc.lang.check.model.context import Context, ElaboratedFunction, Frame
 from klc.lang.check.model.items import Declared, Item, Scalar, Tensor, Untyped, Variable
 from klc.lang.check.operands import tensors, views
-from klc.lang.check.walk import bodies
+from klc.lang.check.walk import bodies, gradients
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Compute, Function, GenericValue, KernelCall
+from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import computes_only
 from klc.lang.ir.values import Lazy, Value
 from klc.lang.syntax import ast
@@ -22,16 +23,20 @@ from klc.lang.syntax import ast
 def function_call(cx: Context, callee: Declared, node: ast.Function) -> Scalar | None:
     """A `Call`, or None if the function is to be inlined. Its frame is current, and bound.
 
-    The library's public functions from floats to a float stay whole. Other results, and those of
-    constant arguments, can matter to a shape or a proof, which see only what is inlined.
+    A function with a `@derivative` stays whole, and so do the library's public ones from floats to
+    a float. Other results, and those of constant arguments, can matter to a shape or a proof,
+    which see only what is inlined.
     """
-    if not (callee.module.offers(node.name.name) and node.result):
+    has_rule = callee.module.has_rule(node)
+    if not (has_rule or (callee.module.offers(node.name.name) and node.result)):
         return None
     given = [_bound(cx.frame, each.name) for each in node.parameters]
-    args = tuple(each.value for each in given if isinstance(each, Scalar) and each.kind.is_float)
-    if len(args) < len(given) or all(arg.constant is not None for arg in args):
+    args = tuple(each.value for each in given if isinstance(each, Scalar))
+    floats = [arg for arg in args if arg.elem.is_float]
+    is_fit = len(args if has_rule else floats) == len(given)
+    if not is_fit or all(arg.constant is not None for arg in floats):
         return None
-    key = node, _generics(cx.frame, node), cx.builder.fast
+    key = node, generics_of(cx.frame, node), cx.builder.fast
     if known := cx.functions.get(key):
         # Each call will be inlined in the end, so each counts towards the limits.
         cx.count_inlined(known.calls, known.expressions)
@@ -57,13 +62,15 @@ def _elaborated(
         for each, value in zip(node.parameters, parameters, strict=True):
             cx.bind(each.name, Scalar(value), "parameter")
         result = bodies.function(cx, node, {})
-    body = tuple(written)
+    body, derivative = tuple(written), gradients.derivative(cx, callee, parameters)
     if not (isinstance(result, Scalar) and result.kind.is_float and computes_only(body)):
+        if derivative:
+            raise gradients.unfit_for_rule(cx, node.name)
         return None
     # `sqrt`, `floor` and their like are named well enough by their opcodes.
-    if all(isinstance(op, Compute) and op.args == parameters for op in body):
+    if not derivative and all(isinstance(op, Compute) and op.args == parameters for op in body):
         return None
-    return Function(callee.qualified_name, parameters, body, result.value)
+    return Function(callee.qualified_name, parameters, body, result.value, derivative)
 
 
 def record_kernel_call(
@@ -80,14 +87,27 @@ def record_kernel_call(
     )
     if any(each.mutable for each in node.parameters) or not any(h.elem.is_float for h in holders):
         return
-    args = tuple(_argument(cx, _bound(cx.frame, each.name), each) for each in node.parameters)
-    generics = _generics(cx.frame, node)
-    cx.builder.emit(
-        KernelCall(callee.qualified_name, generics, args, holders, cx.frame.call or node.span)
+    args = tuple(argument(cx, _bound(cx.frame, each.name), each) for each in node.parameters)
+    name, generics, span = (
+        callee.qualified_name,
+        generics_of(cx.frame, node),
+        cx.frame.call or node.span,
+    )
+    dimensions, gradient = dimensions_of(cx.frame), gradients.own_gradient(cx, node)
+    cx.builder.emit(KernelCall(name, generics, args, holders, span, dimensions, gradient))
+
+
+def dimensions_of(frame: Frame) -> tuple[tuple[str, Poly], ...]:
+    """The extent that a call has bound to each dimension, by name."""
+    return tuple(
+        (name, Poly.of(binding.item.value))
+        for name, binding in frame.scopes[0].items()
+        if binding.role == "dimension" and isinstance(binding.item, Scalar)
     )
 
 
-def _argument(cx: Context, item: Item, at: ast.Node) -> Value | Lazy:
+def argument(cx: Context, item: Item, at: ast.Node) -> Value | Lazy:
+    """An argument of a kernel, as the IR names it."""
     if isinstance(item, Tensor):
         tensor = item
         item = tensors.tabulate(cx, item.shape, lambda index: views.read(cx, tensor, index, at), at)
@@ -97,7 +117,9 @@ def _argument(cx: Context, item: Item, at: ast.Node) -> Value | Lazy:
     return item.origin
 
 
-def _generics(frame: Frame, node: ast.Function | ast.Kernel) -> tuple[GenericValue, ...]:
+def generics_of(frame: Frame, node: ast.Function | ast.Kernel) -> tuple[GenericValue, ...]:
+    """What a call has chosen for each generic, in order."""
+
     def plain(item: Item) -> GenericValue:
         if isinstance(item, Scalar):
             return bool(item.value.constant)

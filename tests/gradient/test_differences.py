@@ -1,0 +1,52 @@
+"""Gradients against central differences. `--huge` compiles every case, for every device."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gradient.differences import check_gradient, example
+from gradient.interpreted import interpret
+
+import klc
+
+SOURCE = Path(__file__).with_name("cases.kl")
+NAMES = re.findall(r"\n\nkernel (\w+)", SOURCE.read_text())
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return klc.load(SOURCE)
+
+
+def first_gradient(kernel):
+    floats = [name for name, each in example(kernel).items() if np.asarray(each).dtype.kind == "f"]
+    return kernel.gradient(floats)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_gradient_is_the_slope(cases, name):
+    kernel = getattr(cases, name)
+    check_gradient(kernel, example(kernel), run=interpret)
+
+
+@pytest.mark.parametrize("name", ["broadcasts", "rows", "gathers", "reductions", "overwrites"])
+def test_so_is_a_gradient_of_a_gradient(cases, name):
+    kernel = first_gradient(getattr(cases, name))
+    check_gradient(kernel, example(kernel), run=interpret)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n == "causal" else pytest.param(n, marks=pytest.mark.huge) for n in NAMES],
+)
+def test_compiled(cases, name, device):
+    kernel = getattr(cases, name)
+    check_gradient(kernel, example(kernel), run=lambda each, given: each(**given, device=device))
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("name", NAMES)
+def test_second_order_compiled(cases, name):
+    kernel = first_gradient(getattr(cases, name))
+    check_gradient(kernel, example(kernel))
