@@ -197,10 +197,11 @@ def _are_compatible(write: Touch, other: Touch) -> bool:
 
 
 def _accumulates_in_place(loop: Forall, write: Touch) -> bool:
-    """Whether every iteration reads the buffer, and writes the same place in it."""
-    inside = defined_in((loop,)).difference(*(op.indices for op in find(loop.body, Forall)))
-    is_fixed = all(inside.isdisjoint(subscript.values()) for subscript in write.index)
-    return is_fixed and write.op.buffer in effects((loop,)).reads
+    """Whether the iterations along some axis read the buffer, and write the same place in it."""
+    data = defined_in(loop.body).difference(*(op.indices for op in find(loop.body, Forall)))
+    mentioned = {value for subscript in write.index for value in subscript.values()}
+    is_shared = data.isdisjoint(mentioned) and not mentioned.issuperset(loop.indices)
+    return is_shared and write.op.buffer in effects((loop,)).reads
 
 
 def _unknown_stride(loop: Forall, write: Touch) -> Poly | None:
@@ -233,8 +234,8 @@ def _collision(loop: Forall, write: Touch, other: Touch) -> Diagnostic:
         hint = "make both accesses atomic, with `atomic_load` or `atomic_store`"
     elif _accumulates_in_place(loop, write):
         hint = (
-            f"to reduce into `{name}`, only update it, with one operator, as in "
-            f"`{name}[k] += ...`; or else make its elements atomic"
+            f"to reduce into `{name}`, only update it, with one of `+= -= *= &= |= ^=`, and "
+            "read it after the loop; or else make its elements atomic"
         )
     elif stride := _unknown_stride(loop, write):
         hint = f"if the stride `{stride}` is long enough, say so with `requires` or `assert`"

@@ -93,7 +93,8 @@ def _storage(
     elem = conversions.default(cx, item.kind)
     # Of the tensors that cannot change, only `zeros(atomic[T], ...)` is atomic.
     is_atomic = isinstance(item, Tensor) and item.is_atomic and not item.changes
-    is_atomic |= isinstance(declared, types.Shaped) and declared.elem.is_atomic
+    if isinstance(declared, types.Shaped):
+        is_atomic = declared.elem.is_atomic
     if isinstance(item, Tensor) or is_atomic:
         return _tile(cx, name, elem, item, is_atomic, node)
     return scalar(
