@@ -19,6 +19,8 @@ OF_BEST_PEER = 0.95
 OF_LINEAR_SCALING = 0.8
 OF_LINEAR_GROWTH = 10 / 12
 OF_PEER_ON_NEW_SHAPES = 1 / 1.5
+OF_PEER_IN_SORT = 0.8
+OF_PEER_IN_TOPK = 1.5
 LENGTHS = 500
 FUNCTION_LENGTH = 65536
 """Fits the second-level cache, and hides the cost of a call."""
@@ -92,6 +94,22 @@ def functions(session: Session) -> Iterator[ResultLine]:
         yield ResultLine(f"{name}, {FUNCTION_LENGTH} f32, one thread", sides, 1)
 
 
+def sorting(session: Session) -> Iterator[ResultLine]:
+    on_gpu = session.device == "cuda"
+    size = (10**8 if on_gpu else 10**7) // session.shrink
+    sorts = [
+        (name, length, 0) for name in ("sort", "argsort") for length in (32, 1000, 32768, size)
+    ]
+    for name, length, count in [*sorts, ("topk", 256, 8), ("topk", 128256, 50)]:
+        shape = max(size // length, 1), length
+        title = f"{name} {shape[0]}x{length} f32" + f", k = {count}" * bool(count)
+        if session.wants(title):
+            arguments = name, shape, count, session.device, session.seconds
+            peers = ("eager",) if on_gpu or count else ("eager", "numpy")
+            sides = {s: session.measure("sorting:ordered", s, *arguments) for s in (KL, *peers)}
+            yield ResultLine(title, sides, OF_PEER_IN_TOPK if count else OF_PEER_IN_SORT)
+
+
 def threads(session: Session) -> Iterator[ResultLine]:
     row = SUITE[-1].fitted("cpu", session.shrink)
 
@@ -147,6 +165,7 @@ SECTIONS: dict[str, Callable[[Session], Iterator[ResultLine]]] = {
     "startup": startup,
     "threads": threads,
     "functions": functions,
+    "sorting": sorting,
     "growth": growth,
     "memory": memory,
     "neighbours": partial(throughput, NEIGHBOURS),

@@ -23,7 +23,10 @@ TEXT = """
 """
 
 
-@pytest.mark.parametrize(("loop", "extent", "n"), [("elementwise", 3, 3), ("parallel", "N", 5)])
+@pytest.mark.parametrize(
+    ("loop", "extent", "n"),
+    [("elementwise", 3, 3), pytest.param("parallel", "N", 9, marks=pytest.mark.huge)],
+)
 def test_against_numpy(loop, extent, n, device):
     a = np.random.default_rng(0).standard_normal((5, n, n))
     a[:, 0, 0] = 0  # Nothing works without pivoting.
