@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from klc.compiler.abi.variant import Site
 from klc.lang.diagnostics import Diagnostic, Label
@@ -17,6 +18,15 @@ class ModuleError(Error):
 
 class Misfit(Exception):
     """An argument is at fault. `argument_error` adds the kernel that it was meant for."""
+
+
+@contextmanager
+def about(name: str) -> Iterator[None]:
+    """Makes `name` the subject of a fault."""
+    try:
+        yield
+    except Misfit as fault:
+        raise Misfit(f"`{name}` {fault}") from None
 
 
 def argument_error(signature: Signature, reason: object) -> ArgumentError:

@@ -1,6 +1,7 @@
 """A transformer block in PyTorch, with its norm, softmax and activation swapped for KL's.
 
-It runs on the GPU if there is one, both eagerly and from a CUDA graph.
+It runs on the GPU if there is one, both eagerly and from a CUDA graph. Autograd follows KL's
+kernels as it does PyTorch's own, so the block can be trained too.
 
     python samples/transformer_block.py
 """
@@ -73,9 +74,26 @@ def outputs(device: str) -> dict[str, torch.Tensor]:
     return results
 
 
+def losses(device: str, ops: Operations, steps: int = 3) -> list[float]:
+    """Trains the block to leave its input alone."""
+    torch.manual_seed(0)
+    block, x = Block().to(device), torch.randn(2, 50, 256).to(device)
+    optimizer, history = torch.optim.SGD(block.parameters(), lr=5), []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = functional.mse_loss(block(x, ops), x)
+        loss.backward()
+        optimizer.step()
+        history.append(loss.item())
+    return history
+
+
 if __name__ == "__main__":
-    results = outputs("cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    results = outputs(device)
     reference = results.pop("PyTorch").float()
     for name, y in results.items():
         difference = (y.float() - reference).abs().max() / reference.abs().max()
         print(f"{name} differs from PyTorch by at most {difference:.2%} of the largest output")
+    for name, ops in {"PyTorch": PYTORCH, "KL": KL}.items():
+        print(f"losses with {name}:", *(f"{loss:.6f}" for loss in losses(device, ops)))

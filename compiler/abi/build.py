@@ -21,9 +21,10 @@ os.register_at_fork(
     before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
 )
 
-Service = Literal["cpu", "cuda", "entry"]
+Service = Literal["cpu", "cuda", "entry", "xla"]
 """The native services are compiled apart, so that a process pays only for those it uses: the
-CPU's threads, scratch and Ctrl-C; a GPU's launches and scratch; the way in from Python."""
+CPU's threads, scratch and Ctrl-C; a GPU's launches and scratch; the ways in from Python
+and from XLA."""
 
 
 class Simulation(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from klc.compiler.abi.build import Service
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.llvm import toolchain
-from klc.compiler.native import affinity, cpu, cuda, entry, objects, pool
+from klc.compiler.native import affinity, cpu, cuda, entry, objects, pool, xla
 from klc.compiler.native.words import NativeModule, NativeSymbol
 
 PUBLIC: dict[Service, tuple[NativeSymbol, ...]] = {
@@ -19,6 +19,7 @@ PUBLIC: dict[Service, tuple[NativeSymbol, ...]] = {
     ),
     "cuda": (cuda.run_on_gpu, cuda.prepare_gpu),
     "entry": (entry.fast_entry, objects.INTERPRETER),
+    "xla": (xla.xla_on_cpu, xla.xla_on_gpu, xla.XLA_CALLS),
 }
 
 

@@ -16,6 +16,14 @@ from klc.runtime.arrays.view import HOST, ArrayView, Placement, Shape
 from klc.runtime.errors import Misfit
 
 
+def require_width(elem: Elem) -> None:
+    if jax.dtypes.canonicalize_dtype(elem.dtype) != elem.dtype:
+        raise Misfit(
+            f"is {elem}, which JAX would narrow to 32 bits; "
+            'first call `jax.config.update("jax_enable_x64", True)`'
+        )
+
+
 class Jax(DLPack):
     """The arrays of one JAX device. To DLPack all CPU devices are one, so this tells them apart."""
 
@@ -24,7 +32,10 @@ class Jax(DLPack):
 
     def gpu_of(self, array: Any) -> int | None:
         if isinstance(array, jax.core.Tracer):
-            raise Misfit("is being traced by JAX; call the kernel outside `jit`, `grad` and `vmap`")
+            raise Misfit(
+                "is a scalar, and is being traced by JAX; make it static, or in the kernel "
+                "declare it as a tensor with no axes, such as `f32[]`"
+            )
         if array.is_deleted():
             raise Misfit("has been deleted, or donated to a computation")
         return super().gpu_of(array)
@@ -34,11 +45,7 @@ class Jax(DLPack):
         return super().view(array, place)._replace(writable=False)
 
     def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
-        if jax.dtypes.canonicalize_dtype(elem.dtype) != elem.dtype:
-            raise Misfit(
-                f"is {elem}, which JAX would narrow to 32 bits; "
-                'first call `jax.config.update("jax_enable_x64", True)`'
-            )
+        require_width(elem)
         return super().allocator(elem, shape, place)
 
     def finish(self, array: Any) -> Any:

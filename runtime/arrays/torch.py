@@ -6,7 +6,7 @@ import ctypes
 import math
 import mmap
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,14 +38,28 @@ TRANSFORM_PROBES: tuple[Callable[[], object], ...] = (
 They are for the fast entry, and run no Python.
 """
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+_FOLLOWS_ONLY = (
+    "but PyTorch can follow a call only if its arrays are all tensors, its scalars are all "
+    "numbers, and it has no `out=` or `stream=`"
+)
 
 
 def dtype_of(elem: Elem) -> Any:
     return getattr(torch, DTYPE_NAMES[plain(elem)])
 
 
-def elem_of(tensor: Any) -> Elem:
-    return elem_named(str(tensor.dtype).removeprefix("torch."))
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_followed(tensors: Sequence[Any]) -> bool:
+    """Whether PyTorch must see a call with these tensors, to differentiate, trace or wrap it."""
+    return (
+        (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or any(tensor.is_meta or _is_wrapper(tensor) for tensor in tensors)
+        or torch._C._are_functorch_transforms_active()
+        or _is_traced()
+    )
 
 
 def refuse_tangent(tensor: Any) -> None:
@@ -74,21 +88,15 @@ class Torch(Framework):
 
     def view(self, array: Any, place: Placement) -> ArrayView:
         if array.requires_grad and torch.is_grad_enabled():
-            raise Misfit(
-                "requires grad, and a kernel would cut it from the graph; pass `.detach()`, "
-                "or call the kernel under `torch.no_grad()` or in a `torch.autograd.Function`"
-            )
+            raise Misfit(f"requires grad, {_FOLLOWS_ONLY}; to cut the graph, pass `.detach()`")
         if array.layout is not torch.strided or array.is_nested:
             raise Misfit("is sparse or nested; pass a dense tensor")
         if array.is_neg():
             raise Misfit("is a lazily negated view; pass `.resolve_neg()`")
         if _is_traced():
-            raise Misfit(
-                "is being traced by PyTorch, which cannot see a plain call of a kernel; "
-                "call `kernel.as_torch_op()`"
-            )
+            raise Misfit(f"is being traced, {_FOLLOWS_ONLY}")
         refuse_tangent(array)
-        elem = elem_of(array)
+        elem = elem_named(dtype_name(array.dtype))
         strides = tuple(step * elem.size for step in array.stride())
         layout = ArrayView(0, elem, tuple(array.shape), strides, True, array)
         return layout._replace(address=_address_of(array, layout.reach[1]))
@@ -127,21 +135,24 @@ def _is_traced() -> bool:
     return is_exporting or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
 
 
+def _is_wrapper(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def _address_of(tensor: Any, span: int) -> int:
     """The address of the first element, from which the tensor's storage must hold `span` bytes."""
     if not span:
         return 0
     offset = tensor.storage_offset() * tensor.element_size()
-    has_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     try:
-        address = tensor.data_ptr() if has_memory else offset
+        address = offset if _is_wrapper(tensor) else tensor.data_ptr()
     except RuntimeError:
         address = offset
     # With no memory, a view's address is its offset from null.
     if address in (0, offset):
         raise Misfit(
-            "has no memory of its own: it is traced or wrapped, or its storage was freed; "
-            "under `torch.compile` or `torch.func`, call `kernel.as_torch_op()`"
+            f"has no memory of its own: either its storage was freed, or it is wrapped, "
+            f"{_FOLLOWS_ONLY}"
         )
     if offset + span > tensor.untyped_storage().nbytes():
         raise Misfit("reaches past the end of its storage, which has been shrunk")

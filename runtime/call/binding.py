@@ -6,12 +6,9 @@ In order: where it runs, element types, shapes, overlap. Only then are results a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import DeviceError
@@ -19,7 +16,6 @@ from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature, con
 from klc.runtime.arrays.frameworks import framework_of
 from klc.runtime.arrays.numpy import NUMPY, array_of, fitted, literal_numbers, number_from
 from klc.runtime.arrays.view import (
-    ELEMS_BY_DTYPE_NAME,
     HOST,
     ArrayView,
     Framework,
@@ -27,11 +23,11 @@ from klc.runtime.arrays.view import (
     Shape,
 )
 from klc.runtime.call.arguments import Arguments
-from klc.runtime.call.generics import choose_types, given_generics
+from klc.runtime.call.generics import choose_types, given_generics, scalar_types
 from klc.runtime.call.overlap import find_aliases
 from klc.runtime.call.shapes import CallExtents, solve
 from klc.runtime.devices.architectures import Device
-from klc.runtime.errors import Misfit, described, spelled
+from klc.runtime.errors import Misfit, about, described, spelled
 
 
 class FrameworkArray(NamedTuple):
@@ -71,7 +67,7 @@ def bind(signature: Signature, arguments: Arguments) -> BoundCall:
     device, place = _placement(arguments, arrays)
     views = {}
     for name, array in arrays.items():
-        with _about(name):
+        with about(name):
             views[name] = array.framework.view(array.value, HOST if array.gpu is None else place)
             if array.gpu is not None and not views[name].is_aligned:
                 raise Misfit("has elements that are not aligned to their size, as a GPU needs")
@@ -82,12 +78,12 @@ def bind(signature: Signature, arguments: Arguments) -> BoundCall:
         given,
         arrays={name: view.elem for name, view in views.items()},
         literals={name: numbers for name, (_, numbers) in literals.items()},
-        hints=_scalar_types(arguments.values),
+        hints=scalar_types(arguments.values),
     )
     known = {name: value for name, value in given.items() if not isinstance(value, Elem)}
     for parameter in signature.parameters:
         name, elem = parameter.name, concrete(parameter.elem, types)
-        with _about(name):
+        with about(name):
             if parameter.shape is None:
                 known[name] = _scalar(parameter, literals.get(name), elem)
             elif name in literals:
@@ -108,7 +104,7 @@ def bind(signature: Signature, arguments: Arguments) -> BoundCall:
     for result in signature.results:
         if result.name not in arrays:
             elem, shape = concrete(result.elem, types), extents.shape_of(result)
-            with _about(result.name):
+            with about(result.name):
                 arrays[result.name], views[result.name] = _allocate(model, elem, shape, place)
 
     constants = [each.name for each in signature.generics if isinstance(each, ConstGeneric)]
@@ -117,15 +113,6 @@ def bind(signature: Signature, arguments: Arguments) -> BoundCall:
 
 
 _Literal = tuple[Shape, list[Number]]
-
-
-@contextmanager
-def _about(name: str) -> Iterator[None]:
-    """Makes `name` the subject of a fault."""
-    try:
-        yield
-    except Misfit as fault:
-        raise Misfit(f"`{name}` {fault}") from None
 
 
 def _classify(
@@ -138,9 +125,9 @@ def _classify(
         if (name := parameter.name) not in values:
             continue
         value, is_result = values[name], any(parameter is each for each in signature.results)
-        with _about(name):
+        with about(name):
             if parameter.shape is None and not is_result:
-                literals[name] = ((), [_number(value)])
+                literals[name] = ((), [scalar_number(value)])
             elif number_from(value) is None and not isinstance(value, list | tuple | range):
                 framework = framework_of(value)
                 arrays[name] = FrameworkArray(value, framework, framework.gpu_of(value))
@@ -151,7 +138,7 @@ def _classify(
     return arrays, literals
 
 
-def _number(value: Any) -> Number:
+def scalar_number(value: Any) -> Number:
     """A number, or the one in a 0-d array, such as another kernel's scalar result."""
     if (number := number_from(value)) is not None:
         return number
@@ -161,7 +148,7 @@ def _number(value: Any) -> Number:
     if framework.gpu_of(value) is not None:
         raise Misfit("is a scalar, and reading it from the GPU would wait; pass `.item()`")
     view = framework.view(value, HOST)
-    return _number(view.as_bits().view(view.elem.dtype).item())
+    return scalar_number(view.as_bits().view(view.elem.dtype).item())
 
 
 def _scalar(parameter: Parameter, literal: _Literal | None, elem: Elem) -> Number:
@@ -169,14 +156,6 @@ def _scalar(parameter: Parameter, literal: _Literal | None, elem: Elem) -> Numbe
         return fitted(literal[1][0], elem)
     assert parameter.default is not None
     return elem.constant(parameter.default)
-
-
-def _scalar_types(values: Mapping[str, object]) -> dict[str, Elem]:
-    return {
-        name: ELEMS_BY_DTYPE_NAME[value.dtype.name]
-        for name, value in values.items()
-        if isinstance(value, np.generic) and value.dtype.name in ELEMS_BY_DTYPE_NAME
-    }
 
 
 def _placement(

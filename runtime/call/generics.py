@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from klc.lang.elements import ELEMS, Elem, Number, plain, wide
 from klc.lang.signature import (
     CONSTANT_BITS,
@@ -81,6 +83,15 @@ def choose_types(
         preferred = (*filter(None, seen), *_suited_to(numbers), *choices)
         types[generic.name] = next(elem for elem in preferred if elem in choices)
     return types
+
+
+def scalar_types(values: Mapping[str, object]) -> dict[str, Elem]:
+    """The types of those that are NumPy scalars."""
+    return {
+        name: ELEMS_BY_DTYPE_NAME[value.dtype.name]
+        for name, value in values.items()
+        if isinstance(value, np.generic) and value.dtype.name in ELEMS_BY_DTYPE_NAME
+    }
 
 
 def _narrowed(choices: list[Elem], name: str, got: Elem, is_wide: bool, reason: str) -> list[Elem]:

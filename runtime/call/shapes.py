@@ -65,6 +65,11 @@ def _check_rank(parameter: Parameter, shape: Shape) -> None:
         )
 
 
+def _is_too_long(extent: Number) -> bool:
+    """A symbolic one is checked when the call is made. To ask now would narrow its range."""
+    return isinstance(extent, int) and extent >= EXTENT_LIMIT
+
+
 def _padded(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
@@ -99,7 +104,7 @@ class _ShapeSolver:
                 raise Misfit(f"requires `{term.text}`, which is false{self._where(term)}")
             case ComputeExtent(NamedAxis(result, _, term)):
                 value = self._value(term)
-                if isinstance(value, bool | float) or not 0 <= value < EXTENT_LIMIT:
+                if isinstance(value, bool | float) or value < 0 or _is_too_long(value):
                     raise Misfit(
                         f"the result `{result}` would have the extent `{term.text}` = "
                         f"{shown(value)}{self._where(term)}, and an extent must be a whole number "
@@ -144,7 +149,7 @@ class _ShapeSolver:
             self._bind_dimension(name, root)
 
     def _bind_dimension(self, name: str, value: Number) -> None:
-        if value >= EXTENT_LIMIT:
+        if _is_too_long(value):
             raise Misfit(f"`{name}` is {shown(value)}, and a dimension must be below 2^48")
         self.values[name] = value
 

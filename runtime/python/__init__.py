@@ -1,1 +1,1 @@
-"""Kernels as Python sees them: callables, modules, imports and PyTorch operators."""
+"""Kernels as Python sees them: callables, modules and imports."""

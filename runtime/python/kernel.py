@@ -7,10 +7,13 @@ the call's form, and later calls of that form, whatever their shapes, do not com
 from __future__ import annotations
 
 import inspect
+import itertools
+import sys
 from collections import namedtuple
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from klc.compiler.abi.build import COMPILING
 from klc.lang.environment import default_float_mode
@@ -24,31 +27,43 @@ from klc.runtime.code.variants import CodeStore
 from klc.runtime.devices.threads import apply_thread_setting
 from klc.runtime.entry.hook import with_entry_hook
 from klc.runtime.errors import Misfit, argument_error
+from klc.runtime.transforms.routing import followed_call
 from klc.runtime.untraced import Untraced
 
 if TYPE_CHECKING:
     from klc.runtime.entry.fast_entry import FastEntry
+
+KERNELS: WeakValueDictionary[str, Kernel] = WeakValueDictionary()
+"""By serial number. It is text, since `torch.compile` may take an integer for a variable."""
+_serials = itertools.count()
 
 
 @with_entry_hook
 class Kernel:
     """Call it with arrays and numbers. `out=`, `device=`, `stream=` and generics go by name."""
 
-    # `__call__` is a slot so that `torch.compile` finds no method there to trace.
-    __slots__ = ("__call__", "__dict__", "__weakref__")
-    if TYPE_CHECKING:
-        __call__: Callable[..., Any]
-
     def __init__(self, unit: Unit, name: str) -> None:
         self._unit = unit
         self._signature = unit.signature(name)
         self._store = CodeStore(unit)
         self._gradients: dict[str, Kernel] = {}
+        self._pack = _results_type(tuple(result.name for result in self._signature.results))
         self._was_called = False
         self._entry: FastEntry | None = None
-        self.__call__ = Untraced(self._general_call)
+        self._untraced_call = Untraced(self._general_call)
+        self._serial = str(next(_serials))
+        KERNELS[self._serial] = self
         self.__name__ = self.__qualname__ = name
         self.__doc__ = f"{self._signature.text}\n\n{self._signature.doc}".strip()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # `torch.compile` traces this method, and nothing else of the general path.
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from klc.runtime.transforms.torch_call import call_operator
+
+            if (results := call_operator(self, args, kwargs)) is not None:
+                return self._returned(results)
+        return self._untraced_call(*args, **kwargs)
 
     def gradient(self, wrt: str | Sequence[str] | None = None) -> Kernel:
         """The kernel that takes `d_NAME` for each float result, and then this one's parameters.
@@ -64,8 +79,10 @@ class Kernel:
         return self._gradients.get(key) or self._gradients.setdefault(key, Kernel(self._unit, key))
 
     def as_torch_op(self) -> Callable[..., Any]:
-        """This kernel as a PyTorch custom operator, which `torch.compile` keeps in its graph."""
-        return self._torch_op
+        """This kernel as a PyTorch custom operator, to which `register_autograd` applies."""
+        from klc.runtime.transforms.torch_op import operator_for
+
+        return operator_for(self).definition
 
     def __repr__(self) -> str:
         return f"<{self._signature.text} from {self._signature.file}:{self._signature.line}>"
@@ -81,18 +98,6 @@ class Kernel:
 
         return python_signature(self._signature)
 
-    @cached_property
-    def _torch_op(self) -> Callable[..., Any]:
-        from klc.runtime.python.torch_op import register_operator
-
-        return register_operator(self, self._signature, self._unit.bundle.fingerprint)
-
-    @cached_property
-    def _pack(self) -> type[tuple[object, ...]] | None:
-        """The named tuple for the results, if there are several."""
-        names = tuple(result.name for result in self._signature.results)
-        return _results_type(names) if len(names) > 1 else None
-
     def _fast_entry(self) -> FastEntry:
         if self._entry is None:
             # The import is under the lock too: a child forked during it would wait for ever.
@@ -107,6 +112,8 @@ class Kernel:
         apply_thread_setting()
         with default_float_mode():
             try:
+                if (followed := followed_call(self, args, kwargs)) is not None:
+                    return self._returned(followed)
                 arguments = sort_arguments(signature, args, kwargs)
                 call = bind(signature, arguments)
                 with prepared(self._store, call) as ready:
@@ -122,8 +129,11 @@ class Kernel:
             array.value if array.allocator is None else array.framework.finish(array.value)
             for array in (call.arrays[result.name] for result in signature.results)
         ]
+        return self._returned(results)
+
+    def _returned(self, results: Sequence[object]) -> Any:
         if self._pack:
-            return tuple.__new__(self._pack, results)
+            return self._pack(*results)
         return results[0] if results else None
 
 
@@ -132,20 +142,31 @@ def internals(kernel: Kernel) -> tuple[Signature, CodeStore]:
     return kernel._signature, kernel._store
 
 
+def unit_of(kernel: Kernel) -> Unit:
+    return kernel._unit
+
+
 @lru_cache(maxsize=256)
 def _unpickled(unit: Unit, name: str) -> Kernel:
     """A worker gets the same kernel with every task, and should load its code once."""
     return Kernel(unit, name)
 
 
-def _results(names: tuple[str, ...], *arrays: object) -> tuple[object, ...]:
-    return tuple.__new__(_results_type(names), arrays)
+def _results(names: tuple[str, ...], *arrays: object) -> object:
+    pack = _results_type(names)
+    assert pack is not None
+    return pack(*arrays)
 
 
 @cache
-def _results_type(names: tuple[str, ...]) -> type[tuple[object, ...]]:
+def _results_type(names: tuple[str, ...]) -> type[Any] | None:
+    """The named tuple for the results, if there are several."""
+    if len(names) < 2:
+        return None
+
     def reduce(results: tuple[object, ...]) -> tuple[object, ...]:
         return _results, (names, *results)
 
-    fields = namedtuple("Results", names, rename=True)  # type: ignore[misc]
-    return type("Results", (fields,), {"__slots__": (), "__reduce__": reduce})
+    pack = namedtuple("Results", names, rename=True)  # type: ignore[misc]
+    pack.__reduce__ = reduce  # type: ignore[method-assign,assignment]
+    return pack

@@ -298,7 +298,8 @@ def test_what_dlpack_hides_about_a_tensor_is_noticed(ops, torch):
     with torch.no_grad():
         warm(ops.both, tracked)
         natively(ops.both, tracked)
-    for wrong in (tracked, x._neg_view(), x.to("meta"), x.to_sparse()):
+    assert ops.both(tracked)[0].requires_grad and ops.both(x.to("meta"))[0].is_meta
+    for wrong in (x._neg_view(), x.to_sparse()):
         with pytest.raises(klc.Error):
             ops.both(wrong)
 

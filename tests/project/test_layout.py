@@ -40,7 +40,11 @@ ON_DEMAND = [
     "klc.runtime.arrays.jax",
     "klc.runtime.arrays.torch",
     "klc.runtime.native.gpu",
-    "klc.runtime.python.torch_op",
+    "klc.runtime.transforms.jax_call",
+    "klc.runtime.transforms.jax_primitive",
+    "klc.runtime.transforms.torch_autograd",
+    "klc.runtime.transforms.torch_call",
+    "klc.runtime.transforms.torch_op",
 ]
 """The parts of the runtime that only some calls need."""
 

@@ -90,8 +90,9 @@ def test_a_gradient_is_never_silently_cut(ops, torch):
     with torch.no_grad():
         for _ in range(3):
             assert ops.plus_one(x).tolist() == [2, 2, 2]
+    assert ops.plus_one(x).requires_grad
     with pytest.raises(klc.ArgumentError, match="`x` requires grad"):
-        ops.plus_one(x)
+        ops.plus_one(x, out=torch.ones(3))
 
 
 def test_autograd_notices_a_write(ops, torch):
@@ -124,9 +125,7 @@ def test_tensors_that_are_not_what_their_memory_says_are_refused(ops, torch):
     }
     for message, tensor in strange.items():
         with pytest.raises(klc.ArgumentError, match=message):
-            ops.plus_one(tensor)
-    with pytest.raises(klc.ArgumentError, match="no memory of its own"):
-        torch.vmap(ops.plus_one)(torch.ones(2, 2))
+            ops.plus_one(tensor, out=torch.ones(2))
     with pytest.raises(klc.ArgumentError, match="share their memory"):
         ops.scale(torch.ones(1).expand(3))
 
@@ -167,11 +166,12 @@ def test_torch_compile_keeps_one_graph_for_every_size(ops, torch):
 
 # Dynamo warns of each cached function that it traces, and a call of a kernel meets several.
 @pytest.mark.filterwarnings("error:Dynamo")
-def test_torch_compile_breaks_its_graph_at_a_plain_kernel_and_traces_none_of_klc(torch):
+def test_torch_compile_breaks_its_graph_at_out_and_traces_no_more_of_klc(torch):
     from torch._dynamo.testing import CompileCounter
 
-    double = klc.compile("kernel double(x: f32[N]) -> (y: f32[N]) { y = (3 - 1) * x }").double
-    step = torch.compile(lambda x: double(x + 1) - 1, backend=(counter := CompileCounter()))
+    source = "kernel double(x: f32[N]) -> (y: f32[N]) { y = (3 - 1) * x }"
+    double, out, counter = klc.compile(source).double, torch.empty(3), CompileCounter()
+    step = torch.compile(lambda x: double(x + 1, out=out) - 1, backend=counter)
     for _ in range(3):
         assert step(torch.arange(3.0)).tolist() == [1, 3, 5]
     assert counter.frame_count == 2
@@ -203,11 +203,6 @@ def test_jax_scalars_and_empty_arrays(ops, jax):
 def test_jax_is_not_allowed_to_narrow_a_result(ops, jax):
     with pytest.raises(klc.ArgumentError, match="jax_enable_x64"):
         ops.width(jax.numpy.ones((2, 3)))
-
-
-def test_a_jax_tracer_is_refused(ops, jax):
-    with pytest.raises(klc.ArgumentError, match="traced by JAX"):
-        jax.jit(lambda x: ops.plus_one(x))(jax.numpy.ones(2))
 
 
 def test_a_deleted_jax_array_is_refused(ops, jax):

@@ -20,8 +20,11 @@ def test_dask_maps_a_kernel_over_worker_processes():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_transformer_block_agrees_with_pytorch_within_bf16_rounding(device):
     torch = pytest.importorskip("torch")
-    results = runpy.run_path(SAMPLES / "transformer_block.py")["outputs"](device)
+    sample = runpy.run_path(SAMPLES / "transformer_block.py")
+    results = sample["outputs"](device)
     # Two steps of bf16, at the size of the output or of the residual that was added into it.
     torch.testing.assert_close(results["KL"], results["PyTorch"], rtol=2**-6, atol=2**-6)
     if device == "cuda":
         assert torch.equal(results["KL in a CUDA graph"], results["KL"])
+    ours, theirs = (sample["losses"](device, sample[name]) for name in ("KL", "PYTORCH"))
+    assert ours == pytest.approx(theirs, rel=1e-4) and ours[-1] < 0.9 * ours[0]

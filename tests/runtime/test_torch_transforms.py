@@ -72,23 +72,29 @@ TRACERS = {
 }
 
 
-def test_a_plain_call_refuses_every_tracer(plain):
-    for tracer in TRACERS.values():
-        with pytest.raises(klc.ArgumentError, match=r"traced by PyTorch.*as_torch_op"):
-            tracer(plain, torch.ones(2))
-    assert plain(torch.ones(2)).tolist() == [3, 3]
+def test_a_plain_call_is_traced(fresh):
+    for function in (lambda x: fresh.thrice(x), on_a_copy(fresh.triple)):
+        for tracer in TRACERS.values():
+            assert tracer(function, torch.ones(2))(torch.tensor([5.0, 7.0])).tolist() == [15, 21]
+    tracked = torch.ones(2, requires_grad=True)
+    TRACERS["jit"](lambda x: fresh.thrice(x), tracked)(2 * tracked).sum().backward()
+    assert tracked.grad.tolist() == [6, 6]
 
 
-def test_a_plain_call_refuses_the_wrappers_of_torch_func(plain):
+def test_a_call_with_out_refuses_every_tracer_and_wrapper(fresh):
+    def thrice(x):
+        return fresh.thrice(x, out=torch.empty(2))
+
     x = torch.ones(2)
     for transformed in (
-        lambda: torch.func.jvp(plain, (x,), (x,)),
-        lambda: torch.func.vjp(plain, x),
-        lambda: torch.func.vmap(plain)(torch.ones(4, 2)),
-        lambda: torch.func.functionalize(plain)(x),
+        *(partial(tracer, thrice, x) for tracer in TRACERS.values()),
+        lambda: torch.func.vjp(thrice, x),
+        lambda: torch.func.vmap(thrice)(torch.ones(4, 2)),
+        lambda: torch.func.functionalize(thrice)(x),
     ):
-        with pytest.raises(klc.ArgumentError):
+        with pytest.raises(klc.ArgumentError, match="PyTorch can follow a call only if"):
             transformed()
+    assert thrice(x).tolist() == [3, 3]
 
 
 @pytest.mark.parametrize("tracer", TRACERS)
@@ -140,6 +146,8 @@ def assert_a_tangent_is_refused(function):
 
 def test_a_plain_call_refuses_a_tangent(plain):
     assert_a_tangent_is_refused(plain)
+    with pytest.raises(klc.ArgumentError):
+        torch.func.jvp(plain, (torch.ones(2),), (torch.ones(2),))
 
 
 def test_an_operator_refuses_a_tangent(operator):
@@ -202,14 +210,16 @@ def test_a_generic_operator_takes_either_form_of_setup_context(kernels):
             assert torch.autograd.gradcheck(partial(square, **generics), x)
 
 
-def test_the_gradient_in_the_manual():
-    blocks = (Path(__file__).parents[2] / "docs/python.md").read_text().split("```")
-    source, example = (
-        next(block for block in blocks[1::2] if word in block).partition("\n")[2]
-        for word in ("kernel softmax", "register_autograd")
-    )
-    assert "assert torch.autograd.gradcheck" in example
-    exec(example, {"ops": klc.compile(source)})
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_the_examples_in_the_manual(framework):
+    """They are `norun`, so that the manual's own test needs no framework."""
+    pytest.importorskip(framework)
+    blocks = (Path(__file__).parents[2] / "docs/python.md").read_text().split("```")[1::2]
+    source, *texts = (block.partition("\n")[2] for block in blocks)
+    examples = [text for text in texts if text.startswith(f"import {framework}\n")]
+    assert examples and all("assert" in example for example in examples)
+    for example in examples:
+        exec(example, {"ops": klc.compile(source)})
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="older scalars may stop at 2^63 - 1")
