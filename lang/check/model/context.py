@@ -68,6 +68,8 @@ class Place:
     """From `@trace`."""
     is_reachable: bool = True
     """False on a side that is checked, though the builder knows that it never runs."""
+    keeps_digits: bool = False
+    """True while a `const` is computed again, with `f64` as the user's default float."""
 
 
 BindingRole = Literal[
@@ -145,6 +147,8 @@ class Context:
         self.diagnostics: list[Diagnostic] = []
         self.warnings: list[Diagnostic] = []
         self.inlined_expressions = self.inlined_calls = 0
+        self.firm_uses = 0
+        """Counts the uses of names that are firm, in the sense of `precision`."""
         self.functions: dict[Hashable, ElaboratedFunction] = {}
         self.lazy_definitions: dict[Lazy, Generate] = {}
         self.unrolled_size = 0

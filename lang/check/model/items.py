@@ -41,6 +41,10 @@ class Scalar:
     is_static: bool = False
     """Whether the language calls it a compile-time value. The builder folds more than that, but
     what a program may say must not depend on it."""
+    is_defaulted: bool = False
+    """Whether it is `f32` only by default."""
+    digits: Value | None = None
+    """If it comes from a `const` with no written type, the same number in `f64`."""
 
     @property
     def kind(self) -> Elem:
@@ -95,6 +99,7 @@ class Variable:
     elem: Elem
     depth: int
     """How many parallel loops surround its declaration."""
+    is_defaulted: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +145,9 @@ class Tensor:
     """Whether two of its elements may be the same memory."""
     depth: int = 0
     """How many parallel loops surround the declaration of its memory."""
+    is_defaulted: bool = False
+    digits: Buffer | None = None
+    """As a scalar's: the table under its views, in `f64`."""
 
     @property
     def kind(self) -> ElemKind:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+from klc.lang.check.model import precision
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import (
     ElemKind,
@@ -143,7 +144,8 @@ def _retyped(
 ) -> Scalar:
     builder = cx.builder
     if isinstance(element, Scalar):
-        return Scalar(builder.cast(element.value, elem), is_static(element))
+        value = precision.widest(cx, element, elem, at)
+        return Scalar(builder.cast(value, elem), is_static(element))
     if isinstance(element, Untyped):
         return Scalar(constant(elem, _number(cx, element.number, elem, at, is_cast)), True)
     numbers, position = table(cx, element.palette, elem, at, is_cast), element.position

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from klc.lang.analysis.effects import effects
+from klc.lang.check.model import precision
 from klc.lang.check.model.context import Context, Scope
 from klc.lang.check.model.items import (
     Item,
@@ -265,7 +266,7 @@ def retyped_tensor(
     cx: Context, tensor: Tensor, elem: Elem, at: ast.Node, is_cast: bool = False
 ) -> Tensor:
     if tensor.kind is elem:
-        return tensor
+        return precision.made_firm(tensor)
     if not is_cast:
         conversions.require_implicit(cx, tensor.kind, elem, at)
     if tensor.origin is None and tensor.palette is not None:

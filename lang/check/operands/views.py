@@ -109,10 +109,19 @@ def read(cx: Context, tensor: Tensor, index: Index, at: ast.Node) -> ScalarOpera
     value = reach(cx, tensor, index, load, at)
     assert value is not None
     if tensor.palette is None:
-        return Scalar(value)
+        digits = _digits(cx, tensor, index, at)
+        return Scalar(value, is_defaulted=tensor.is_defaulted, digits=digits)
     if value.constant is not None and value.constant < len(tensor.palette.numbers):
         return Untyped(tensor.palette.numbers[int(value.constant)])
     return PaletteEntry(value, tensor.palette)
+
+
+def _digits(cx: Context, tensor: Tensor, index: Index, at: ast.Node) -> Value | None:
+    """The element in `f64`, if the tensor is a constant that has it so. Padding has no more."""
+    table = tensor.digits
+    if table is None or any(view.parent.edge and view.parent.edge.fill for view in _stack(tensor)):
+        return None
+    return reach(cx, tensor, index, lambda _, *where: cx.builder.load(table, *where), at)
 
 
 def write(cx: Context, tensor: Tensor, index: Index, value: Value, at: ast.Node) -> None:

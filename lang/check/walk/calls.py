@@ -9,7 +9,7 @@ from klc.lang.check.model import arguments, attributes, limits
 from klc.lang.check.model.arguments import Given, Parameters
 from klc.lang.check.model.builtin import Builtin, Invocation
 from klc.lang.check.model.context import Context, Frame, Scope
-from klc.lang.check.model.items import Declared, Item, Scalar, Tensor, shape_of
+from klc.lang.check.model.items import Callee, Declared, Item, Scalar, Tensor, shape_of
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import tensors
 from klc.lang.check.walk import bodies, expressions, generics, names, parameters, types, whole_calls
@@ -84,7 +84,31 @@ def _call_declared(cx: Context, callee: Declared, node: ast.Call) -> Item:
     nodes = arguments.matched(cx, node, name, expected)
     items = expressions.values(cx, list(nodes.values()))
     given = {key: Given(item, at) for (key, at), item in zip(nodes.items(), items, strict=True)}
-    frame = enter(cx, callee, given, generics.named(cx, declaration, node.generics), node)
+    named = generics.named(cx, declaration, node.generics)
+    firm_uses = cx.firm_uses
+    result = _applied(cx, callee, given, named, node)
+    if _follows_arguments(declaration):
+        cx.firm_uses = firm_uses
+    return result
+
+
+def _follows_arguments(node: Callee) -> bool:
+    """Whether its result has no type but what its type generics give it."""
+    own = {each.name.name for each in node.generics if isinstance(each, ast.TypeParameter)}
+    if not (isinstance(node, ast.Function) and node.result):
+        return False
+    return all(generics.element_name(leaf, True) in own for leaf in types.leaf_types(node.result))
+
+
+def _applied(
+    cx: Context,
+    callee: Declared,
+    given: Mapping[str, Given],
+    named: Mapping[str, Given],
+    node: ast.Call,
+) -> Item:
+    """The result of the call, which is made for each element of the tensors that it maps over."""
+    declaration, frame = callee.node, enter(cx, callee, given, named, node)
     parts = parameters.parts_of(cx, frame, declaration, given)
     mapped = (
         [] if isinstance(declaration, ast.Kernel) else [part for part in parts if part.is_mapped]

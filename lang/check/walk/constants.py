@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from klc.lang.check.model import limits
-from klc.lang.check.model.context import Context, Frame, RefusedError, Scope
+from klc.lang.check.model import limits, precision
+from klc.lang.check.model.context import Context, Frame, LimitError, RefusedError, Scope
 from klc.lang.check.model.items import (
     Item,
     Palette,
@@ -43,7 +43,33 @@ def declared(cx: Context, module: Namespace, node: ast.Const, use: ast.Node) -> 
     if node in cx.refused_constants:
         raise RefusedError
     cx.refused_constants.add(node)
-    frame = Frame(module, node, use)
+    firm_uses = cx.firm_uses
+    item = _computed(cx, module, node, use, keeps_digits=False)
+    if node.type is None and precision.could_gain_digits(item):
+        item = precision.with_digits(item, _in_f64(cx, module, node, use))
+    cx.firm_uses = firm_uses
+    cx.refused_constants.remove(node)
+    module.constants[key] = item
+    return item
+
+
+def _in_f64(cx: Context, module: Namespace, node: ast.Const, use: ast.Node) -> Item:
+    """Its value where floats are `f64` by default, or None if it cannot be computed so."""
+    faults, warnings = len(cx.diagnostics), len(cx.warnings)
+    inlined = cx.inlined_calls, cx.inlined_expressions
+    try:
+        return _computed(cx, module, node, use, keeps_digits=True)
+    except (RefusedError, LimitError):
+        return None
+    finally:
+        del cx.diagnostics[faults:], cx.warnings[warnings:]
+        cx.inlined_calls, cx.inlined_expressions = inlined
+
+
+def _computed(
+    cx: Context, module: Namespace, node: ast.Const, use: ast.Node, keeps_digits: bool
+) -> Item:
+    frame = Frame(module, node, use, default_float=Elem.F64 if keeps_digits else Elem.F32)
 
     def compute() -> Item:
         if node.type is None:
@@ -57,11 +83,9 @@ def declared(cx: Context, module: Namespace, node: ast.Const, use: ast.Node) -> 
         cx.apart(),
         cx.builder.fast_math(False),
         cx.moved(scope=Scope.DEVICE, depth=0, plane_loop=None, is_reachable=True),
+        cx.moved(keeps_digits=keeps_digits),
     ):
-        item = _known(cx, compute, node.value, "a `const`", node.name.name)
-    cx.refused_constants.remove(node)
-    module.constants[key] = item
-    return item
+        return _known(cx, compute, node.value, "a `const`", node.name.name)
 
 
 def value(cx: Context, node: ast.Expr, what: str) -> Item:
@@ -127,7 +151,9 @@ def _known(cx: Context, compute: Callable[[], Item], at: ast.Node, what: str, na
 def _evaluated(cx: Context, evaluator: Evaluator, item: Item, name: str, at: ast.Node) -> Item:
     match item:
         case Scalar(value):
-            return Scalar(constant(value.elem, evaluator.number(value)), is_static=True)
+            known = constant(value.elem, evaluator.number(value))
+            digits = item.digits and constant(item.digits.elem, evaluator.number(item.digits))
+            return replace(item, value=known, is_static=True, digits=digits)
         case PaletteEntry(position, palette):
             return Untyped(palette.numbers[int(evaluator.number(position))])
         case Tensor(origin=None | Buffer(role=Role.TABLE)):

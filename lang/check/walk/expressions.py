@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import assert_never
 
-from klc.lang.check.model import limits, patterns
+from klc.lang.check.model import limits, patterns, precision
 from klc.lang.check.model.context import Context, RefusedError
 from klc.lang.check.model.items import (
     Declared,
@@ -46,6 +46,16 @@ def reference(cx: Context, node: ast.Expr) -> Item:
     """What an expression names. Variables and single elements are not read."""
     if len(cx.frames) > 1:
         cx.count_inlined(expressions=1)
+    firm_uses = cx.firm_uses
+    item = _evaluated(cx, node)
+    if cx.frame.module.is_library:
+        return item
+    is_defaulted = cx.firm_uses == firm_uses
+    # A mark from inside a callee is void once the call has been given a firm float.
+    return precision.marked(item, is_defaulted) if is_defaulted or type(node) is ast.Call else item
+
+
+def _evaluated(cx: Context, node: ast.Expr) -> Item:
     match node:
         case ast.Name():
             return names.resolve(cx, node)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
-from klc.lang.check.model import modules, newcomers
+from klc.lang.check.model import modules, newcomers, precision
 from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context, RefusedError
 from klc.lang.check.model.items import Declared, Item, Untyped, truth
@@ -39,6 +39,7 @@ def resolve(cx: Context, node: ast.Name, is_type: bool = False) -> Item:
             raise RefusedError
         if cx.recorder:
             cx.recorder.local(node, binding)
+        precision.note_use(cx, binding.item)
         return binding.item
     module = cx.frame.module
     if node.name in module.imported:
@@ -159,6 +160,9 @@ def _noted(cx: Context, node: ast.Name, found: Item | _Constant) -> Item:
         definition, found = found.node, constants.declared(cx, found.module, found.node, node)
     if cx.recorder:
         cx.recorder.declared(node, found, definition)
+    if definition and cx.place.keeps_digits and not cx.frame.module.is_library:
+        found = precision.in_full(found)
+    precision.note_use(cx, found)
     return found
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
-from klc.lang.check.model import limits
+from klc.lang.check.model import limits, precision
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import (
     Exact,
@@ -66,7 +67,8 @@ def unary(cx: Context, operator: str, operand: ScalarOperand, at: ast.Node) -> S
     value = widened(cx, operand, at)
     if operator != "+":
         value = cx.builder.compute(Opcode.NEG if operator == "-" else Opcode.NOT, value)
-    return Scalar(value, operand.is_static)
+    digits = _digits(partial(unary, cx, operator, at=at), value, operand)
+    return Scalar(value, operand.is_static, digits=digits)
 
 
 def binary(
@@ -81,7 +83,18 @@ def binary(
     else:
         a, b = working(cx, (left, right), at)
         value = _typed(cx, operator, a, b, is_static(right), at)
-    return Scalar(value, is_static(left) and is_static(right) and value.constant is not None)
+    is_known = is_static(left) and is_static(right) and value.constant is not None
+    digits = _digits(partial(binary, cx, operator, at=at), value, left, right)
+    return Scalar(value, is_known, digits=digits)
+
+
+def _digits(
+    apply: Callable[..., ScalarOperand], result: Value, *operands: ScalarOperand
+) -> Value | None:
+    """The result in `f64`, if its floats come from constants that have those digits."""
+    full = precision.full_operands(*operands) if result.elem in precision.DOUBLED else None
+    again = full and apply(*full)
+    return again.value if isinstance(again, Scalar) else None
 
 
 def opcode_on(opcode: Opcode, elem: Elem) -> Opcode:

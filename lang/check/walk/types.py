@@ -164,4 +164,5 @@ def default_float(cx: Context, signature: Iterable[ast.Type]) -> Elem:
     ]
     elems = [plain(element(cx, leaf, may_be_atomic=True)) for leaf in leaves]
     elems += [b.item for b in cx.frame.scopes[0].values() if isinstance(b.item, Elem)]
-    return Elem.F64 if Elem.F64 in elems else Elem.F32
+    keeps_digits = cx.place.keeps_digits and not cx.frame.module.is_library
+    return Elem.F64 if Elem.F64 in elems or keeps_digits else Elem.F32

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from klc.lang.check.model import patterns
+from klc.lang.check.model import patterns, precision
 from klc.lang.check.model.context import Context, Scope
 from klc.lang.check.model.items import (
     Item,
@@ -58,7 +58,8 @@ def scalar(cx: Context, name: str, initial: Scalar) -> Variable:
 
 
 def read(cx: Context, variable: Variable, at: ast.Node) -> Scalar:
-    return Scalar(cx.builder.cast(cx.builder.get(variable.cell, cx.site(at)), variable.elem))
+    value = cx.builder.cast(cx.builder.get(variable.cell, cx.site(at)), variable.elem)
+    return Scalar(value, is_defaulted=variable.is_defaulted)
 
 
 def write(
@@ -97,9 +98,9 @@ def _storage(
         is_atomic = declared.elem.is_atomic
     if isinstance(item, Tensor) or is_atomic:
         return _tile(cx, name, elem, item, is_atomic, node)
-    return scalar(
-        cx, name, conversions.convert(cx, item, elem if declared else wide(elem), node.value)
-    )
+    initial = conversions.convert(cx, item, elem if declared else wide(elem), node.value)
+    is_defaulted = item.is_defaulted if isinstance(item, Scalar) else elem in precision.DOUBLED
+    return replace(scalar(cx, name, initial), is_defaulted=is_defaulted)
 
 
 def _tile(
