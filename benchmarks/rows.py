@@ -97,4 +97,10 @@ NEIGHBOURS = (
     SuiteRow("column_sum", (32768, 4096), "f32", "transposed"),
 )
 
+BACKWARD = tuple(
+    row
+    for row in SUITE
+    if row.kernel not in ("saxpy", "transposed", "total", "column_sum", *OUTSIDE_COPY_MEAN)
+)
+
 GROWING = tuple(row for row in SUITE if row.kernel in ("saxpy", "rmsnorm", "total", "running_sum"))

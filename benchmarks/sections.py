@@ -10,12 +10,13 @@ from functools import partial
 
 from benchmarks.peers import COMPILING, takes_on
 from benchmarks.results import KL, Measurement, ResultLine
-from benchmarks.rows import GROWING, NEIGHBOURS, SUITE, SuiteRow
+from benchmarks.rows import BACKWARD, GROWING, NEIGHBOURS, SUITE, SuiteRow
 from benchmarks.session import Session
 from benchmarks.startup import startup
 from benchmarks.worker import ProbeError, ProbeProcess
 
 OF_BEST_PEER = 0.95
+OF_BEST_BACKWARD = 0.9
 OF_LINEAR_SCALING = 0.8
 OF_LINEAR_GROWTH = 10 / 12
 OF_PEER_ON_NEW_SHAPES = 1 / 1.5
@@ -67,6 +68,17 @@ def _compile_peers_side_by_side(rows: list[SuiteRow], session: Session) -> None:
         with ThreadPoolExecutor(count) as pool:
             for _ in range(count):
                 pool.submit(drain, rest)
+
+
+def backward(session: Session) -> Iterator[ResultLine]:
+    peers = [peer for peer in session.peers if peer in ("eager", "compile")]
+    for row in session.chosen(BACKWARD):
+        arguments = session.device, session.seconds
+        sides = {
+            side: session.measure("backward:checked_time", row, side, *arguments)
+            for side in (KL, *peers)
+        }
+        yield ResultLine(f"{row.name}, backward", sides, OF_BEST_BACKWARD)
 
 
 def calls(session: Session) -> Iterator[ResultLine]:
@@ -161,6 +173,7 @@ def _times(measurement: Measurement, factor: float) -> Measurement:
 
 SECTIONS: dict[str, Callable[[Session], Iterator[ResultLine]]] = {
     "suite": partial(throughput, SUITE),
+    "backward": backward,
     "calls": calls,
     "startup": startup,
     "threads": threads,

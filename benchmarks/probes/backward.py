@@ -1,0 +1,54 @@
+"""Checks and times one side's backward pass of one row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch._functorch.config
+
+from benchmarks.peers import eager
+from benchmarks.probes.sides import as_tensor, suite
+from benchmarks.probes.timing import median_seconds
+from benchmarks.probes.workload import PEER_TOLERANCES, workload
+from benchmarks.results import KL, Measurement
+from benchmarks.rows import SuiteRow
+
+
+def checked_time(row: SuiteRow, side: str, device: str, budget: float) -> Measurement:
+    """PyTorch keeps what its forward pass saved. KL starts from the arguments alone."""
+    arguments, function = workload(row, device).arguments, getattr(eager, row.kernel)
+    with torch.no_grad():
+        seed = torch.randn_like(function(*arguments))
+    if side == KL:
+        call = partial(getattr(suite(), row.kernel).gradient(), seed, *arguments)
+    else:
+        torch.compiler.reset()
+        # A compiled backward pass that reuses its saved buffers can run only once.
+        torch._functorch.config.donated_buffer = False
+        timed = torch.compile(function, dynamic=False) if side == "compile" else function
+        call = partial(_backward(timed, arguments, seed))
+    found = call()
+    widened = [each.double() if each.is_floating_point() else each for each in arguments]
+    wanted = _backward(function, widened, seed.double())()
+    error = max(map(_error, found if isinstance(found, tuple) else (found,), wanted))
+    del found, widened, wanted
+    tolerance = PEER_TOLERANCES[row.elem]
+    failure = "" if error <= tolerance else f"wrong: the error is {error:.2g}, over {tolerance:.2g}"
+    return Measurement(median_seconds(call, device, budget), error, failure=failure)
+
+
+def _backward(
+    function: Callable[..., torch.Tensor], arguments: Sequence[torch.Tensor], seed: torch.Tensor
+) -> Callable[[], tuple[torch.Tensor, ...]]:
+    leaves = [each.detach().requires_grad_(each.is_floating_point()) for each in arguments]
+    wrt = [each for each in leaves if each.requires_grad]
+    return partial(torch.autograd.grad, function(*leaves), wrt, seed, retain_graph=True)
+
+
+def _error(found: Any, wanted: torch.Tensor) -> float:
+    """As a workload measures it."""
+    typical = torch.linalg.vector_norm(wanted) / wanted.numel() ** 0.5
+    return float(((as_tensor(found) - wanted).abs_() / wanted.abs().add_(typical)).max())
