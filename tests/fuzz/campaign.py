@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
+from fuzz.gradients import GradientTrial
 from fuzz.mutants import Mutant
 from fuzz.outcome import Outcome
 from fuzz.shrink import shrink
@@ -14,7 +15,7 @@ from fuzz.steering import names_chosen
 from fuzz.trial import RecklessTrial, Trial
 from fuzz.worker import Worker
 
-KINDS = {"sound": Trial, "reckless": RecklessTrial, "mutant": Mutant}
+KINDS = {"sound": Trial, "reckless": RecklessTrial, "mutant": Mutant, "gradient": GradientTrial}
 
 _BUILD_PATIENCE = 4
 """How many times longer a module or an export may take, with its several variants."""

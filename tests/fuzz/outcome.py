@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 _HARMLESS = ("agreed", "passed", "stopped", "compiled", "refused")
-_SKIPPED = ("uncovered", "unwieldy", "timed out")
-"""A module has no code for the calls; random choices made too much code; the simulator was slow."""
+_SKIPPED = ("uncovered", "unwieldy", "timed out", "rough")
+"""A module has no code for the calls; random choices made too much code; the simulator was slow;
+the results have a kink or are too large, so that differences tell nothing of their gradient."""
 
 
 class Outcome(NamedTuple):
