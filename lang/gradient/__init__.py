@@ -9,11 +9,14 @@ lazy as long as they can, and end as gathers and reductions.
 
     activity     what depends on the chosen inputs and matters to the results; what is refused
     prepare      rewrites a block so that few kinds of operation need a rule
+    taken        what surely reaches a result, and so needs no guard against 0 times NaN
+    shifts       spares a maximum that cancels out; `sums` spares a loop that only adds its tape
     replay       runs forward code again, on the state that it first saw
     sweep        the reverse sweep
     partials     the rules for scalars; `scans` and `tapes` have those for scans and loops
     terms        turned reads; `inversion` solves their subscripts
     crossing     takes terms out of the loop or branch that they arose in
     overwriting  tells whether a write hides an earlier one
+    stages       merges the loops of a row that do not wait for one another
     finish       puts temporaries where the scheduler can hold them
 """

@@ -38,7 +38,7 @@ class Activity:
         self._inputs, self._outputs = list(inputs), list(outputs)
         self._sources: dict[Carrier, list[Carrier]] = defaultdict(list)
         for op in walk(block):
-            for target, sources in _flows(op):
+            for target, sources in flows(op):
                 if target not in self._sealed or isinstance(op, ops.KernelCall):
                     self._sources[target] += sources
         self._active = self._connected()
@@ -93,7 +93,7 @@ def smooth_operands(op: ops.Compute) -> range:
     return range(op.opcode is Opcode.SELECT, 1 if op.opcode is Opcode.COPYSIGN else len(op.args))
 
 
-def _flows(op: Op) -> Iterator[tuple[Carrier, Iterable[Carrier]]]:
+def flows(op: Op) -> Iterator[tuple[Carrier, Iterable[Carrier]]]:
     """Each thing that `op` gives a value, with what that value is made from."""
     match op:
         case ops.Compute():

@@ -122,8 +122,8 @@ class Crossing:
             return False
         is_input = isinstance(tensor, Buffer) and tensor.role is Role.INPUT
         is_one_pass = is_input and boundary.construct and boundary.outside.scope == "device"
-        sums_tensors = len(slab.owners) < len(boundary.axes) and not slab.is_scalar
-        if (not is_one_pass or sums_tensors) and all(map(self._is_cheap, terms)):
+        is_product = len(slab.owners) < len(boundary.axes) and any(t.factors for t in terms)
+        if (not is_one_pass or is_product) and all(map(self._is_cheap, terms)):
             return False
         return self._leave_as_slab(tensor, terms, slab)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from klc.lang.analysis.places import axes
+from klc.lang.gradient.stages import in_stages
 from klc.lang.gradient.tapes import STRETCH
 from klc.lang.gradient.writing import allocate, as_index, loops, zero
 from klc.lang.ir import ops
@@ -60,7 +61,9 @@ class Finisher(Rewriter):
                 if op.construct != "parallel":
                     self._hoist_tiles(op)
                 outer, self._near = self._near, set()
-                self.copy(op)
+                self.copy(
+                    replace(op, body=in_stages(op.body)) if op.construct == "parallel" else op
+                )
                 self._near = outer
             case _:
                 self.copy(op)

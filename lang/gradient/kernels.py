@@ -20,13 +20,15 @@ from klc.lang.gradient.refusals import (
     require_ordered,
     require_repeatable,
 )
+from klc.lang.gradient.shifts import cancels
 from klc.lang.gradient.slices import slice_of
 from klc.lang.gradient.sweep import Sweep
+from klc.lang.gradient.taken import surely_taken
 from klc.lang.gradient.terms import Term, gather, widened
 from klc.lang.gradient.writing import allocate, as_index, copy_into, loops, zero
 from klc.lang.ir import ops
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Access, Block, Forall, Index, Kernel, Op
+from klc.lang.ir.ops import Access, Block, Forall, Index, Kernel, Op, Opcode
 from klc.lang.ir.traverse import find, split_preamble, state, walk
 from klc.lang.ir.values import Buffer, Role, Value
 
@@ -90,7 +92,9 @@ class _Derivation:
         require_differentiable(block, activity, span)
 
         builder = self._builder()
-        sweep = Sweep(builder, activity, preparer.trips, Placement(), span)
+        sweep = Sweep(
+            builder, activity, preparer.trips, Placement(), span, surely_taken(block, outputs)
+        )
 
         def seed() -> None:
             for each in self._inputs:
@@ -126,7 +130,13 @@ class _Derivation:
         activity = Activity(self._body, self._inputs, self._outputs)
         require_differentiable(self._body, activity, forward.span)
         require_ordered(self._body, activity)
-        preparer = Preparer(builder, activity, forward.span, self._serial)
+        extremes = (
+            op.cells[0]
+            for op in find(self._body, ops.Accumulate)
+            if op.operator.kind in (Opcode.MIN, Opcode.MAX) and op.cells[0] in activity
+        )
+        cancelled = {cell for cell in extremes if cancels(self._body, cell)}
+        preparer = Preparer(builder, activity, forward.span, self._serial, cancelled)
         for own in (*forward.results, *self._parameters):
             if isinstance(own, Buffer) and not own.is_read_only:
                 copy = allocate(builder, own.name, own.elem, own.shape, own.span)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 from klc.lang.elements import Elem, wide
@@ -13,15 +14,21 @@ from klc.lang.ir.ops import Compute, Derivative, Function, Opcode, Plane, PlaneK
 from klc.lang.ir.values import Value, constant
 from klc.lang.source import Span
 
+Multiplier = Callable[[Value, Value], Value]
+"""Of an adjoint and a partial derivative."""
 
-def scaled(builder: Builder, adjoint: Value, partial: Value, span: Span) -> Value:
+
+def scaled(
+    builder: Builder, adjoint: Value, partial: Value, span: Span, is_taken: bool = False
+) -> Value:
     """`adjoint * partial`, except that an adjoint of 0 gives 0 whatever the partial is.
 
     That is how a NaN stays out of the gradient when it arises in an element that nothing takes.
+    A value that surely `is_taken` needs no such care.
     """
     if partial.constant == 1:
         return adjoint
-    if partial.constant is not None and math.isfinite(partial.constant):
+    if is_taken or (partial.constant is not None and math.isfinite(partial.constant)):
         return builder.compute(Opcode.MUL, adjoint, partial)
     return builder.call(_scaling(adjoint.elem, builder.fast), (adjoint, partial), span)
 
@@ -39,7 +46,7 @@ def _scaling(elem: Elem, fast: bool) -> Function:
 
 
 def through_compute(
-    builder: Builder, op: Compute, position: int, adjoint: Value, span: Span
+    builder: Builder, op: Compute, position: int, adjoint: Value, multiply: Multiplier
 ) -> Value:
     """The share of the operand at `position`. `op` holds the values that the replay computed."""
     compute, own, elem = builder.compute, op.args[position], adjoint.elem
@@ -76,7 +83,7 @@ def through_compute(
             partial = compute(Opcode.DIV, constant(elem, 0.5), op.result)
         case _:
             raise NotImplementedError(f"the library uses {op.opcode.value} outside a rule")
-    return scaled(builder, adjoint, partial, span)
+    return multiply(adjoint, partial)
 
 
 def across_lanes(builder: Builder, kind: PlaneKind, *args: Value, span: Span) -> Value:

@@ -17,7 +17,9 @@ class Placement:
 
     def inside(self, construct: Construct | None) -> Placement:
         is_group = self.scope == "device" and construct == "parallel"
-        return Placement("group" if is_group else "lane", self.launched or next(ages))
+        return Placement(
+            "group" if is_group else "lane", next(ages) if self.launched is None else self.launched
+        )
 
     def has_room(self, shape: Index) -> bool:
         """Whether a buffer of this shape can be set aside before the launch."""

@@ -30,8 +30,8 @@ from klc.lang.gradient.writing import (
     as_index,
     copy_into,
     fill,
+    if_else,
     loops,
-    or_zero,
     tabulate,
     zero,
 )
@@ -42,18 +42,24 @@ from klc.lang.ir.ops import Access, Block, Forall, Index, Op, Opcode, Operator
 from klc.lang.ir.planes import DISTANCES, PLANE_OPCODES
 from klc.lang.ir.poly import Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter, apply
-from klc.lang.ir.traverse import contains, state, walk
+from klc.lang.ir.traverse import contains, find, state, walk
 from klc.lang.ir.values import TRUE, Buffer, Cell, Lazy, Value, constant
 from klc.lang.source import Span
 
 
 class Preparer(Rewriter):
     def __init__(
-        self, builder: Builder, activity: Activity, span: Span, serial: Container[Op] = ()
+        self,
+        builder: Builder,
+        activity: Activity,
+        span: Span,
+        serial: Container[Op] = (),
+        cancelled: Container[Cell] = (),
     ) -> None:
-        """The parallel loops in `serial` become sequential."""
+        """The loops in `serial` become sequential. Nothing depends on the `cancelled` cells."""
         super().__init__(builder)
         self._activity, self._span, self._serial = activity, span, serial
+        self._cancelled = cancelled
         self.trips: dict[Op, Value] = {}
         """How often each sequential loop that has been written runs."""
         self._steps: dict[ops.Set, tuple[ops.Compute, int]] = {}
@@ -61,8 +67,9 @@ class Preparer(Rewriter):
 
     def visit(self, op: Op) -> None:
         builder, is_active = self.builder, self._activity.involves(op)
-        for each in walk((op,)) if op.nested else ():
-            if isinstance(each, ops.Get) and each.cell in effects((op,)).reads:
+        outer = effects((op,)).reads if op.nested else ()
+        for each in find((op,), ops.Get):
+            if each.cell in outer:
                 builder.get(self.mapped(each.cell))
         match op:
             case ops.Print() | ops.KernelCall(gradient=None):
@@ -229,7 +236,9 @@ class Preparer(Rewriter):
         for cells, operator in reductions.items():
             sources = [terms[cell] for cell in cells]
             totals = self._total(operator, sources, span)
-            if operator.kind in (Opcode.MIN, Opcode.MAX):
+            if cells[0] in self._cancelled:
+                proxies = [zero(cells[0].elem)]
+            elif operator.kind in (Opcode.MIN, Opcode.MAX):
                 must_store = is_pure and self._is_inexact(op.body)
                 proxies = [self._mean_of_best(operator, sources[0], totals[0], must_store, span)]
             else:
@@ -289,9 +298,10 @@ class Preparer(Rewriter):
             tabulate(builder, t.name, t.elem, (count,), partial(element, t), span) for t in terms
         ]
         buffers = scan(builder, operator, count, lambda at: self._read(flat, span, (at,)), span)
+        last = (count - 1,)
         has_last = builder.relate(Opcode.IN_RANGE, count - 1, count)
         return [
-            or_zero(builder, has_last, b.elem, partial(builder.load, b, (count - 1,), Access(span)))
+            if_else(builder, has_last, partial(builder.load, b, last, Access(span)), zero(b.elem))
             for b in buffers
         ]
 

@@ -6,20 +6,21 @@ passes copy such a tensor only if its buffer is overwritten before the replay.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from klc.lang.analysis.effects import effects
 from klc.lang.gradient.activity import Surrogate
-from klc.lang.gradient.writing import allocate, copy_into, is_inside, or_zero, tabulate
+from klc.lang.gradient.writing import allocate, copy_into, if_else, is_inside, tabulate, zero
 from klc.lang.ir import ops
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Accessor, Index, Op
 from klc.lang.ir.poly import ONE, ZERO, Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import defined_in, operands, state, walk
-from klc.lang.ir.values import Buffer, Cell, Lazy, Value
+from klc.lang.ir.values import Buffer, Cell, Lazy, Value, constant
 from klc.lang.source import Span
 
 Pins = tuple[Poly | None, ...]
@@ -103,7 +104,10 @@ class Replay(Rewriter):
         return self.builder.all_of(*(is_inside(self.builder, *self.mapped(r)) for r in ranges))
 
     def _read(self, op: ops.Load | ops.Element) -> Value:
-        """Out of range it gives 0: a gradient reads elements that the forward code did not need."""
+        """Cannot fail, since a gradient reads elements that the forward code did not need.
+
+        Out of range, a float is NaN, so that a gradient that does depend on it shows as much.
+        """
         source, index = op.buffer if isinstance(op, ops.Load) else op.tensor, op.index
         if isinstance(op, ops.Load) and (
             found := self._sources.get(op) or self._copies.get(op.buffer)
@@ -114,7 +118,8 @@ class Replay(Rewriter):
         def load() -> Value:
             return self.builder.load(self.mapped(source), self.mapped(index), access)
 
-        return or_zero(self.builder, self.is_in_range(op), op.result.elem, load)
+        missing = constant(op.result.elem, math.nan if op.result.elem.is_float else 0)
+        return if_else(self.builder, self.is_in_range(op), load, missing)
 
     def locate(self, buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
         """Where an element of a forward buffer is now."""
@@ -128,7 +133,9 @@ class Replay(Rewriter):
         builder = self.builder
         inside = is_inside(builder, pins, self.mapped(buffer.shape))
         place = self.locate(buffer, pinned(rest, pins))
-        return or_zero(builder, inside, buffer.elem, lambda: builder.load(*place, Access(span)))
+        return if_else(
+            builder, inside, lambda: builder.load(*place, Access(span)), zero(buffer.elem)
+        )
 
     def snapshot(self, buffer: Buffer, pins: Pins, span: Span) -> Window:
         shape, now = self.mapped(unpinned(buffer.shape, pins)) or (ONE,), self.mapped(pins)

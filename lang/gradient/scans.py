@@ -12,7 +12,7 @@ from functools import partial, reduce
 
 from klc.lang.elements import Elem
 from klc.lang.gradient.partials import scaled
-from klc.lang.gradient.writing import ElementReader, allocate, loops, or_zero, plus, tabulate, zero
+from klc.lang.gradient.writing import ElementReader, allocate, if_else, loops, plus, tabulate, zero
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Index, Opcode, Operator, Prefix, QualifiedName, Store
 from klc.lang.ir.poly import Poly
@@ -86,7 +86,9 @@ def through_scan(
                 return zero(elem)
             place = at + op.exclusive
             exists = builder.relate(Opcode.IN_RANGE, place, count)
-            return or_zero(builder, exists, elem, lambda: builder.cast(reader((place,)), elem))
+            return if_else(
+                builder, exists, lambda: builder.cast(reader((place,)), elem), zero(elem)
+            )
 
         builder.branch(has_next, find_matrix)
         return [*map(builder.get, matrix), *(offset(adjoints[part]) for part in floats)]

@@ -3,7 +3,19 @@
 from __future__ import annotations
 
 from klc.lang.analysis.effects import effects
-from klc.lang.ir.ops import Accumulate, Block, Compute, For, Get, If, Op, Opcode, Set
+from klc.lang.ir.ops import (
+    Accumulate,
+    Allocate,
+    Block,
+    Compute,
+    For,
+    Forall,
+    Get,
+    If,
+    Op,
+    Opcode,
+    Set,
+)
 from klc.lang.ir.traverse import assigned_cells, blocks, operands, state, walk
 from klc.lang.ir.values import Cell, Value
 
@@ -15,7 +27,12 @@ class Summation:
         """Each assignment, with its addition, and which operand of that is the sum so far."""
         self._sums: set[Value] = set()
         self._additions: dict[Value, tuple[Compute, int]] = {}
-        self.is_sum = not (loop.running or touched.communicates) and all(
+        # Its body would run in a lane, which has no room for tiles or for the user's loops.
+        is_large = any(
+            isinstance(op, Allocate) or (isinstance(op, Forall) and op.construct)
+            for op in walk(loop.body)
+        )
+        self.is_sum = not (loop.running or touched.communicates or is_large) and all(
             isinstance(cell, Cell) and self._only_adds(loop.body, cell, None)
             for cell in touched.writes
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -42,7 +42,9 @@ class Sweep:
         trips: dict[Op, Value],
         placement: Placement,
         span: Span,
+        taken: Container[object] = (),
     ) -> None:
+        self._taken = taken
         self._builder, self._activity, self._trips, self._span = builder, activity, trips, span
         self.replay = Replay(builder)
         self.adjoints = Adjoints(builder, activity, self._shape_of, placement, span)
@@ -136,10 +138,11 @@ class Sweep:
                 self._reverse_product(op, adjoint, self._products[op.result])
             case ops.Compute():
                 now = replace(op, result=mapped(op.result), args=mapped(op.args))
+                multiply = self._multiplier(op.result)
                 with builder.fast_math(op.fast):
                     for at in smooth_operands(op):
                         if op.args[at] in self._activity:
-                            share = partials.through_compute(builder, now, at, adjoint, self._span)
+                            share = partials.through_compute(builder, now, at, adjoint, multiply)
                             add(op.args[at], share)
             case ops.Call():
                 self._reverse_call(op, adjoint)
@@ -156,6 +159,10 @@ class Sweep:
             case ops.Plane():
                 again = replace(op, args=mapped(op.args))
                 add(op.args[0], partials.through_plane(builder, again, adjoint))
+
+    def _multiplier(self, result: Value) -> partials.Multiplier:
+        is_taken = result in self._taken
+        return lambda given, by: partials.scaled(self._builder, given, by, self._span, is_taken)
 
     def _reverse_product(self, op: ops.Compute, adjoint: Value, total: ops.Accumulate) -> None:
         assert total.factors is not None
@@ -174,7 +181,7 @@ class Sweep:
         for arg, partial in zip(op.args, copier.evaluate(rule.body, rule.partials), strict=True):
             if arg in self._activity and partial.constant != 0:
                 given = builder.cast(adjoint, wide(arg.elem))
-                self.adjoints.add(arg, partials.scaled(builder, given, partial, op.span))
+                self.adjoints.add(arg, self._multiplier(op.result)(given, partial))
 
     def _check_if_needed(self, op: ops.Load | ops.Element, adjoint: Value) -> None:
         """A read out of range fails, as it did the first time, if a gradient flows to it."""

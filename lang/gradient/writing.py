@@ -39,11 +39,13 @@ def is_inside(builder: Builder, index: Sequence[Poly | None], shape: Index) -> V
     )
 
 
-def or_zero(builder: Builder, condition: Value, elem: Elem, compute: Callable[[], Value]) -> Value:
-    """What `compute` gives, which is written only under `condition`; or else 0."""
+def if_else(
+    builder: Builder, condition: Value, compute: Callable[[], Value], other: Value
+) -> Value:
+    """What `compute` gives, which is written only under `condition`; or else `other`."""
     if builder.decided(condition).constant:
         return compute()
-    cell = builder.declare(zero(elem))
+    cell = builder.declare(other)
     builder.branch(condition, lambda: builder.set(cell, compute()))
     return builder.get(cell)
 

@@ -21,13 +21,15 @@ def example(kernel, sizes=SIZES, seed=0):
     generics = {each.name: Elem.F64 for each in signature.generics}
     found = {}
     for each in signature.parameters:
-        is_float = concrete(each.elem, generics).is_float
+        elem = concrete(each.elem, generics)
         if each.shape is None:
-            found[each.name] = random.uniform(0.3, 0.9) if is_float else sizes[each.name]
+            found[each.name] = random.uniform(0.3, 0.9) if elem.is_float else sizes[each.name]
             continue
         shape = [3] * bool(each.batch) + [evaluate(term.formula, sizes) for term in each.shape]
         found[each.name] = (
-            random.uniform(-1, 1, shape) if is_float else random.integers(0, 3, shape)
+            random.uniform(-1, 1, shape)
+            if elem.is_float
+            else random.integers(0, 3, shape, f"i{elem.size}")
         )
     return found
 

@@ -50,3 +50,19 @@ def test_compiled(cases, name, device):
 def test_second_order_compiled(cases, name):
     kernel = first_gradient(getattr(cases, name))
     check_gradient(kernel, example(kernel))
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(
+    "name", ["by_element", "rows", "views", "windows", "causal", "gathers", "branches"]
+)
+def test_large_enough_to_be_split(cases, name, device):
+    kernel, rows = getattr(cases, name), 40 if device == "sim" else 300
+    arguments = example(kernel, {"L": 3, "M": rows, "N": 1031})
+    check_gradient(
+        kernel,
+        arguments,
+        run=lambda each, given: each(**given, device=device),
+        step=1e-8,
+        rtol=1e-4,
+    )
