@@ -117,8 +117,9 @@ class RecklessTrial(Trial):
     def __init__(self, case, steering):
         super().__init__(case, steering)
         unwrapped = re.sub(r" % ([MNKB])\)", r" % (\1 + 2) - 1)", self._source)
-        modes = r"(?:clamped|unchecked|padded)\(([a-z]\w*)(?:, \w+\(1\))?\)"
-        self._source = re.sub(modes, r"\1", unwrapped)
+        modes = r"(?:clamped|wrapped|unchecked|padded)\(([a-z]\w*)(?:, \w+\(1\))?\)"
+        # With no mode, a leading minus would count from the end, and change a slice's extent.
+        self._source = re.sub(r"\(-(\d+)\)", r"(0 - \1)", re.sub(modes, r"\1", unwrapped))
 
     def turns(self, route):
         return int(route == "kl")
