@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -23,9 +23,8 @@ from klc.cli.options import (
 from klc.cli.terminal import progress, tell
 from klc.cli.writing import write_together
 from klc.compiler.abi.targets import TARGETS
-from klc.lang.elements import Elem, Number
 from klc.lang.errors import CompileError
-from klc.lang.signature import Signature
+from klc.lang.signature import Generics, Signature
 
 if TYPE_CHECKING:
     from klc.compiler.pipeline import Form
@@ -181,7 +180,7 @@ def _syntax_tree(file: Path) -> str:
 def _listing(
     unit: Unit,
     signatures: Sequence[Signature],
-    generics: Mapping[str, Elem | Number],
+    generics: Generics,
     arch: str,
     emit: Emit,
 ) -> str:
@@ -199,7 +198,7 @@ def _listing(
 def _export(
     unit: Unit,
     signatures: Sequence[Signature],
-    generics: Mapping[str, Elem | Number],
+    generics: Generics,
     arch: str,
     emit: Emit,
     output: Path,

@@ -12,9 +12,9 @@ import numpy as np
 from klc.cli.data.values import ParsedValue, parse_value
 from klc.cli.errors import DataError, UsageError
 from klc.cli.options import assignments, generics_from, kernel_named
-from klc.lang.elements import Elem, Number
+from klc.lang.elements import Elem
 from klc.lang.phrases import listed
-from klc.lang.signature import Parameter, Signature, concrete
+from klc.lang.signature import Generics, Parameter, Signature, concrete
 from klc.runtime.call.generics import choose_types
 from klc.runtime.code.unit import Unit, open_unit
 from klc.runtime.errors import Misfit, argument_error
@@ -26,7 +26,7 @@ class CommandCall:
     signature: Signature
     texts: Mapping[str, str]
     """Each given parameter's `VALUE`, not yet read."""
-    generics: Mapping[str, Elem | Number]
+    generics: Generics
 
     @classmethod
     def parse(

@@ -11,10 +11,10 @@ import typer
 
 from klc.cli.errors import DataError, UsageError
 from klc.compiler.abi.structures import MAX_THREADS
-from klc.lang.elements import ELEMS, Elem, Number
+from klc.lang.elements import ELEMS
 from klc.lang.imports import read_source
 from klc.lang.phrases import listed
-from klc.lang.signature import Signature, TypeGeneric
+from klc.lang.signature import FunctionGeneric, GenericChoice, Signature, TypeGeneric
 from klc.lang.source import Source
 
 
@@ -105,15 +105,18 @@ def kernel_named(name: str, signatures: Mapping[str, Signature], file: Path) -> 
 
 def generics_from(
     defines: Mapping[str, str], signatures: Sequence[Signature]
-) -> dict[str, Elem | Number]:
+) -> dict[str, GenericChoice]:
     """Reads the texts of `-D`, each of which must name a generic of one of the kernels."""
     from klc.cli.data.literals import parse_number, quoted
 
     known = {generic.name: generic for signature in signatures for generic in signature.generics}
-    chosen: dict[str, Elem | Number] = {}
+    chosen: dict[str, GenericChoice] = {}
     for name, text in defines.items():
         if name not in known:
             raise UsageError(f"there is no generic `{name}`; the generics are: {listed(known)}")
+        if isinstance(known[name], FunctionGeneric):
+            chosen[name] = text
+            continue
         is_type = isinstance(known[name], TypeGeneric)
         try:
             value = ELEMS.get(text) if is_type else parse_number(text)

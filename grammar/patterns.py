@@ -22,6 +22,7 @@ PATTERNS: tuple[tuple[str, tuple[str, ...]], ...] = (
     (r'"(?:[^"\\\n]|\\.)*"?', ("string.quoted.double",)),
     (r"^([ \t]*)(@\w+)(?=\(|[ \t]*(?:#|$))", ("", "entity.name.function.decorator")),
     (r"\b(fn|kernel)([ \t]+)(\w+)", ("keyword.control", "", "entity.name.function")),
+    (r"^(struct|type)([ \t]+)(\w+)", ("keyword.control", "", "storage.type")),
     (r'\btest(?=[ \t]*")', ("keyword.control",)),
     (r"(?<!\S)" + _any_of(CLAUSE_WORDS) + _BEFORE_VALUE, ("keyword.control",)),
     (_any_of(CONSTANT_WORDS), ("constant.language",)),

@@ -9,8 +9,9 @@ from klc.lang.check.model.derived import derive
 from klc.lang.check.model.items import Callee
 from klc.lang.check.model.modules import Loader, Namespace
 from klc.lang.check.model.references import Recorder, Reference
-from klc.lang.check.program import headers, reports, signatures, usage
+from klc.lang.check.program import reports, signatures, usage
 from klc.lang.check.program.elaborator import Elaborator
+from klc.lang.check.walk import headers
 from klc.lang.diagnostics import Diagnostic
 from klc.lang.environment import standard_environment
 from klc.lang.errors import CompileError
@@ -100,13 +101,16 @@ class Program:
         with standard_environment():
             elaborator = Elaborator(self._module, self._dimensions, Machine(), recorder)
             elaborator.of_file(self._tree, every_type=False)
+        for use, definition in self._module.type_uses.items():
+            recorder.named_type(use, definition)
         return sorted(recorder.references.values(), key=lambda each: each.use.start)
 
     def _read_headers(self, module: Namespace) -> None:
         elaborator = Elaborator(module, {}, Machine())
-        for name, node in module.definitions.items():
-            if isinstance(node, ast.Const):
+        for name, written in module.definitions.items():
+            if isinstance(written, ast.Const | ast.Alias):
                 continue
+            node = module.callees[written] if isinstance(written, ast.Struct) else written
             with elaborator.context(node, self._faults) as cx:
                 dimensions = headers.validate(cx, node)
                 if cx.frame.has_faults:

@@ -16,7 +16,10 @@ EXTENT_LIMIT = 1 << 48
 CONSTANT_BITS = 8192
 """The most that an untyped constant may have, a `const` generic included."""
 
-Generics = Mapping[str, Elem | Number]
+GenericChoice = Elem | Number | str
+"""Text names a function, as the kernel's file would."""
+
+Generics = Mapping[str, GenericChoice]
 """A choice for each generic of a kernel."""
 
 
@@ -30,6 +33,15 @@ class TypeGeneric:
 class ConstGeneric:
     name: str
     default: Number | None
+
+
+@dataclass(frozen=True)
+class FunctionGeneric:
+    name: str
+    default: str | None
+
+
+GenericDeclaration = TypeGeneric | ConstGeneric | FunctionGeneric
 
 
 @dataclass(frozen=True)
@@ -142,7 +154,7 @@ BindingStep = (
 @dataclass(frozen=True)
 class Signature:
     name: str
-    generics: tuple[TypeGeneric | ConstGeneric, ...]
+    generics: tuple[GenericDeclaration, ...]
     parameters: tuple[Parameter, ...]
     results: tuple[Parameter, ...]
     dimensions: tuple[str, ...]
@@ -188,3 +200,8 @@ def gradient_key(kernel: str, wrt: Iterable[str]) -> str:
 def split_gradient_key(key: str) -> tuple[str, list[str]]:
     kernel, _, wrt = key.removesuffix(")").rpartition(".gradient(")
     return kernel, wrt.split(", ") if wrt else []
+
+
+def numbers_in(generics: Generics) -> dict[str, Number]:
+    """The values of the `const` generics."""
+    return {name: value for name, value in generics.items() if not isinstance(value, Elem | str)}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from lsprotocol.types import CompletionItem as Item
 from lsprotocol.types import CompletionItemKind as Kind
 
-from klc.grammar.words import CLAUSE_WORDS, CONSTANT_WORDS, RESERVED, TYPE_WORDS
+from klc.grammar.words import CLAUSE_WORDS, CONSTANT_WORDS, DECLARING_WORDS, RESERVED, TYPE_WORDS
 from klc.lang.check.builtins.table import BUILTINS
 from klc.lang.check.model.modules import library, library_names, math
 from klc.lang.check.model.wording import header_text
@@ -38,7 +38,10 @@ def completions(source: Source, offset: int, resolver: Resolver) -> list[Item]:
         )
         if member[1] in imported:
             return list(_exports(_module(source, member[1], resolver)))
-        return [Item(name, kind=Kind.Property) for name in ("shape", "size", "rank")]
+        structs = (node for node in module.declarations if isinstance(node, ast.Struct))
+        fields = (field.name.name for node in structs for field in node.fields.items)
+        names = dict.fromkeys(("shape", "size", "rank", *fields))
+        return [Item(name, kind=Kind.Property) for name in names]
 
     scopes = [
         reversed([Item(name.name, kind=Kind.Variable) for name in _locals(module, offset)]),
@@ -47,7 +50,10 @@ def completions(source: Source, offset: int, resolver: Resolver) -> list[Item]:
         (_function(name, it.parameters.usage, it.doc) for name, it in BUILTINS.items()),
         (Item(word, kind=Kind.Class) for word in sorted(TYPE_WORDS)),
         (Item(word, kind=Kind.Constant) for word in sorted(CONSTANT_WORDS)),
-        (Item(word, kind=Kind.Keyword) for word in sorted(RESERVED | CLAUSE_WORDS | {"test"})),
+        (
+            Item(word, kind=Kind.Keyword)
+            for word in sorted(RESERVED | CLAUSE_WORDS | {*DECLARING_WORDS})
+        ),
     ]
     items: dict[str, Item] = {}
     for rank, scope in enumerate(scopes):
@@ -90,6 +96,8 @@ def _declared(declarations: Iterable[ast.Decl]) -> Iterator[Item]:
                 yield _function(node.name.name, node.span.text, node.doc)
             case ast.Const():
                 yield Item(node.name.name, kind=Kind.Constant, documentation=node.doc)
+            case ast.Alias() | ast.Struct():
+                yield Item(node.name.name, kind=Kind.Struct, documentation=node.doc)
             case ast.Import():
                 yield Item(node.module.name, kind=Kind.Module)
             case ast.FromImport():
@@ -112,6 +120,8 @@ def _locals(node: ast.Node, offset: int) -> Iterator[ast.Name]:
             yield from _locals(child, offset)
         elif isinstance(child, ast.Let) and child.span.end < offset:
             yield from _names(child.pattern)
+        elif isinstance(child, ast.Function) and isinstance(node, ast.Block):
+            yield from [child.name] * (child.span.end < offset)
 
 
 def _names(node: ast.Node) -> Iterator[ast.Name]:

@@ -36,6 +36,7 @@ from klc.lang.signature import (
     TakeDefault,
     Term,
     concrete,
+    numbers_in,
 )
 
 
@@ -95,7 +96,7 @@ class Contract:
         self._sharing: dict[tuple[str, str], FrameWord] = {}
         """For each result, and each parameter that it may be."""
 
-        constants = {name: v for name, v in generics.items() if not isinstance(v, Elem)}
+        constants = numbers_in(generics)
         self._assembler = Assembler(1, constants)
         self._is_known: dict[str, BinderValue] = dict.fromkeys(constants, True)
         self._lay_out()

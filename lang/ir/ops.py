@@ -328,7 +328,7 @@ class Element(Op):
     effect = Effect(reads=True)
 
 
-GenericValue = Elem | Number | Fraction
+GenericValue = Elem | Number | Fraction | QualifiedName
 
 
 class GradientLayout(NamedTuple):

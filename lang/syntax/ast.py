@@ -246,6 +246,20 @@ class Range(Node):
     step: Expr | None
 
 
+@_node
+class Quoted(Node):
+    """An extent or an element from a `type` or `struct`, put by the checker where that is named.
+
+    Its names are those of the module `home`, and are hidden from `walk`.
+    """
+
+    inner: Node
+    home: object
+
+    def children(self) -> Iterator[Node]:
+        return iter(())
+
+
 Expr = (
     Name
     | Int
@@ -265,6 +279,7 @@ Expr = (
     | List
     | Comprehension
     | Range
+    | Quoted
     | Invalid
 )
 Subscript = Expr | Slice | NewAxis
@@ -303,8 +318,34 @@ class TupleType(Node):
     items: tuple[Type, ...]
 
 
-Type = Name | WideType | AtomicType | TensorType | TupleType | Invalid
+@_node
+class GenericType(Node):
+    """`Point[T = f32]`. With no names, as in `Point[f32]`, it parses as a `TensorType`."""
 
+    base: Type
+    generics: tuple[Argument, ...]
+
+
+@_node
+class FunctionType(Node):
+    """`fn(f64) -> f64`, or plain `fn`, whose `parameters` are None."""
+
+    parameters: tuple[Type, ...] | None = None
+    result: Type | None = None
+
+
+Type = (
+    Name
+    | Member
+    | WideType
+    | AtomicType
+    | TensorType
+    | TupleType
+    | GenericType
+    | FunctionType
+    | Quoted
+    | Invalid
+)
 
 # Patterns
 
@@ -441,23 +482,6 @@ class Attributed(Node):
     statement: Stmt
 
 
-Stmt = (
-    Let
-    | Assign
-    | CallStatement
-    | If
-    | While
-    | For
-    | ParallelLoop
-    | Break
-    | Continue
-    | Return
-    | Assert
-    | Attributed
-    | Invalid
-)
-
-
 # Declarations. A span runs from the keyword to the end; `doc` is the comment above, without `# `.
 
 
@@ -488,10 +512,10 @@ class Const(Node):
 
 @_node
 class TypeParameter(Node):
-    """`T: float` or `T: f32 | f64`. Each choice names a class or an element type."""
+    """`T: float` or `T: f32 | f64`. Each choice names a class, an element type or a `type`."""
 
     name: Name
-    choices: tuple[Name, ...]
+    choices: tuple[Type, ...]
 
 
 @_node
@@ -502,7 +526,15 @@ class ConstParameter(Node):
     default: Expr | None
 
 
-Generic = TypeParameter | ConstParameter
+@_node
+class FunctionParameter(Node):
+    """`fn ACT` or `fn ACT = relu`."""
+
+    name: Name
+    default: Expr | None
+
+
+Generic = TypeParameter | ConstParameter | FunctionParameter
 
 
 @_node
@@ -562,7 +594,49 @@ class Test(Node):
     doc: str = ""
 
 
-Decl = Import | FromImport | Const | Function | Kernel | Gradient | Test | Invalid
+@_node
+class Alias(Node):
+    """`type name = f32[3]`, or with several choices `type name = f16 | bf16`."""
+
+    name: Name
+    choices: tuple[Type, ...]
+    doc: str = ""
+
+
+@_node
+class Fields(Node):
+    """`{ name: type = default, ... }`."""
+
+    items: tuple[Parameter, ...]
+
+
+@_node
+class Struct(Node):
+    """`struct name[generics] { fields }`."""
+
+    name: Name
+    generics: tuple[Generic, ...]
+    fields: Fields
+    doc: str = ""
+
+
+Stmt = (
+    Let
+    | Assign
+    | CallStatement
+    | If
+    | While
+    | For
+    | ParallelLoop
+    | Break
+    | Continue
+    | Return
+    | Assert
+    | Attributed
+    | Function
+    | Invalid
+)
+Decl = Import | FromImport | Const | Alias | Struct | Function | Kernel | Gradient | Test | Invalid
 
 
 @_node
@@ -570,3 +644,33 @@ class Module(Node):
     """One file."""
 
     declarations: tuple[Decl, ...]
+
+
+# What the checker makes of a `struct` or a `type`. The parser gives none of these.
+
+
+@_node
+class RecordType(TupleType):
+    """The types of the fields of `struct`."""
+
+    struct: Struct
+
+
+@_node
+class RecordLiteral(Tuple):
+    """The values of the fields of `struct`."""
+
+    struct: Struct
+
+
+class Constructor(Function):
+    """A `struct` as the function that takes its fields and returns a `RecordLiteral`."""
+
+
+@_node
+class Unexpanded(Invalid):
+    """A type that stands for none. Its fault is reported when it is resolved."""
+
+    code: str = ""
+    message: str = ""
+    hint: str = ""

@@ -16,7 +16,19 @@ from klc.lang.syntax.lexer import END, END_OF_FILE, Token
 from klc.lang.syntax.lines import SEPARATORS, Line, starts_declaration
 
 _HEADERS = frozenset(
-    {"kernel", "fn", "test", "if", "else", "while", "for", "elementwise", "parallel", "sweep"}
+    {
+        "kernel",
+        "fn",
+        "test",
+        "struct",
+        "if",
+        "else",
+        "while",
+        "for",
+        "elementwise",
+        "parallel",
+        "sweep",
+    }
 )
 
 
@@ -126,7 +138,9 @@ class _Stream:
             if first.kind == "}" and first.indent == block.indent:
                 return
             lacks_brace = block.opener.text != "{" or (self.unclosed > 0 and block.indented)
-            if not lacks_brace and not starts_declaration(line, 0):
+            # A function may be declared in a body, so it ends one only if a `}` is missing.
+            is_top = starts_declaration(line, 0) and (first.kind != "fn" or self.unclosed > 0)
+            if not lacks_brace and not is_top:
                 return
             self._close_without_brace()
 

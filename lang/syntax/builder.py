@@ -21,13 +21,14 @@ from klc.lang.syntax.salvage import invalid_node
 _FIELDS: dict[str, type[ast.Node]] = {
     "import_module": ast.Import,
     "const_parameter": ast.ConstParameter,
+    "function_parameter": ast.FunctionParameter,
+    "function_type": ast.FunctionType,
     "if_statement": ast.If,
     "while_loop": ast.While,
     "break_loop": ast.Break,
     "continue_loop": ast.Continue,
     "return_value": ast.Return,
     "assertion": ast.Assert,
-    "attributed_statement": ast.Attributed,
     "range_between": ast.Range,
     "slice_between": ast.Slice,
     "named_argument": ast.Argument,
@@ -36,6 +37,7 @@ _FIELDS: dict[str, type[ast.Node]] = {
 _ITEMS: dict[str, type[ast.Node]] = {
     "module": ast.Module,
     "block": ast.Block,
+    "fields": ast.Fields,
     "tuple_type": ast.TupleType,
     "tuple_pattern": ast.TuplePattern,
     "run_pattern": ast.RunPattern,
@@ -86,6 +88,17 @@ class NodeBuilder:
     def constant(self, span: Span, name: ast.Name, type: ast.Type, value: ast.Expr) -> ast.Const:
         return ast.Const(name, type, value, _documentation(span), span=span)
 
+    def alias(self, span: Span, name: ast.Name, *choices: ast.Type) -> ast.Alias:
+        return ast.Alias(name, choices, _documentation(span), span=span)
+
+    def struct(self, span: Span, *parts: Any) -> ast.Struct:
+        node = ast.Struct(*parts, span=span)
+        for generic in node.generics:
+            if isinstance(generic, ast.FunctionParameter):
+                hint = "pass the function beside the record"
+                self._faults.report(generic.span, "a record holds no function", hint)
+        return replace(node, doc=_documentation(span))
+
     def function(self, span: Span, *parts: Any) -> ast.Function:
         return replace(ast.Function(*parts, span=span), doc=_documentation(span))
 
@@ -133,13 +146,13 @@ class NodeBuilder:
             doc = "\n".join(filter(None, (_documentation(span), declaration.doc)))
             return replace(declaration, attributes=(attribute, *declaration.attributes), doc=doc)
         if not isinstance(declaration, ast.Invalid):
-            message = "an import or a constant takes no attribute"
+            message = "an import, a constant or a type takes no attribute"
             if isinstance(declaration, ast.Gradient):
                 message = "a gradient has the attributes of its kernel, and takes no others"
             self._faults.report(attribute.span, message, "remove it")
         return declaration
 
-    def type_parameter(self, span: Span, name: ast.Name, *choices: ast.Name) -> ast.TypeParameter:
+    def type_parameter(self, span: Span, name: ast.Name, *choices: ast.Type) -> ast.TypeParameter:
         return ast.TypeParameter(name, choices, span=span)
 
     def parameter(
@@ -158,6 +171,9 @@ class NodeBuilder:
         if name.name == "atomic":
             return self._refuse(span, "`atomic` takes square brackets", "write `atomic[T]`")
         return self._refuse(span, "a shape goes in square brackets", "write it as in `f32[M, N]`")
+
+    def generic_type(self, span: Span, base: ast.Type, *generics: ast.Argument) -> ast.Type:
+        return ast.GenericType(base, generics, span=span)
 
     def batch(self, span: Span, name: ast.Name) -> ast.Argument:
         # An `Argument` is no expression, so `shaped_type` can tell it from an extent.
@@ -187,6 +203,11 @@ class NodeBuilder:
         return self._refuse(span, "`atomic[...]` holds one element type", hint)
 
     # Statements
+
+    def attributed_statement(self, span: Span, attribute: ast.Attribute, step: ast.Stmt) -> object:
+        if isinstance(step, ast.Function):
+            return self.attributed_declaration(span, attribute, step)
+        return ast.Attributed(attribute, step, span=span)
 
     def let(self, span: Span, pattern: ast.Pattern, type: ast.Type, value: ast.Expr) -> ast.Let:
         return ast.Let(False, self._without_runs(pattern), type, value, span=span)

@@ -71,7 +71,7 @@ class _Writer:
         self._tall_blocks: set[int] = set()
         self._slice_gaps: dict[int, str] = {}
         for node in ast.walk(module):
-            if isinstance(node, ast.Block) and "\n" in node.span.text:
+            if isinstance(node, ast.Block | ast.Fields) and "\n" in node.span.text:
                 self._tall_blocks.add(node.span.start)
             elif isinstance(node, ast.Slice):
                 simple = all(map(_is_simple, node.children()))
@@ -147,7 +147,7 @@ class _Writer:
             return slice_gap or ""
         if last.kind == ":" and slice_gap is not None:
             return slice_gap
-        return "" if token.kind in OPENERS and last.kind in VALUE_ENDS else " "
+        return "" if token.kind in OPENERS and last.kind in (*VALUE_ENDS, "fn") else " "
 
 
 def _is_simple(bound: ast.Node) -> bool:

@@ -84,7 +84,7 @@ HABITS = (
         "write `let {name} = ...`: a `let` of a constant is a constant",
     ),
     Habit(
-        r"^§(?P<word>fn|kernel|import|from|test) ",
+        r"^§(?P<word>kernel|import|from|test|struct|type) ",
         "`{word}` belongs at the top level of a file",
         "move it out of this body",
     ),

@@ -1,7 +1,7 @@
 """Parses a standard-library module one declaration at a time, so a program pays for what it uses.
 
 This relies on the layout that `klc fmt` gives: a line starts with a keyword or `@` exactly when
-it starts a declaration or its attribute.
+it starts a declaration or its attribute. The library declares no `type` and no `struct`.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from klc.lang.source import Source
 from klc.lang.syntax import ast
 from klc.lang.syntax.parser import parse
 
-Definition = ast.Const | ast.Function | ast.Kernel
+Definition = ast.Const | ast.Alias | ast.Struct | ast.Function | ast.Kernel
 
 _HEAD = re.compile(r"^(?:@.*\n(?:[\s#)].*\n)*)*(const|fn|kernel|import|from|test) (\w*)", re.M)
 _RULE = re.compile(r"^@(?:derivative|gradient)\(of = (\w+)\)", re.M)
 
 
 class Library(Mapping[str, Definition]):
-    """The constants, functions and kernels of a formatted module, by name."""
+    """The definitions in a formatted module, by name."""
 
     def __init__(self, source: Source) -> None:
         self.source = source

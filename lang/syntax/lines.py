@@ -5,7 +5,7 @@ A line that was plainly meant to go on, such as one that ends in `+`, is reporte
 
 from __future__ import annotations
 
-from klc.grammar.words import CLAUSE_WORDS
+from klc.grammar.words import CLAUSE_WORDS, DECLARING_WORDS
 from klc.lang.syntax.faults import SyntaxErrors
 from klc.lang.syntax.lexer import ASSIGNMENTS, CLOSERS, OPENERS, OPERATORS, VALUE_ENDS, Token
 
@@ -46,7 +46,7 @@ def logical_lines(tokens: list[Token], faults: SyntaxErrors) -> list[Line]:
                 token = token._replace(kind="STRAY")
         elif token.kind == "NAME":
             if head is token:
-                is_keyword = token.text == "test" and _kind_at(tokens, position + 1) == "STRING"
+                is_keyword = DECLARING_WORDS.get(token.text) == _kind_at(tokens, position + 1)
             else:
                 is_keyword = token.text in CLAUSE_WORDS and previous.kind in VALUE_ENDS
             if is_keyword:
@@ -59,7 +59,9 @@ def logical_lines(tokens: list[Token], faults: SyntaxErrors) -> list[Line]:
 def starts_declaration(tokens: list[Token], position: int) -> bool:
     """Whether a declaration with a body starts there, beyond doubt."""
     start = tokens[position].text, _kind_at(tokens, position + 1)
-    return start in (("kernel", "NAME"), ("fn", "NAME"), ("test", "STRING"))
+    if start == ("fn", "NAME"):
+        return _kind_at(tokens, position + 2) not in ("=", ",", "]")  # Those follow a generic.
+    return start in (("kernel", "NAME"), ("struct", "NAME"), ("test", "STRING"))
 
 
 def _kind_at(tokens: list[Token], position: int) -> str:

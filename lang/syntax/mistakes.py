@@ -122,7 +122,10 @@ def _described(token: Token) -> str:
 def _expectation(accepts: Callable[[str], bool]) -> tuple[str, str]:
     """What could come next, and a hint."""
     if accepts("kernel"):
-        return "a declaration", "a file holds `kernel`, `fn`, `const`, `import` and `test`"
+        return (
+            "a declaration",
+            "a file holds `kernel`, `fn`, `const`, `type`, `struct`, `import` and `test`",
+        )
     if accepts("let"):
         return "a statement", ""
     if accepts("true"):

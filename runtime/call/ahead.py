@@ -20,7 +20,14 @@ from klc.compiler.abi.variant import Request, Variant
 from klc.lang.elements import Elem, Number
 from klc.lang.environment import default_float_mode
 from klc.lang.formula import names_in
-from klc.lang.signature import ConstGeneric, Generics, Signature, concrete
+from klc.lang.signature import (
+    GenericChoice,
+    Generics,
+    Signature,
+    TypeGeneric,
+    concrete,
+    numbers_in,
+)
 from klc.runtime.arrays.view import ArrayView
 from klc.runtime.call.arguments import sort_arguments
 from klc.runtime.call.binding import bind
@@ -58,11 +65,11 @@ def generic_choices(signature: Signature, defines: Mapping[str, object]) -> list
     """Every choice of generics that agrees with `defines`, those with `f32` first."""
     try:
         given = given_generics(signature, defines)
-        options: list[Sequence[Elem | Number]] = []
+        options: list[Sequence[GenericChoice]] = []
         for generic in signature.generics:
             if generic.name in given:
                 options.append([given[generic.name]])
-            elif not isinstance(generic, ConstGeneric):
+            elif isinstance(generic, TypeGeneric):
                 options.append(sorted(generic.allowed, key=lambda elem: elem is not Elem.F32))
             elif generic.default is not None:
                 options.append([generic.default])
@@ -90,7 +97,7 @@ def build_module(
 ) -> None:
     """Writes a `.klm` with code for `kernels`, or for all, on each of `archs`.
 
-    A kernel with a `const` that has no value yet gets no code, and compiles when it is called.
+    A kernel with a `const` or `fn` that is not chosen gets no code, and compiles when called.
     """
     from klc.runtime.code.klm import write_module
 
@@ -101,7 +108,7 @@ def build_module(
 
     prebuilt: dict[str, list[Variant]] = {}
     for signature in map(unit.signatures.__getitem__, dict.fromkeys(kernels or unit.signatures)):
-        if _has_open_constant(signature, defines):
+        if _has_open_generic(signature, defines):
             continue
         for generics, (arch, host) in product(generic_choices(signature, defines), pairs):
             if progress:
@@ -124,9 +131,9 @@ def _host_for(arch: str, cpu: str) -> str:
     return cpu if TARGETS[arch].is_gpu else arch
 
 
-def _has_open_constant(signature: Signature, defines: Mapping[str, object]) -> bool:
+def _has_open_generic(signature: Signature, defines: Mapping[str, object]) -> bool:
     return any(
-        isinstance(generic, ConstGeneric) and defines.get(generic.name, generic.default) is None
+        not isinstance(generic, TypeGeneric) and defines.get(generic.name, generic.default) is None
         for generic in signature.generics
     )
 
@@ -160,7 +167,7 @@ def _requests(signature: Signature, generics: Generics, arch: str, host: str) ->
             innermost |= names_in(axes[-1])
             last_strides[Stride(tensor.name, len(axes) - 1)] = concrete(tensor.elem, generics).size
 
-    constants = {name: value for name, value in generics.items() if not isinstance(value, Elem)}
+    constants = numbers_in(generics)
     scalars = [each.name for each in signature.parameters if each.shape is None]
     checked = signature.names_checked
     for outer, inner in _SIZES:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import DeviceError
-from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature, concrete
+from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature, concrete, numbers_in
 from klc.runtime.arrays.frameworks import framework_of
 from klc.runtime.arrays.numpy import NUMPY, array_of, fitted, literal_numbers, number_from
 from klc.runtime.arrays.view import (
@@ -80,7 +80,7 @@ def bind(signature: Signature, arguments: Arguments) -> BoundCall:
         literals={name: numbers for name, (_, numbers) in literals.items()},
         hints=scalar_types(arguments.values),
     )
-    known = {name: value for name, value in given.items() if not isinstance(value, Elem)}
+    known = numbers_in(given)
     for parameter in signature.parameters:
         name, elem = parameter.name, concrete(parameter.elem, types)
         with about(name):
@@ -108,7 +108,7 @@ def bind(signature: Signature, arguments: Arguments) -> BoundCall:
                 arrays[result.name], views[result.name] = _allocate(model, elem, shape, place)
 
     constants = [each.name for each in signature.generics if isinstance(each, ConstGeneric)]
-    generics = {**types, **{name: extents.values[name] for name in constants}}
+    generics = {**given, **types, **{name: extents.values[name] for name in constants}}
     return BoundCall(signature, device, place, generics, extents, arrays, views, aliases)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from klc.lang.elements import ELEMS, Elem, Number, plain, wide
 from klc.lang.signature import (
     CONSTANT_BITS,
     ConstGeneric,
+    FunctionGeneric,
+    GenericChoice,
     GenericElem,
     Generics,
     Signature,
@@ -23,11 +26,14 @@ _FOR_FLOATS = (Elem.F32, Elem.F64, Elem.F16, Elem.BF16)
 _FOR_INTEGERS = (Elem.I64, Elem.I32, Elem.U64, Elem.U32, *_FOR_FLOATS)
 
 
-def given_generics(signature: Signature, given: Mapping[str, object]) -> dict[str, Elem | Number]:
-    """Those of the kernel's generics that `given` names, checked."""
-    chosen: dict[str, Elem | Number] = {}
+def given_generics(signature: Signature, given: Mapping[str, object]) -> dict[str, GenericChoice]:
+    """Those of the kernel's generics that `given` names, checked, and every function."""
+    chosen: dict[str, GenericChoice] = {}
     for generic in signature.generics:
         value = given.get(generic.name)
+        if isinstance(generic, FunctionGeneric):
+            chosen[generic.name] = _function_name(generic, value)
+            continue
         if value is None:
             continue
         if isinstance(generic, ConstGeneric):
@@ -92,6 +98,16 @@ def scalar_types(values: Mapping[str, object]) -> dict[str, Elem]:
         for name, value in values.items()
         if isinstance(value, np.generic) and value.dtype.name in ELEMS_BY_DTYPE_NAME
     }
+def _function_name(generic: FunctionGeneric, given: object) -> str:
+    name = generic.default if given is None else given
+    if name is None:
+        raise Misfit(f"`{generic.name}` has no default; give it the name of a function")
+    if not (isinstance(name, str) and re.fullmatch(r"(?a)(?!\d)\w+(\.\w+)?", name)):
+        raise Misfit(
+            f'`{generic.name}` must be the name of a function, such as "tanh" or "nn.silu", '
+            f"but got {shown(given)}"
+        )
+    return name
 
 
 def _narrowed(choices: list[Elem], name: str, got: Elem, is_wide: bool, reason: str) -> list[Elem]:

@@ -20,6 +20,7 @@ _RECORDS: dict[str, type] = {
     for record in (
         *get_args(signature.BindingStep),
         signature.ConstGeneric,
+        signature.FunctionGeneric,
         signature.NamedAxis,
         signature.GenericElem,
         signature.Parameter,

@@ -11,7 +11,7 @@ from klc.compiler.abi.script import CodeCandidate, DispatchTable
 from klc.compiler.abi.slots import Slot
 from klc.lang.elements import Elem
 from klc.lang.formula import Formula
-from klc.lang.signature import Generics, Signature
+from klc.lang.signature import Generics, Signature, numbers_in
 from klc.runtime.code.variants import LoadedCode
 from klc.runtime.devices import cuda, failures
 from klc.runtime.entry.script import Loans
@@ -61,8 +61,8 @@ class Dispatcher:
 
         found: list[Formula] = [
             ("==", name, value)
-            for name, value in request.generics.items()
-            if name not in self._generics and not isinstance(value, Elem)
+            for name, value in numbers_in(request.generics).items()
+            if name not in self._generics
         ]
         own, slots = selector(
             [*found, *code.guards], [slot for slot, _ in executable.variant.slots]

@@ -56,7 +56,7 @@ class FastEntry:
         generics = {
             name: value
             for name, value in call.generics.items()
-            if isinstance(value, Elem) or arguments.generics.get(name) is not None
+            if isinstance(value, Elem | str) or arguments.generics.get(name) is not None
         }
         key = call.place.gpu, repr(generics)
         if key not in self._dispatchers:

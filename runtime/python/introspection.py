@@ -6,7 +6,7 @@ import inspect
 import keyword
 
 from klc.lang.elements import Elem
-from klc.lang.signature import ConstGeneric, Parameter, Signature
+from klc.lang.signature import Parameter, Signature, TypeGeneric
 from klc.runtime.call.arguments import OPTIONS
 
 
@@ -25,7 +25,7 @@ def python_signature(signature: Signature) -> inspect.Signature:
             )
         )
     by_name = {
-        generic.name: generic.default if isinstance(generic, ConstGeneric) else None
+        generic.name: None if isinstance(generic, TypeGeneric) else generic.default
         for generic in signature.generics
     } | dict.fromkeys(OPTIONS)
     shown += [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import Item, ScalarOperand, Tensor
+from klc.lang.check.model.items import Item, Record, ScalarOperand, Tensor
 from klc.lang.check.model.wording import described
 from klc.lang.check.operands import conversions, views
 from klc.lang.check.walk import expressions
@@ -42,9 +42,10 @@ class _PrintedLine:
         elif isinstance(item, Tensor):
             self._add_axes(item, (), at)
         elif isinstance(item, tuple):
-            self.add("(", at)
+            self.add(f"{item.struct.name.name}(" if isinstance(item, Record) else "(", at)
             for place, part in enumerate(item):
                 self.add(", " if place else "", at)
+                self.add(f"{item.names[place]} = " if isinstance(item, Record) else "", at)
                 self.add(part, at)
             self.add(")", at)
         else:

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal
 
 from klc.lang.check.model import limits
-from klc.lang.check.model.items import Item, Scalar, Variable
+from klc.lang.check.model.items import Closure, Item, Scalar, Variable
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
@@ -73,7 +73,15 @@ class Place:
 
 
 BindingRole = Literal[
-    "let", "var", "parameter", "result", "index", "dimension", "generic", "refused"
+    "let",
+    "var",
+    "parameter",
+    "result",
+    "index",
+    "dimension",
+    "generic",
+    "outer variable",
+    "refused",
 ]
 
 
@@ -107,12 +115,15 @@ class Frame:
     """None in a kernel."""
     bare_return: ast.Return | None = None
     has_faults: bool = False
+    closure: Closure | None = None
+    functions: tuple[Hashable, ...] = ()
+    """Tells the functions that were passed to it. With other ones, a second call is no cycle."""
 
     def find(self, name: str) -> Binding | None:
         for scope in reversed(self.scopes):
             if name in scope:
                 return scope[name]
-        return None
+        return self.closure.bindings.get(name) if self.closure else None
 
 
 @dataclass(frozen=True)
@@ -273,12 +284,13 @@ class Context:
         self.diagnostics.append(Diagnostic(code, message, labels, hint))
         return RefusedError()
 
-    def forbid_recursion(self, declaration: ast.Node, entry: ast.Node, hint: str) -> None:
+    def forbid_recursion(
+        self, declaration: ast.Node, entry: ast.Node, hint: str, functions: Hashable = ()
+    ) -> None:
         """Refuses a cycle of declarations, at its first step in the text."""
         for depth, frame in enumerate(self.frames):
-            if frame.declaration is declaration and (
-                depth or not isinstance(declaration, ast.Const)
-            ):
+            is_same = frame.declaration is declaration and frame.functions == functions
+            if is_same and (depth or not isinstance(declaration, ast.Const)):
                 steps = [entry, *(each.entry for each in self.frames[depth + 1 :] if each.entry)]
                 first = min(steps, key=lambda step: step.span.start)
                 labels = (

@@ -38,13 +38,16 @@ def may_be_float(owner: ast.Function | ast.Kernel, written: ast.Type) -> bool:
     """Whether the elements are floats for some choice of generics."""
     while isinstance(written, ast.TensorType | ast.WideType | ast.AtomicType):
         written = written.element
-    if not isinstance(written, ast.Name):
-        return False
     generics = {g.name.name: g.choices for g in owner.generics if isinstance(g, ast.TypeParameter)}
-    return any(
-        each.name in _CLASSES_WITH_FLOATS or (each.name in ELEMS and ELEMS[each.name].is_float)
-        for each in generics.get(written.name, (written,))
-    )
+    choices = generics.get(written.name, (written,)) if isinstance(written, ast.Name) else [written]
+    return any(map(_has_floats, choices))
+
+
+def _has_floats(choice: ast.Node) -> bool:
+    if isinstance(choice, ast.Quoted | ast.WideType):
+        return _has_floats(choice.inner if isinstance(choice, ast.Quoted) else choice.element)
+    name = choice.name if isinstance(choice, ast.Name) else ""
+    return name in _CLASSES_WITH_FLOATS or (name in ELEMS and ELEMS[name].is_float)
 
 
 def derive(module: Namespace, forward: ast.Kernel, declared: ast.Gradient) -> DerivedKernel:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from fractions import Fraction
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypeVar
 
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import CacheHint, Index, QualifiedName
@@ -17,7 +17,10 @@ from klc.lang.syntax import ast
 
 if TYPE_CHECKING:
     from klc.lang.check.model.builtin import Builtin
+    from klc.lang.check.model.context import Binding
     from klc.lang.check.model.modules import Namespace
+
+_Part = TypeVar("_Part", covariant=True)
 
 Exact = int | Fraction | float
 """A constant at full precision. A `float` is an infinity, NaN or -0, which no fraction can be."""
@@ -159,19 +162,77 @@ Callee = ast.Function | ast.Kernel
 
 
 @dataclass(frozen=True, eq=False)
+class Closure:
+    """What a function that is declared in a body has from around it."""
+
+    bindings: Mapping[str, Binding]
+    default_float: Elem
+
+
+@dataclass(frozen=True, eq=False)
 class Declared:
     """A function or a kernel."""
 
     module: Namespace = field(repr=False)
     node: Callee
+    closure: Closure | None = field(default=None, repr=False)
 
     @property
     def qualified_name(self) -> QualifiedName:
-        return self.module.qualified(self.node.name.name)
+        name = self.node.name
+        return self.module.qualified(
+            f"{name.name}@{name.span.start}" if self.closure else name.name
+        )
+
+
+@dataclass(frozen=True)
+class NamedType:
+    """A `type` that is no element, so that an expression can do nothing with it."""
+
+    name: str
+
+    @property
+    def description(self) -> str:
+        return f"the type `{self.name}`"
+
+
+class Record(tuple[_Part, ...]):
+    """The fields of a `struct`, or their types. It equals no plain tuple, and no other record."""
+
+    struct: ast.Struct
+
+    def __new__(cls, struct: ast.Struct, fields: Iterable[_Part]) -> Record[_Part]:
+        record = super().__new__(cls, fields)
+        record.struct = struct
+        return record
+
+    @property
+    def names(self) -> list[str]:
+        return [each.name.name for each in self.struct.fields.items]
+
+    def __eq__(self, other: object) -> bool:
+        return struct_of(other) is self.struct and super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+def struct_of(model: object) -> ast.Struct | None:
+    """That of a record, of its type or of its literal."""
+    return model.struct if isinstance(model, Record | ast.RecordType | ast.RecordLiteral) else None
+
+
+def grouped_like(model: object, parts: Iterable[_Part]) -> tuple[_Part, ...]:
+    """A record if `model` belongs to a `struct`, and else a tuple."""
+    struct = struct_of(model)
+    return Record(struct, parts) if struct else tuple(parts)
 
 
 Item: TypeAlias = (
-    "Operand | Variable | Elem | str | Declared | Builtin | Namespace | tuple[Item, ...] | None"
+    "Operand | Variable | Elem | NamedType | str | Declared | Builtin | Namespace"
+    " | tuple[Item, ...] | None"
 )
 """A type stands for itself, and so does text. None is what a call with no result gives."""
 
@@ -200,7 +261,7 @@ def leaves(item: Item) -> Iterator[Item]:
 
 def map_leaves(change: Callable[[Item], Item], item: Item) -> Item:
     if isinstance(item, tuple):
-        return tuple(map_leaves(change, part) for part in item)
+        return grouped_like(item, (map_leaves(change, part) for part in item))
     return change(item)
 
 

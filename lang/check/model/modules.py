@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 from pathlib import Path
 
-from klc.lang.check.model import limits
+from klc.lang.check.model import expansion, limits
 from klc.lang.check.model.derived import DerivedKernel, derive
 from klc.lang.check.model.items import Callee, Item
 from klc.lang.check.model.wording import suggestion
@@ -38,6 +38,10 @@ class Namespace:
         self.refused: set[str] = set()
         """Names whose declaration or import is at fault, so that their uses are not."""
         self.constants: dict[tuple[str, Machine], Item] = {}
+        self.callees: dict[ast.Node, Callee] = {}
+        """For each function, kernel and `struct` as it is written, what a call of it runs."""
+        self.type_uses: dict[ast.Name, ast.Alias | ast.Struct] = {}
+        """The names that expansion has replaced, for the language server."""
 
     @property
     def description(self) -> str:
@@ -153,11 +157,15 @@ class Loader:
                     module.refused.update(name.name for name in node.binds)
                 case ast.Import() | ast.FromImport():
                     self._import(module, node, self._new_names(_bound_by(node), declared))
-                case ast.Const() | ast.Function() | ast.Kernel():
+                case ast.Const() | ast.Alias() | ast.Struct() | ast.Function() | ast.Kernel():
                     if self._new_names([node.name], declared):
                         definitions[node.name.name] = node
                 case ast.Gradient() if self._new_names([node.name], declared):
                     gradients[node.name.name] = node
+        for name, written in definitions.items():
+            if isinstance(written, Callee | ast.Struct):
+                callee = module.callees[written] = expansion.callee(module, written)
+                definitions[name] = written if isinstance(written, ast.Struct) else callee
         while gradients:
             self._derive(module, definitions, gradients, next(iter(gradients)))
         self._open.pop()

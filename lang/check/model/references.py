@@ -36,8 +36,17 @@ class Recorder:
 
     def local(self, use: ast.Name, binding: Binding) -> None:
         item = binding.item
+        if isinstance(item, Declared) and binding.role == "let":
+            self.declared(use, item, None)
+            return
         what = f" = {item}" if isinstance(item, Elem) else f": {type_text(item)}"
         self._add(use, binding.name.span, f"{binding.role} {use.name}{what}", "")
+
+    def named_type(self, use: ast.Name, definition: ast.Alias | ast.Struct) -> None:
+        self._add(use, definition.name.span, definition.span.text, definition.doc)
+
+    def field(self, use: ast.Name, definition: ast.Parameter, item: Item) -> None:
+        self._add(use, definition.name.span, f"{use.name}: {type_text(item)}", "")
 
     def declared(self, use: ast.Name, item: Item, definition: ast.Const | None) -> None:
         match item:

@@ -10,6 +10,7 @@ from klc.lang.check.model.items import (
     ElemKind,
     Item,
     PaletteEntry,
+    Record,
     Scalar,
     Tensor,
     Untyped,
@@ -68,6 +69,11 @@ def type_text(item: Item) -> str:
         case Tensor():
             elem = f"atomic[{item.elem}]" if item.is_atomic else _kind_text(item.kind)
             return elem + shape_text(item.shape) if item.shape else elem
+        case Record():
+            fields = (
+                f"{name}: {type_text(part)}" for name, part in zip(item.names, item, strict=True)
+            )
+            return f"{item.struct.name.name} {{ {', '.join(fields)} }}"
         case tuple():
             return f"({', '.join(map(type_text, item))})"
     return described(item)
@@ -83,11 +89,13 @@ def described(item: Item) -> str:
         case Tensor():
             return f"the tensor `{type_text(item)}`"
         case tuple():
-            return f"the tuple `{type_text(item)}`"
+            return f"the {'record' if isinstance(item, Record) else 'tuple'} `{type_text(item)}`"
         case Elem():
             return f"the type `{item}`"
         case str():
             return "text"
+        case Declared(node=ast.Constructor(name)):
+            return f"the type `{name.name}`"
         case Declared(node=node):
             return (
                 f"the {'kernel' if isinstance(node, ast.Kernel) else 'function'} `{node.name.name}`"

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from klc.lang.check.model import limits
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Callee
-from klc.lang.check.program import headers
-from klc.lang.check.walk import generics
+from klc.lang.check.walk import generics, headers
 from klc.lang.elements import Elem, wide
 from klc.lang.syntax import ast
 

@@ -12,8 +12,8 @@ from klc.lang.check.model.context import Context, Frame, LimitError, RefusedErro
 from klc.lang.check.model.items import Callee
 from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.references import Recorder
-from klc.lang.check.program import choices, headers, reports, roots
-from klc.lang.check.walk import names, types
+from klc.lang.check.program import choices, reports, roots
+from klc.lang.check.walk import headers, names, types
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.errors import CompileError
 from klc.lang.ir import ops
@@ -114,8 +114,8 @@ class Elaborator:
                 node = self._module.definitions.get(node.name.name, node)
             if isinstance(node, ast.Test):
                 found += self.elaborate(node, {})[1]
-            elif isinstance(node, Callee) and node in self._dimensions:
-                found += self.of_callee(node, every_type)
+            elif isinstance(callee := self._module.callees.get(node, node), Callee):
+                found += self.of_callee(callee, every_type) if callee in self._dimensions else []
             for name in _declared_by(node):
                 with self.context(node, found) as cx:
                     names.resolve(cx, name)
@@ -152,6 +152,6 @@ def _declared_by(node: ast.Decl) -> tuple[ast.Name, ...]:
             return node.names
         case ast.Import():
             return (node.module,)
-        case ast.Const() | ast.Function() | ast.Kernel():
+        case ast.Const() | ast.Alias() | ast.Struct() | ast.Function() | ast.Kernel():
             return (node.name,)
     return ()

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 from klc.lang.analysis.overflow import is_below
 from klc.lang.analysis.ownership import Ownership
 from klc.lang.check.model import attributes, limits
-from klc.lang.check.model.context import Context, Scope, escaped
-from klc.lang.check.model.items import Callee, Item, Scalar, Variable
+from klc.lang.check.model.context import Context, RefusedError, Scope, escaped
+from klc.lang.check.model.items import Callee, Item, Scalar, Variable, grouped_like
 from klc.lang.check.model.wording import source_text
 from klc.lang.check.operands import integers, tensors, updates
-from klc.lang.check.program import headers
 from klc.lang.check.program.signatures import test_key
 from klc.lang.check.walk import (
     bodies,
@@ -21,7 +21,9 @@ from klc.lang.check.walk import (
     conditions,
     constants,
     expressions,
+    functions,
     generics,
+    headers,
     parameters,
     types,
     variables,
@@ -32,7 +34,7 @@ from klc.lang.ir.ops import Access, Assume, Block, Opcode, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks
 from klc.lang.ir.values import Buffer, Dimension, Role, Value
-from klc.lang.signature import EXTENT_LIMIT, Generics
+from klc.lang.signature import EXTENT_LIMIT, GenericChoice, Generics
 from klc.lang.syntax import ast
 
 _CAN_WRAP = Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.NEG, Opcode.SHL
@@ -112,11 +114,18 @@ class _Header:
         made: dict[ast.Parameter, list[Buffer | Value]] = {each: [] for each in node.parameters}
         # Scalars go first, since shapes may mention them.
         for parameter in sorted(
-            node.parameters, key=lambda each: bool(headers.tensor_types((each,)))
+            node.parameters,
+            key=lambda each: (
+                isinstance(each.type, ast.FunctionType),
+                bool(headers.tensor_types((each,))),
+            ),
         ):
             with cx.recovering(parameter.name):
                 if parameter.default:
                     parameters.default_of(cx, parameter, parameter.default)
+                if isinstance(parameter.type, ast.FunctionType):
+                    functions.bind_unknown(cx, parameter)
+                    continue
                 cx.bind(
                     parameter.name,
                     self._unknown(parameter, parameter.type, made[parameter]),
@@ -124,7 +133,7 @@ class _Header:
                 )
         self.inputs = [each for parts in made.values() for each in parts]
 
-    def _generic(self, node: Callee, generic: ast.Generic, chosen: Elem | Number | None) -> Item:
+    def _generic(self, node: Callee, generic: ast.Generic, chosen: GenericChoice | None) -> Item:
         cx = self._cx
         if isinstance(generic, ast.TypeParameter):
             if not isinstance(chosen, Elem):
@@ -132,6 +141,19 @@ class _Header:
             if chosen not in generics.allowed(cx, generic):
                 raise generics.outside(cx, node, generic, chosen, generic)
             return chosen
+        if isinstance(generic, ast.FunctionParameter):
+            if chosen is not None:
+                # A caller names it. The gradient of a kernel passes on the function itself.
+                item = (
+                    functions.spelled(cx, chosen, generic)
+                    if isinstance(chosen, str)
+                    else cast(Item, chosen)
+                )
+                return functions.require_callable(cx, item, generic.name.name, generic)
+            if generic.default is None:
+                raise RefusedError  # What uses it is checked when a caller has chosen it.
+            return generics.default_function(cx, generic.name, generic.default)
+        assert not isinstance(chosen, str)
         if generic.default:
             exact = generics.default_of(cx, generic.default)
             # A caller can pass a default only as a Python number, which is less precise.
@@ -146,7 +168,9 @@ class _Header:
     ) -> Item:
         cx = self._cx
         if isinstance(written, ast.TupleType):
-            return tuple(self._unknown(parameter, item, made) for item in written.items)
+            return grouped_like(
+                written, [self._unknown(parameter, item, made) for item in written.items]
+            )
         declared = self.declared(written, parameter.mutable)
         if not isinstance(written, ast.TensorType):
             made.append(value := Value(declared.elem, parameter.name.name))

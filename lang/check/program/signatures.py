@@ -12,7 +12,15 @@ from klc.lang.check.model.wording import header_text
 from klc.lang.check.program import formulas
 from klc.lang.check.walk import constants, generics, types
 from klc.lang.elements import Elem, Number
-from klc.lang.signature import ConstGeneric, GenericElem, Signature, Term, TypeGeneric
+from klc.lang.signature import (
+    ConstGeneric,
+    FunctionGeneric,
+    GenericDeclaration,
+    GenericElem,
+    Signature,
+    Term,
+    TypeGeneric,
+)
 from klc.lang.syntax import ast
 
 
@@ -74,7 +82,13 @@ class _HeaderReader:
         found = formulas.formula(self._cx, node, self._variables, self._opaque)
         return Term(found, " ".join(node.span.text.split()))
 
-    def generic(self, node: ast.Generic) -> TypeGeneric | ConstGeneric:
+    def generic(self, node: ast.Generic) -> GenericDeclaration:
+        if isinstance(node, ast.FunctionParameter):
+            if node.default and not isinstance(node.default, ast.Name | ast.Member):
+                message, hint = "the default is not the name of a function", "write it as `nn.relu`"
+                raise self._cx.error("type-mismatch", message, node.default, hint=hint)
+            default = "".join(node.default.span.text.split()) if node.default else None
+            return FunctionGeneric(node.name.name, default)
         if isinstance(node, ast.TypeParameter):
             return TypeGeneric(node.name.name, generics.allowed(self._cx, node))
         return ConstGeneric(node.name.name, self._default(node.default))

@@ -74,6 +74,9 @@ class _Walker:
                 self.visit(node.of)
             case ast.Function() | ast.Kernel():
                 self._visit_callee(node)
+            case ast.Parameter():
+                self.visit(node.type)
+                self.visit(node.default)
             case ast.Block(statements):
                 with self.scope():
                     self._visit_statements(statements)
@@ -104,10 +107,7 @@ class _Walker:
                 self.declare([parameter.name], "" if may_idle else "parameter")
             self.declare((result.name for result in results), "result")
             for child in node.children():
-                for part in (
-                    (child.type, child.default) if isinstance(child, ast.Parameter) else (child,)
-                ):
-                    self.visit(None if part is node.name else part)
+                self.visit(None if child is node.name else child)
 
     def _visit_loop(self, node: ast.For | ast.ParallelLoop | ast.Comprehension) -> None:
         body = node.element if isinstance(node, ast.Comprehension) else node.body
@@ -120,6 +120,8 @@ class _Walker:
     def _visit_statements(self, statements: tuple[ast.Stmt, ...]) -> None:
         for statement in statements:
             self.visit(statement)
+            if isinstance(statement, ast.Function):
+                self.declare([statement.name], "function")
         for jump, following in pairwise(statements):
             if always_jumps(jump):
                 self._warn(
@@ -134,7 +136,7 @@ class _Walker:
         match target:
             case ast.Name(name):
                 self.mark(name, is_written=True)
-            case ast.Index(base, _) | ast.TupleItem(base, _):
+            case ast.Index(base, _) | ast.TupleItem(base, _) | ast.Member(base, _):
                 self._mark_written(base)
             case ast.Call(_, _, [first, *_]):
                 self._mark_written(first.value)

@@ -12,8 +12,9 @@ from klc.lang.check.model.items import (
     Variable,
     leaves,
     shape_of,
+    struct_of,
 )
-from klc.lang.check.model.wording import source_text
+from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import tensors, views
 from klc.lang.check.walk import accumulations, atomic_updates, expressions, names, variables
 from klc.lang.syntax import ast
@@ -90,7 +91,7 @@ def is_writable(item: Item) -> bool:
 def read_only(cx: Context, node: ast.Expr) -> RefusedError:
     """Explains why `node` cannot be written."""
     base = node
-    while isinstance(base, ast.Index | ast.TupleItem) or (
+    while isinstance(base, ast.Index | ast.TupleItem | ast.Member) or (
         isinstance(base, ast.Call) and base.arguments
     ):
         if isinstance(base, ast.Call) and base.callee.span.text in _FOR_READING:
@@ -121,6 +122,9 @@ def _write(cx: Context, target: Item, item: Item, at: ast.Node, value_node: ast.
     if target is None:
         return
     if isinstance(target, tuple):
+        if struct_of(target) is not struct_of(item) and not isinstance(at, ast.Tuple):
+            message = f"{described(item)} cannot be assigned to {described(target)}"
+            raise cx.error("type-mismatch", message, value_node)
         parts = patterns.unpacked(cx, item, len(target), at, value_node)
         ats, nodes = (patterns.item_nodes(n, len(parts)) for n in (at, value_node))
         for each in zip(target, parts, ats, nodes, strict=True):

@@ -7,7 +7,15 @@ from dataclasses import replace
 from klc.lang.check.model import jumps
 from klc.lang.check.model.context import Context, Frame, RefusedError, escaped
 from klc.lang.check.model.derived import DerivedKernel
-from klc.lang.check.model.items import Declared, Item, Scalar, Tensor, leaves, shaped_like
+from klc.lang.check.model.items import (
+    Declared,
+    Item,
+    Scalar,
+    Tensor,
+    grouped_like,
+    leaves,
+    shaped_like,
+)
 from klc.lang.check.model.wording import source_text
 from klc.lang.check.operands import tensors, views
 from klc.lang.check.operands.joins import Join
@@ -67,7 +75,7 @@ def function(cx: Context, node: ast.Function, batches: parameters.Batches) -> It
 def _never(cx: Context, declared: types.ResolvedType | None, at: ast.Node) -> Item:
     """A stand-in for the result of a function that does not end."""
     if isinstance(declared, tuple):
-        return tuple(_never(cx, part, at) for part in declared)
+        return grouped_like(declared, [_never(cx, part, at) for part in declared])
     assert declared is not None
     return tensors.filled(cx, declared.shape, Scalar(constant(declared.elem, 0)), at)
 
@@ -87,6 +95,9 @@ def give_result(cx: Context, node: ast.Return) -> None:
         raise cx.error("misplaced-jump", "a kernel does not return a value", node, hint=hint)
     else:
         item = expressions.value(cx, node.value)
+        if any(isinstance(leaf, Declared) and leaf.closure for leaf in leaves(item)):
+            message = "a function cannot leave the body that it is declared in"
+            raise cx.error("type-mismatch", message, node.value, hint="pass it down instead")
         if frame.result_type is not None:
             item = types.conform(cx, item, frame.result_type, node.value)
         frame.returns.arrive(tensors.snapshot(cx, item, node.value), node.value)
@@ -109,13 +120,7 @@ def start_result(
 
 def result_type(cx: Context, result: ast.Parameter) -> types.Shaped:
     declared = types.resolve(cx, result.type, may_be_atomic=True)
-    if isinstance(declared, tuple):
-        raise cx.error(
-            "bad-signature",
-            "a result is a scalar or a tensor",
-            result.type,
-            hint="list several results",
-        )
+    assert isinstance(declared, types.Shaped)
     return declared
 
 

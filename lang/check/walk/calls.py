@@ -54,7 +54,10 @@ def call_with(cx: Context, function: Declared, items: Sequence[Item], at: ast.No
     """A call that the checker makes itself, with every argument, and mapping over none."""
     pairs = zip(function.node.parameters, items, strict=True)
     given = {parameter.name.name: Given(item, at) for parameter, item in pairs}
-    return inline(cx, function, enter(cx, function, given, {}, at), given, at)
+    firm_uses = cx.firm_uses
+    result = inline(cx, function, enter(cx, function, given, {}, at), given, at)
+    cx.firm_uses = firm_uses
+    return result
 
 
 def may_write(cx: Context, node: ast.Call) -> bool:
@@ -138,15 +141,17 @@ def enter(
 ) -> Frame:
     """A frame for one call, in which the callee's types are known."""
     node, span = callee.node, cx.span(at)
-    cx.forbid_recursion(
-        node, at, "there is no recursion, since every call is inlined: write a loop"
-    )
+    passed = (each.item for each in (*given.values(), *named.values()))
+    functions = tuple((each.node, each.closure) for each in passed if isinstance(each, Declared))
+    hint = "there is no recursion, since every call is inlined: write a loop"
+    cx.forbid_recursion(node, at, hint, functions)
     if len(cx.frames) > limits.CALL_DEPTH:
         raise cx.limit(f"calls here go more than {limits.CALL_DEPTH} deep", "every call is inlined")
     is_library_function = callee.module.is_library and isinstance(node, ast.Function)
     frame = Frame(
         callee.module, node, at, span, (cx.frame.blamed or span) if is_library_function else None
     )
+    frame.closure, frame.functions = callee.closure, functions
     generics.choose(cx, frame, node, given, named, at)
     with cx.within(frame):
         frame.default_float = types.default_float(cx, parameters.signature_types(node))

@@ -18,6 +18,7 @@ from klc.lang.check.model.items import (
     Tensor,
     Untyped,
     UntypedKind,
+    grouped_like,
     leaves,
     nesting,
     shape_of,
@@ -30,7 +31,7 @@ from klc.lang.check.walk import calls, constants, expressions, operators, types
 from klc.lang.elements import Elem, wide
 from klc.lang.ir import operators as algebra
 from klc.lang.ir.ops import Index, Operator
-from klc.lang.ir.traverse import computes_only
+from klc.lang.ir.traverse import computes_only, defined_in, free_values
 from klc.lang.ir.values import Value
 from klc.lang.syntax import ast
 
@@ -126,6 +127,10 @@ def of_function(
         raise cx.error(
             "bad-operator", f"`{name}` does more than compute with scalars", at, hint=hint
         )
+    used = {*free_values(tuple(body)), *results} - {*left, *right} - defined_in(tuple(body))
+    if any(value.constant is None for value in used):
+        message = f"`{name}` reads a value from around it that is not a constant"
+        raise cx.error("bad-operator", message, at, hint="carry the value in its operands")
     return Operator(
         function.qualified_name,
         left,
@@ -165,6 +170,6 @@ def _sample(kind: ElemKind) -> Item:
 
 def _type_of(item: Item) -> types.ResolvedType:
     if isinstance(item, tuple):
-        return tuple(map(_type_of, item))
+        return grouped_like(item, map(_type_of, item))
     assert isinstance(item, Scalar)
     return types.Shaped(item.kind)

@@ -6,7 +6,15 @@ from collections.abc import Callable
 from itertools import islice
 
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import Item, Operand, Scalar, ScalarOperand, Tensor, truth
+from klc.lang.check.model.items import (
+    Item,
+    Operand,
+    Scalar,
+    ScalarOperand,
+    Tensor,
+    struct_of,
+    truth,
+)
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import joins
 from klc.lang.check.walk import expressions
@@ -121,7 +129,7 @@ def _compare(cx: Context, node: ast.Compare, place: int, left: Item, right: Item
 def _same_tuples(
     cx: Context, left: tuple[Item, ...], right: tuple[Item, ...], node: ast.Compare
 ) -> Scalar:
-    if len(left) != len(right):
+    if len(left) != len(right) or struct_of(left) is not struct_of(right):
         raise cx.error("type-mismatch", f"{described(left)} cannot equal {described(right)}", node)
     parts = []
     for pair in zip(left, right, strict=True):

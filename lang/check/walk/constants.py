@@ -74,8 +74,9 @@ def _computed(
     def compute() -> Item:
         if node.type is None:
             return expressions.value(cx, node.value)
-        declared_type = types.resolve(cx, node.type)
-        frame.default_float = types.default_float(cx, [node.type])
+        written = types.annotated(cx, node.type)
+        declared_type = types.resolve(cx, written)
+        frame.default_float = types.default_float(cx, [written])
         return types.conform(cx, expressions.value(cx, node.value), declared_type, node.value, True)
 
     with (

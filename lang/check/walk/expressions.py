@@ -11,19 +11,22 @@ from functools import partial
 from typing import assert_never
 
 from klc.lang.check.model import limits, patterns, precision
-from klc.lang.check.model.context import Context, RefusedError
+from klc.lang.check.model.context import Context, Frame, RefusedError
 from klc.lang.check.model.items import (
     Declared,
     Item,
     Operand,
+    Record,
     Scalar,
     Tensor,
     Untyped,
     Variable,
+    grouped_like,
     leaves,
     map_leaves,
     truth,
 )
+from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import joins, products, tensors, views
 from klc.lang.check.walk import (
@@ -101,9 +104,18 @@ def _evaluated(cx: Context, node: ast.Expr) -> Item:
         case ast.Range():
             hint = "slice with a colon, as in `x[a:b]`, or make a tensor with `[i for i in a..b]`"
             raise cx.error("bad-domain", "a range can only follow `in`", node, hint=hint)
+        case ast.Quoted(inner):
+            assert isinstance(inner, ast.Expr)
+            with cx.within(frame_of_quoted(cx, node)):
+                return value(cx, inner)
         case ast.Invalid():
             raise RefusedError
     assert_never(node)
+
+
+def frame_of_quoted(cx: Context, node: ast.Quoted) -> Frame:
+    assert isinstance(node.home, Namespace)
+    return cx.frame_of(node.home)
 
 
 def value(cx: Context, node: ast.Expr) -> Item:
@@ -169,7 +181,9 @@ def as_operand(cx: Context, item: Item, at: ast.Node) -> Operand:
     if isinstance(item, Operand):
         return item
     hint = ""
-    if isinstance(item, tuple):
+    if isinstance(item, Record):
+        hint = f"name a field, as in `{source_text(at)}.{''.join(item.names[:1])}`"
+    elif isinstance(item, tuple):
         hint = f"take it apart, as in `{source_text(at)}.0`; a tensor is written in square brackets"
     elif isinstance(item, Declared | Elem):
         hint = f"to call it, write `{source_text(at)}(...)`"
@@ -193,7 +207,7 @@ def binary(
 
 
 def _tuple(cx: Context, node: ast.Tuple) -> Item:
-    items = tuple(values(cx, node.items))
+    items = grouped_like(node, values(cx, node.items))
     if sum(1 for _ in leaves(items)) > limits.TUPLE_ITEMS:
         message = f"a tuple holds at most {limits.TUPLE_ITEMS} values"
         raise cx.error("program-limit", message, node, hint="use a tensor")

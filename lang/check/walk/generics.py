@@ -7,10 +7,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from klc.lang.check.model import newcomers
 from klc.lang.check.model.arguments import Given
 from klc.lang.check.model.context import Context, Frame, RefusedError
-from klc.lang.check.model.items import Callee, ElemKind, Item, Scalar, Untyped, UntypedKind
+from klc.lang.check.model.items import (
+    Callee,
+    Declared,
+    ElemKind,
+    Item,
+    Scalar,
+    Untyped,
+    UntypedKind,
+)
 from klc.lang.check.model.wording import described, source_text, suggestion
 from klc.lang.check.operands import conversions
-from klc.lang.check.walk import constants, parameters, types
+from klc.lang.check.walk import constants, expressions, functions, parameters, types
 from klc.lang.elements import ELEMS, Elem, wide
 from klc.lang.phrases import listed
 from klc.lang.syntax import ast
@@ -20,6 +28,14 @@ def allowed(cx: Context, generic: ast.TypeParameter) -> tuple[Elem, ...]:
     """The types that a generic may take."""
     found: list[Elem] = []
     for choice in generic.choices:
+        if isinstance(choice, ast.TensorType):
+            hint = "a choice lists classes and element types, as in `f16 | int`"
+            raise cx.error(
+                "type-mismatch", "a tensor cannot be one of the choices", choice, hint=hint
+            )
+        if not isinstance(choice, ast.Name):
+            found.append(types.element(cx, choice))
+            continue
         if choice.name not in types.CLASSES and choice.name not in ELEMS:
             hint = newcomers.NAMES.get(choice.name) or f"the classes are {listed(types.CLASSES)}"
             raise cx.error(
@@ -73,12 +89,38 @@ def choose(
             )
             if item not in choices:
                 raise outside(cx, callee, generic, item, one.node if one else at)
+        elif isinstance(generic, ast.FunctionParameter):
+            item = _function(cx, frame, callee, generic, one, at)
         elif one:
             item = as_value(cx, one.item, one.node)
         else:
             continue
         with cx.within(frame):
             cx.bind(generic.name, item, "generic")
+
+
+def default_function(cx: Context, name: ast.Name, default: ast.Expr) -> Item:
+    return functions.require_callable(cx, expressions.value(cx, default), name.name, default)
+
+
+def _function(
+    cx: Context,
+    frame: Frame,
+    callee: Callee,
+    generic: ast.FunctionParameter,
+    given: Given | None,
+    at: ast.Node,
+) -> Item:
+    if given is None:
+        if generic.default is None:
+            raise unknown(cx, callee, generic, at)
+        with cx.within(frame):
+            return default_function(cx, generic.name, generic.default)
+    stands_alone = isinstance(callee, ast.Kernel) or frame.module.has_rule(callee)
+    if stands_alone and isinstance(given.item, Declared) and given.item.closure:
+        message = f"`{callee.name.name}` takes only a function from the top of a file"
+        raise cx.error("bad-generic", message, given.node, hint="move it there")
+    return functions.require_callable(cx, given.item, generic.name.name, given.node)
 
 
 def as_value(cx: Context, item: Item, at: ast.Node) -> Untyped | Scalar:

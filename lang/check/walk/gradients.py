@@ -56,7 +56,7 @@ def validate(cx: Context, node: Callee) -> None:
 def _validate_derivative(cx: Context, rule: Callee, function: Callee) -> None:
     name = function.name.name
     for each in function.parameters:
-        if isinstance(each.type, ast.TensorType | ast.TupleType):
+        if isinstance(each.type, ast.TensorType | ast.TupleType | ast.FunctionType):
             message = f"`@derivative` is for a function of scalars, which `{name}` is not"
             hint = "make both kernels, and use `@gradient`"
             raise cx.error("bad-signature", message, rule.name, hint=hint, also=[(each, "")])
@@ -153,8 +153,13 @@ def own_gradient(
 
 def _generics(cx: Context, node: ast.Kernel) -> Generics:
     names = (each.name.name for each in node.generics)
-    # A fraction is no `Number`, but is taken as one and so loses no digit.
-    return cast(Generics, dict(zip(names, whole_calls.generics_of(cx.frame, node), strict=True)))
+    chosen: dict[str, object] = dict(
+        zip(names, whole_calls.generics_of(cx.frame, node), strict=True)
+    )
+    for generic in (each for each in node.generics if isinstance(each, ast.FunctionParameter)):
+        chosen[generic.name.name] = cx.frame.scopes[0][generic.name.name].item
+    # A fraction is taken as a `Number`, and so loses no digit. A function needs no name.
+    return cast(Generics, chosen)
 
 
 def _given(

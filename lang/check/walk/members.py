@@ -10,6 +10,7 @@ from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import (
     Declared,
     Item,
+    Record,
     ScalarOperand,
     Tensor,
     Untyped,
@@ -21,7 +22,7 @@ from klc.lang.check.model.wording import described, source_text, suggestion
 from klc.lang.check.operands import integers, views
 from klc.lang.check.walk import constants, names, subscripts
 from klc.lang.ir.poly import product
-from klc.lang.phrases import counted
+from klc.lang.phrases import counted, listed
 from klc.lang.syntax import ast
 
 _QUERIES = "shape", "size", "rank"
@@ -32,6 +33,8 @@ def member(cx: Context, base: Item, node: ast.Member) -> Item:
     name = node.name.name
     if isinstance(base, Namespace):
         return names.resolve_member(cx, base, node.name)
+    if isinstance(base, Record):
+        return _field(cx, base, node.name)
     if isinstance(base, Tensor | ScalarOperand | Variable) and name in _QUERIES:
         shape = shape_of(base)
         if name == "shape":
@@ -57,6 +60,17 @@ def _transposed(cx: Context, matrix: Tensor, node: ast.Member) -> Tensor:
         raise cx.error("bad-axis", message, node, hint=hint)
     views.require_no_mode(cx, matrix, f"{matrix.name}.T", node.base)
     return replace(views.permuted(matrix, (1, 0)), name=source_text(node))
+
+
+def _field(cx: Context, record: Record[Item], node: ast.Name) -> Item:
+    if node.name not in record.names:
+        hint = suggestion(node.name, record.names) or f"it has {listed(record.names)}"
+        message = f"`{record.struct.name.name}` has no field `{node.name}`"
+        raise cx.error("unknown-name", message, node, hint=hint)
+    place = record.names.index(node.name)
+    if cx.recorder:
+        cx.recorder.field(node, record.struct.fields.items[place], record[place])
+    return record[place]
 
 
 def tuple_item(cx: Context, base: Item, position: int, at: ast.Node) -> Item:

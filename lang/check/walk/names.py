@@ -14,7 +14,7 @@ from klc.lang.check.model.items import Declared, Item, Untyped, truth
 from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import suggestion
 from klc.lang.check.operands import exact
-from klc.lang.check.walk import constants
+from klc.lang.check.walk import constants, types
 from klc.lang.elements import ELEMS
 from klc.lang.syntax import ast
 
@@ -26,10 +26,10 @@ _MOST_HINTS = 100
 
 @dataclass(frozen=True)
 class _Constant:
-    """A `const` that has been found, but not evaluated."""
+    """A `const` or a `type` that has been found, but not evaluated."""
 
     module: Namespace
-    node: ast.Const
+    node: ast.Const | ast.Alias
 
 
 def resolve(cx: Context, node: ast.Name, is_type: bool = False) -> Item:
@@ -37,6 +37,11 @@ def resolve(cx: Context, node: ast.Name, is_type: bool = False) -> Item:
     if binding := cx.frame.find(node.name):
         if binding.role == "refused":
             raise RefusedError
+        if binding.role == "outer variable":
+            message = f"`{node.name}` can change, so a function that is declared here cannot see it"
+            hint = "name its value with `let` before the function, or pass it as an argument"
+            also = [(binding.name, "declared here")]
+            raise cx.error("bad-capture", message, node, hint=hint, also=also)
         if cx.recorder:
             cx.recorder.local(node, binding)
         precision.note_use(cx, binding.item)
@@ -126,8 +131,10 @@ def _in_module(cx: Context, module: Namespace, name: str) -> Item | _Constant:
     if name in module.refused:
         return None
     if node := module.definitions.get(name):
-        home = module.home_of(node)
-        return _Constant(home, node) if isinstance(node, ast.Const) else Declared(home, node)
+        if isinstance(node, ast.Const | ast.Alias):
+            return _Constant(module, node)
+        callee = module.callees[node] if isinstance(node, ast.Struct) else node
+        return Declared(module.home_of(callee), callee)
     if name in module.imported:
         module_name, bound = module.imported[name]
         origin = module.module(module_name.name)
@@ -157,7 +164,14 @@ def _noted(cx: Context, node: ast.Name, found: Item | _Constant) -> Item:
     """The item for what a lookup found, which the language server hears of."""
     definition = None
     if isinstance(found, _Constant):
-        definition, found = found.node, constants.declared(cx, found.module, found.node, node)
+        module, declaration = found.module, found.node
+        if isinstance(declaration, ast.Const):
+            definition, found = declaration, constants.declared(cx, module, declaration, node)
+        else:
+            if cx.recorder:
+                cx.recorder.named_type(node, declaration)
+            with cx.within(cx.frame_of(module)):
+                found = types.aliased(cx, declaration)
     if cx.recorder:
         cx.recorder.declared(node, found, definition)
     if definition and cx.place.keeps_digits and not cx.frame.module.is_library:

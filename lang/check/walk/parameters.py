@@ -16,10 +16,20 @@ from klc.lang.check.model.items import (
     Tensor,
     map_leaves,
     shaped_like,
+    struct_of,
 )
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import conversions, tensors
-from klc.lang.check.walk import assignments, constants, dimensions, generics, overlap, types
+from klc.lang.check.walk import (
+    assignments,
+    constants,
+    dimensions,
+    expressions,
+    functions,
+    generics,
+    overlap,
+    types,
+)
 from klc.lang.elements import Elem, plain
 from klc.lang.ir.ops import Index
 from klc.lang.syntax import ast
@@ -62,6 +72,7 @@ def parts_of(
         for parameter in node.parameters
         if (one := given.get(parameter.name.name))
         and not types.takes_anything(frame, parameter.type)
+        and not isinstance(parameter.type, ast.FunctionType)
         for part in _parts(cx, parameter, parameter.type, one.item, one.node)
     ]
 
@@ -73,6 +84,7 @@ def _parts(
         isinstance(written, ast.TupleType)
         and isinstance(item, tuple)
         and len(item) == len(written.items)
+        and struct_of(item) is struct_of(written)
     ):
         for each in zip(written.items, item, patterns.item_nodes(at, len(item)), strict=True):
             yield from _parts(cx, parameter, *each)
@@ -115,7 +127,20 @@ def bind(
         batches, fitted = dimensions.solve(cx, frame, node, shaped, at)
         _bind_all(cx, frame, node, regrouped(given, [fitted.get(part, part) for part in typed]))
     generics.require_chosen(cx, frame, node, at)
+    with cx.within(frame):
+        _bind_functions(cx, node, given)
     return batches
+
+
+def _bind_functions(cx: Context, node: Callee, given: Mapping[str, Given]) -> None:
+    """They go last, since their types may mention any other name in the header."""
+    for parameter in node.parameters:
+        if isinstance(parameter.type, ast.FunctionType):
+            binding, one = cx.frame.scopes[0][parameter.name.name], given.get(parameter.name.name)
+            at = one.node if one else parameter.default or parameter
+            cx.bind(
+                parameter.name, functions.as_declared(cx, parameter, binding.item, at), "parameter"
+            )
 
 
 def _bind_all(cx: Context, frame: Frame, node: Callee, given: Mapping[str, Given]) -> None:
@@ -129,6 +154,10 @@ def _bind_all(cx: Context, frame: Frame, node: Callee, given: Mapping[str, Given
 
 
 def default_of(cx: Context, parameter: ast.Parameter, node: ast.Expr) -> Item:
+    if isinstance(parameter.type, ast.FunctionType):
+        return functions.require_callable(
+            cx, expressions.value(cx, node), parameter.name.name, node
+        )
     if any(isinstance(leaf, ast.TensorType) for leaf in types.leaf_types(parameter.type)):
         raise cx.error("bad-signature", "only a scalar parameter can have a default", node)
     return types.conform(

@@ -15,6 +15,7 @@ from klc.lang.check.walk import (
     calls,
     conditions,
     expressions,
+    functions,
     loops,
     unrolling,
     variables,
@@ -89,8 +90,11 @@ def _unless_jumped(
 
 
 def _statement(cx: Context, node: _Statement) -> bool:
-    with cx.recovering(*([node.pattern] if isinstance(node, ast.Let) else [])):
+    declared: list[ast.Node] = [node.name] if isinstance(node, ast.Function) else []
+    with cx.recovering(*([node.pattern] if isinstance(node, ast.Let) else declared)):
         match node:
+            case ast.Function():
+                functions.declare(cx, node)
             case ast.Let():
                 variables.declare(cx, node)
             case ast.Assign():

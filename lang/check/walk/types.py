@@ -4,14 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias, assert_never
+from typing import TypeAlias
 
-from klc.lang.check.model import patterns
+from klc.lang.check.model import expansion, patterns
 from klc.lang.check.model.context import Context, Frame, RefusedError
-from klc.lang.check.model.items import Item, Operand, ScalarOperand, shape_of
+from klc.lang.check.model.items import (
+    Item,
+    NamedType,
+    Operand,
+    Record,
+    ScalarOperand,
+    grouped_like,
+    shape_of,
+    struct_of,
+)
 from klc.lang.check.model.wording import described, shape_text
 from klc.lang.check.operands import integers, tensors, views
-from klc.lang.check.walk import expressions, names
+from klc.lang.check.walk import expressions, generics, names
 from klc.lang.elements import ELEMS, Elem, plain, wide
 from klc.lang.ir.ops import Index
 from klc.lang.phrases import listed
@@ -57,15 +66,26 @@ def element(cx: Context, node: ast.Type, may_be_atomic: bool = False) -> Elem:
     match node:
         case ast.Name():
             return named_element(cx, node)
+        case ast.Member():
+            return as_element(cx, expressions.reference(cx, node), node)
+        case ast.Quoted(inner) if isinstance(inner, ast.Type):
+            with cx.within(expressions.frame_of_quoted(cx, node)):
+                return element(cx, inner)
         case ast.TensorType() if not isinstance(node.element, ast.TensorType):
             return element(cx, node.element, may_be_atomic)
         case ast.WideType() if not isinstance(node.element, ast.TensorType):
             return wide(element(cx, node.element))
         case ast.AtomicType() if not isinstance(node.element, ast.TensorType):
             return _atomic(cx, node, may_be_atomic)
+        case ast.Unexpanded():
+            raise cx.error(node.code, node.message, node, hint=node.hint)
         case ast.Invalid():
             raise RefusedError
     hint = "a tensor is written `f32[M, N]`, and holds neither tensors nor tuples"
+    if isinstance(node, ast.RecordType):
+        hint = "a tensor holds no records: give the record tensors as fields"
+    elif isinstance(node, ast.FunctionType):
+        hint = "only a function's parameter can be a function"
     raise cx.error("type-mismatch", "an element type is needed here", node, hint=hint)
 
 
@@ -110,15 +130,35 @@ def resolve(cx: Context, node: ast.Type, may_be_atomic: bool = False) -> Resolve
     """The type that a written one stands for here."""
     match node:
         case ast.TupleType():
-            return tuple(resolve(cx, item, may_be_atomic) for item in node.items)
+            return grouped_like(node, [resolve(cx, item, may_be_atomic) for item in node.items])
         case ast.TensorType():
             return Shaped(element(cx, node, may_be_atomic), extents(cx, node))
-        case ast.Name() | ast.WideType() | ast.AtomicType() | ast.Invalid():
-            return Shaped(element(cx, node, may_be_atomic))
-    assert_never(node)
+    return Shaped(element(cx, node, may_be_atomic))
+
+
+def annotated(cx: Context, node: ast.Type) -> ast.Type:
+    """A type that is written outside a header, which nothing has expanded yet."""
+    return expansion.of_type(cx.frame.module, node, cx.frame.find)
+
+
+def aliased(cx: Context, node: ast.Alias) -> Elem | NamedType:
+    """What the name of a `type` is in an expression. Reports what is wrong with its definition."""
+    written = annotated(cx, node.name)
+    is_class = isinstance(written, ast.Quoted) and written.inner.span.text in CLASSES
+    if len(node.choices) > 1 or is_class:
+        choices = expansion.choices(cx.frame.module, [node.name])
+        generics.allowed(cx, ast.TypeParameter(node.name, choices, span=node.span))
+    elif not isinstance(written, ast.FunctionType):
+        with cx.apart():
+            match resolve(cx, written, may_be_atomic=True):
+                case Shaped(elem, ()) if not elem.is_atomic:
+                    return elem
+    return NamedType(node.name.name)
 
 
 def spelled(declared: ResolvedType) -> str:
+    if isinstance(declared, Record):
+        return declared.struct.name.name
     if isinstance(declared, tuple):
         return f"({', '.join(map(spelled, declared))})"
     return f"{declared.elem}{shape_text(declared.shape) if declared.shape else ''}"
@@ -128,10 +168,15 @@ def conform(
     cx: Context, item: Item, declared: ResolvedType, at: ast.Node, stretches: bool = False
 ) -> Item:
     """`item` as a value of the declared type. If it `stretches`, it may broadcast to the shape."""
-    if isinstance(declared, tuple) and isinstance(item, tuple) and len(item) == len(declared):
+    if (
+        isinstance(declared, tuple)
+        and isinstance(item, tuple)
+        and len(item) == len(declared)
+        and struct_of(item) is struct_of(declared)
+    ):
         nodes = patterns.item_nodes(at, len(item))
         parts = zip(item, declared, nodes, strict=True)
-        return tuple(conform(cx, *part, stretches) for part in parts)
+        return grouped_like(item, [conform(cx, *part, stretches) for part in parts])
     if isinstance(declared, tuple) or not isinstance(item, Operand):
         message = f"`{spelled(declared)}` is needed here, not {described(item)}"
         raise cx.error("type-mismatch", message, at)
@@ -158,11 +203,14 @@ def default_float(cx: Context, signature: Iterable[ast.Type]) -> Elem:
     """The type of a float with nothing to adapt to, in a declaration with these types."""
     leaves = [
         leaf
-        for node in signature
+        for written in signature
+        for node in (written.children() if isinstance(written, ast.FunctionType) else [written])
+        if isinstance(node, ast.Type)
         for leaf in leaf_types(node)
         if not takes_anything(cx.frame, leaf)
     ]
     elems = [plain(element(cx, leaf, may_be_atomic=True)) for leaf in leaves]
     elems += [b.item for b in cx.frame.scopes[0].values() if isinstance(b.item, Elem)]
+    elems += [cx.frame.closure.default_float] if cx.frame.closure else []
     keeps_digits = cx.place.keeps_digits and not cx.frame.module.is_library
     return Elem.F64 if Elem.F64 in elems or keeps_digits else Elem.F32

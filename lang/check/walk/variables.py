@@ -13,6 +13,7 @@ from klc.lang.check.model.items import (
     ScalarOperand,
     Tensor,
     Variable,
+    grouped_like,
     leaves,
     shape_of,
 )
@@ -32,7 +33,7 @@ def declare(cx: Context, node: ast.Let) -> None:
         raise cx.error("type-mismatch", "this call gives nothing to name", node.value)
     declared = None
     if node.type is not None:
-        declared = types.resolve(cx, node.type, may_be_atomic=node.mutable)
+        declared = types.resolve(cx, types.annotated(cx, node.type), may_be_atomic=node.mutable)
         item = types.conform(cx, item, declared, node.value, stretches=True)
     if node.mutable:
         name = node.pattern.name if isinstance(node.pattern, ast.Name) else ""
@@ -84,10 +85,11 @@ def _storage(
         if isinstance(pattern, ast.TuplePattern) and len(pattern.items) == count:
             inner = pattern.items
         parts = declared if isinstance(declared, tuple) else [None] * count
-        return tuple(
+        stored = [
             _storage(cx, each, each.name if isinstance(each, ast.Name) else name, leaf, part, node)
             for each, leaf, part in zip(inner, item, parts, strict=True)
-        )
+        ]
+        return grouped_like(item, stored)
     if not isinstance(item, ScalarOperand | Tensor):
         message = f"a `var` holds scalars and tensors, not {described(item)}"
         raise cx.error("type-mismatch", message, node.value, hint="name it with `let`")

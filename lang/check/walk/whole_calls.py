@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context, ElaboratedFunction, Frame
 from klc.lang.check.model.items import Declared, Item, Scalar, Tensor, Untyped, Variable
 from klc.lang.check.operands import tensors, views
 from klc.lang.check.walk import bodies, gradients
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Compute, Function, GenericValue, KernelCall
+from klc.lang.ir.ops import Compute, Function, GenericValue, KernelCall, QualifiedName
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import computes_only
 from klc.lang.ir.values import Lazy, Value
@@ -28,7 +29,7 @@ def function_call(cx: Context, callee: Declared, node: ast.Function) -> Scalar |
     which see only what is inlined.
     """
     has_rule = callee.module.has_rule(node)
-    if not (has_rule or (callee.module.offers(node.name.name) and node.result)):
+    if callee.closure or not (has_rule or (callee.module.offers(node.name.name) and node.result)):
         return None
     given = [_bound(cx.frame, each.name) for each in node.parameters]
     args = tuple(each.value for each in given if isinstance(each, Scalar))
@@ -123,6 +124,10 @@ def generics_of(frame: Frame, node: ast.Function | ast.Kernel) -> tuple[GenericV
     def plain(item: Item) -> GenericValue:
         if isinstance(item, Scalar):
             return bool(item.value.constant)
+        if isinstance(item, Declared):
+            return item.qualified_name
+        if isinstance(item, Builtin):
+            return QualifiedName("", item.name)
         assert isinstance(item, Elem | Untyped)
         return item if isinstance(item, Elem) else item.number
 

@@ -42,6 +42,10 @@ def validate(cx: Context, node: Callee) -> list[ast.Name]:
     for parameter in node.parameters:
         with cx.recovering():
             _validate_parameter(cx, parameter, is_kernel)
+    for result in (each for each in results if isinstance(each.type, ast.TupleType)):
+        with cx.recovering():
+            message = "a result is a scalar or a tensor"
+            raise cx.error("bad-signature", message, result.type, hint="list several results")
     found: list[ast.Name] = []
     with cx.scope(), cx.recovering():
         found = _dimensions(cx, node)
@@ -56,10 +60,14 @@ def tensor_types(parameters: tuple[ast.Parameter, ...]) -> list[ast.TensorType]:
 
 def _validate_parameter(cx: Context, parameter: ast.Parameter, is_kernel: bool) -> None:
     written = parameter.type
+    if is_kernel and isinstance(written, ast.FunctionType):
+        hint = f"make it a generic: `[fn {parameter.name.name.upper()}]`"
+        raise cx.error("bad-signature", "a kernel's parameter is no function", written, hint=hint)
     if is_kernel and isinstance(written, ast.TupleType):
+        noun = "records" if isinstance(written, ast.RecordType) else "tuples"
         raise cx.error(
             "bad-signature",
-            "a kernel takes scalars and tensors, not tuples",
+            f"a kernel takes scalars and tensors, not {noun}",
             written,
             hint="give each item a parameter",
         )
