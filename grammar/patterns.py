@@ -24,6 +24,7 @@ PATTERNS: tuple[tuple[str, tuple[str, ...]], ...] = (
     (r"\b(fn|kernel)([ \t]+)(\w+)", ("keyword.control", "", "entity.name.function")),
     (r"^(struct|type)([ \t]+)(\w+)", ("keyword.control", "", "storage.type")),
     (r'\btest(?=[ \t]*")', ("keyword.control",)),
+    (r"\bis(?= +not\b)", ("keyword.control",)),
     (r"(?<!\S)" + _any_of(CLAUSE_WORDS) + _BEFORE_VALUE, ("keyword.control",)),
     (_any_of(CONSTANT_WORDS), ("constant.language",)),
     (_any_of(RESERVED - CONSTANT_WORDS), ("keyword.control",)),

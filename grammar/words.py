@@ -6,7 +6,7 @@ RESERVED = frozenset({
     "sweep", "true", "var", "while",
 })  # fmt: skip
 
-CLAUSE_WORDS = frozenset({"at", "requires", "simd", "step"})
+CLAUSE_WORDS = frozenset({"at", "is", "requires", "simd", "step"})
 """Keywords where they follow a value, and names anywhere else."""
 
 DECLARING_WORDS = {"struct": "NAME", "test": "STRING", "type": "NAME"}

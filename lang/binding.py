@@ -8,16 +8,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 from klc.lang.formula import linear_form, names_in
 from klc.lang.signature import (
+    ABSENT,
     BindingStep,
     BroadcastBatch,
     CheckExtent,
     CheckRequirement,
     ComputeExtent,
     ConstGeneric,
+    Generics,
     NamedAxis,
     Signature,
     SolveFor,
@@ -55,6 +58,15 @@ def plan_binding(signature: Signature) -> tuple[BindingStep, ...]:
         *map(CheckRequirement, signature.requires),
         *(ComputeExtent(axis) for result in signature.results for axis in result.axes),
     )
+
+
+def without_absent(signature: Signature, generics: Generics) -> Signature:
+    """The signature of the code for these generics, which knows nothing of an absent tensor."""
+    kept = tuple(each for each in signature.parameters if generics.get(each.name) != ABSENT)
+    if len(kept) == len(signature.parameters):
+        return signature
+    reduced = replace(signature, parameters=kept)
+    return replace(reduced, plan=plan_binding(reduced))
 
 
 class _Planner:

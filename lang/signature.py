@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -20,7 +20,9 @@ GenericChoice = Elem | Number | str
 """Text names a function, as the kernel's file would."""
 
 Generics = Mapping[str, GenericChoice]
-"""A choice for each generic of a kernel."""
+"""A choice for each generic of a kernel, and `PRESENT` or `ABSENT` for each optional tensor."""
+
+PRESENT, ABSENT = "given", "None"
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,12 @@ class Parameter:
     """`B`, if the shape starts with `*B`."""
     mutable: bool = False
     default: Number | None = None
+    optional: bool = False
+    """Whether it is a tensor that a call may leave out."""
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is None and not self.optional
 
     @property
     def axes(self) -> list[NamedAxis]:
@@ -178,6 +186,11 @@ class Signature:
         """The names that some shape or `requires` depends on."""
         terms = [axis.term for tensor in self.tensors.values() for axis in tensor.axes]
         return {name for term in (*terms, *self.requires) for name in names_in(term.formula)}
+
+    def presence(self, given: Container[str]) -> dict[str, str]:
+        """The choice for each optional tensor, in a call that has the `given` parameters."""
+        optional = (each.name for each in self.parameters if each.optional)
+        return {name: PRESENT if name in given else ABSENT for name in optional}
 
     def is_written(self, tensor: Parameter) -> bool:
         return tensor.mutable or tensor in self.results

@@ -59,7 +59,8 @@ def export(
         for name, choices in kernels.items()
         for function in functions(prefix, program.signatures[name], choices)
     ]
-    names = Counter([control_name(prefix, target.is_gpu), *(function.name for function in chosen)])
+    public = [function for function in chosen if not function.absent]
+    names = Counter([control_name(prefix, target.is_gpu), *(function.name for function in public)])
     if clashes := [name for name, count in names.items() if count > 1]:
         raise ExportError(f"two C functions would be called `{clashes[0]}`; rename a kernel")
 
@@ -67,7 +68,7 @@ def export(
     variants = [(each, variants_of(program, each, target, host, modules)) for each in chosen]
     text = glue(prefix, variants, host, target.is_gpu)
     code = toolchain.object_code(host, text, *modules)
-    return Export(_link(linker, code) if linker else code, header(prefix, chosen, target))
+    return Export(_link(linker, code) if linker else code, header(prefix, public, target))
 
 
 def variants_of(
@@ -84,7 +85,7 @@ def variants_of(
     )
 
     def lower(kind: str, request: Request) -> Compiled:
-        symbol = f"{function.name}.{kind}"
+        symbol = ".".join([function.name, kind, *function.absent])
         variant, module = pipeline.lower_variant(program, request, entry=symbol)
         modules.append(module)
         return Compiled(symbol, variant, request)

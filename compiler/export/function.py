@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from klc.compiler.abi.slots import Address, Slot, Stride
 from klc.compiler.abi.variant import ADDRESS_MODULUS, Request, Variant
+from klc.lang.binding import without_absent
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import Error
-from klc.lang.signature import BroadcastBatch, Generics, Parameter, Signature, concrete
+from klc.lang.signature import ABSENT, BroadcastBatch, Generics, Parameter, Signature, concrete
 
 GENERAL_BATCH_RANK = 4
 """How many axes of a batch, once those that step evenly are merged, the general variant takes."""
@@ -22,13 +24,24 @@ class ExportError(Error):
 
 @dataclass(frozen=True)
 class Function:
+    """Those that differ only in which optional tensors are absent share a name, and a symbol."""
+
     name: str
-    signature: Signature
+    declared: Signature
     generics: Generics
+
+    @cached_property
+    def signature(self) -> Signature:
+        return without_absent(self.declared, self.generics)
 
     @property
     def arguments(self) -> tuple[Parameter, ...]:
-        return self.signature.parameters + self.signature.results
+        """Those of the C function."""
+        return self.declared.parameters + self.declared.results
+
+    @property
+    def absent(self) -> list[str]:
+        return [each.name for each in self.arguments if self.generics.get(each.name) == ABSENT]
 
     @property
     def batches(self) -> list[str]:
@@ -72,6 +85,7 @@ def control_name(prefix: str, on_gpu: bool) -> str:
 def functions(prefix: str, signature: Signature, choices: Sequence[Generics]) -> Iterator[Function]:
     """One function for each choice of generics, named after those in which the choices differ."""
     for generics in choices:
-        varying = [v for name, v in generics.items() if any(each[name] != v for each in choices)]
+        named = [(each.name, generics[each.name]) for each in signature.generics]
+        varying = [v for name, v in named if any(each[name] != v for each in choices)]
         name = identifier("_".join([prefix, signature.name, *map(str, varying)]))
         yield Function(name, signature, generics)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import and_
 
 from klc.compiler.abi.assembler import NotNativeError
 from klc.compiler.abi.contract import CallerRules, Contract
@@ -72,11 +73,34 @@ def glue(
 ) -> str:
     sites = {s.key: s for _, each in variants for one in each for s in one.variant.sites}
     explain = Routine("kl.explain", 2, partial(say_failure, sites=sites.values()))
-    publics = [_kernel(function, compiled, explain, on_gpu) for function, compiled in variants]
+    cases: dict[str, list[tuple[Function, _Public]]] = {}
+    for function, compiled in variants:
+        case = function, _kernel(function, compiled, explain, on_gpu)
+        cases.setdefault(function.name, []).append(case)
+    publics = list(map(_by_presence, cases.values()))
     publics.append(_control(prefix, explain, on_gpu))
     module = NativeModule(host)
     module.publish(*publics)
     return str(module)
+
+
+def _by_presence(cases: Sequence[tuple[Function, _Public]]) -> _Public:
+    """One function that runs whichever case lacks just the tensors that are null."""
+
+    def build(status: Word, *parameters: str) -> WordOperand | None:
+        *others, (_, last) = cases
+        for function, case in others:
+            pairs = zip(function.arguments, parameters, strict=False)
+            tests = (
+                (Word(given) == 0) if each.name in function.absent else (Word(given) != 0)
+                for each, given in pairs
+                if each.optional
+            )
+            with when(reduce(and_, tests)):
+                give(case.build(status, *parameters) or 0)
+        return last.build(status, *parameters)
+
+    return replace(cases[0][1], build=build)
 
 
 def _kernel(
@@ -103,7 +127,7 @@ def _kernel(
             name, elem = argument.name, function.elem(argument)
             if argument.shape is None:
                 frame[contract.places[name]] = receive_scalar(parameter, elem)
-            else:
+            elif name not in function.absent:
                 tensors[name], record = Word(parameter), frame + 8 * contract.places[name]
                 receive_tensor(status, record, tensors[name], name, elem, device_type)
         for program in (contract.parameters, contract.results):

@@ -64,7 +64,7 @@ def _declaration(function: Function, target: Target) -> str:
     parameters += ["void *stream"] * target.is_gpu
 
     signature = function.signature
-    chosen = ", ".join(f"{name} = {choice}" for name, choice in function.generics.items())
+    chosen = ", ".join(f"{g.name} = {function.generics[g.name]}" for g in signature.generics)
     paragraphs = (signature.doc, signature.text, chosen and f"with {chosen}")
     comment = _comment("\n\n".join(filter(None, paragraphs)))
     return f"{comment}KLStatus {function.name}({', '.join(parameters) or 'void'});\n"

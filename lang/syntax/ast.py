@@ -151,6 +151,14 @@ class Compare(Node):
 
 
 @_node
+class IsNone(Node):
+    """`operand is None`, or `operand is not None`."""
+
+    operand: Expr
+    is_negated: bool
+
+
+@_node
 class Conditional(Node):
     """`then if condition else otherwise`."""
 
@@ -270,6 +278,7 @@ Expr = (
     | Binary
     | Logical
     | Compare
+    | IsNone
     | Conditional
     | Call
     | Index
@@ -545,6 +554,12 @@ class Parameter(Node):
     type: Type
     mutable: bool
     default: Expr | None
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether it is a tensor whose default is `None`."""
+        is_none = isinstance(self.default, Name) and self.default.name == "None"
+        return is_none and isinstance(self.type, TensorType)
 
 
 @_node

@@ -296,6 +296,15 @@ class NodeBuilder:
     def comparison(self, span: Span, *parts: Any) -> ast.Compare:
         return ast.Compare(parts[1::2], parts[::2], span=span)
 
+    def is_none(self, span: Span, operand: ast.Expr, other: ast.Name) -> ast.Expr:
+        if other.name != "None":
+            return self._refuse(span, "`is` compares only with `None`", "write `==` or `!=`")
+        return ast.IsNone(operand, False, span=span)
+
+    def is_not_none(self, span: Span, *parts: Any) -> ast.Expr:
+        test = self.is_none(span, *parts)
+        return replace(test, is_negated=True) if isinstance(test, ast.IsNone) else test
+
     def conditional(
         self, span: Span, then: ast.Expr, condition: ast.Expr, otherwise: ast.Expr
     ) -> ast.Conditional:

@@ -17,10 +17,13 @@ from klc.compiler.abi.build import COMPILING, Service, compile_service, compile_
 from klc.compiler.abi.slots import Slot, Stride
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import Request, Variant
+from klc.lang.binding import without_absent
 from klc.lang.elements import Elem, Number
 from klc.lang.environment import default_float_mode
 from klc.lang.formula import names_in
 from klc.lang.signature import (
+    ABSENT,
+    PRESENT,
     GenericChoice,
     Generics,
     Signature,
@@ -50,7 +53,7 @@ def request_for(signature: Signature, arguments: Mapping[str, object], arch: str
         call = bind(signature, sort_arguments(signature, (), arguments))
     except Misfit as fault:
         raise argument_error(signature, fault) from None
-    slots, ranks = flatten(signature, call.extents, call.views)
+    slots, ranks = flatten(call.signature, call.extents, call.views)
     host = _host_for(arch, host_arch())
     return request_of(signature, call.generics, arch, host, ranks, call.aliases, slots)
 
@@ -75,14 +78,17 @@ def generic_choices(signature: Signature, defines: Mapping[str, object]) -> list
                 options.append([generic.default])
             else:
                 raise Misfit(f"`{generic.name}` has no default; give one, as -D {generic.name}=4")
+        optional = [each.name for each in signature.parameters if each.optional]
+        options += [(PRESENT, ABSENT)] * len(optional)
         if (count := math.prod(map(len, options))) > MAX_TYPE_CHOICES:
             raise Misfit(
-                f"has {count} combinations of types, and the limit is {MAX_TYPE_CHOICES}; "
+                f"has {count} combinations of types{' and optional tensors' * bool(optional)}, "
+                f"and the limit is {MAX_TYPE_CHOICES}; "
                 "narrow them with -D"
             )
     except Misfit as fault:
         raise argument_error(signature, fault) from None
-    names = [generic.name for generic in signature.generics]
+    names = [*(generic.name for generic in signature.generics), *optional]
     return [dict(zip(names, choice, strict=True)) for choice in product(*options)]
 
 
@@ -157,6 +163,7 @@ def _variants(unit: Unit, requests: Sequence[Request]) -> list[Variant]:
 
 def _requests(signature: Signature, generics: Generics, arch: str, host: str) -> Iterator[Request]:
     """The sized examples that the signature allows, and last the general one."""
+    signature = without_absent(signature, generics)
     tensors = signature.tensors.values()
     ranks = {tensor.batch: 1 for tensor in tensors if tensor.batch}
     innermost: set[str] = set()

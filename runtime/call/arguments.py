@@ -23,6 +23,7 @@ class Arguments:
     values: Mapping[str, object]
     """By the name of a parameter, or of a result for what `out=` gave. Defaults are left out."""
     positions: Mapping[str, Position]
+    """Also of each `None` that leaves out an optional tensor."""
     generics: Mapping[str, object]
     device: Device | None
     gpu: int | None
@@ -50,10 +51,16 @@ def sort_arguments(
             is_result = any(result.name == name for result in signature.results)
             hint = "; to receive that result, use `out=`" if is_result else ""
             raise Misfit(f"has no parameter or generic `{name}`{hint}")
-    required = [each.name for each in signature.parameters if each.default is None]
+    required = [each.name for each in signature.parameters if each.is_required]
     if missing := [name for name in required if name not in values]:
         raise Misfit(f"needs {listed(missing)}")
 
+    nones = [
+        each.name
+        for each in signature.parameters
+        if each.optional and values.get(each.name, 0) is None
+    ]
+    values = {name: value for name, value in values.items() if name not in nones}
     for result, (position, array) in zip(
         signature.results, _outs(signature, kwargs.get("out")), strict=False
     ):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from klc.lang.binding import without_absent
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import DeviceError
 from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature, concrete, numbers_in
@@ -63,6 +64,8 @@ class BoundCall:
 
 def bind(signature: Signature, arguments: Arguments) -> BoundCall:
     """Raises `Misfit` if the arguments do not fit."""
+    presence = signature.presence(arguments.values)
+    signature = without_absent(signature, presence)
     arrays, literals = _classify(signature, arguments.values)
     device, place = _placement(arguments, arrays)
     views = {}
@@ -108,7 +111,7 @@ def bind(signature: Signature, arguments: Arguments) -> BoundCall:
                 arrays[result.name], views[result.name] = _allocate(model, elem, shape, place)
 
     constants = [each.name for each in signature.generics if isinstance(each, ConstGeneric)]
-    generics = {**given, **types, **{name: extents.values[name] for name in constants}}
+    generics = {**presence, **given, **types, **{name: extents.values[name] for name in constants}}
     return BoundCall(signature, device, place, generics, extents, arrays, views, aliases)
 
 

@@ -98,6 +98,8 @@ def scalar_types(values: Mapping[str, object]) -> dict[str, Elem]:
         for name, value in values.items()
         if isinstance(value, np.generic) and value.dtype.name in ELEMS_BY_DTYPE_NAME
     }
+
+
 def _function_name(generic: FunctionGeneric, given: object) -> str:
     name = generic.default if given is None else given
     if name is None:

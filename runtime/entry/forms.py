@@ -181,6 +181,8 @@ class FormReader:
                 sources[name] = items[position[1]]
             else:
                 sources[name] = by_keyword[position] if isinstance(position, str) else 1 + position
+            if name not in self._arguments.values:
+                script.require_equal(sources.pop(name), None)
         return sources
 
     def _read_array(self, script: Script, name: str, source: int, place: int) -> None:

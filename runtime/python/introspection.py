@@ -15,7 +15,7 @@ def python_signature(signature: Signature) -> inspect.Signature:
     with none. Such a name gains an underscore here, and such a default is not shown."""
     shown = []
     for index, parameter in enumerate(signature.parameters):
-        is_optional = all(later.default is not None for later in signature.parameters[index:])
+        is_optional = not any(later.is_required for later in signature.parameters[index:])
         shown.append(
             inspect.Parameter(
                 _python_name(parameter.name),

@@ -27,6 +27,9 @@ kernel pick(x: f32[N], k: i64) -> (y: f32) {
     y = x[k]
 }
 kernel echo[T: f8e4m3 | f8e5m2 | f16 | bf16 | f32 | f64](a: T) -> (y: T) { y = a }
+kernel options(x: f32[N], add: f32[N] = None, scale: f32[N] = None) -> (y: f32[N]) {
+    y = (x if add is None else x + add) * (1 if scale is None else scale)
+}
 kernel positive(a: f16, n: u64, on: bool) -> (y: bool) requires a > 0, n > 1 { y = on }
 """
 
@@ -178,6 +181,16 @@ def test_scalars_of_each_float_type(call, elem):
         passed = (ctypes.c_double if elem is Elem.F64 else ctypes.c_float)(value)
         assert call(f"echo_{elem}", passed, y) == OK
         assert repr(float(y)) == repr(elem.constant(passed.value))
+
+
+def test_a_null_pointer_leaves_out_an_optional_tensor(call):
+    x, y = np.arange(5, dtype=np.float32), np.zeros(5, np.float32)
+    cases = [(None, None, x), (x, None, 2 * x), (None, x, x * x), (x, x, 2 * x * x)]
+    for add, scale, expected in cases:
+        assert call("options", x, add, scale, y) == OK
+        np.testing.assert_array_equal(y, expected)
+    assert "`scale` must have shape" in call("options", x, None, x[1:], y)[1]
+    assert call("options", None, x, x, y)[1] == "`x` is a null pointer"
 
 
 def test_the_thread_count_is_checked(call):

@@ -81,6 +81,7 @@ BindingRole = Literal[
     "dimension",
     "generic",
     "outer variable",
+    "absent",
     "refused",
 ]
 

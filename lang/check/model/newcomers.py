@@ -67,7 +67,7 @@ _ADVICE = {
     "__syncthreads syncthreads barrier": "there are no barriers: statements take effect in order",
     "load store": "subscript the tensor; `padded(x, 0)[i]` is the masked form",
     "atomic": "`atomic` stands only in `zeros` or a type: `var counts: atomic[i32][N] = 0`",
-    "None null": "`None` stands only in a subscript, where it adds an axis",
+    "None null": "`None` adds an axis in a subscript, or leaves out an optional tensor",
 }
 
 NAMES = {

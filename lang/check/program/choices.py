@@ -11,6 +11,7 @@ from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Callee
 from klc.lang.check.walk import generics, headers
 from klc.lang.elements import Elem, wide
+from klc.lang.signature import ABSENT, PRESENT, GenericChoice
 from klc.lang.syntax import ast
 
 PROBES = 4, 32, 1, 2, 3
@@ -19,13 +20,14 @@ PROBES = 4, 32, 1, 2, 3
 _USUAL = Elem.F32, Elem.I64, Elem.I32
 
 
-def of_types(cx: Context, node: Callee, every_type: bool) -> list[dict[str, Elem]]:
+def of_types(cx: Context, node: Callee, every_type: bool) -> list[dict[str, GenericChoice]]:
     """The choices of types to check a declaration with, the most usual first."""
-    options = {
+    options: dict[str, Sequence[GenericChoice]] = {
         generic.name.name: _candidates(node, generic, generics.allowed(cx, generic))
         for generic in node.generics
         if isinstance(generic, ast.TypeParameter)
     }
+    options |= {each.name.name: (PRESENT, ABSENT) for each in node.parameters if each.is_optional}
     usual = {name: elems[0] for name, elems in options.items()}
     if not every_type:
         return [usual]

@@ -34,7 +34,7 @@ from klc.lang.ir.ops import Access, Assume, Block, Opcode, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks
 from klc.lang.ir.values import Buffer, Dimension, Role, Value
-from klc.lang.signature import EXTENT_LIMIT, GenericChoice, Generics
+from klc.lang.signature import ABSENT, EXTENT_LIMIT, GenericChoice, Generics
 from klc.lang.syntax import ast
 
 _CAN_WRAP = Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.NEG, Opcode.SHL
@@ -121,7 +121,10 @@ class _Header:
             ),
         ):
             with cx.recovering(parameter.name):
-                if parameter.default:
+                if parameter.is_optional and choice.get(parameter.name.name) == ABSENT:
+                    cx.bind(parameter.name, None, "absent")
+                    continue
+                if parameter.default and not parameter.is_optional:
                     parameters.default_of(cx, parameter, parameter.default)
                 if isinstance(parameter.type, ast.FunctionType):
                     functions.bind_unknown(cx, parameter)

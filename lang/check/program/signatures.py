@@ -101,7 +101,9 @@ class _HeaderReader:
                 tuple(map(self.term, written.shape)),
                 written.batch.name if written.batch else None,
             )
-            return signature.Parameter(node.name.name, elem, shape, batch, node.mutable)
+            return signature.Parameter(
+                node.name.name, elem, shape, batch, node.mutable, optional=node.is_optional
+            )
         return signature.Parameter(
             node.name.name, elem, () if is_result else None, default=self._default(node.default)
         )

@@ -12,7 +12,16 @@ from klc.lang.check.model.context import Context, Frame, Scope
 from klc.lang.check.model.items import Callee, Declared, Item, Scalar, Tensor, shape_of
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import tensors
-from klc.lang.check.walk import bodies, expressions, generics, names, parameters, types, whole_calls
+from klc.lang.check.walk import (
+    bodies,
+    expressions,
+    generics,
+    names,
+    optionals,
+    parameters,
+    types,
+    whole_calls,
+)
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Index
 from klc.lang.ir.values import Value
@@ -85,6 +94,9 @@ def _call_declared(cx: Context, callee: Declared, node: ast.Call) -> Item:
     optional = [each.name.name for each in declared if each.default]
     expected = Parameters(written, optional, len(written), f"{name}({', '.join(written)})")
     nodes = arguments.matched(cx, node, name, expected)
+    for key in (each.name.name for each in declared if each.is_optional):
+        if key in nodes and optionals.is_absent(cx, nodes[key]):
+            del nodes[key]
     items = expressions.values(cx, list(nodes.values()))
     given = {key: Given(item, at) for (key, at), item in zip(nodes.items(), items, strict=True)}
     named = generics.named(cx, declaration, node.generics)

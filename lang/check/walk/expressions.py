@@ -36,6 +36,7 @@ from klc.lang.check.walk import (
     members,
     names,
     operators,
+    optionals,
     subscripts,
     variables,
 )
@@ -81,6 +82,8 @@ def _evaluated(cx: Context, node: ast.Expr) -> Item:
             return tensors.mapped(cx, [operand(cx, node.operand)], apply, node)
         case ast.Compare():
             return conditions.comparison(cx, node)
+        case ast.IsNone():
+            return optionals.test(cx, node)
         case ast.Logical():
             return conditions.logical(cx, node)
         case ast.Conditional():

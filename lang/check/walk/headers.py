@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from klc.lang.binding import propagate
 from klc.lang.check.model import attributes, patterns
 from klc.lang.check.model.context import Context
@@ -50,6 +52,9 @@ def validate(cx: Context, node: Callee) -> list[ast.Name]:
     with cx.scope(), cx.recovering():
         found = _dimensions(cx, node)
     _validate_batches(cx, node)
+    if not cx.frame.has_faults:
+        with cx.recovering():
+            _validate_optionals(cx, node)
     return found
 
 
@@ -77,6 +82,20 @@ def _validate_parameter(cx: Context, parameter: ast.Parameter, is_kernel: bool) 
         raise cx.error(
             "bad-signature", "only a tensor parameter can be `mut`", parameter, hint=hint
         )
+
+
+def _validate_optionals(cx: Context, node: Callee) -> None:
+    """Whichever tensors a call leaves out, the others must still tell their own dimensions."""
+    required = tuple(each for each in node.parameters if not each.is_optional)
+    optional = [each for each in node.parameters if each.is_optional]
+    batches = {each.batch.name for each in tensor_types(required) if each.batch}
+    for batch in (each.batch for each in tensor_types(tuple(optional))):
+        if batch and batch.name not in batches:
+            message = f"only an optional tensor has `*{batch.name}`"
+            raise cx.error("bad-signature", message, batch, hint="give a required one that batch")
+    for given in [(), *((each,) for each in optional)] if optional else []:
+        with cx.scope():
+            _dimensions(cx, replace(node, parameters=required + given))
 
 
 def _validate_batches(cx: Context, node: Callee) -> None:

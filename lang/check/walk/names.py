@@ -37,6 +37,10 @@ def resolve(cx: Context, node: ast.Name, is_type: bool = False) -> Item:
     if binding := cx.frame.find(node.name):
         if binding.role == "refused":
             raise RefusedError
+        if binding.role == "absent":
+            hint = f"use it only under `if {node.name} is not None`"
+            also = [(binding.name, "it is optional")]
+            raise cx.error("absent-tensor", f"`{node.name}` is absent", node, hint=hint, also=also)
         if binding.role == "outer variable":
             message = f"`{node.name}` can change, so a function that is declared here cannot see it"
             hint = "name its value with `let` before the function, or pass it as an argument"

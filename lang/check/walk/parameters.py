@@ -27,6 +27,7 @@ from klc.lang.check.walk import (
     expressions,
     functions,
     generics,
+    optionals,
     overlap,
     types,
 )
@@ -128,6 +129,7 @@ def bind(
         _bind_all(cx, frame, node, regrouped(given, [fitted.get(part, part) for part in typed]))
     generics.require_chosen(cx, frame, node, at)
     with cx.within(frame):
+        optionals.bind_absent(cx, node, given)
         _bind_functions(cx, node, given)
     return batches
 
@@ -159,7 +161,10 @@ def default_of(cx: Context, parameter: ast.Parameter, node: ast.Expr) -> Item:
             cx, expressions.value(cx, node), parameter.name.name, node
         )
     if any(isinstance(leaf, ast.TensorType) for leaf in types.leaf_types(parameter.type)):
-        raise cx.error("bad-signature", "only a scalar parameter can have a default", node)
+        hint = "a tensor that may be left out has the default `None`"
+        raise cx.error(
+            "bad-signature", "only a scalar parameter can have a default", node, hint=hint
+        )
     return types.conform(
         cx, constants.value(cx, node, "a default"), types.resolve(cx, parameter.type), node
     )
@@ -167,7 +172,7 @@ def default_of(cx: Context, parameter: ast.Parameter, node: ast.Expr) -> Item:
 
 def _take_defaults(cx: Context, node: Callee, given: Mapping[str, Given]) -> None:
     for parameter in node.parameters:
-        if parameter.default and parameter.name.name not in given:
+        if parameter.default and not parameter.is_optional and parameter.name.name not in given:
             cx.bind(
                 parameter.name,
                 map_leaves(_as_run_time, default_of(cx, parameter, parameter.default)),
