@@ -55,7 +55,9 @@ def array_writer(path: Path, name: str, array: DataArray) -> Content:
 
 
 def print_json(outputs: Mapping[str, DataArray]) -> None:
-    print(json.dumps({name: array.tolist() for name, array in outputs.items()}))
+    """A complex number is the list of its two parts."""
+    lists = {name: array.tolist() for name, array in outputs.items()}
+    print(json.dumps(lists, default=lambda number: [number.real, number.imag]))
 
 
 def show_outputs(outputs: Mapping[str, DataArray], written: Mapping[str, Path]) -> None:
@@ -80,7 +82,7 @@ def _type_of(array: DataArray) -> str:
 def _abridged(array: DataArray, room: int) -> str:
     def spelled(number: Any) -> str:
         value = number.item()
-        return f"{value:.6g}" if isinstance(value, float) else str(value).lower()
+        return f"{value:.6g}" if isinstance(value, float | complex) else str(value).lower()
 
     def formatted(formatter: Callable[[Any], str]) -> str:
         return np.array2string(

@@ -31,7 +31,7 @@ PATTERNS: tuple[tuple[str, tuple[str, ...]], ...] = (
     (r"(?!any\()" + _any_of(TYPE_WORDS), ("storage.type",)),
     (r"(?<=[^.]\.)\d+", ("constant.numeric",)),
     (r"0[xX][\da-fA-F_]+(?:(?:\.[\da-fA-F_]+)?[pP][+-]?\d+)?", ("constant.numeric",)),
-    (r"\d[\d_]*(?:\.\d[\d_]*)?(?:[eE][+-]?\d+)?", ("constant.numeric",)),
+    (r"\d[\d_]*(?:\.\d[\d_]*)?(?:[eE][+-]?\d+)?j?", ("constant.numeric",)),
     (r"\w+", ("variable.other",)),
     (r"\.\.|[-+*/%@&|^~<>=!]+", ("keyword.operator",)),
     (r"[.,:;()\[\]{}]", ("punctuation",)),

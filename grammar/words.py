@@ -13,8 +13,9 @@ DECLARING_WORDS = {"struct": "NAME", "test": "STRING", "type": "NAME"}
 """Keywords where they start a statement and a token of this kind follows."""
 
 TYPE_WORDS = frozenset({
-    "any", "atomic", "bf16", "bool", "f16", "f32", "f64", "f8e4m3", "f8e5m2", "float", "i16",
-    "i32", "i64", "i8", "int", "number", "u16", "u32", "u64", "u8", "wide",
+    "any", "atomic", "bf16", "bool", "c128", "c64", "complex", "f16", "f32", "f64", "f8e4m3",
+    "f8e5m2", "float", "i16", "i32", "i64", "i8", "int", "number", "u16", "u32", "u64", "u8",
+    "wide",
 })  # fmt: skip
 
 CONSTANT_WORDS = frozenset({"None", "false", "inf", "nan", "pi", "true"})

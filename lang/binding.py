@@ -7,10 +7,11 @@ later, it writes the order down as the plan in its `Signature`.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+from klc.lang.elements import real
 from klc.lang.formula import linear_form, names_in
 from klc.lang.signature import (
     ABSENT,
@@ -22,9 +23,11 @@ from klc.lang.signature import (
     ConstGeneric,
     Generics,
     NamedAxis,
+    Parameter,
     Signature,
     SolveFor,
     TakeDefault,
+    concrete,
 )
 
 _Extent = TypeVar("_Extent")
@@ -67,6 +70,26 @@ def without_absent(signature: Signature, generics: Generics) -> Signature:
         return signature
     reduced = replace(signature, parameters=kept)
     return replace(reduced, plan=plan_binding(reduced))
+
+
+def with_real_scalars(signature: Signature, generics: Generics) -> Signature:
+    """The signature as code has it, with each complex scalar `z` as `z.re` and `z.im`."""
+
+    def parts(parameter: Parameter) -> Iterator[Parameter]:
+        elem, default = concrete(parameter.elem, generics), parameter.default
+        if parameter.shape is not None or not elem.is_complex:
+            yield parameter
+            return
+        defaults = (None, None) if default is None else (default.real, default.imag)
+        for part, value in zip(("re", "im"), defaults, strict=True):
+            yield Parameter(f"{parameter.name}.{part}", real(elem), None, default=value)
+
+    parameters = tuple(part for each in signature.parameters for part in parts(each))
+    return (
+        signature
+        if parameters == signature.parameters
+        else replace(signature, parameters=parameters)
+    )
 
 
 class _Planner:

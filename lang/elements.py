@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from enum import Enum
 from functools import cached_property, total_ordering
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 if TYPE_CHECKING:
     from fractions import Fraction
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 Number = bool | int | float
+"""Where the element type is complex, a `complex` passes for one: see `complex_number`."""
 
 
 class FloatFormat(NamedTuple):
@@ -65,6 +66,8 @@ class Elem(Enum):
     ATOMIC_F32 = "atomic[f32]", 4, "float32"
     ATOMIC_F64 = "atomic[f64]", 8, "float64"
     BOOL = "bool", 1, "bool"
+    C64 = "c64", 8, "complex64"
+    C128 = "c128", 16, "complex128"
 
     def __init__(self, spelling: str, size: int, dtype_name: str) -> None:
         self._spelling = spelling
@@ -73,6 +76,7 @@ class Elem(Enum):
         self.is_atomic = spelling.startswith("atomic")
         self.is_float = spelling in FLOAT_FORMATS
         self.is_int = spelling[0] in "iu"
+        self.is_complex = spelling[0] == "c"
         self.is_signed = spelling[0] == "i"
 
     @classmethod
@@ -83,7 +87,9 @@ class Elem(Enum):
         return ELEMS[text]
 
     @property
-    def kind(self) -> Literal["float", "int", "atomic", "bool"]:
+    def kind(self) -> Literal["float", "int", "complex", "atomic", "bool"]:
+        if self.is_complex:
+            return "complex"
         if self.is_atomic:
             return "atomic"
         return "float" if self.is_float else "int" if self.is_int else "bool"
@@ -102,12 +108,14 @@ class Elem(Enum):
     def constant(self, value: Number | Fraction) -> Number:
         """`value` converted by the cast rules, with one rounding."""
         elem = plain(self)
+        if elem.is_complex:
+            return complex_number(*map(real(elem).constant, (value.real, value.imag)))
+        if elem is Elem.BOOL:
+            return bool(value != 0)
         if isinstance(value, float) or not hasattr(value, "denominator"):
             value = float(value)
         if elem.is_float:
             return _rounded(value, FLOAT_FORMATS[elem._spelling])
-        if not elem.is_int:
-            return bool(value != 0)
         low, high = int_range(elem)
         if hasattr(value, "__index__"):
             return (int(value) - low) % (high - low + 1) + low
@@ -144,6 +152,21 @@ def wide(elem: Elem) -> Elem:
     return Elem.F32 if elem.is_float else Elem.I32
 
 
+def real(elem: Elem) -> Elem:
+    """The type of a complex number's parts; any other type as it is."""
+    return ELEMS[f"f{4 * elem.size}"] if elem.is_complex else elem
+
+
+def complex_of(elem: Elem) -> Elem:
+    """The smallest complex type that holds a float type."""
+    return Elem.C128 if elem is Elem.F64 else Elem.C64
+
+
+def complex_number(re: Number, im: Number) -> Number:
+    """Only the checker and the callers of kernels meet these, and they never put them in order."""
+    return cast(Number, complex(re, im))
+
+
 def int_range(elem: Elem) -> tuple[int, int]:
     """The least and the greatest value of an integer type."""
     count = 1 << 8 * elem.size
@@ -152,6 +175,8 @@ def int_range(elem: Elem) -> tuple[int, int]:
 
 def exact_key(number: Number) -> Hashable:
     """A key that is equal only for the same number: 0.0 is not -0.0, 0 or false, but NaN is NaN."""
+    if type(number) is complex:
+        return struct.pack("dd", number.real, number.imag)
     return (
         struct.pack("d", number)
         if isinstance(number, float)

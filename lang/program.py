@@ -17,6 +17,7 @@ from klc.lang.environment import standard_environment
 from klc.lang.errors import CompileError
 from klc.lang.imports import Resolver
 from klc.lang.ir import ops
+from klc.lang.ir.complex_splitting import split_complex
 from klc.lang.machine import Machine
 from klc.lang.signature import Generics, Signature, split_gradient_key
 from klc.lang.source import Source
@@ -64,7 +65,8 @@ class Program:
                 kernel, faults = elaborator.elaborate(self._declaration(name), generics)
         if kernel is None or faults:
             raise CompileError(reports.in_order(faults, self.root))
-        return kernel
+        with standard_environment():
+            return split_complex(kernel)
 
     def gradient(self, key: str) -> Signature:
         """That of a `gradient_key`, checked for one type. Raises `CompileError`."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from klc.lang.elements import Elem, Number, plain, wide
+from klc.lang.elements import Elem, Number, plain, real, wide
 from klc.lang.formula import Formula, names_in
 
 EXTENT_LIMIT = 1 << 48
@@ -48,11 +48,16 @@ GenericDeclaration = TypeGeneric | ConstGeneric | FunctionGeneric
 
 @dataclass(frozen=True)
 class GenericElem:
-    """`T`, or `wide(T)`, or either as the element of `atomic[...]`."""
+    """`T`, `wide(T)` or `real(T)`, or one of those as the element of `atomic[...]`."""
 
     name: str
     wide: bool = False
     atomic: bool = False
+    real: bool = False
+
+    def __str__(self) -> str:
+        inner = f"real({self.name})" if self.real else self.name
+        return f"wide({inner})" if self.wide else inner
 
 
 @dataclass(frozen=True)
@@ -202,6 +207,7 @@ def concrete(elem: Elem | GenericElem, generics: Generics) -> Elem:
         return plain(elem)
     chosen = generics[elem.name]
     assert isinstance(chosen, Elem)
+    chosen = real(chosen) if elem.real else chosen
     return wide(chosen) if elem.wide else chosen
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from klc.cli.data.array_files import in_numpy_type
 from klc.cli.data.literals import NAMED, Nested, quoted
 from klc.cli.errors import DataError
-from klc.lang.elements import Number
+from klc.lang.elements import Number, complex_number
 
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 """One thousand and more in one country, one and a bit in another."""
@@ -56,6 +56,8 @@ def write(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
         raise DataError(f"a .csv has at most 2 axes, but `{name}` has {array.ndim}; use .npy")
     array = in_numpy_type(array)
     table = array if array.ndim == 2 else array.reshape(-1, 1)
+    if table.dtype.kind == "c":
+        table = np.char.strip(table.astype(str), "()")
     text = io.StringIO()
     # NumPy prints the fewest digits that read back as the same number.
     np.savetxt(text, table.astype(np.uint8) if table.dtype == bool else table, "%s", ",")
@@ -129,6 +131,9 @@ def _with_decimal_points(rows: list[CsvRow]) -> list[CsvRow]:
 def _parsed(cell: str) -> Number | None:
     cell = cell.replace("\N{MINUS SIGN}", "-")
     try:
+        if re.search(r"[\dfn]j\)?$", cell):
+            whole = complex(cell)
+            return complex_number(whole.real, whole.imag)
         return int(cell) if cell.lstrip("+-").isdecimal() else float(cell)
     except ValueError:
         return NAMED.get(cell.lower())

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from klc.cli.errors import DataError
-from klc.lang.elements import Number
+from klc.lang.elements import Number, complex_number
 
 Nested: TypeAlias = "Number | list[Nested]"
 
@@ -75,6 +75,13 @@ def _number(tree: ast.expr) -> Number:
             raise OverflowError
         case ast.Constant(int(value) | float(value)):
             return value
+        case ast.Constant(complex(imaginary)):
+            return complex_number(0, _number(ast.Constant(imaginary.imag)))
+        case ast.BinOp(left, ast.Add() | ast.Sub() as sign, ast.Constant(complex()) as right):
+            imaginary_part = _number(right)
+            return _number(left) + (
+                imaginary_part if isinstance(sign, ast.Add) else -imaginary_part
+            )
         case ast.Name(name) if name.lower() in NAMED:
             return NAMED[name.lower()]
         case ast.UnaryOp(ast.USub(), operand):

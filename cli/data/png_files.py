@@ -37,6 +37,8 @@ def read(path: Path, parameter: Parameter) -> NDArray[Any]:
 
 def write(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
     """`u16` grey has 16 bits. Other integers run from 0 to 255; floats and `bool` from 0 to 1."""
+    if array.dtype.kind == "c":
+        raise DataError(f"a .png holds no complex numbers, and `{name}` does")
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNELS)):

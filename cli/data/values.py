@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from klc.cli.data import array_files, csv_files, png_files
 from klc.cli.data.literals import GeneratorCall, Nested, parse_literal
 from klc.cli.errors import DataError
-from klc.lang.elements import ELEMS, FLOAT_FORMATS, Elem, int_range
+from klc.lang.elements import ELEMS, FLOAT_FORMATS, Elem, int_range, real
 from klc.lang.signature import Parameter
 
 DataArray = NDArray[Any]
@@ -106,12 +106,20 @@ def _array_of(nested: Nested) -> DataArray:
 
 
 def _untyped(numbers: DataArray) -> ParsedValue:
-    natural = {"f": Elem.F32, "b": Elem.BOOL}.get(numbers.dtype.kind, Elem.I64)
+    natural = {"f": Elem.F32, "c": Elem.C64, "b": Elem.BOOL}.get(numbers.dtype.kind, Elem.I64)
     return ParsedValue(natural, partial(_fitted, numbers))
 
 
 def _fitted(numbers: DataArray, elem: Elem) -> DataArray:
     """`numbers` as `elem`. Floats may round; nothing else may change."""
+    if elem.is_complex:
+        whole = np.empty(numbers.shape, elem.dtype)
+        whole.real, whole.imag = (
+            _fitted(part, real(elem)) for part in (numbers.real, numbers.imag)
+        )
+        return whole
+    if numbers.dtype.kind == "c":
+        raise DataError(f"complex numbers do not fit {elem}")
     if elem.is_float:
         form = FLOAT_FORMATS[str(elem)]
         rounds_to_largest = form.largest * (1 + 2.0 ** -(form.precision + 1))
@@ -150,6 +158,8 @@ def rounded(values: NDArray[np.float64], elem: Elem) -> DataArray:
 
 def _generated(call: GeneratorCall, random: np.random.Generator) -> ParsedValue:
     def drawn(draw: Callable[..., DataArray], shape: tuple[int, ...], elem: Elem) -> DataArray:
+        if elem.is_complex:
+            return drawn(draw, (*shape, 2), real(elem)).view(elem.dtype)[..., 0]
         if not elem.is_float:
             raise DataError(f"{call.name} draws floats, not {elem}; use randint(low,high,...)")
         precision = np.float64 if elem is Elem.F64 else np.float32
@@ -157,7 +167,7 @@ def _generated(call: GeneratorCall, random: np.random.Generator) -> ParsedValue:
 
     def integers(low: int, high: int, shape: tuple[int, ...], elem: Elem) -> DataArray:
         _fitted(_array_of([low, high - 1]), elem)
-        dtype = np.dtype(np.int64) if elem.is_float else elem.dtype
+        dtype = np.dtype(np.int64) if real(elem).is_float else elem.dtype
         return random.integers(low, high, shape, dtype).astype(elem.dtype, copy=False)
 
     match call.name, call.arguments:

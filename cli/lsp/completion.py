@@ -40,7 +40,7 @@ def completions(source: Source, offset: int, resolver: Resolver) -> list[Item]:
             return list(_exports(_module(source, member[1], resolver)))
         structs = (node for node in module.declarations if isinstance(node, ast.Struct))
         fields = (field.name.name for node in structs for field in node.fields.items)
-        names = dict.fromkeys(("shape", "size", "rank", *fields))
+        names = dict.fromkeys(("shape", "size", "rank", "re", "im", *fields))
         return [Item(name, kind=Kind.Property) for name in names]
 
     scopes = [

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from klc.compiler.abi.slots import Address, Slot, Stride
 from klc.compiler.abi.variant import ADDRESS_MODULUS, Request, Variant
-from klc.lang.binding import without_absent
+from klc.lang.binding import with_real_scalars, without_absent
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import Error
 from klc.lang.signature import ABSENT, BroadcastBatch, Generics, Parameter, Signature, concrete
@@ -32,12 +32,12 @@ class Function:
 
     @cached_property
     def signature(self) -> Signature:
-        return without_absent(self.declared, self.generics)
+        return with_real_scalars(without_absent(self.declared, self.generics), self.generics)
 
     @property
     def arguments(self) -> tuple[Parameter, ...]:
         """Those of the C function."""
-        return self.declared.parameters + self.declared.results
+        return with_real_scalars(self.declared, self.generics).parameters + self.declared.results
 
     @property
     def absent(self) -> list[str]:

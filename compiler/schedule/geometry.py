@@ -73,13 +73,15 @@ class Geometry:
 def _slot(buffer: Buffer, slot: Slot, target: Target, assumptions: Assumptions) -> Value:
     value = assumptions.slot(Value(Elem.I64, str(slot)), slot)
     if target.is_gpu:
-        assumptions.promise_divisor(value, buffer.elem.size)
+        assumptions.promise_divisor(value, buffer.elem.size * (2 if buffer.holds_parts else 1))
     return value
 
 
 def _stride(
     buffer: Buffer, axis: int, packed: Poly, target: Target, assumptions: Assumptions
 ) -> Poly:
+    if buffer.holds_parts and axis == len(buffer.shape) - 1:
+        return packed
     stride = Poly.of(_slot(buffer, Stride(buffer.name, axis), target, assumptions))
     # Only slots keep their identity through every rewrite.
     is_plain = all(value in assumptions.guards.inputs for value in packed.values())

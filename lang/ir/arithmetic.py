@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from klc.lang.elements import FLOAT_FORMATS, Elem, Number, int_range
+from klc.lang.elements import FLOAT_FORMATS, Elem, Number, complex_number, int_range
 from klc.lang.ir.ops import Opcode
 
 Array = NDArray[Any]
@@ -38,6 +38,10 @@ def fold_constants(opcode: Opcode, numbers: Sequence[Number], source: Elem, resu
         return result.constant(numbers[0])
     if opcode is Opcode.SELECT:
         return numbers[1] if numbers[0] else numbers[2]
+    if opcode is Opcode.COMPLEX:
+        return complex_number(*numbers)
+    if opcode in (Opcode.REAL, Opcode.IMAG):
+        return numbers[0].real if opcode is Opcode.REAL else numbers[0].imag
     args = [encode([number], source) for number in numbers]
     number: Number = decode(evaluate(opcode, args, source, result), result).item()
     return number

@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from klc.lang.elements import Elem
-from klc.lang.ir import folding
+from klc.lang.ir import complex_arithmetic, folding
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import (
     COMPARISONS,
@@ -155,6 +156,9 @@ class Builder:
         the builder's own.
         """
         elem = elem or (Elem.BOOL if opcode in COMPARISONS else args[-1].elem)
+        is_complex = elem.is_complex or args[0].elem.is_complex
+        if is_complex and opcode not in complex_arithmetic.STRUCTURAL:
+            return complex_arithmetic.by_parts(partial(self.compute, fast=fast), opcode, args, elem)
         if (folded := folding.fold(opcode, args, elem, self.facts)) is not None:
             return folded
         if opcode is Opcode.SELECT and (logic := folding.as_logic(*args)):

@@ -32,6 +32,8 @@ def fold(opcode: Opcode, args: tuple[Value, ...], elem: Elem, facts: Facts) -> V
         # A constant cannot keep a NaN's payload, which a program may use to carry bits.
         if number == number or opcode is not Opcode.BITCAST:
             return constant(elem, number)
+    if first.elem.is_complex:
+        return first.definition and first.definition.args[opcode is Opcode.IMAG]
     if opcode in (Opcode.CAST, Opcode.BITCAST, Opcode.NOT):
         return _undone(opcode, first, elem)
     if first.elem.is_float or len(args) != 2:

@@ -67,6 +67,10 @@ class Opcode(Enum):
     SELECT = "select"
     CAST = "cast"
     BITCAST = "bitcast"
+    # Only in the checker, whose last step takes complex numbers apart.
+    COMPLEX = "complex"
+    REAL = "real"
+    IMAG = "imag"
     # A GPU's approximate `f32` instructions.
     APPROX_EXP2 = "approx_exp2"
     APPROX_LOG2 = "approx_log2"

@@ -118,6 +118,8 @@ class Buffer:
     """For a parameter or result whose shape starts with `*B`, that `B`."""
     contents: tuple[Number, ...] = ()
     """A table's elements, in row-major order."""
+    holds_parts: bool = False
+    """Whether its last axis is the two parts of a complex element, which lie side by side."""
 
     @property
     def is_read_only(self) -> bool:

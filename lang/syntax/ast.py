@@ -103,6 +103,13 @@ class Float(Node):
 
 
 @_node
+class Imaginary(Node):
+    """`2j`, `0.5j`: this many times the square root of -1."""
+
+    value: Fraction
+
+
+@_node
 class Bool(Node):
     """`true` or `false`."""
 
@@ -272,6 +279,7 @@ Expr = (
     Name
     | Int
     | Float
+    | Imaginary
     | Bool
     | String
     | Unary
@@ -298,9 +306,10 @@ Subscript = Expr | Slice | NewAxis
 
 
 @_node
-class WideType(Node):
-    """`wide(T)`."""
+class DerivedType(Node):
+    """`wide(T)` or `real(T)`."""
 
+    function: Literal["wide", "real"]
     element: Type
 
 
@@ -346,7 +355,7 @@ class FunctionType(Node):
 Type = (
     Name
     | Member
-    | WideType
+    | DerivedType
     | AtomicType
     | TensorType
     | TupleType

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any, cast
 
 from klc.lang.source import Span
@@ -166,8 +167,8 @@ class NodeBuilder:
     # Types
 
     def applied_type(self, span: Span, name: ast.Name, element: ast.Type) -> ast.Type:
-        if name.name == "wide":
-            return ast.WideType(element, span=span)
+        if name.name == "wide" or name.name == "real":
+            return ast.DerivedType(name.name, element, span=span)
         if name.name == "atomic":
             return self._refuse(span, "`atomic` takes square brackets", "write `atomic[T]`")
         return self._refuse(span, "a shape goes in square brackets", "write it as in `f32[M, N]`")
@@ -197,8 +198,12 @@ class NodeBuilder:
         match inside:
             case [ast.Name() as element]:
                 return ast.AtomicType(element, span=span)
-            case [ast.Call(ast.Name("wide"), (), [ast.Argument(None, ast.Name() as element)])]:
-                return ast.AtomicType(ast.WideType(element, span=inside[0].span), span=span)
+            case [
+                ast.Call(
+                    ast.Name("wide" | "real") as name, (), [ast.Argument(None, ast.Name() as of)]
+                )
+            ]:
+                return ast.AtomicType(self.applied_type(inside[0].span, name, of), span=span)
         hint = "the shape comes after it, as in `atomic[u32][256]`"
         return self._refuse(span, "`atomic[...]` holds one element type", hint)
 
@@ -266,6 +271,8 @@ class NodeBuilder:
 
     def number(self, span: Span, token: Token) -> ast.Expr:
         try:
+            if imaginary := re.fullmatch(r"([0-9_.eE+-]*[0-9])j", token.text):
+                return ast.Imaginary(Fraction(number_value(imaginary[1])), span=span)
             value = number_value(token.text)
         except LiteralError as error:
             return self._refuse(span, *error.args)

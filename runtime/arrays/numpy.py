@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from klc.compiler.abi.variant import ADDRESS_MODULUS
-from klc.lang.elements import Elem, Number, int_range
+from klc.lang.elements import Elem, Number, complex_number, int_range
 from klc.runtime.arrays.view import ArrayView, Framework, Placement, Shape, elem_named
 from klc.runtime.errors import Misfit, described, shown
 
@@ -66,11 +66,15 @@ def number_from(value: object) -> Number | None:
         return value
     if isinstance(value, int):
         return int(value)
+    if isinstance(value, complex):
+        return complex_number(value.real, value.imag)
     return float(value) if isinstance(value, float) else None
 
 
 def fitted(number: Number, elem: Elem) -> Number:
     """`number` as an `elem`. Floats may round; nothing else may change."""
+    if type(number) is complex and not elem.is_complex:
+        raise Misfit(f"must be real ({elem}), but got {number!r}")
     if elem is Elem.BOOL and number not in (0, 1):
         raise Misfit(f"must be true or false, but got {shown(number)}")
     if elem.is_int:

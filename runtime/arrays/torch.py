@@ -91,6 +91,8 @@ class Torch(Framework):
             raise Misfit(f"requires grad, {_FOLLOWS_ONLY}; to cut the graph, pass `.detach()`")
         if array.layout is not torch.strided or array.is_nested:
             raise Misfit("is sparse or nested; pass a dense tensor")
+        if array.is_conj():
+            raise Misfit("is a lazily conjugated view; pass `.resolve_conj()`")
         if array.is_neg():
             raise Misfit("is a lazily negated view; pass `.resolve_neg()`")
         if _is_traced():

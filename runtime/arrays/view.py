@@ -21,6 +21,8 @@ DTYPE_NAMES = {
     Elem.F8E5M2: "float8_e5m2",
     Elem.BF16: "bfloat16",
     Elem.BOOL: "bool",
+    Elem.C64: "complex64",
+    Elem.C128: "complex128",
     **{Elem.parse(f"f{bits}"): f"float{bits}" for bits in (16, 32, 64)},
     **{Elem.parse(f"i{bits}"): f"int{bits}" for bits in (8, 16, 32, 64)},
     **{Elem.parse(f"u{bits}"): f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -93,11 +95,11 @@ class ArrayView(NamedTuple):
         return not self.size or math.gcd(self.address, *self.steps) % self.elem.size == 0
 
     def as_bits(self) -> NDArray[Any]:
-        """The same memory as unsigned integers. For a GPU's view it must not be read."""
+        """The same memory as unsigned integers, unless it is complex. A GPU's must not be read."""
         interface = {
             "version": 3,
             "data": (self.address or self.elem.size, False),
-            "typestr": f"=u{self.elem.size}",
+            "typestr": f"={'c' if self.elem.is_complex else 'u'}{self.elem.size}",
             "shape": self.shape,
             "strides": self.strides,
         }

@@ -17,7 +17,7 @@ from klc.compiler.abi.build import COMPILING, Service, compile_service, compile_
 from klc.compiler.abi.slots import Slot, Stride
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import Request, Variant
-from klc.lang.binding import without_absent
+from klc.lang.binding import with_real_scalars, without_absent
 from klc.lang.elements import Elem, Number
 from klc.lang.environment import default_float_mode
 from klc.lang.formula import names_in
@@ -163,7 +163,7 @@ def _variants(unit: Unit, requests: Sequence[Request]) -> list[Variant]:
 
 def _requests(signature: Signature, generics: Generics, arch: str, host: str) -> Iterator[Request]:
     """The sized examples that the signature allows, and last the general one."""
-    signature = without_absent(signature, generics)
+    signature = with_real_scalars(without_absent(signature, generics), generics)
     tensors = signature.tensors.values()
     ranks = {tensor.batch: 1 for tensor in tensors if tensor.batch}
     innermost: set[str] = set()

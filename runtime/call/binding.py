@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from klc.lang.binding import without_absent
+from klc.lang.binding import with_real_scalars, without_absent
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import DeviceError
 from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature, concrete, numbers_in
@@ -88,10 +88,13 @@ def bind(signature: Signature, arguments: Arguments) -> BoundCall:
         name, elem = parameter.name, concrete(parameter.elem, types)
         with about(name):
             if parameter.shape is None:
-                known[name] = _scalar(parameter, literals.get(name), elem)
+                number = known[name] = _scalar(parameter, literals.get(name), elem)
+                if elem.is_complex:
+                    known |= {f"{name}.re": number.real, f"{name}.im": number.imag}
             elif name in literals:
                 views[name] = NUMPY.view(array_of(*literals[name], elem), HOST)
 
+    signature = with_real_scalars(signature, types)
     extents = solve(signature, {name: view.shape for name, view in views.items()}, known)
     outs = [result for result in signature.results if result.name in arrays]
     for result in outs:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from klc.lang.elements import ELEMS, Elem, Number, plain, wide
+from klc.lang.elements import ELEMS, Elem, Number, plain
 from klc.lang.signature import (
     CONSTANT_BITS,
     ConstGeneric,
@@ -17,6 +17,7 @@ from klc.lang.signature import (
     Generics,
     Signature,
     TypeGeneric,
+    concrete,
 )
 from klc.runtime.arrays.numpy import number_from
 from klc.runtime.arrays.view import ELEMS_BY_DTYPE_NAME
@@ -38,7 +39,7 @@ def given_generics(signature: Signature, given: Mapping[str, object]) -> dict[st
             continue
         if isinstance(generic, ConstGeneric):
             found: Elem | Number | None = number_from(value)
-            expected = "a number"
+            found, expected = (None, "real") if type(found) is complex else (found, "a number")
         else:
             found = elem if (elem := _elem_from(value)) in generic.allowed else None
             expected = _either(generic.allowed)
@@ -66,14 +67,14 @@ def choose_types(
     tensors = signature.parameters + signature.results
     for tensor in tensors:
         if isinstance(tensor.elem, Elem) and tensor.name in arrays:
-            _narrowed([plain(tensor.elem)], tensor.name, arrays[tensor.name], False, "")
+            _narrowed([plain(tensor.elem)], tensor.name, arrays[tensor.name], tensor.elem, "")
 
     types = {}
     for generic in signature.generics:
         if not isinstance(generic, TypeGeneric):
             continue
         uses = {
-            tensor.name: tensor.elem.wide
+            tensor.name: tensor.elem
             for tensor in tensors
             if isinstance(tensor.elem, GenericElem) and tensor.elem.name == generic.name
         }
@@ -112,9 +113,12 @@ def _function_name(generic: FunctionGeneric, given: object) -> str:
     return name
 
 
-def _narrowed(choices: list[Elem], name: str, got: Elem, is_wide: bool, reason: str) -> list[Elem]:
+def _narrowed(
+    choices: list[Elem], name: str, got: Elem, declared: Elem | GenericElem, reason: str
+) -> list[Elem]:
     """Those of `choices` under which the array `name` is right to hold `got`."""
-    stored = {elem: wide(elem) if is_wide else elem for elem in choices}
+    generic = declared.name if isinstance(declared, GenericElem) else ""
+    stored = {elem: concrete(declared, {generic: elem}) for elem in choices}
     if got not in stored.values():
         raise Misfit(
             f"`{name}` must hold {_either(list(dict.fromkeys(stored.values())))}{reason}, "
@@ -124,6 +128,8 @@ def _narrowed(choices: list[Elem], name: str, got: Elem, is_wide: bool, reason: 
 
 
 def _suited_to(numbers: Sequence[Number]) -> tuple[Elem, ...]:
+    if any(type(number) is complex for number in numbers):
+        return Elem.C64, Elem.C128
     if not numbers or any(isinstance(number, float) for number in numbers):
         return (*_FOR_FLOATS, *_FOR_INTEGERS)
     if all(isinstance(number, bool) for number in numbers):

@@ -30,6 +30,7 @@ _RECORDS: dict[str, type] = {
         slots.Address,
         slots.BatchExtent,
         slots.Stride,
+        complex,
         LaunchInfo,
         Site,
         Variant,
@@ -62,6 +63,8 @@ def decode_variant(data: bytes) -> Variant:
 def _flattened(value: object) -> object:
     if isinstance(value, Elem):
         return {"Elem": str(value)}
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
     if is_dataclass(value):
         parts = [getattr(value, field.name) for field in fields(value)]
         return {type(value).__name__: _flattened(parts)}

@@ -129,8 +129,10 @@ class TorchAdapter(Adapter):
         torch, needs_no_grad = sys.modules["torch"], self.mode(arrays)
         for probe in (*TRANSFORM_PROBES, *[torch.is_grad_enabled] * bool(needs_no_grad)):
             script.require_false(probe)
-        for source in sources:
+        for source, array in zip(sources, arrays, strict=True):
             script.require_false(torch.Tensor.is_neg, source)
+            if array.is_complex():
+                script.require_false(torch.Tensor.is_conj, source)
             if not needs_no_grad:
                 script.require_false(attrgetter("requires_grad"), source)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from types import NoneType
 
 import numpy as np
@@ -24,6 +24,7 @@ from klc.runtime.entry.script import Loans, Script
 from klc.runtime.untraced import Untraced
 
 _INTEGERS, _FLOATS = (int, np.integer), (float, np.floating)
+_COMPLEX = complex, np.complexfloating
 _EXACT = -(2**53), 2**53
 """The integers that an `f64` holds, so that they are rounded only once."""
 _CONSTANTS = (NoneType, str, Elem, type, np.dtype, np.bool_, *_INTEGERS, *_FLOATS)
@@ -59,11 +60,12 @@ class FormReader:
     def _is_direct(self) -> bool:
         """Whether the call ran on the caller's own arrays, with nothing to do around it."""
         call, values = self._call, self._arguments.values
-        numbers = [values[each.name] for each in self._scalars if each.name in values]
+        given = (each.name.partition(".")[0] for each in self._scalars)
+        numbers = [values[name] for name in given if name in values]
         if (
             call.device == "sim"
             or call.views.keys() != call.arrays.keys()
-            or not all(isinstance(number, (*_INTEGERS, *_FLOATS)) for number in numbers)
+            or not all(isinstance(number, (*_INTEGERS, *_FLOATS, *_COMPLEX)) for number in numbers)
             or not all(map(_is_constant, self._constants.values()))
         ):
             return False
@@ -114,9 +116,8 @@ class FormReader:
             for name in names:
                 self._read_array(script, name, sources[name], contract.places[name])
         for scalar in self._scalars:
-            self._read_scalar(
-                script, scalar, sources.get(scalar.name), contract.places[scalar.name]
-            )
+            source = sources.get(scalar.name.partition(".")[0])
+            self._read_scalar(script, scalar, source, contract.places[scalar.name])
         for adapter, names in self._given.items():
             arrays = [call.arrays[name].value for name in names]
             adapter.begin(script, [sources[name] for name in names], arrays)
@@ -203,7 +204,11 @@ class FormReader:
             source = script.call(partial(type(default), default))
             value: object = default
         else:
-            value = self._arguments.values[scalar.name]
+            name, _, part = scalar.name.partition(".")
+            value = self._arguments.values[name]
+            if part:
+                getter = attrgetter({"re": "real", "im": "imag"}[part])
+                source, value = script.call(getter, source, on=type(value)), getter(value)
         kind = type(value)
         if isinstance(value, _INTEGERS) or not elem.is_float:
             low, high = (0, 1) if elem is Elem.BOOL else int_range(elem) if elem.is_int else _EXACT

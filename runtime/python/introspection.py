@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import keyword
 
-from klc.lang.elements import Elem
 from klc.lang.signature import Parameter, Signature, TypeGeneric
 from klc.runtime.call.arguments import OPTIONS
 
@@ -41,7 +40,5 @@ def _python_name(name: str) -> str:
 
 
 def _type_text(parameter: Parameter) -> str:
-    elem = parameter.elem
-    text = str(elem) if isinstance(elem, Elem) else f"wide({elem.name})" if elem.wide else elem.name
     shape = parameter.shape_text if parameter.shape or parameter.batch else ""
-    return f"{'mut ' if parameter.mutable else ''}{text}{shape}"
+    return f"{'mut ' if parameter.mutable else ''}{parameter.elem}{shape}"

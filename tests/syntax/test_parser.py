@@ -160,7 +160,7 @@ def test_indentation_means_nothing_to_a_correct_program():
 def test_types():
     (function,) = declarations("fn f(a: atomic[wide(T)][*B, 2], b: (f32, (i8)), c: f32[]) { }")
     assert [repr(parameter.type) for parameter in function.parameters] == [
-        "TensorType(AtomicType(WideType(Name('T'))), Name('B'), (Int(2),))",
+        "TensorType(AtomicType(DerivedType('wide', Name('T'))), Name('B'), (Int(2),))",
         "TupleType((Name('f32'), Name('i8')))",
         "TensorType(Name('f32'), None, ())",
     ]

@@ -10,6 +10,7 @@ from klc.lang.check.model.items import Item, Scalar, ScalarOperand
 from klc.lang.check.operands import conversions, integers, tensors
 from klc.lang.check.walk import conditions, constants, expressions
 from klc.lang.elements import Elem
+from klc.lang.ir.complex_arithmetic import RealsOnlyError
 from klc.lang.ir.ops import PLANE, Opcode, Plane, PlaneKind
 from klc.lang.ir.values import Value
 
@@ -80,6 +81,8 @@ def _combine(cx: Context, call: Invocation) -> Item:
                 "bad-operand", f"`{call.name}` takes a number, not `bool`", call["x"], hint=hint
             )
         value = conversions.widened(cx, element, call["x"])
+        if value.elem.is_complex and not call.name.endswith("sum"):
+            raise RealsOnlyError
         return _emit(cx, call, value.elem, value)
 
     return tensors.mapped(cx, [expressions.operand(cx, call["x"])], combine, call.node)

@@ -40,7 +40,7 @@ _OPCODES = {
 def total_type(cx: Context, kind: ElemKind) -> Elem:
     """The type of a sum or a product."""
     elem = conversions.default(cx, kind)
-    if elem.is_float:
+    if elem.is_float or elem.is_complex:
         return wide(elem)
     return Elem.U64 if elem in (Elem.U32, Elem.U64) else Elem.I64
 
@@ -101,6 +101,8 @@ def _fold(cx: Context, call: Invocation) -> Item:
         if call.name != "mean":
             return Scalar(totals[0])
         builder, count = cx.builder, cx.builder.index(product(shape[axis] for axis in axes))
+        if elem.is_complex:
+            return operators.binary(cx, "/", Scalar(totals[0]), Scalar(count), at)
         result = total_type(
             cx, source.kind if conversions.is_float(source.kind) else UntypedKind.FLOAT
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import (
+    ExactComplex,
     Item,
     Operand,
     Scalar,
@@ -18,8 +19,9 @@ from klc.lang.check.model.items import (
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import conversions, exact, joins, tensors
 from klc.lang.check.walk import expressions, types
-from klc.lang.elements import ELEMS, FLOAT_FORMATS, Elem, int_range, wide
+from klc.lang.elements import ELEMS, FLOAT_FORMATS, Elem, int_range, real, wide
 from klc.lang.ir import ops
+from klc.lang.ir.complex_arithmetic import RealsOnlyError, joined
 from klc.lang.ir.folding import is_exact
 from klc.lang.ir.ops import Block, Opcode
 from klc.lang.ir.poly import Poly
@@ -44,6 +46,27 @@ def _wide(cx: Context, call: Invocation) -> Item:
     return wide(element_type(cx, call["T"]))
 
 
+@builtin("T", real="The type of the parts of a complex type. Any other type stays as it is.")
+def _real(cx: Context, call: Invocation) -> Item:
+    return real(element_type(cx, call["T"]))
+
+
+@builtin("re, im", complex="The complex number with these parts.")
+def _complex(cx: Context, call: Invocation) -> Item:
+    nodes = call["re"], call["im"]
+
+    def join(re: ScalarOperand, im: ScalarOperand) -> ScalarOperand:
+        if conversions.is_complex(re.kind) or conversions.is_complex(im.kind):
+            raise RealsOnlyError
+        if isinstance(re, Untyped) and isinstance(im, Untyped):
+            return Untyped(ExactComplex(*(ExactComplex.of(each.number).re for each in (re, im))))
+        elem = wide(conversions.common(cx, [re.kind, im.kind, UntypedKind.FLOAT], call.node))
+        parts = (conversions.convert(cx, each, elem, call.node).value for each in (re, im))
+        return Scalar(joined(cx.builder.compute, *parts), is_static(re) and is_static(im))
+
+    return tensors.mapped(cx, expressions.operands(cx, nodes), join, call.node, nodes)
+
+
 @builtin(
     "T",
     size_of="The size of a type in bytes.",
@@ -51,7 +74,7 @@ def _wide(cx: Context, call: Invocation) -> Item:
 )
 def _size(cx: Context, call: Invocation) -> Item:
     size = element_type(cx, call["T"]).size
-    return Untyped(size if call.name == "size_of" else cx.machine.vector_bytes // size)
+    return Untyped(size if call.name == "size_of" else max(cx.machine.vector_bytes // size, 1))
 
 
 @builtin(
@@ -59,6 +82,8 @@ def _size(cx: Context, call: Invocation) -> Item:
 )
 def _bound(cx: Context, call: Invocation) -> Item:
     elem, is_greatest = element_type(cx, call["T"]), call.name == "max_of"
+    if elem.is_complex:
+        raise RealsOnlyError
     if elem.is_float:
         largest = FLOAT_FORMATS[str(elem)].largest
         return Untyped(exact.of(largest if is_greatest else -largest))
@@ -120,9 +145,8 @@ def _bits_source(cx: Context, element: ScalarOperand, target: Elem) -> Elem:
     if isinstance(element, Scalar):
         return element.kind
     numbers = [element.number] if isinstance(element, Untyped) else element.palette.numbers
-    letter = (
-        "f" if element.kind is UntypedKind.FLOAT else "i" if min(numbers, default=0) < 0 else "u"
-    )
+    is_negative = any(isinstance(number, int) and number < 0 for number in numbers)
+    letter = "f" if element.kind is not UntypedKind.INT else "i" if is_negative else "u"
     return ELEMS.get(f"{letter}{8 * target.size}") or cx.frame.default_float
 
 

@@ -15,6 +15,7 @@ from klc.lang.check.model.items import Declared, Item, Scalar, ScalarOperand, Te
 from klc.lang.check.operands import conversions, integers, joins, tensors, views
 from klc.lang.check.walk import calls, constants, expressions
 from klc.lang.elements import Elem, wide
+from klc.lang.ir.complex_arithmetic import RealsOnlyError
 from klc.lang.ir.ops import Index, Opcode
 from klc.lang.ir.poly import Poly, product
 from klc.lang.syntax import ast
@@ -62,6 +63,8 @@ def _order(
     *batch, length = lines.shape
     rows = views.reshaped(cx, lines, (product(batch), length))
     elem = wide(conversions.default(cx, source.kind))
+    if elem.is_complex:
+        raise RealsOnlyError
 
     def key(index: Index) -> Item:
         each = views.read(cx, rows, index, at)

@@ -124,7 +124,7 @@ class _Expander:
             case ast.TensorType():
                 shape = tuple(map(self._expression, node.shape))
                 return replace(node, element=self.type(node.element), shape=shape)
-            case ast.WideType() | ast.AtomicType():
+            case ast.DerivedType() | ast.AtomicType():
                 return replace(node, element=self.type(node.element))
             case ast.RecordType():
                 return node
@@ -255,6 +255,6 @@ def _as_type(node: ast.Expr) -> ast.Type:
     match node:
         case ast.Name() | ast.Member() | ast.Invalid():
             return node
-        case ast.Call(ast.Name("wide"), (), [ast.Argument(None, inner)]):
-            return ast.WideType(_as_type(inner), span=node.span)
+        case ast.Call(ast.Name("wide" | "real" as function), (), [ast.Argument(None, inner)]):
+            return ast.DerivedType(function, _as_type(inner), span=node.span)
     raise _ExpansionError("type-mismatch", "a type such as `f32` is needed here", node)

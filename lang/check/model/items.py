@@ -22,8 +22,25 @@ if TYPE_CHECKING:
 
 _Part = TypeVar("_Part", covariant=True)
 
-Exact = int | Fraction | float
+ExactReal = int | Fraction | float
 """A constant at full precision. A `float` is an infinity, NaN or -0, which no fraction can be."""
+
+
+@dataclass(frozen=True)
+class ExactComplex:
+    """Neither part is an `int`."""
+
+    re: ExactReal
+    im: ExactReal
+
+    @staticmethod
+    def of(number: Exact) -> ExactComplex:
+        if isinstance(number, ExactComplex):
+            return number
+        return ExactComplex(Fraction(number) if isinstance(number, int) else number, Fraction())
+
+
+Exact = ExactReal | ExactComplex
 
 
 class UntypedKind(Enum):
@@ -31,6 +48,7 @@ class UntypedKind(Enum):
 
     INT = "integer"
     FLOAT = "float"
+    COMPLEX = "complex"
 
 
 ElemKind = Elem | UntypedKind
@@ -62,6 +80,8 @@ class Untyped:
 
     @property
     def kind(self) -> UntypedKind:
+        if isinstance(self.number, ExactComplex):
+            return UntypedKind.COMPLEX
         return UntypedKind.INT if isinstance(self.number, int) else UntypedKind.FLOAT
 
 
@@ -73,7 +93,9 @@ class Palette:
         self.kind = (
             UntypedKind.INT if all(isinstance(n, int) for n in self.numbers) else UntypedKind.FLOAT
         )
-        if self.kind is UntypedKind.FLOAT:
+        if any(isinstance(n, ExactComplex) for n in self.numbers):
+            self.kind, self.numbers = UntypedKind.COMPLEX, tuple(map(ExactComplex.of, self.numbers))
+        elif self.kind is UntypedKind.FLOAT:
             self.numbers = tuple(Fraction(n) if isinstance(n, int) else n for n in self.numbers)
         self.tables: dict[tuple[Elem, bool], Buffer] = {}
         """The numbers in each type that they have taken, by a cast or without one."""

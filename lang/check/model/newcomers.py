@@ -16,6 +16,8 @@ _TYPES = {
     "u32": "uint32 uint unsigned",
     "u64": "uint64",
     "bool": "boolean",
+    "c64": "complex64 cfloat",
+    "c128": "complex128 cdouble",
 }
 _SPELLINGS = {
     **_TYPES,
@@ -77,6 +79,8 @@ NAMES = {
 
 MEMBERS = {
     "ndim": "write `@.rank`",
+    "real": "write `@.re`",
+    "imag": "write `@.im`",
     "dim": "write `@.rank`",
     "numel": "write `@.size`",
     "len": "write `@.shape[0]`",

@@ -24,13 +24,13 @@ from klc.lang.check.model.items import (
 )
 from klc.lang.check.model.wording import source_text
 from klc.lang.diagnostics import Diagnostic, Label
-from klc.lang.elements import Elem
+from klc.lang.elements import Elem, real
 from klc.lang.ir.values import Buffer, Value
 from klc.lang.syntax import ast
 
 _Typed = TypeVar("_Typed", Scalar, Tensor)
 
-DOUBLED: dict[ElemKind, Elem] = {Elem.F32: Elem.F64}
+DOUBLED: dict[ElemKind, Elem] = {Elem.F32: Elem.F64, Elem.C64: Elem.C128}
 """Each type that a value can take by default, and what it would take beside an `f64`."""
 
 
@@ -121,7 +121,7 @@ def widest(cx: Context, scalar: Scalar, target: Elem, at: ast.Node) -> Value:
 
 
 def _is_narrow(kind: ElemKind) -> bool:
-    return isinstance(kind, Elem) and kind.is_float and kind is not Elem.F64
+    return isinstance(kind, Elem) and real(kind).is_float and real(kind) is not Elem.F64
 
 
 def _is_firm(item: Item) -> bool:

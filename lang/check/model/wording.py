@@ -83,7 +83,7 @@ def described(item: Item) -> str:
     """A noun phrase for any item."""
     match item:
         case Untyped() | PaletteEntry():
-            return "an integer constant" if item.kind is UntypedKind.INT else "a float constant"
+            return f"{'an' if item.kind is UntypedKind.INT else 'a'} {item.kind.value} constant"
         case Scalar() | Variable():
             return f"`{type_text(item)}`"
         case Tensor():

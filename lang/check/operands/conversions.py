@@ -11,6 +11,8 @@ from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import (
     ElemKind,
     Exact,
+    ExactComplex,
+    ExactReal,
     Palette,
     Scalar,
     ScalarOperand,
@@ -20,7 +22,17 @@ from klc.lang.check.model.items import (
     is_static,
 )
 from klc.lang.check.model.wording import source_text
-from klc.lang.elements import FLOAT_FORMATS, Elem, Number, exact_key, int_range, wide
+from klc.lang.elements import (
+    FLOAT_FORMATS,
+    Elem,
+    Number,
+    complex_number,
+    complex_of,
+    exact_key,
+    int_range,
+    real,
+    wide,
+)
 from klc.lang.ir.ops import Access, Opcode
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Role, Value, constant
@@ -34,6 +46,10 @@ def is_float(kind: ElemKind) -> bool:
     return kind is UntypedKind.FLOAT or (isinstance(kind, Elem) and kind.is_float)
 
 
+def is_complex(kind: ElemKind) -> bool:
+    return kind is UntypedKind.COMPLEX or (isinstance(kind, Elem) and kind.is_complex)
+
+
 def is_integer(kind: ElemKind) -> bool:
     return kind is UntypedKind.INT or (isinstance(kind, Elem) and kind.is_int)
 
@@ -42,6 +58,8 @@ def holds(target: Elem, source: Elem) -> bool:
     """Whether every value of `source` is one of `target`, of the same kind or from `bool`."""
     if source is target or source is Elem.BOOL:
         return True
+    if target.is_complex:
+        return holds(real(target), real(source))
     if source.is_int and target.is_int:
         (low, high), (least, greatest) = int_range(source), int_range(target)
         return least <= low and high <= greatest
@@ -50,6 +68,10 @@ def holds(target: Elem, source: Elem) -> bool:
 
 def is_implicit(source: ElemKind, target: Elem) -> bool:
     """Whether a value may become a `target` with no cast."""
+    if target.is_complex:
+        return isinstance(source, UntypedKind) or source.is_int or holds(target, source)
+    if is_complex(source):
+        return False
     if isinstance(source, UntypedKind):
         return target.is_float or (target.is_int and source is UntypedKind.INT)
     return holds(target, source) or (source.is_int and target.is_float) or source is wide(target)
@@ -59,6 +81,8 @@ def default(cx: Context, kind: ElemKind) -> Elem:
     """The type of a value that has nothing to adapt to."""
     if isinstance(kind, Elem):
         return kind
+    if kind is UntypedKind.COMPLEX:
+        return complex_of(cx.frame.default_float)
     return Elem.I64 if kind is UntypedKind.INT else cx.frame.default_float
 
 
@@ -66,6 +90,9 @@ def common(cx: Context, kinds: Sequence[ElemKind], at: ast.Node) -> Elem:
     """The type that values of these kinds meet in. It is wide, unless they all have one type."""
     if len(set(kinds)) == 1:
         return default(cx, kinds[0])
+    if any(map(is_complex, kinds)):
+        parts = [real(kind) for kind in kinds if isinstance(kind, Elem)]
+        return complex_of(common(cx, [*parts, UntypedKind.FLOAT], at))
     numbers = [kind for kind in kinds if isinstance(kind, Elem) and kind is not Elem.BOOL]
     wants_float = any(map(is_float, kinds))
     deciding = [elem for elem in numbers if elem.is_float == wants_float]
@@ -107,13 +134,21 @@ def convert(cx: Context, element: ScalarOperand, elem: Elem, at: ast.Node) -> Sc
 
 def cast(cx: Context, element: ScalarOperand, elem: Elem, at: ast.Node) -> Scalar:
     """An explicit conversion, which may round, wrap or saturate."""
+    require_castable(cx, element.kind, elem, at)
     return _retyped(cx, element, elem, at, is_cast=True)
+
+
+def require_castable(cx: Context, source: ElemKind, target: Elem, at: ast.Node) -> None:
+    if is_complex(source) and not target.is_complex and target is not Elem.BOOL:
+        message = f"a complex number does not become `{target}`"
+        raise cx.error("type-mismatch", message, at, hint="take `z.re`, `z.im` or `abs(z)`")
 
 
 def require_implicit(cx: Context, source: ElemKind, target: Elem, at: ast.Node) -> None:
     """Refuses a conversion that needs a cast."""
     if is_implicit(source, target):
         return
+    require_castable(cx, source, target, at)
     found = f"`{source}`" if isinstance(source, Elem) else f"a constant {source.value}"
     text = source_text(at) if isinstance(at, ast.Expr) else "..."
     hint = f"if that is meant, cast it: `{target}({text})`"
@@ -164,6 +199,10 @@ def _retyped(
 
 
 def _number(cx: Context, number: Exact, elem: Elem, at: ast.Node, is_cast: bool) -> Number:
+    if elem.is_complex or isinstance(number, ExactComplex):
+        whole = ExactComplex.of(number)
+        parts = [_number(cx, part, real(elem), at, is_cast) for part in (whole.re, whole.im)]
+        return complex_number(*parts) if elem.is_complex else any(parts)
     result = elem.constant(number)
     if is_cast or _fits(number, result, elem):
         return result
@@ -177,7 +216,7 @@ def _number(cx: Context, number: Exact, elem: Elem, at: ast.Node, is_cast: bool)
     raise cx.error("constant-range", f"the constant{shown} does not fit `{elem}`", at, label, hint)
 
 
-def _fits(number: Exact, result: Number, elem: Elem) -> bool:
+def _fits(number: ExactReal, result: Number, elem: Elem) -> bool:
     if elem.is_int or isinstance(number, float):
         return result == number or number != number
     form = FLOAT_FORMATS[str(elem)]

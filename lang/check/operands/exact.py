@@ -13,7 +13,7 @@ from fractions import Fraction
 from typing import Any
 
 from klc.lang.check.model import limits
-from klc.lang.check.model.items import Exact
+from klc.lang.check.model.items import Exact, ExactComplex, ExactReal
 
 PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781640628621")
 
@@ -46,13 +46,19 @@ _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def of(number: int | float) -> Exact:
-    """The constant that equals a Python number."""
+def of(number: int | float) -> ExactReal:
+    """The constant that equals a real Python number."""
     is_special = isinstance(number, float) and (not math.isfinite(number) or _is_minus_zero(number))
     return number if isinstance(number, int) or is_special else Fraction(number)
 
 
 def negated(number: Exact) -> Exact:
+    if isinstance(number, ExactComplex):
+        return ExactComplex(_negated(number.re), _negated(number.im))
+    return _negated(number)
+
+
+def _negated(number: ExactReal) -> ExactReal:
     if isinstance(number, int):
         return -number
     return of(-float(number)) if number == 0 else -number
@@ -60,6 +66,8 @@ def negated(number: Exact) -> Exact:
 
 def apply(name: str, left: Exact, right: Exact) -> Exact:
     """A binary operator, `min` or `max`. A comparison gives 0 or 1."""
+    if isinstance(left, ExactComplex) or isinstance(right, ExactComplex):
+        return _on_complex(name, ExactComplex.of(left), ExactComplex.of(right))
     if name in COMPARISONS:
         return int(COMPARISONS[name](left, right))
     if isinstance(left, int) and isinstance(right, int):
@@ -69,7 +77,7 @@ def apply(name: str, left: Exact, right: Exact) -> Exact:
     return _on_floats(name, left, right)
 
 
-def _is_minus_zero(number: Exact) -> bool:
+def _is_minus_zero(number: ExactReal) -> bool:
     return number == 0 and math.copysign(1, number) < 0
 
 
@@ -92,7 +100,7 @@ def _on_integers(name: str, left: int, right: int) -> int:
     return int(_PYTHON[name](left, right))
 
 
-def _on_floats(name: str, left: Exact, right: Exact) -> Exact:
+def _on_floats(name: str, left: ExactReal, right: ExactReal) -> ExactReal:
     if name in ("min", "max"):
         if left != left or right != right:
             return math.nan
@@ -105,7 +113,27 @@ def _on_floats(name: str, left: Exact, right: Exact) -> Exact:
     return _shortened(result) if result else of(math.copysign(0, _by_ieee(name, left, right)))
 
 
-def _by_ieee(name: str, left: Exact, right: Exact) -> float:
+def _on_complex(name: str, left: ExactComplex, right: ExactComplex) -> Exact:
+    """`+`, `-`, `*`, `/`, `==` or `!=`."""
+
+    def combined(sign: str, *factors: ExactReal) -> ExactReal:
+        return _on_floats(sign, _on_floats("*", *factors[:2]), _on_floats("*", *factors[2:]))
+
+    a, b, c, d = left.re, left.im, right.re, right.im
+    if name in COMPARISONS:
+        return int((a == c and b == d) == (name == "=="))
+    if name == "*":
+        return ExactComplex(combined("-", a, c, b, d), combined("+", a, d, b, c))
+    if name == "/":
+        parts, norm = (
+            (combined("+", a, c, b, d), combined("-", b, c, a, d)),
+            combined("+", c, c, d, d),
+        )
+        return ExactComplex(*(_on_floats("/", part, norm) for part in parts))
+    return ExactComplex(_on_floats(name, a, c), _on_floats(name, b, d))
+
+
+def _by_ieee(name: str, left: ExactReal, right: ExactReal) -> float:
     """Settles infinities, NaN and the sign of a zero."""
     import numpy as np
 
@@ -113,7 +141,7 @@ def _by_ieee(name: str, left: Exact, right: Exact) -> float:
         return float(_PYTHON[name](np.float64(_nearest(left)), np.float64(_nearest(right))))
 
 
-def _is_ordinary(name: str, left: Exact, right: Exact) -> bool:
+def _is_ordinary(name: str, left: ExactReal, right: ExactReal) -> bool:
     if any(isinstance(n, float) and n != 0 for n in (left, right)):
         return False
     if name == "**":
@@ -121,7 +149,7 @@ def _is_ordinary(name: str, left: Exact, right: Exact) -> bool:
     return right != 0 or name in ("+", "-")
 
 
-def _nearest(number: Exact) -> float:
+def _nearest(number: ExactReal) -> float:
     """A `float` with the same sign, which is zero or infinite only if `number` is."""
     if isinstance(number, float) or number == 0:
         return float(number)

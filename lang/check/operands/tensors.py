@@ -267,8 +267,8 @@ def retyped_tensor(
 ) -> Tensor:
     if tensor.kind is elem:
         return precision.made_firm(tensor)
-    if not is_cast:
-        conversions.require_implicit(cx, tensor.kind, elem, at)
+    require = conversions.require_castable if is_cast else conversions.require_implicit
+    require(cx, tensor.kind, elem, at)
     if tensor.origin is None and tensor.palette is not None:
         flat = conversions.table(cx, tensor.palette, elem, at, is_cast)
         return replace(over(cx, replace(flat, shape=tensor.shape), False), name=tensor.name)

@@ -8,7 +8,9 @@ from dataclasses import replace
 from klc.lang import signature
 from klc.lang.binding import plan_binding
 from klc.lang.check.model.context import Context
+from klc.lang.check.model.items import ScalarOperand
 from klc.lang.check.model.wording import header_text
+from klc.lang.check.operands import conversions
 from klc.lang.check.program import formulas
 from klc.lang.check.walk import constants, generics, types
 from klc.lang.elements import Elem, Number
@@ -117,14 +119,16 @@ class _HeaderReader:
         ):
             message = "a kernel's default cannot depend on its generics or its other parameters"
             raise self._cx.error("not-constant", message, name, hint="give a plain constant")
-        return constants.number_of(generics.default_of(self._cx, node))
+        item = constants.value(self._cx, node, "a default")
+        is_complex = isinstance(item, ScalarOperand) and conversions.is_complex(item.kind)
+        return constants.number_of(item if is_complex else generics.as_value(self._cx, item, node))
 
     def _element(self, node: ast.Type, may_be_atomic: bool) -> Elem | GenericElem:
-        inner, is_wide, is_atomic = node, False, False
-        while isinstance(inner, ast.TensorType | ast.WideType | ast.AtomicType):
-            is_wide |= isinstance(inner, ast.WideType)
+        inner, functions, is_atomic = node, set(), False
+        while isinstance(inner, ast.TensorType | ast.DerivedType | ast.AtomicType):
+            functions |= {inner.function} if isinstance(inner, ast.DerivedType) else set()
             is_atomic |= isinstance(inner, ast.AtomicType)
             inner = inner.element
         if isinstance(inner, ast.Name) and inner.name in self._types:
-            return GenericElem(inner.name, is_wide, is_atomic)
+            return GenericElem(inner.name, "wide" in functions, is_atomic, "real" in functions)
         return types.element(self._cx, node, may_be_atomic)

@@ -21,7 +21,7 @@ from klc.lang.check.model.items import (
 from klc.lang.check.model.wording import described
 from klc.lang.check.operands import conversions, tensors, views
 from klc.lang.check.operands.updates import Update
-from klc.lang.check.walk import combiners, expressions, names, operators
+from klc.lang.check.walk import combiners, complex_numbers, expressions, names, operators
 from klc.lang.elements import Elem, wide
 from klc.lang.ir.operators import builtin
 from klc.lang.ir.ops import Access, Accumulate, AccumulateAt, Index, Opcode, Operator
@@ -131,7 +131,12 @@ def _form(cx: Context, target: Item, node: ast.Assign) -> tuple[str | Declared, 
 
 def _operator(cx: Context, combiner: str | Declared, target: Item, at: ast.Assign) -> Operator:
     elems = [wide(part.elem) for part in leaves(target) if isinstance(part, Variable | Tensor)]
+    if isinstance(target, Tensor) and target.elem.is_complex and combiner not in ("+", "-"):
+        message = "a loop can only add to a complex tensor that its iterations share"
+        raise cx.error("bad-operator", message, at, hint="use `prod` or `reduce` along an axis")
     if isinstance(combiner, str):
+        if elems[0].is_complex and combiner not in complex_numbers.OPERATORS:
+            raise complex_numbers.refused(cx, combiner, at)
         opcode = Opcode.ADD if combiner == "-" else operators.OPCODES[combiner]
         return builtin(operators.opcode_on(opcode, elems[0]), elems[0])
     operator = combiners.of_function(cx, combiner, target, elems, at.value)

@@ -90,6 +90,9 @@ def is_writable(item: Item) -> bool:
 
 def read_only(cx: Context, node: ast.Expr) -> RefusedError:
     """Explains why `node` cannot be written."""
+    if isinstance(node, ast.Member) and node.name.name in ("re", "im"):
+        hint = "assign the whole number, as in `z = complex(re, z.im)`"
+        return cx.error("read-only", f"`{source_text(node)}` cannot be written", node, hint=hint)
     base = node
     while isinstance(base, ast.Index | ast.TupleItem | ast.Member) or (
         isinstance(base, ast.Call) and base.arguments

@@ -14,6 +14,7 @@ from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import tensors
 from klc.lang.check.walk import (
     bodies,
+    complex_numbers,
     expressions,
     generics,
     names,
@@ -23,6 +24,7 @@ from klc.lang.check.walk import (
     whole_calls,
 )
 from klc.lang.elements import Elem
+from klc.lang.ir.complex_arithmetic import RealsOnlyError
 from klc.lang.ir.ops import Index
 from klc.lang.ir.values import Value
 from klc.lang.syntax import ast
@@ -47,9 +49,11 @@ def call(cx: Context, node: ast.Call) -> Item:
         ]
         return tensors.retyped(cx, expressions.operand(cx, source), callee, node, is_cast=True)
     expected = callee.parameters_for(node)
-    return callee.run(
-        cx, Invocation(callee.name, node, arguments.matched(cx, node, callee.name, expected))
-    )
+    invocation = Invocation(callee.name, node, arguments.matched(cx, node, callee.name, expected))
+    try:
+        return callee.run(cx, invocation)
+    except RealsOnlyError:
+        raise complex_numbers.refused(cx, callee.name, node) from None
 
 
 def library_call(cx: Context, name: str, values: Sequence[Value], at: ast.Node) -> Value:
@@ -101,7 +105,7 @@ def _call_declared(cx: Context, callee: Declared, node: ast.Call) -> Item:
     given = {key: Given(item, at) for (key, at), item in zip(nodes.items(), items, strict=True)}
     named = generics.named(cx, declaration, node.generics)
     firm_uses = cx.firm_uses
-    result = _applied(cx, callee, given, named, node)
+    result = _applied(cx, complex_numbers.overloaded(callee, items), given, named, node)
     if _follows_arguments(declaration):
         cx.firm_uses = firm_uses
     return result

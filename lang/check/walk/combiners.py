@@ -13,6 +13,7 @@ from klc.lang.check.model.context import Context, Scope
 from klc.lang.check.model.items import (
     Declared,
     ElemKind,
+    ExactComplex,
     Item,
     Scalar,
     Tensor,
@@ -161,6 +162,8 @@ def identity_of(cx: Context, node: ast.Function | ast.Kernel, trait: ast.Attribu
 
 def _sample(kind: ElemKind) -> Item:
     """A scalar of this kind, from which to infer generics."""
+    if kind is UntypedKind.COMPLEX:
+        return Untyped(ExactComplex.of(0))
     return (
         Scalar(Value(kind))
         if isinstance(kind, Elem)

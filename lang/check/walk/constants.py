@@ -8,6 +8,7 @@ from dataclasses import replace
 from klc.lang.check.model import limits, precision
 from klc.lang.check.model.context import Context, Frame, LimitError, RefusedError, Scope
 from klc.lang.check.model.items import (
+    ExactComplex,
     Item,
     Palette,
     PaletteEntry,
@@ -22,7 +23,7 @@ from klc.lang.check.model.wording import described
 from klc.lang.check.operands import exact, views
 from klc.lang.check.operands.tensors import over, polys
 from klc.lang.check.walk import expressions, types
-from klc.lang.elements import Elem, Number
+from klc.lang.elements import Elem, Number, complex_number
 from klc.lang.ir.interpreter import (
     Evaluator,
     FailedCheckError,
@@ -116,6 +117,8 @@ def flag(cx: Context, node: ast.Expr, what: str) -> bool:
 def number_of(item: Item) -> Number | None:
     """The nearest Python number to a scalar that is known at compile time."""
     if isinstance(item, Untyped):
+        if isinstance(item.number, ExactComplex):
+            return complex_number(*map(Elem.F64.constant, (item.number.re, item.number.im)))
         return item.number if isinstance(item.number, int) else Elem.F64.constant(item.number)
     return item.value.constant if isinstance(item, Scalar) else None
 

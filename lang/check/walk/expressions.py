@@ -7,6 +7,7 @@ elements, but a view of memory stays a view: whoever keeps it past a write takes
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import partial
 from typing import assert_never
 
@@ -14,6 +15,7 @@ from klc.lang.check.model import limits, patterns, precision
 from klc.lang.check.model.context import Context, Frame, RefusedError
 from klc.lang.check.model.items import (
     Declared,
+    ExactComplex,
     Item,
     Operand,
     Record,
@@ -65,6 +67,8 @@ def _evaluated(cx: Context, node: ast.Expr) -> Item:
             return names.resolve(cx, node)
         case ast.Int() | ast.Float():
             return Untyped(node.value)
+        case ast.Imaginary():
+            return Untyped(ExactComplex(Fraction(), node.value))
         case ast.Binary():
             left, right = operands(cx, (node.left, node.right))
             return binary(cx, node.operator, left, right, node, (node.left, node.right))

@@ -13,6 +13,7 @@ from klc.lang.check.model.items import (
     ElemKind,
     Item,
     Scalar,
+    ScalarOperand,
     Untyped,
     UntypedKind,
 )
@@ -125,12 +126,13 @@ def _function(
 
 def as_value(cx: Context, item: Item, at: ast.Node) -> Untyped | Scalar:
     """A `const` generic is an untyped number or a `bool`, whatever it was given as."""
-    if isinstance(item, Untyped):
+    is_complex = isinstance(item, ScalarOperand) and conversions.is_complex(item.kind)
+    if isinstance(item, Untyped) and not is_complex:
         return item
-    if (number := constants.number_of(item)) is None:
-        raise cx.error(
-            "bad-generic", f"a `const` generic is a number or a `bool`, not {described(item)}", at
-        )
+    if is_complex or (number := constants.number_of(item)) is None:
+        kind = "real number" if is_complex else "number"
+        message = f"a `const` generic is a {kind} or a `bool`, not {described(item)}"
+        raise cx.error("bad-generic", message, at)
     return constants.of_number(number)
 
 
@@ -214,10 +216,10 @@ def _inferred(
     )
 
 
-def element_name(node: ast.Type, through_wide: bool) -> str | None:
+def element_name(node: ast.Type, through_derived: bool) -> str | None:
     """The name that a written type has for its element, if it has one."""
     while isinstance(node, ast.TensorType | ast.AtomicType) or (
-        through_wide and isinstance(node, ast.WideType)
+        through_derived and isinstance(node, ast.DerivedType)
     ):
         node = node.element
     return node.name if isinstance(node, ast.Name) else None

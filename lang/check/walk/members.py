@@ -19,8 +19,8 @@ from klc.lang.check.model.items import (
 )
 from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import described, source_text, suggestion
-from klc.lang.check.operands import integers, views
-from klc.lang.check.walk import constants, names, subscripts
+from klc.lang.check.operands import integers, tensors, views
+from klc.lang.check.walk import complex_numbers, constants, expressions, names, subscripts
 from klc.lang.ir.poly import product
 from klc.lang.phrases import counted, listed
 from klc.lang.syntax import ast
@@ -40,6 +40,11 @@ def member(cx: Context, base: Item, node: ast.Member) -> Item:
         if name == "shape":
             return tuple(integers.of_extent(cx, extent) for extent in shape)
         return integers.of_extent(cx, product(shape)) if name == "size" else Untyped(len(shape))
+    if isinstance(base, Tensor | ScalarOperand | Variable) and name in ("re", "im"):
+        whole = expressions.as_operand(cx, expressions.contents(cx, base, node.base), node.base)
+        return tensors.mapped(
+            cx, [whole], lambda z: complex_numbers.part(cx, z, name == "im"), node
+        )
     subject = source_text(node.base)
     if isinstance(base, Tensor) and name == "T":
         return _transposed(cx, base, node)

@@ -18,8 +18,8 @@ from klc.lang.check.model.items import (
 )
 from klc.lang.check.model.wording import described, source_text
 from klc.lang.check.operands import exact
-from klc.lang.check.operands.conversions import cast, is_float, widened, working
-from klc.lang.check.walk import calls
+from klc.lang.check.operands.conversions import cast, is_complex, is_float, widened, working
+from klc.lang.check.walk import calls, complex_numbers
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.values import Value, constant
@@ -56,13 +56,17 @@ _LONGEST_FLOAT_PRODUCT = 4
 
 def unary(cx: Context, operator: str, operand: ScalarOperand, at: ast.Node) -> ScalarOperand:
     """`-`, `+` or `~`."""
+    if operator == "~" and is_complex(operand.kind):
+        raise complex_numbers.refused(cx, operator, at)
     if operator == "~" and is_float(operand.kind):
         raise cx.error("bad-operand", "`~` takes integers and `bool`, not floats", at)
     if operator != "~" and operand.kind is Elem.BOOL:
         hint = "write `not` or `~` to invert it, or cast it to a number"
         raise cx.error("bad-operand", f"`{operator}` takes a number, not `bool`", at, hint=hint)
     if not isinstance(operand, Scalar):
-        change = {"-": exact.negated, "~": lambda n: ~int(n), "+": lambda n: n}[operator]
+        change = {"-": exact.negated, "~": lambda n: exact.apply("-", -1, n), "+": lambda n: n}[
+            operator
+        ]
         return _mapped(change, operand)
     value = widened(cx, operand, at)
     if operator != "+":
@@ -76,9 +80,13 @@ def binary(
 ) -> ScalarOperand:
     """Any binary operator but `@`, a comparison, `min` or `max`."""
     require_operands(cx, operator, left, right, at)
-    if (folded := _untyped(cx, operator, left, right, at)) is not None:
+    has_complex = is_complex(left.kind) or is_complex(right.kind)
+    is_exact = not (has_complex and operator == "**")
+    if is_exact and (folded := _untyped(cx, operator, left, right, at)) is not None:
         return cast(cx, folded, Elem.BOOL, at) if operator in exact.COMPARISONS else folded
-    if operator in _SHIFTS:
+    if has_complex:
+        value = complex_numbers.binary(cx, operator, left, right, at)
+    elif operator in _SHIFTS:
         value = _shift(cx, operator, left, right, at)
     else:
         a, b = working(cx, (left, right), at)
@@ -106,6 +114,10 @@ def require_operands(
     cx: Context, operator: str, left: ScalarOperand, right: ScalarOperand, at: ast.Node
 ) -> None:
     """Refuses operands of a kind that `operator` does not take."""
+    if is_complex(left.kind) or is_complex(right.kind):
+        if operator not in complex_numbers.OPERATORS:
+            raise complex_numbers.refused(cx, operator, at)
+        return
     has_float = is_float(left.kind) or is_float(right.kind)
     if has_float and operator in BITWISE + _SHIFTS:
         hint = {"^": "for a power write `**`"}.get(operator, "")
@@ -181,7 +193,7 @@ def _shift(
     value = widened(cx, left, at)
     if value.elem is Elem.BOOL:
         value = builder.cast(value, Elem.I64)
-    if isinstance(right, Untyped):
+    if isinstance(right, Untyped) and isinstance(right.number, int):
         right = Untyped(min(max(right.number, -1), 64))
     count = widened(cx, right, at)
     if count.elem.size > value.elem.size:
@@ -190,16 +202,21 @@ def _shift(
     return builder.compute(OPCODES[operator], value, builder.cast(count, value.elem))
 
 
+def product_of(cx: Context, base: Value, count: int) -> Value:
+    """`base ** count`, by squaring."""
+    result = constant(base.elem, 1) if count == 0 else base
+    for bit in f"{count:b}"[1:]:
+        result = cx.builder.compute(Opcode.MUL, result, result)
+        result = cx.builder.compute(Opcode.MUL, result, base) if bit == "1" else result
+    return result
+
+
 def _power(cx: Context, base: Value, exponent: Value, is_fixed: bool, at: ast.Node) -> Value:
     compute, elem = cx.builder.compute, base.elem
     power = exponent.constant if is_fixed else None
     longest = _LONGEST_FLOAT_PRODUCT if elem.is_float and not cx.builder.fast else _LONGEST_PRODUCT
     if power is not None and power in range(longest + 1):
-        result = constant(elem, 1) if power == 0 else base
-        for bit in f"{int(power):b}"[1:]:
-            result = compute(Opcode.MUL, result, result)
-            result = compute(Opcode.MUL, result, base) if bit == "1" else result
-        return result
+        return product_of(cx, base, int(power))
     if elem.is_float and power == -1:
         return compute(Opcode.DIV, constant(elem, 1), base)
     if power == 0.5:

@@ -21,7 +21,7 @@ from klc.lang.check.model.items import (
 from klc.lang.check.model.wording import described, shape_text
 from klc.lang.check.operands import integers, tensors, views
 from klc.lang.check.walk import expressions, generics, names
-from klc.lang.elements import ELEMS, Elem, plain, wide
+from klc.lang.elements import ELEMS, Elem, plain, real, wide
 from klc.lang.ir.ops import Index
 from klc.lang.phrases import listed
 from klc.lang.syntax import ast
@@ -29,7 +29,8 @@ from klc.lang.syntax import ast
 CLASSES = {
     "float": (Elem.F16, Elem.BF16, Elem.F32, Elem.F64),
     "int": tuple(elem for elem in Elem if elem.is_int),
-    "any": tuple(elem for elem in Elem if not elem.is_atomic),
+    "complex": (Elem.C64, Elem.C128),
+    "any": tuple(elem for elem in Elem if not (elem.is_atomic or elem.is_complex)),
 }
 CLASSES["number"] = CLASSES["float"] + CLASSES["int"]
 
@@ -73,8 +74,8 @@ def element(cx: Context, node: ast.Type, may_be_atomic: bool = False) -> Elem:
                 return element(cx, inner)
         case ast.TensorType() if not isinstance(node.element, ast.TensorType):
             return element(cx, node.element, may_be_atomic)
-        case ast.WideType() if not isinstance(node.element, ast.TensorType):
-            return wide(element(cx, node.element))
+        case ast.DerivedType() if not isinstance(node.element, ast.TensorType):
+            return (wide if node.function == "wide" else real)(element(cx, node.element))
         case ast.AtomicType() if not isinstance(node.element, ast.TensorType):
             return _atomic(cx, node, may_be_atomic)
         case ast.Unexpanded():
@@ -90,8 +91,12 @@ def element(cx: Context, node: ast.Type, may_be_atomic: bool = False) -> Elem:
 
 
 def named_element(cx: Context, node: ast.Name) -> Elem:
-    if node.name in CLASSES and not cx.frame.find(node.name):
-        example = "i32" if node.name == "int" else "f32"
+    module = cx.frame.module
+    is_own = (
+        cx.frame.find(node.name) or node.name in module.definitions or node.name in module.imported
+    )
+    if node.name in CLASSES and not is_own:
+        example = {"int": "i32", "complex": "c64"}.get(node.name, "f32")
         hint = f"write a type such as `{example}`, or declare a generic: `[T: {node.name}]`"
         message = f"`{node.name}` is a class of types, not a type"
         raise cx.error("type-mismatch", message, node, hint=hint)
@@ -213,4 +218,4 @@ def default_float(cx: Context, signature: Iterable[ast.Type]) -> Elem:
     elems += [b.item for b in cx.frame.scopes[0].values() if isinstance(b.item, Elem)]
     elems += [cx.frame.closure.default_float] if cx.frame.closure else []
     keeps_digits = cx.place.keeps_digits and not cx.frame.module.is_library
-    return Elem.F64 if Elem.F64 in elems or keeps_digits else Elem.F32
+    return Elem.F64 if Elem.F64 in map(real, elems) or keeps_digits else Elem.F32

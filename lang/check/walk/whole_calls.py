@@ -10,7 +10,15 @@ from collections.abc import Sequence
 
 from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context, ElaboratedFunction, Frame
-from klc.lang.check.model.items import Declared, Item, Scalar, Tensor, Untyped, Variable
+from klc.lang.check.model.items import (
+    Declared,
+    ExactComplex,
+    Item,
+    Scalar,
+    Tensor,
+    Untyped,
+    Variable,
+)
 from klc.lang.check.operands import tensors, views
 from klc.lang.check.walk import bodies, gradients
 from klc.lang.elements import Elem
@@ -129,7 +137,10 @@ def generics_of(frame: Frame, node: ast.Function | ast.Kernel) -> tuple[GenericV
         if isinstance(item, Builtin):
             return QualifiedName("", item.name)
         assert isinstance(item, Elem | Untyped)
-        return item if isinstance(item, Elem) else item.number
+        if isinstance(item, Elem):
+            return item
+        assert not isinstance(item.number, ExactComplex)
+        return item.number
 
     return tuple(plain(_bound(frame, each.name)) for each in node.generics)
 
