@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from klc.lang.check.model import attributes
@@ -19,7 +20,7 @@ from klc.lang.imports import Resolver
 from klc.lang.ir import ops
 from klc.lang.ir.complex_splitting import split_complex
 from klc.lang.machine import Machine
-from klc.lang.signature import Generics, Signature, split_gradient_key
+from klc.lang.signature import ABSENT, Generics, Signature, split_gradient_key
 from klc.lang.source import Source
 from klc.lang.syntax import ast
 
@@ -65,8 +66,9 @@ class Program:
                 kernel, faults = elaborator.elaborate(self._declaration(name), generics)
         if kernel is None or faults:
             raise CompileError(reports.in_order(faults, self.root))
+        given = tuple(each for each in kernel.parameters if generics.get(each.name) != ABSENT)
         with standard_environment():
-            return split_complex(kernel)
+            return split_complex(replace(kernel, parameters=given))
 
     def gradient(self, key: str) -> Signature:
         """That of a `gradient_key`, checked for one type. Raises `CompileError`."""

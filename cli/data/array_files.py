@@ -66,6 +66,8 @@ def write_npy(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
 
 
 def write_safetensors(file: IO[bytes], name: str, array: NDArray[Any]) -> None:
+    if array.dtype == np.complex128:
+        raise DataError(f"a .safetensors holds no c128, which `{name}` is; use .npy")
     file.write(safetensors.numpy.save({name: np.asarray(array, order="C")}))
 
 

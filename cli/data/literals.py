@@ -75,7 +75,7 @@ def _number(tree: ast.expr) -> Number:
             raise OverflowError
         case ast.Constant(int(value) | float(value)):
             return value
-        case ast.Constant(complex(imaginary)):
+        case ast.Constant(complex() as imaginary):
             return complex_number(0, _number(ast.Constant(imaginary.imag)))
         case ast.BinOp(left, ast.Add() | ast.Sub() as sign, ast.Constant(complex()) as right):
             imaginary_part = _number(right)

@@ -26,7 +26,7 @@ _SIDES = 0, 1
 def split_complex(kernel: Kernel) -> Kernel:
     """`kernel` in real numbers. A scalar parameter `z` becomes `z.re` and `z.im`."""
     header = *kernel.parameters, *kernel.results
-    if not (any(each.elem.is_complex for each in header) or has_complex(kernel.body)):
+    if not (any(each.elem.is_complex for each in header) or _has_complex(kernel.body)):
         return kernel
     splitter = _Splitter()
     parameters = tuple(part for each in kernel.parameters for part in splitter.parameter(each))
@@ -34,7 +34,16 @@ def split_complex(kernel: Kernel) -> Kernel:
     return replace(splitter.kernel(kernel), parameters=parameters, results=results)
 
 
-def has_complex(block: Block) -> bool:
+def split_inside(body: Block, results: Sequence[Value]) -> tuple[Block, tuple[Value, ...]]:
+    """The same for the body of a function, whose parameters and results are real."""
+    if not _has_complex(body):
+        return body, tuple(results)
+    splitter = _Splitter()
+    copies = splitter.evaluate(body, tuple(results))
+    return tuple(splitter.builder.ops), copies
+
+
+def _has_complex(block: Block) -> bool:
     return any(map(_is_complex, walk(block)))
 
 
@@ -46,7 +55,7 @@ def _is_complex(op: Op) -> bool:
     if any(each.elem.is_complex for each in named):
         return True
     is_combining = isinstance(op, ops.Accumulate | ops.AccumulateAt | ops.Prefix)
-    return is_combining and has_complex(op.operator.body)  # type: ignore[attr-defined]
+    return is_combining and _has_complex(op.operator.body)  # type: ignore[attr-defined]
 
 
 def _number_parts(number: complex) -> tuple[float, float]:

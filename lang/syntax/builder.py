@@ -167,8 +167,8 @@ class NodeBuilder:
     # Types
 
     def applied_type(self, span: Span, name: ast.Name, element: ast.Type) -> ast.Type:
-        if name.name == "wide" or name.name == "real":
-            return ast.DerivedType(name.name, element, span=span)
+        if name.name in ("wide", "real"):
+            return ast.DerivedType("wide" if name.name == "wide" else "real", element, span=span)
         if name.name == "atomic":
             return self._refuse(span, "`atomic` takes square brackets", "write `atomic[T]`")
         return self._refuse(span, "a shape goes in square brackets", "write it as in `f32[M, N]`")

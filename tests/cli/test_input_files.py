@@ -69,11 +69,20 @@ def test_npy_of_bf16_needs_its_type_named(klc):
     assert klc.json("run ops.kl same x=x.npy -D T=bf16") == {"y": TABLE}
 
 
+def test_complex_numbers_go_through_each_format(klc):
+    Path("z.kl").write_text(
+        "kernel turn[T: complex](x: T[N], by: T = 1j) -> (y: T[N]) { y = x * by }"
+    )
+    for file in "y.npy", "y.csv", "y.safetensors":
+        klc.json(f"run z.kl x=[1,2.5j,-3-4j] --out y={file}")
+        assert klc.json(f"run z.kl x={file} by=-1j") == {"y": [[1, 0], [0, 2.5], [-3, -4]]}
+
+
 @pytest.mark.parametrize(
     ("array", "cause"),
     [
         (np.array([{}]), "never unpickles"),
-        (np.ones(2, complex), "complex128"),
+        (np.zeros(2, "m8[s]"), "timedelta64"),
         (np.array(["a"]), "not one of KL's element types"),
     ],
 )

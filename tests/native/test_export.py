@@ -30,6 +30,7 @@ kernel echo[T: f8e4m3 | f8e5m2 | f16 | bf16 | f32 | f64](a: T) -> (y: T) { y = a
 kernel options(x: f32[N], add: f32[N] = None, scale: f32[N] = None) -> (y: f32[N]) {
     y = (x if add is None else x + add) * (1 if scale is None else scale)
 }
+kernel turn(x: c64[N], by: c128) -> (y: c128[N]) { y = x * by }
 kernel positive(a: f16, n: u64, on: bool) -> (y: bool) requires a > 0, n > 1 { y = on }
 """
 
@@ -191,6 +192,13 @@ def test_a_null_pointer_leaves_out_an_optional_tensor(call):
         np.testing.assert_array_equal(y, expected)
     assert "`scale` must have shape" in call("options", x, None, x[1:], y)[1]
     assert call("options", None, x, x, y)[1] == "`x` is a null pointer"
+
+
+def test_complex_tensors_cross_whole_and_scalars_in_parts(call):
+    x, y = (np.arange(10) * (1 - 2j)).astype(np.complex64)[::2], np.zeros(5, np.complex128)
+    assert call("turn", x, ctypes.c_double(0.5), ctypes.c_double(-3), y) == OK
+    np.testing.assert_array_equal(y, x * (0.5 - 3j))
+    assert "must hold c64, the dtype {5, 64, 1}" in call("turn", x.real, 0.0, 0.0, y)[1]
 
 
 def test_the_thread_count_is_checked(call):

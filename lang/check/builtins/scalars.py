@@ -101,7 +101,7 @@ def _cdiv(cx: Context, call: Invocation) -> Item:
 
     def divide(a: ScalarOperand, b: ScalarOperand) -> ScalarOperand:
         if isinstance(a, Untyped) and isinstance(b, Untyped):
-            return Untyped(-(-int(a.number) // int(b.number)) if b.number else 0)
+            return Untyped(exact.negated(exact.apply("//", exact.negated(a.number), b.number)))
         x, y = conversions.working(cx, (a, b), at)
         if x.elem is Elem.I64 and builder.facts.nonnegative(divisor := Poly.of(y)):
             # In this form it matches an extent that is written `(N + 31) // 32`.

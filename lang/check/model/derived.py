@@ -36,17 +36,23 @@ class DerivedKernel(ast.Kernel):
 
 def may_be_float(owner: ast.Function | ast.Kernel, written: ast.Type) -> bool:
     """Whether the elements are floats for some choice of generics."""
-    while isinstance(written, ast.TensorType | ast.WideType | ast.AtomicType):
+    of_parts = False
+    while isinstance(written, ast.TensorType | ast.DerivedType | ast.AtomicType):
+        of_parts |= isinstance(written, ast.DerivedType) and written.function == "real"
         written = written.element
     generics = {g.name.name: g.choices for g in owner.generics if isinstance(g, ast.TypeParameter)}
     choices = generics.get(written.name, (written,)) if isinstance(written, ast.Name) else [written]
-    return any(map(_has_floats, choices))
+    return any(_has_floats(each, of_parts) for each in choices)
 
 
-def _has_floats(choice: ast.Node) -> bool:
-    if isinstance(choice, ast.Quoted | ast.WideType):
-        return _has_floats(choice.inner if isinstance(choice, ast.Quoted) else choice.element)
+def _has_floats(choice: ast.Node, of_parts: bool) -> bool:
+    if isinstance(choice, ast.Quoted):
+        return _has_floats(choice.inner, of_parts)
+    if isinstance(choice, ast.DerivedType):
+        return _has_floats(choice.element, of_parts or choice.function == "real")
     name = choice.name if isinstance(choice, ast.Name) else ""
+    if of_parts and name in ("complex", "c64", "c128"):
+        return True
     return name in _CLASSES_WITH_FLOATS or (name in ELEMS and ELEMS[name].is_float)
 
 
@@ -117,7 +123,8 @@ def layout_of(rule: ast.Kernel, forward: ast.Kernel) -> GradientLayout:
 def _is_same(written: ast.Parameter, expected: ast.Parameter) -> bool:
     """A scalar does for a tensor with no axes."""
     types = [_as_tensor(each.type) for each in (written, expected)]
-    return written.name.name == expected.name.name and not written.mutable and ast.are_alike(*types)
+    is_alike = written.is_optional == expected.is_optional and ast.are_alike(*types)
+    return written.name.name == expected.name.name and not written.mutable and is_alike
 
 
 def _fault(code: str, message: str, at: ast.Node, cure: str, *also: ast.Node) -> CompileError:

@@ -122,6 +122,8 @@ class _Header:
         ):
             with cx.recovering(parameter.name):
                 if parameter.is_optional and choice.get(parameter.name.name) == ABSENT:
+                    # Gradients count parameters, so it keeps its place until they are done.
+                    self._unknown(parameter, parameter.type, made[parameter])
                     cx.bind(parameter.name, None, "absent")
                     continue
                 if parameter.default and not parameter.is_optional:

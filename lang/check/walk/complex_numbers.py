@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from fractions import Fraction
 
-from klc.lang.check.model import expansion, modules
+from klc.lang.check.model import modules
 from klc.lang.check.model.context import Context, RefusedError
 from klc.lang.check.model.items import (
     Declared,
@@ -88,9 +88,7 @@ def _function(name: str) -> Declared | None:
     module = modules.library("_complex")
     assert module is not None
     node = module.definitions.get(f"complex_{name}")
-    return (
-        Declared(module, expansion.callee(module, node)) if isinstance(node, ast.Function) else None
-    )
+    return Declared(module, node) if isinstance(node, ast.Function) else None
 
 
 def _call(cx: Context, name: str, at: ast.Node, *values: Value) -> Value:

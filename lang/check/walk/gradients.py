@@ -15,13 +15,14 @@ from klc.lang.check.model.items import Callee, Declared, Item, Scalar, Tensor, V
 from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import described, suggestion
 from klc.lang.check.operands import conversions, views
-from klc.lang.check.walk import calls, expressions, whole_calls
+from klc.lang.check.walk import calls, expressions, optionals, whole_calls
 from klc.lang.elements import wide
 from klc.lang.errors import CompileError
 from klc.lang.ir import ops
+from klc.lang.ir.complex_splitting import split_inside
 from klc.lang.ir.traverse import computes_only, walk
 from klc.lang.ir.values import Buffer, Cell, Lazy, Value, constant
-from klc.lang.signature import Generics
+from klc.lang.signature import ABSENT, Generics
 from klc.lang.syntax import ast
 
 _KINDS = {"derivative": ast.Function, "gradient": ast.Kernel}
@@ -99,7 +100,7 @@ def derivative(
             partials = _partials(cx, function, parameters, result, at)
             if not computes_only(tuple(written)):
                 raise unfit_for_rule(cx, at)
-        return ops.Derivative(parameters, tuple(written), partials)
+        return ops.Derivative(parameters, *split_inside(tuple(written), partials))
 
     return elaborate
 
@@ -158,6 +159,7 @@ def _generics(cx: Context, node: ast.Kernel) -> Generics:
     )
     for generic in (each for each in node.generics if isinstance(each, ast.FunctionParameter)):
         chosen[generic.name.name] = cx.frame.scopes[0][generic.name.name].item
+    chosen |= {name: ABSENT for name, each in cx.frame.scopes[0].items() if each.role == "absent"}
     # A fraction is taken as a `Number`, and so loses no digit. A function needs no name.
     return cast(Generics, chosen)
 
@@ -187,7 +189,7 @@ def derived_body(cx: Context, node: DerivedKernel) -> None:
         else:
             kernel = gradient_of(cx.standalone(module, original, generics), layout)
     cx.count_inlined(expressions=sum(1 for _ in walk(kernel.body)))
-    args = [_argument(cx, bound[each.name.name].item, each) for each in node.parameters]
+    args = [_argument(cx, optionals.passed(cx, each), each) for each in node.parameters]
     dimensions = dict(whole_calls.dimensions_of(cx.frame))
     splice(cx.builder, kernel, dimensions, args, [targets.get(at) for at in layout.gives])
 

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 
 from klc.lang.check.model.arguments import Given
 from klc.lang.check.model.context import Context
-from klc.lang.check.model.items import Callee, Scalar, Tensor, truth
+from klc.lang.check.model.items import Callee, Item, Scalar, Tensor, truth
 from klc.lang.check.model.wording import described
-from klc.lang.check.operands import integers
-from klc.lang.check.walk import dimensions, expressions, names
+from klc.lang.check.operands import integers, tensors
+from klc.lang.check.walk import dimensions, expressions, names, types
 from klc.lang.ir.poly import ZERO
+from klc.lang.ir.values import constant
 from klc.lang.syntax import ast
 
 
@@ -46,3 +47,13 @@ def bind_absent(cx: Context, node: Callee, given: Mapping[str, Given]) -> None:
                 for name in dimensions.unbound_names(cx, node, extent):
                     if name.name not in generics:
                         cx.bind(name, integers.of_extent(cx, ZERO), "dimension")
+
+
+def passed(cx: Context, parameter: ast.Parameter) -> Item:
+    """What a parameter of the current frame holds, or zeros that keep an absent one's place."""
+    binding = cx.frame.scopes[0][parameter.name.name]
+    if binding.role != "absent":
+        return binding.item
+    declared = types.resolve(cx, parameter.type)
+    assert isinstance(declared, types.Shaped)
+    return tensors.filled(cx, declared.shape, Scalar(constant(declared.elem, 0)), parameter)

@@ -20,8 +20,9 @@ from klc.lang.check.model.items import (
     Variable,
 )
 from klc.lang.check.operands import tensors, views
-from klc.lang.check.walk import bodies, gradients
+from klc.lang.check.walk import bodies, gradients, optionals
 from klc.lang.elements import Elem
+from klc.lang.ir.complex_splitting import split_inside
 from klc.lang.ir.ops import Compute, Function, GenericValue, KernelCall, QualifiedName
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import computes_only
@@ -41,6 +42,8 @@ def function_call(cx: Context, callee: Declared, node: ast.Function) -> Scalar |
         return None
     given = [_bound(cx.frame, each.name) for each in node.parameters]
     args = tuple(each.value for each in given if isinstance(each, Scalar))
+    if has_rule and any(arg.elem.is_complex for arg in args):
+        raise gradients.unfit_for_rule(cx, node.name)
     floats = [arg for arg in args if arg.elem.is_float]
     is_fit = len(args if has_rule else floats) == len(given)
     if not is_fit or all(arg.constant is not None for arg in floats):
@@ -79,7 +82,8 @@ def _elaborated(
     # `sqrt`, `floor` and their like are named well enough by their opcodes.
     if not derivative and all(isinstance(op, Compute) and op.args == parameters for op in body):
         return None
-    return Function(callee.qualified_name, parameters, body, result.value, derivative)
+    body, [value] = split_inside(body, [result.value])
+    return Function(callee.qualified_name, parameters, body, value, derivative)
 
 
 def record_kernel_call(
@@ -96,7 +100,9 @@ def record_kernel_call(
     )
     if any(each.mutable for each in node.parameters) or not any(h.elem.is_float for h in holders):
         return
-    args = tuple(argument(cx, _bound(cx.frame, each.name), each) for each in node.parameters)
+    args = tuple(argument(cx, optionals.passed(cx, each), each) for each in node.parameters)
+    if any(each.elem.is_complex for each in (*args, *holders)):
+        return
     name, generics, span = (
         callee.qualified_name,
         generics_of(cx.frame, node),
