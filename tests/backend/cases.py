@@ -10,7 +10,7 @@ from klc.lang.elements import FLOAT_FORMATS, Elem, int_range
 from klc.lang.ir.arithmetic import decode, evaluate, storage
 from klc.lang.ir.ops import COMPARISONS, Opcode
 
-ELEMS = [elem for elem in Elem if not elem.is_atomic]
+ELEMS = [elem for elem in Elem if not (elem.is_atomic or elem.is_complex)]
 COUNT = 1 << 16
 
 

@@ -9,14 +9,14 @@ from syntax.corpus import FILES, ROOT
 from klc.grammar.highlight import KLLexer
 from klc.grammar.patterns import textmate_grammar
 from klc.grammar.table import load_table
-from klc.grammar.words import CLAUSE_WORDS, CONSTANT_WORDS, RESERVED, TYPE_WORDS
+from klc.grammar.words import CLAUSE_WORDS, CONSTANT_WORDS, DECLARING_WORDS, RESERVED, TYPE_WORDS
 from klc.lang.elements import ELEMS
 from klc.lang.imports import read_source, source_from_text
 from klc.lang.syntax.faults import SyntaxErrors
 from klc.lang.syntax.lexer import tokenize
 from klc.lang.syntax.lines import logical_lines
 
-KEYWORDS = RESERVED | CLAUSE_WORDS | {"test"}
+KEYWORDS = RESERVED | CLAUSE_WORDS | {*DECLARING_WORDS}
 EXTENSION = ROOT / "grammar" / "vscode"
 TRICKY = """
 kernel k(step: i64, at: i64)

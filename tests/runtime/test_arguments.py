@@ -118,7 +118,7 @@ REFUSALS = {
     "but holds bool": lambda ops: ops.plus_one(np.zeros(2, bool)),
     "`T` must be f": lambda ops: ops.plus_one([1], T="float"),
     "`K` must be a number": lambda ops: ops.times([1], K="3"),
-    "type complex64": lambda ops: ops.plus_one(np.zeros(2, np.complex64)),
+    "type timedelta64": lambda ops: ops.plus_one(np.zeros(2, "m8")),
     "byte order": lambda ops: ops.plus_one(np.zeros(2, ">f4")),
     "masked array": lambda ops: ops.plus_one(np.ma.zeros(2)),
     "`x` must be an array, but got a value of type str": lambda ops: ops.plus_one("text"),
