@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from klc.lang.elements import real
+from klc.lang.elements import Number, real
 from klc.lang.formula import linear_form, names_in
 from klc.lang.signature import (
     ABSENT,
@@ -80,9 +80,8 @@ def with_real_scalars(signature: Signature, generics: Generics) -> Signature:
         if parameter.shape is not None or not elem.is_complex:
             yield parameter
             return
-        defaults = (None, None) if default is None else (default.real, default.imag)
-        for part, value in zip(("re", "im"), defaults, strict=True):
-            yield Parameter(f"{parameter.name}.{part}", real(elem), None, default=value)
+        for name, value in parts_by_name(parameter.name, 0 if default is None else default).items():
+            yield Parameter(name, real(elem), None, default=None if default is None else value)
 
     parameters = tuple(part for each in signature.parameters for part in parts(each))
     return (
@@ -90,6 +89,11 @@ def with_real_scalars(signature: Signature, generics: Generics) -> Signature:
         if parameters == signature.parameters
         else replace(signature, parameters=parameters)
     )
+
+
+def parts_by_name(name: str, number: Number) -> dict[str, Number]:
+    """The two real scalars that a complex one is passed as."""
+    return {f"{name}.re": float(number.real), f"{name}.im": float(number.imag)}
 
 
 class _Planner:

@@ -109,14 +109,7 @@ class Gpu(ctypes.Structure):
 
 
 DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED = 1, 2, 3, 13
-_DLPACK_CODES = {
-    Elem.BF16: 4,
-    Elem.BOOL: 6,
-    Elem.F8E4M3: 10,
-    Elem.F8E5M2: 12,
-    Elem.C64: 5,
-    Elem.C128: 5,
-}
+_DLPACK_CODES = {Elem.BF16: 4, Elem.BOOL: 6, Elem.F8E4M3: 10, Elem.F8E5M2: 12}
 
 
 def dlpack_code(elem: Elem) -> int:

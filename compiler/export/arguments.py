@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from klc.compiler.abi.binder import MAX_RANK, TensorFault, TensorRecord
-from klc.compiler.abi.structures import DL_CPU, DL_CUDA_HOST, DL_CUDA_MANAGED, DLTensor, dlpack_code
+from klc.compiler.abi.structures import DL_CPU, DL_CUDA_HOST, DL_CUDA_MANAGED, DLTensor
+from klc.compiler.abi.type_codes import dlpack_code
 from klc.compiler.export.status import attempt, failing, refuse_if, say, say_shape
 from klc.compiler.native.floats import bits_of
 from klc.compiler.native.tensors import describe_tensor

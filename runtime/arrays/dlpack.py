@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from klc.compiler.abi.structures import DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED, dlpack_code
+from klc.compiler.abi.structures import DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED
+from klc.compiler.abi.type_codes import dlpack_code
 from klc.lang.elements import Elem
 from klc.runtime.arrays.numpy import NUMPY
 from klc.runtime.arrays.view import (

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from klc.lang.binding import with_real_scalars, without_absent
+from klc.lang.binding import parts_by_name, with_real_scalars, without_absent
 from klc.lang.elements import Elem, Number
 from klc.lang.errors import DeviceError
 from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature, concrete, numbers_in
@@ -90,7 +90,7 @@ def bind(signature: Signature, arguments: Arguments) -> BoundCall:
             if parameter.shape is None:
                 number = known[name] = _scalar(parameter, literals.get(name), elem)
                 if elem.is_complex:
-                    known |= {f"{name}.re": number.real, f"{name}.im": number.imag}
+                    known |= parts_by_name(name, number)
             elif name in literals:
                 views[name] = NUMPY.view(array_of(*literals[name], elem), HOST)
 

@@ -15,7 +15,8 @@ import numpy as np
 
 from klc.compiler.abi.binder import GREATEST_WORD
 from klc.compiler.abi.script import NUMPY_WARN_ON_WRITE, NUMPY_WRITEABLE, ScriptAction
-from klc.compiler.abi.structures import DL_CPU, DL_CUDA, DLTensor, dlpack_code
+from klc.compiler.abi.structures import DL_CPU, DL_CUDA, DLTensor
+from klc.compiler.abi.type_codes import dlpack_code
 from klc.lang.elements import Elem
 from klc.runtime.arrays.numpy import NUMPY
 from klc.runtime.arrays.view import HOST, Framework, Placement, Shape

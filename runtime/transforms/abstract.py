@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from klc.lang.binding import parts_by_name, with_real_scalars, without_absent
 from klc.lang.elements import Elem, Number
-from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature, concrete
+from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature, concrete, numbers_in
 from klc.runtime.arrays.view import Shape, elem_named
 from klc.runtime.call.generics import choose_types, given_generics
 from klc.runtime.call.shapes import CallExtents, solve
@@ -45,6 +46,8 @@ def abstract_call(
 
     Each of `arrays` is the name of a dtype, and a shape. A scalar may be left to its default.
     """
+    presence = signature.presence(arrays)
+    signature = without_absent(signature, presence)
     try:
         tensors = {}
         for name, (dtype, shape) in arrays.items():
@@ -54,15 +57,18 @@ def abstract_call(
         elems = {name: tensor.elem for name, tensor in tensors.items()}
         samples = {name: [_sample(value)] for name, value in scalars.items()}
         types = choose_types(signature, given, elems, samples, hints={})
-        constants = {name: value for name, value in given.items() if not isinstance(value, Elem)}
-        known = {**_defaults(signature.parameters), **scalars, **constants}
+        known = {**_defaults(signature.parameters), **scalars, **numbers_in(given)}
+        for each in signature.parameters:
+            if each.shape is None and concrete(each.elem, types).is_complex:
+                known |= parts_by_name(each.name, known[each.name])
         extents = solve(signature, {name: each.shape for name, each in tensors.items()}, known)
     except Misfit as fault:
         raise argument_error(signature, fault) from None
     solved = {
         g.name: extents.values[g.name] for g in signature.generics if isinstance(g, ConstGeneric)
     }
-    return AbstractCall(signature, tensors, {**types, **solved}, extents)
+    chosen = {**presence, **given, **types, **solved}
+    return AbstractCall(with_real_scalars(signature, types), tensors, chosen, extents)
 
 
 def _defaults(parameters: tuple[Parameter, ...]) -> dict[str, Number]:

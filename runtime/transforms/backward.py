@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from klc.lang.elements import Elem
-from klc.lang.signature import Parameter, Signature, TypeGeneric
+from klc.lang.signature import Parameter, Signature, TypeGeneric, concrete
 from klc.runtime.python.kernel import Kernel, internals
 
 _Array = TypeVar("_Array")
@@ -41,5 +41,6 @@ def backward_of(kernel: Kernel, wrt: Sequence[str]) -> Backward:
 def _may_be_float(signature: Signature, result: Parameter) -> bool:
     if isinstance(result.elem, Elem):
         return result.elem.is_float
+    name = result.elem.name
     allowed = {g.name: g.allowed for g in signature.generics if isinstance(g, TypeGeneric)}
-    return any(elem.is_float for elem in allowed[result.elem.name])
+    return any(concrete(result.elem, {name: elem}).is_float for elem in allowed[name])

@@ -6,8 +6,9 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from klc.compiler.abi.build import COMPILING
-from klc.lang.elements import Elem, Number
+from klc.lang.elements import Elem
 from klc.lang.machine import Machine
+from klc.lang.signature import GenericChoice
 from klc.runtime.arrays.view import Shape
 from klc.runtime.python.kernel import Kernel, unit_of
 from klc.runtime.transforms.abstract import AbstractCall
@@ -28,7 +29,7 @@ def joined_shapes(
     if batch is None or others or batch in signature.names_checked:
         return None
     generics = tuple(
-        (n, v if isinstance(v, Elem | float) else int(v)) for n, v in call.generics.items()
+        (n, v if isinstance(v, Elem | float | str) else int(v)) for n, v in call.generics.items()
     )
     if not _is_separable(kernel, generics, batch):
         return None
@@ -42,7 +43,7 @@ def joined_shapes(
 
 @lru_cache(maxsize=256)
 def _is_separable(
-    kernel: Kernel, generics: tuple[tuple[str, Elem | Number], ...], batch: str
+    kernel: Kernel, generics: tuple[tuple[str, GenericChoice], ...], batch: str
 ) -> bool:
     with COMPILING:
         from klc.lang.analysis.separability import is_separable

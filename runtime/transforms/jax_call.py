@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from klc.lang.elements import Number
+from klc.lang.binding import without_absent
+from klc.lang.elements import Number, real
 from klc.lang.signature import Signature, concrete
 from klc.runtime.arrays.jax import require_width
 from klc.runtime.arrays.numpy import array_of, fitted, literal_numbers
@@ -28,8 +29,9 @@ def call_traced(kernel: Kernel, args: Sequence[object], kwargs: Mapping[str, obj
     """The results. Raises `Misfit` or `ArgumentError` if the call does not fit."""
     signature = internals(kernel)[0]
     arguments = sort_arguments(signature, args, kwargs)
+    presence = signature.presence(arguments.values)
+    signature = without_absent(signature, presence)
     _refuse_writes(signature, kwargs)
-
     arrays, elems = {}, {}
     literals: dict[str, tuple[Shape, list[Number]]] = {}
     for name, value in arguments.values.items():
@@ -56,7 +58,7 @@ def call_traced(kernel: Kernel, args: Sequence[object], kwargs: Mapping[str, obj
             require_width(elem)
             if name in literals:
                 arrays[name] = array_of(*literals[name], elem)
-    call = StaticCall(kernel, scalars, {**given, **types})
+    call = StaticCall(kernel, scalars, {**presence, **given, **types})
     return _apply(call, [arrays[name] for name in call.operands])
 
 
@@ -93,8 +95,8 @@ def _forward(call: StaticCall, *primals: Any) -> tuple[Any, Any]:
     operands = [primal.value for primal in primals]
     results = _differentiable(call, *operands)
     pairs = zip(call.operands, primals, strict=True)
-    wrt = [name for name, primal in pairs if primal.perturbed and _is_float(primal.value)]
-    if not (wrt and any(map(_is_float, results))):
+    wrt = [name for name, primal in pairs if primal.perturbed and _is_continuous(primal.value)]
+    if not (wrt and any(map(_is_continuous, results))):
         return results, None
     kept = backward_of(call.kernel, wrt).kept(results)
     return results, (dict.fromkeys(wrt), kept, operands)
@@ -125,8 +127,9 @@ def _backward(call: StaticCall, saved: Any, adjoints: Sequence[Any]) -> tuple[An
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _is_float(array: Any) -> bool:
-    return elem_named(array.dtype.name).is_float
+def _is_continuous(array: Any) -> bool:
+    """Complex ones count, so that their gradient is refused and is not silently zero."""
+    return real(elem_named(array.dtype.name)).is_float
 
 
 def _summed_to(array: Any, shape: Shape) -> Any:

@@ -19,6 +19,7 @@ from jax.interpreters.xla import apply_primitive
 
 from klc.compiler.abi.slots import Address, Slots
 from klc.compiler.abi.variant import ADDRESS_MODULUS
+from klc.lang.binding import without_absent
 from klc.lang.elements import Number
 from klc.lang.environment import default_float_mode
 from klc.lang.signature import Generics
@@ -60,7 +61,7 @@ class StaticCall:
 
     @property
     def operands(self) -> list[str]:
-        parameters = internals(self.kernel)[0].parameters
+        parameters = without_absent(internals(self.kernel)[0], self.generics).parameters
         return [each.name for each in parameters if each.shape is not None]
 
     def on(self, arrays: Sequence[Any]) -> AbstractCall:
@@ -120,7 +121,7 @@ def _lowered(context: Any, *operands: Any, call: StaticCall, on_gpu: bool) -> An
 
 
 def _offer_code(key: int, kernel: Kernel, call: AbstractCall, gpu: int | None) -> None:
-    signature, store = internals(kernel)
+    signature, store = call.signature, internals(kernel)[1]
     tensors = dict(zip(signature.tensors, [*call.tensors.values(), *call.results], strict=True))
     arch = arch_for("cpu") if gpu is None else cuda.gpu(gpu).arch
 

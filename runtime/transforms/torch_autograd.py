@@ -54,12 +54,15 @@ class AutogradRule:
         if not wrt:
             return self._below(keys, args, generics)
 
-        given = [v.clone() if p.mutable else v for p, v in zip(parameters, args, strict=False)]
+        given = [
+            v.clone() if p.mutable and v is not None else v
+            for p, v in zip(parameters, args, strict=False)
+        ]
         # Each transform of `torch.func` comes back to this layer, and needs the mode to be on.
         with torch.set_grad_enabled(torch._C._are_functorch_transforms_active()):
             returned = self._below(keys, args, generics)
         results = as_tuple(returned)
-        if not any(result.is_floating_point() for result in results):
+        if not any(map(_is_continuous, results)):
             return returned
         forward = _ForwardCall(self._recipe(*wrt), generics, results)
         # `Function.apply` would pass through all those transforms by itself.
@@ -87,7 +90,7 @@ class AutogradRule:
             with about(name):
                 refuse_tangent(tensor)
         for name in tensors if wrt else ():
-            if self._signature.tensors[name].mutable and tensors[name].is_floating_point():
+            if self._signature.tensors[name].mutable and _is_continuous(tensors[name]):
                 raise Misfit(
                     f"`{wrt[0]}` requires grad, and autograd cannot follow the write to `{name}`; "
                     "pass `.detach()`, or call the kernel under `torch.no_grad()` or in a "
@@ -126,6 +129,11 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
             next(gradients).sum_to_size(value.shape) if is_needed else None
             for value, is_needed in arguments
         )
+
+
+def _is_continuous(tensor: Any) -> bool:
+    """Complex ones count, so that their gradient is refused and is not silently dropped."""
+    return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
 def as_tuple(returned: Any) -> tuple[Any, ...]:

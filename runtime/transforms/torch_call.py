@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch._dynamo.eval_frame import skip_code
 
-from klc.lang.elements import Elem
+from klc.lang.elements import Elem, real
 from klc.lang.signature import concrete
 from klc.runtime.arrays.numpy import number_from
 from klc.runtime.arrays.torch import dtype_name, dtype_of
@@ -61,7 +61,7 @@ def _kind(value: object) -> _Kind:
         return "tensor", value.dtype
     if isinstance(value, (torch.SymInt, torch.SymFloat)):
         return "number", int if isinstance(value, torch.SymInt) else float
-    if isinstance(value, (int, float, np.number, np.bool_)):
+    if isinstance(value, (int, float, complex, np.number, np.bool_)):
         return "number", type(value)
     if value is None or isinstance(value, (str, torch.dtype, torch.device, Elem, type, np.dtype)):
         return "option", value
@@ -127,11 +127,14 @@ def _find_route(kernel: Kernel, names: Sequence[str], kinds: Sequence[_Kind]) ->
             arguments.append((None, parameter.default))
         elif name in elems or parameter.shape is None:
             arguments.append((places[name], None))
-        elif elem.is_float and not parameter.mutable:
+        elif real(elem).is_float and not parameter.mutable:
             arguments.append((places[name], dtype_of(elem)))
         else:
             return None
-    generics: dict[str, _Source] = {name: (places[name], None) for name in given}
+    generics: dict[str, _Source] = {
+        name: (None, value) if isinstance(value, str) else (places[name], None)
+        for name, value in given.items()
+    }
     generics |= {name: (None, str(elem)) for name, elem in types.items()}
     device = call.device if call.gpu is None else f"cuda:{call.gpu}"
     return operator_for(kernel, device).name, tuple(arguments), tuple(generics.items())

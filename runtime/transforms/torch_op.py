@@ -87,7 +87,7 @@ class TorchOperator:
             if axis is not None
         }
         for each in signature.parameters:
-            if each.mutable and each.name not in mapped:
+            if each.mutable and arguments.get(each.name) is not None and each.name not in mapped:
                 raise argument_error(
                     signature, f"`{each.name}` is `mut`, so `vmap` must map it too"
                 )
@@ -165,10 +165,11 @@ def _schema(signature: Signature) -> str:
     """What has a default in KL is optional here, and None stands for that default."""
     parts = []
     for index, parameter in enumerate(signature.parameters):
-        if all(later.default is not None for later in signature.parameters[index:]):
+        if not any(later.is_required for later in signature.parameters[index:]):
             parts.append(f"{_schema_type(parameter, index)}? {parameter.name}=None")
         else:
-            parts.append(f"{_schema_type(parameter, index)} {parameter.name}")
+            mark = "?" * parameter.optional
+            parts.append(f"{_schema_type(parameter, index)}{mark} {parameter.name}")
     if signature.generics:
         parts.append("*")
     for generic in signature.generics:
@@ -182,6 +183,6 @@ def _schema_type(parameter: Parameter, index: int) -> str:
     if parameter.shape is not None:
         return f"Tensor(a{index}!)" if parameter.mutable else "Tensor"
     # PyTorch's integer types stop at 2^63 - 1.
-    if not isinstance(parameter.elem, Elem) or parameter.elem is Elem.U64:
+    if not isinstance(parameter.elem, Elem) or parameter.elem in (Elem.U64, Elem.C64, Elem.C128):
         return "Scalar"
     return "float" if parameter.elem.is_float else "SymInt" if parameter.elem.is_int else "bool"

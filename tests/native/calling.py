@@ -6,7 +6,8 @@ import sys
 
 import numpy as np
 
-from klc.compiler.abi.structures import DLTensor, dlpack_code
+from klc.compiler.abi.structures import DLTensor
+from klc.compiler.abi.type_codes import dlpack_code
 from klc.compiler.export import export
 from klc.compiler.export.status import CStatus
 from klc.lang.elements import Elem
