@@ -115,16 +115,9 @@ def inspect(
 
     generics = "".join(f", {name} = {value}" for name, value in request.generics.items())
     show(Text(f"{signature.name} for {chosen}{generics}", "bold"))
-    _show_annotated(program.root, _lines_of(program.root, signature.name), notes)
-
-
-def _lines_of(source: Source, kernel: str) -> range:
-    from klc.lang.syntax import ast
-    from klc.lang.syntax.parser import parse
-
-    declarations = parse(source)[0].declarations
-    (span,) = (d.span for d in declarations if isinstance(d, ast.Kernel) and d.name.name == kernel)
-    return range(span.line, source.position(span.end)[0] + 1)
+    body = program.written_out(signature.name)
+    lines = range(body.line, body.source.position(body.end)[0] + 1)
+    _show_annotated(body.source, lines, notes)
 
 
 def _show_annotated(source: Source, lines: range, notes: Iterable[Note]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from klc.lang.check.model import attributes
-from klc.lang.check.model.derived import derive
+from klc.lang.check.model.derived import DerivedKernel, derive
 from klc.lang.check.model.items import Callee
 from klc.lang.check.model.modules import Loader, Namespace
 from klc.lang.check.model.references import Recorder, Reference
@@ -21,7 +21,7 @@ from klc.lang.ir import ops
 from klc.lang.ir.complex_splitting import split_complex
 from klc.lang.machine import Machine
 from klc.lang.signature import ABSENT, Generics, Signature, split_gradient_key
-from klc.lang.source import Source
+from klc.lang.source import Source, Span
 from klc.lang.syntax import ast
 
 
@@ -82,6 +82,15 @@ class Program:
         if faults:
             raise CompileError(reports.in_order(faults, self.root))
         return signature
+
+    def written_out(self, name: str) -> Span:
+        """The declaration that a kernel's code comes from, which for a gradient is another."""
+        node = self._declaration(name)
+        while isinstance(node, DerivedKernel):
+            module, forward, _, _ = node.source
+            rule = module.rule_for(forward)
+            node = rule if isinstance(rule, ast.Kernel) else forward
+        return node.span
 
     def _declaration(self, key: str) -> ast.Kernel | ast.Test:
         """A gradient that only a caller asks for is declared when it is first needed."""

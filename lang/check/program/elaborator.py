@@ -9,6 +9,7 @@ from klc.lang.analysis.rules import enforce
 from klc.lang.check.builtins.table import BUILTINS
 from klc.lang.check.model import attributes
 from klc.lang.check.model.context import Context, Frame, LimitError, RefusedError
+from klc.lang.check.model.derived import DerivedKernel
 from klc.lang.check.model.items import Callee
 from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.references import Recorder
@@ -117,12 +118,14 @@ class Elaborator:
         for node in tree.declarations:
             if self._is_over_limit:
                 break
-            if isinstance(node, ast.Gradient):
-                node = self._module.definitions.get(node.name.name, node)
             if isinstance(node, ast.Test):
                 found += self.elaborate(node, {})[1]
             elif isinstance(callee := self._module.callees.get(node, node), Callee):
                 found += self.of_callee(callee, every_type) if callee in self._dimensions else []
+            elif isinstance(node, ast.Gradient):
+                derived = self._module.definitions.get(node.name.name)
+                if isinstance(derived, DerivedKernel) and derived in self._dimensions:
+                    found += self.of_callee(derived, every_type)
             for name in _declared_by(node):
                 with self.context(node, found) as cx:
                     names.resolve(cx, name)
@@ -159,6 +162,13 @@ def _declared_by(node: ast.Decl) -> tuple[ast.Name, ...]:
             return node.names
         case ast.Import():
             return (node.module,)
-        case ast.Const() | ast.Alias() | ast.Struct() | ast.Function() | ast.Kernel():
+        case (
+            ast.Const()
+            | ast.Alias()
+            | ast.Struct()
+            | ast.Function()
+            | ast.Kernel()
+            | ast.Gradient()
+        ):
             return (node.name,)
     return ()
