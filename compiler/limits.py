@@ -47,4 +47,10 @@ def _excesses(plan: Plan) -> Iterator[tuple[str, str]]:
 def _bytes_of(kind: type[Private | Shared], body: Block) -> int:
     accesses = (op for op in walk(body) if isinstance(op, Read | Write | Update | Send))
     memories = {op.place.memory for op in accesses}
-    return sum(memory.size for memory in memories if isinstance(memory, kind))
+    return sum(
+        memory.size for memory in memories if isinstance(memory, kind) and not _is_dynamic(memory)
+    )
+
+
+def _is_dynamic(memory: Private | Shared) -> bool:
+    return isinstance(memory, Shared) and memory.is_dynamic

@@ -94,7 +94,12 @@ def lower_variant(program: Program, request: Request, entry: str = ENTRY) -> tup
 
     planned = plan(program, request)
     with _stage("emit", request):
-        launches = (LaunchInfo(each.symbol, each.label, each.threads) for each in planned.launches)
+        launches = (
+            LaunchInfo(
+                each.symbol, each.label, each.threads, each.dynamic_bytes, len(each.tensor_maps)
+            )
+            for each in planned.launches
+        )
         variant = Variant(
             slots=planned.slots,
             needs=planned.needs,

@@ -33,7 +33,8 @@ def host_arch() -> str:
 def archs_within(arch: str) -> tuple[str, ...]:
     """The architectures whose code runs on `arch`, best first."""
     family = [name for name, target in TARGETS.items() if target.family == TARGETS[arch].family]
-    return tuple(reversed(family[: family.index(arch) + 1]))
+    older = [name for name in family[: family.index(arch)] if not TARGETS[name].has_warpgroups]
+    return (arch, *reversed(older))
 
 
 @cache

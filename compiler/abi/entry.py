@@ -37,7 +37,8 @@ class ContextField(IntEnum):
     On the CPU it runs `void task(EntryContext *, i64 *captures, i64 number, i64 worker)` for each
     number below `count`, with `worker < WORKERS`, hands numbers out in ascending order, waits
     for them, and gives FAILED if the record is set. On the GPU `task` is null: it enqueues
-    `count` blocks, whose parameters are the captures and nothing else.
+    `count` blocks, whose parameters are the captures. The last of those stand for the tensor
+    maps that they point to, as many as the launch has.
     """
     ALLOCATE = 3
     """`void *allocate(EntryContext *, i64 bytes)`: device scratch aligned to 64 bytes, or null."""
@@ -49,6 +50,8 @@ class ContextField(IntEnum):
     far, copies, and gives FAILED if the record is set. Only GPU entries call it."""
     PRINT = 6
     """`int print(int descriptor, const char *format, ...)`: `dprintf`."""
+    MAP_TENSOR = 7
+    """The driver's `cuTensorMapEncodeTiled`. Only GPU entries call it."""
 
 
 class FailureField(IntEnum):

@@ -6,7 +6,6 @@ import ctypes
 from typing import Any
 
 from klc.compiler.abi.entry import FAILURE_FIELDS, ContextField
-from klc.lang.elements import Elem
 
 MAX_THREADS = 1024
 SPARE_BLOCKS = 4
@@ -21,10 +20,16 @@ class ExecutableRecord(ctypes.Structure):
     """A loaded variant: `Status run(this, i64 *slots, i64 *failure, stream, observer)`.
 
     `observer(index, finished)`, unless it is null, is called on both sides of each launch.
-    On a GPU, `launches` holds a function and its number of threads for each launch.
+    On a GPU, `launches` holds a `LoadedLaunch` for each launch.
     """
 
     _fields_ = words("run", "entry", "gpu", "launches")
+
+
+class LoadedLaunch(ctypes.Structure):
+    """A `CUfunction`, with the numbers of its `LaunchInfo`."""
+
+    _fields_ = words("function", "threads", "shared_bytes", "tensor_maps")
 
 
 class EntryHook(ctypes.Structure):
@@ -89,6 +94,7 @@ DRIVER_FUNCTIONS = (
     "cuCtxPushCurrent",
     "cuDeviceGet",
     "cuDeviceGetAttribute",
+    "cuFuncSetAttribute",
     "cuLaunchKernel",
     "cuMemAlloc",
     "cuMemAllocFromPoolAsync",
@@ -99,6 +105,7 @@ DRIVER_FUNCTIONS = (
     "cuMemPoolSetAttribute",
     "cuMemcpyDtoHAsync",
     "cuStreamSynchronize",
+    "cuTensorMapEncodeTiled",
 )
 DRIVER_VERSION = 12000
 """The version of the CUDA API whose forms of those functions we call."""
@@ -109,12 +116,6 @@ class Gpu(ctypes.Structure):
 
 
 DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED = 1, 2, 3, 13
-_DLPACK_CODES = {Elem.BF16: 4, Elem.BOOL: 6, Elem.F8E4M3: 10, Elem.F8E5M2: 12}
-
-
-def dlpack_code(elem: Elem) -> int:
-    """The `DLDataTypeCode` of a type that is not atomic."""
-    return _DLPACK_CODES.get(elem, 2 if elem.is_float else 0 if elem.is_signed else 1)
 
 
 class DLTensor(ctypes.Structure):

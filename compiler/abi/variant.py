@@ -67,6 +67,10 @@ class LaunchInfo:
     """The `@trace` label, or else the kernel's name."""
     threads: int
     """Threads in a GPU block."""
+    shared_bytes: int = 0
+    """The dynamic shared memory of one."""
+    tensor_maps: int = 0
+    """How many of its parameters, which come last, are those."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from klc.compiler.abi.structures import (
     DLTensor,
     ExecutableRecord,
     Gpu,
+    LoadedLaunch,
     words,
 )
 from klc.compiler.export.function import Compiled
@@ -20,7 +21,7 @@ from klc.compiler.export.status import StatusCode, attempt, failing, refuse_if, 
 from klc.compiler.native import libc
 from klc.compiler.native.affinity import usable_cpus
 from klc.compiler.native.cpu import run_on_cpu
-from klc.compiler.native.cuda import driver_status, prepare_gpu, run_on_gpu
+from klc.compiler.native.cuda import driver_status, loaded_launch, prepare_gpu, run_on_gpu
 from klc.compiler.native.pool import POOL, forget_workers
 from klc.compiler.native.words import (
     External,
@@ -180,18 +181,23 @@ def use_gpu(status: Word, ordinal: Word) -> None:
 
 
 @routine
-def load_module(status: Word, ordinal: Word, ptx: Word, listing: Word, loaded: Word) -> None:
-    """`listing` holds a count, then each launch's name and number of threads."""
-    process, gpu, module, count = PROCESS(), _gpu(ordinal), stack(1), listing[0]
-    launches = libc.malloc(16 * count + 1)
+def load_module(
+    status: Word, ordinal: Word, ptx: Word, count: Word, listing: Word, loaded: Word
+) -> None:
+    """`listing` holds `count` launches, with each function's name in its place."""
+    process, gpu, module = PROCESS(), _gpu(ordinal), stack(1)
+    launches = libc.malloc(ctypes.sizeof(LoadedLaunch) * count + 1)
     _report(status, choose(launches, Status.OK, Status.OUT_OF_MEMORY))
     gpu.cuCtxPushCurrent(gpu.context)
     result = WordVariable(0)
     with when(count):
         result.set(process.cuModuleLoadData(module, ptx).as_int())
     with each(count) as index, when(result == 0):
-        name, launches[2 * index + 1] = listing[2 * index + 1], listing[2 * index + 2]
-        result.set(process.cuModuleGetFunction(launches + 16 * index, module[0], name).as_int())
+        listed, launch = loaded_launch(listing, index), loaded_launch(launches, index)
+        launch.threads, launch.shared_bytes = listed.threads, listed.shared_bytes
+        launch.tensor_maps = listed.tensor_maps
+        function = launch.address_of("function")
+        result.set(process.cuModuleGetFunction(function, module[0], listed.function).as_int())
     gpu.cuCtxPopCurrent(stack(1))
     with when(result):
         libc.free(launches)
@@ -229,12 +235,16 @@ def call_on_gpu(
 ) -> WordOperand:
     attempt(take_failure(status, ordinal, explain.address))
     launches = compiled.variant.launches
-    listing = stack(1 + 2 * len(launches))
-    listing[0] = len(launches)
+    listing = stack(1 + ctypes.sizeof(LoadedLaunch) // 8 * len(launches))
     for index, launch in enumerate(launches):
-        listing[2 * index + 1], listing[2 * index + 2] = string(launch.symbol), launch.threads
+        listed = loaded_launch(listing, index)
+        listed.function = string(launch.symbol)
+        listed.threads, listed.shared_bytes = launch.threads, launch.shared_bytes
+        listed.tensor_maps = launch.tensor_maps
     loaded = GlobalStruct(f"{compiled.symbol}.loaded", Loaded)().launches + 8 * ordinal
-    _once(loaded, load_module, status, ordinal, string(compiled.variant.ptx), listing)
+    _once(
+        loaded, load_module, status, ordinal, string(compiled.variant.ptx), len(launches), listing
+    )
 
     gpu = _gpu(ordinal).address
     executable = local(ExecutableRecord, entry=_entry(compiled), gpu=gpu, launches=loaded[0])

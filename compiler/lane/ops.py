@@ -42,6 +42,8 @@ class Shared:
 
     name: str
     size: int
+    is_dynamic: bool = False
+    """The launch asks for it, so it may be larger. A launch has one at most, aligned to 1,024."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -279,11 +281,15 @@ class Launch:
     """How many blocks should fit on a multiprocessor at once. It limits their registers."""
     ordered: bool = False
     """A task or block may wait for one with a lower number."""
+    dynamic_bytes: int = 0
+    """The size of its dynamic shared memory."""
+    tensor_maps: tuple[Value, ...] = ()
+    """Further parameters, after the captures. Each is the result of an `engine.MapTensor`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Run(Op):
-    """Runs `count` tasks or blocks, with `args` as the launch's captures. `count >= 0`."""
+    """Runs `count` tasks or blocks, with `args` as the launch's parameters. `count >= 0`."""
 
     launch: Launch
     count: Value

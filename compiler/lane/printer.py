@@ -15,7 +15,7 @@ def show_plan(plan: lane.Plan) -> str:
     lines += [f"# prefers {_formula(guard)}" for guard in plan.prefers]
     lines += printer.function(f"entry({printer.declared(plan.inputs)})", plan.body)
     for launch in plan.launches:
-        header = f"launch {launch.symbol}({printer.declared(launch.captures)})"
+        header = f"launch {launch.symbol}({printer.declared(launch.captures + launch.tensor_maps)})"
         header += f" at {printer.text((launch.number, launch.worker))}"
         if plan.target.is_gpu:
             header += f" in {launch.cluster} x {launch.threads} threads"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from types import UnionType
 
+from klc.compiler.lane import engine, matrices
 from klc.compiler.lane import ops as lane
 from klc.lang.elements import Elem
 from klc.lang.ir import ops
@@ -17,12 +18,16 @@ _ANYWHERE = (
     ops.Compute | ops.Declare | ops.Get | ops.Set | ops.If | ops.For | ops.While
     | lane.Read | lane.Fail | lane.Poll
 )  # fmt: skip
-_ON_HOST = _ANYWHERE | lane.Run | lane.Reserve | lane.Release | lane.Fetch
+_ON_HOST = _ANYWHERE | lane.Run | lane.Reserve | lane.Release | lane.Fetch | engine.MapTensor
 _IN_LAUNCH = _ANYWHERE | lane.Write | lane.Update | lane.Permute | lane.Pick | lane.Vote | ops.Print
 _IN_TASK = _IN_LAUNCH | lane.Prefetch
 _IN_THREAD = (
     _IN_LAUNCH
     | lane.Shuffle | lane.Ballot | lane.Barrier | lane.AwaitPeers | lane.Send | lane.Receive
+    | matrices.CopyAsync | matrices.AwaitCopies | matrices.ReadMatrices | matrices.WarpProduct
+    | matrices.StartProduct | matrices.AwaitProducts | matrices.FenceShared
+    | engine.LoadBox | engine.StoreBox | engine.AwaitStores | engine.InitBarrier | engine.Arrive
+    | engine.AwaitPhase
 )  # fmt: skip
 
 
@@ -31,9 +36,10 @@ def verify_plan(plan: lane.Plan) -> None:
     for run in find(plan.body, lane.Run):
         launch = run.launch
         require(launch in plan.launches, "the plan does not list this launch", run)
-        types = [[value.elem for value in values] for values in (run.args, launch.captures)]
+        parameters = launch.captures + launch.tensor_maps
+        types = [[value.elem for value in values] for values in (run.args, parameters)]
         require(types[0] == types[1], "the arguments are not the captures", run)
-        given = [*launch.captures, launch.number, launch.worker]
+        given = [*parameters, launch.number, launch.worker]
         _LaneVerifier(_IN_THREAD if plan.target.is_gpu else _IN_TASK, given).block(launch.body, run)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from klc.compiler.abi.entry import ContextField, Status
 from klc.compiler.lane import ops as lane
-from klc.compiler.llvm import cpu_memory, printing, representation
+from klc.compiler.lane.engine import MapTensor
+from klc.compiler.llvm import cpu_memory, engine, printing, representation
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.worker import Worker
 from klc.compiler.llvm.writer import (
@@ -148,6 +149,15 @@ class _Entry(_CpuWorker):
                     self.operand(op.count),
                     self.words(captures),
                     literal(I64, len(captures)),
+                )
+            case MapTensor():
+                extents, strides = ([*map(self.operand, each)] for each in (op.extents, op.strides))
+                encode, address = self.context(ContextField.MAP_TENSOR), self.operand(op.address)
+                self.values[op.result], result = engine.map_tensor(
+                    code, encode, op, address, extents, strides
+                )
+                self._return_if(
+                    code.compare("ne", result, 0), code.op("add", result, Status.DRIVER)
                 )
             case lane.Reserve():
                 address = self._service(I64, ContextField.ALLOCATE, self.operand(op.size))

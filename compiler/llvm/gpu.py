@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cached_property
 
 from klc.compiler.lane import ops as lane
-from klc.compiler.llvm import gpu_memory, printing, representation, vectors
+from klc.compiler.llvm import engine, gpu_memory, printing, representation, vectors
 from klc.compiler.llvm.clusters import Mailboxes
+from klc.compiler.llvm.products import ProductWorker
 from klc.compiler.llvm.transfer import Transfer
-from klc.compiler.llvm.worker import Worker
-from klc.compiler.llvm.writer import I32, I64, VOID, Module, Reg, listed, literal, quoted
+from klc.compiler.llvm.writer import I32, I64, POINTER, VOID, Module, Reg, listed, literal, quoted
 from klc.lang.ir import ops
 from klc.lang.ir.ops import PLANE, Opcode
 from klc.lang.ir.traverse import contains, operands, walk
@@ -34,13 +34,21 @@ def write_kernel(module: Module, launch: lane.Launch) -> None:
         f"i64 range(i64 0, {EXTENT_LIMIT}) {word.text}" if isinstance(value, Dimension) else word
         for value, word in zip(launch.captures, thread.parameters, strict=True)
     ]
+    size, align = engine.MAP_BYTES, engine.MAP_ALIGNMENT
+    for position, value in enumerate(launch.tensor_maps):
+        parameters.append(
+            f'ptr byval([{size} x i8]) align {align} "nvvm.grid_constant" %map{position}'
+        )
+        thread.values[value] = thread.code.convert(
+            "ptrtoint", Reg(POINTER, f"%map{position}"), "i64"
+        )
     signature = f"@{quoted(launch.symbol.encode())}({listed(parameters)})"
     if contains(launch.body, lane.Receive):
         thread.mailboxes.open(thread.values[launch.worker])
     thread.write_function(f"ptx_kernel void {signature} {' '.join(attributes)}", launch.body)
 
 
-class _Thread(Worker):
+class _Thread(ProductWorker):
     pointer = "ptr addrspace(1)"
 
     def __init__(self, module: Module, launch: lane.Launch) -> None:

@@ -47,7 +47,7 @@ def narrow(code: Code, value: Reg, elem: Elem) -> Reg:
 
 def _converts_f8(code: Code) -> bool:
     """sm_89 can too, but not in the version of PTX that its oldest drivers read."""
-    return code.target.is_gpu and int(code.target.arch.removeprefix("sm_")) >= 90
+    return code.target.is_gpu and code.target.capability >= 90
 
 
 def _to_high_halves(code: Code, bits: Reg) -> Reg:

@@ -28,6 +28,7 @@ _FEATURES = {
     "x86-64-v4": "-prefer-256-bit",
     "aarch64": "+neon",
     "sm_90": "+ptx81",  # The first version with `st.async`.
+    "sm_90a": "+ptx81",
 }
 
 HUGE_FUNCTION = 20_000

@@ -195,9 +195,9 @@ class Worker(ABC):
 
     def address(self, place: lane.Location) -> Reg:
         """Of a scalar."""
-        return self.code.advance(self._base(place.memory), self.operand(place.offset))
+        return self.code.advance(self.base(place.memory), self.operand(place.offset))
 
-    def _base(self, memory: lane.Memory) -> Reg:
+    def base(self, memory: lane.Memory) -> Reg:
         code = self.code
         if isinstance(memory, lane.Global):
             return code.convert("inttoptr", self.operand(memory.address), self.pointer)
@@ -209,6 +209,8 @@ class Worker(ABC):
                     base = code.module.data(data + bytes(-len(data) % 64))
                 case lane.Private():
                     base = code.allocate_bytes(memory.size, 16 if code.target.is_gpu else 64)
+                case lane.Shared(is_dynamic=True):
+                    base = code.module.dynamic_shared()
                 case lane.Shared():
                     definition = f"global [{memory.size} x i8] undef, align 16"
                     base = code.module.variable(definition, SHARED_SPACE)
@@ -220,7 +222,7 @@ class Worker(ABC):
         if place.offset.lanes == 1:
             start, step = self.address(place), self.operand(place.stride)
         else:
-            start, step = self._base(memory), self.operand(place.offset)
+            start, step = self.base(memory), self.operand(place.offset)
         is_read_only = isinstance(memory, lane.Global) and memory.read_only
         return Transfer(
             memory,

@@ -124,6 +124,12 @@ class Module:
         self.add(f"{name} = private unnamed_addr{where} {definition}")
         return Reg(Type("ptr" + where), name)
 
+    def dynamic_shared(self) -> Reg:
+        """The address of the shared memory that a launch asks for."""
+        space = f"addrspace({SHARED_SPACE})"
+        self.add(f"@dynamic_shared = external {space} global [0 x i8], align 1024")
+        return Reg(Type(f"ptr {space}"), "@dynamic_shared")
+
     def data(self, contents: bytes) -> Reg:
         """The address of constant bytes, aligned to 64. On a GPU they are in global memory."""
         if contents not in self._data:
@@ -236,6 +242,13 @@ class Code:
         self.module.add("declare void @llvm.lifetime.start.p0(ptr)")
         self._allocations.append(f"call void @llvm.lifetime.start.p0({address})")
         return address
+
+    def array(self, items: Sequence[Reg]) -> Reg:
+        """The address of a copy of integers that are all of one type."""
+        array = self.allocate(f"[{len(items)} x {items[0].type}]")
+        for position, item in enumerate(items):
+            self.store(item, self.advance(array, item.type.size * position), item.type.size)
+        return array
 
     def advance(self, pointer: Reg, offset: Reg | int) -> Reg:
         """`pointer` plus `offset` bytes."""

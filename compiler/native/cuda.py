@@ -5,7 +5,14 @@ from __future__ import annotations
 import ctypes
 
 from klc.compiler.abi.entry import FAILURE_FIELDS, Status
-from klc.compiler.abi.structures import EntryContext, ExecutableRecord, Gpu, Scratch, words
+from klc.compiler.abi.structures import (
+    EntryContext,
+    ExecutableRecord,
+    Gpu,
+    LoadedLaunch,
+    Scratch,
+    words,
+)
 from klc.compiler.native import libc
 from klc.compiler.native.context import enter, observed, status_of
 from klc.compiler.native.pool import has_failed
@@ -29,6 +36,7 @@ from klc.compiler.native.words import (
 ERROR_INVALID_VALUE = 1
 ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
 ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115
+FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
 HOST_ALLOC_PORTABLE_AND_MAPPED = 0x01 | 0x02
 ALLOCATION_TYPE_PINNED = 1
 LOCATION_TYPE_DEVICE = 1
@@ -56,6 +64,10 @@ def driver_status(result: Word) -> Word:
 def require(result: Word) -> None:
     """Returns from the function if a call to the driver failed."""
     give_if(result.as_int(), driver_status(result))
+
+
+def loaded_launch(table: Word, index: WordOperand) -> StructView:
+    return StructView(LoadedLaunch, table + ctypes.sizeof(LoadedLaunch) * index)
 
 
 def _gpu(context: StructView) -> StructView:
@@ -108,6 +120,7 @@ def run_on_gpu(executable: Word, slots: Word, _: Word, stream: Word, observer: W
         allocate=allocate_on_gpu.address,
         release=release_on_gpu.address,
         fetch=fetch.address,
+        map_tensor=gpu.cuTensorMapEncodeTiled,
         executable=executable,
         stream=stream,
         observer=observer,
@@ -129,14 +142,17 @@ def launch_blocks(
     give_if(count <= 0, Status.OK)
     give_if(count > MAX_BLOCKS, Status.DRIVER + ERROR_INVALID_VALUE)
     context, parameters = StructView(EntryContext, caller), stack(captured)
+    launch = loaded_launch(StructView(ExecutableRecord, context.executable).launches, index)
     with each(captured) as position:
-        parameters[position] = captures + 8 * position
-    launches = StructView(ExecutableRecord, context.executable).launches
-    function, threads = launches[2 * index], launches[2 * index + 1]
+        is_map = position >= captured - launch.tensor_maps
+        parameters[position] = choose(is_map, captures[position], captures + 8 * position)
+    with when(launch.shared_bytes):
+        attribute = FUNCTION_MAX_DYNAMIC_SHARED_BYTES
+        require(_gpu(context).cuFuncSetAttribute(launch.function, attribute, launch.shared_bytes))
     with observed(context, index):
-        grid, block, shared_bytes = (count, 1, 1), (threads, 1, 1), 0
+        grid, block = (count, 1, 1), (launch.threads, 1, 1)
         result = _gpu(context).cuLaunchKernel(
-            function, *grid, *block, shared_bytes, context.stream, parameters, 0
+            launch.function, *grid, *block, launch.shared_bytes, context.stream, parameters, 0
         )
     return driver_status(result)
 

@@ -167,6 +167,36 @@ class Policy:
     scratch_bytes = 1 << 28
     """Fewer groups run at once rather than take more than this for their tiles."""
 
+    # Matrix products
+
+    smallest_product = 128
+    shallowest_product = 7
+    """With no more totals than the first, or depth than the second, a product is not blocked."""
+    thinnest_product = 3
+    """Nor is one with so few rows or columns, unless it goes to tensor cores."""
+    busy_blocks = _PerDevice(cpu=32, gpu=128)
+    """With fewer blocks of totals, a product takes smaller ones, and then splits its depth."""
+    shallowest_piece = 512
+    cpu_block = (384, 512)
+    """The most rows and columns. Each operand is packed again for each block of the other."""
+    cpu_depth_bytes = 1024
+    """So that a panel of the right operand stays in the first-level cache."""
+    cpu_patch_rows = 12
+    gpu_block_side = 128
+    total_bytes = 512
+    """The registers that a GPU thread spends on totals."""
+    unpacked_blocks = 2
+    """An operand that cannot be copied is stored first if the other spans more blocks than this."""
+    block_band = 16
+    """Blocks go down a band of so many rows of blocks, so that both operands stay in cache."""
+    most_stages = 6
+    product_spare_bytes = 2048
+    """The shared memory that operands leave, for barriers and an epilogue's reductions."""
+    epilogue_per_step = 2
+    """With a costlier one for each step of the depth, two small blocks hide each other's."""
+    bulky_epilogue = 400
+    """With more operations, it runs in a launch of its own rather than once for each register."""
+
     # Interruption
 
     brief_work = 1 << 24

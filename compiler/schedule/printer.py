@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from klc.compiler.schedule.layout.layouts import GridLayout, Schedule
 from klc.compiler.schedule.layout.linear import Basis, LinearLayout
-from klc.compiler.schedule.ops import Grid, GroupBarrier, LaneLoop
+from klc.compiler.schedule.ops import Grid, GroupBarrier, LaneLoop, TileCopy
 from klc.lang.ir.ops import Allocate, Kernel, Load, Op
 from klc.lang.ir.printer import Printer
 
@@ -31,7 +31,8 @@ class _GridPrinter(Printer):
                 return f"grid {self.text(op.indices)} in {self.text(op.extents)}{order}{label}"
             case LaneLoop():
                 simd = f" simd {op.simd}" if op.simd else ""
-                return f"lanes {self.text(op.indices)} in {self.text(op.extents)}{simd}"
+                name = "copy" if isinstance(op, TileCopy) else "lanes"
+                return f"{name} {self.text(op.indices)} in {self.text(op.extents)}{simd}"
             case GroupBarrier():
                 return "barrier"
         return super().heading(op)
@@ -50,6 +51,8 @@ class _SchedulePrinter(_GridPrinter):
             return f"{text} as {self.text(self._layout.workers)}"
         if self._layout and isinstance(op, LaneLoop):
             return f"{text} as {self.text(self._layout.loops[op])}"
+        if self._layout and op in self._layout.pipelines:
+            return f"{text} as {self.text(self._layout.pipelines[op])}"
         if self._layout and isinstance(op, Allocate) and op.buffer in self._layout.tiles:
             return f"{text} as {self.text(self._layout.tiles[op.buffer])}"
         return text

@@ -6,7 +6,7 @@ from klc.compiler.abi.targets import WARP, Target
 from klc.compiler.schedule.layout.layouts import Blocks, GridLayout, LoopLayout, Schedule
 from klc.compiler.schedule.layout.linear import COLUMN, ROW, Basis, blocked
 from klc.compiler.schedule.loops import accesses_in, is_ordered, tiles_in, uses_planes
-from klc.compiler.schedule.ops import Grid, GroupBarrier, LaneLoop
+from klc.compiler.schedule.ops import Grid, GroupBarrier, LaneLoop, TileProduct
 from klc.lang.ir import ops
 from klc.lang.ir.ops import PLANE, Kernel, Op
 from klc.lang.ir.poly import Poly
@@ -45,7 +45,7 @@ class _GridVerifier(Verifier):
         check_types(op)
         if op not in self._in_grid:
             require(isinstance(op, _ON_HOST), "the host cannot run this", op)
-        elif not isinstance(op, LaneLoop | GroupBarrier):
+        elif not isinstance(op, LaneLoop | GroupBarrier | TileProduct):
             require(isinstance(op, _IN_GRID) and not isinstance(op, Grid), "not for a group", op)
         match op:
             case Grid():
@@ -54,8 +54,10 @@ class _GridVerifier(Verifier):
                 is_closed = all(each in own for each in cells if isinstance(each, Cell))
                 require(is_closed, "a grid mentions a cell from outside", op)
             case LaneLoop():
-                waits = contains(op.body, ops.Forall, GroupBarrier)
+                waits = contains(op.body, ops.Forall, GroupBarrier, TileProduct)
                 require(not waits, "a lane holds a parallel loop or a barrier", op)
+            case TileProduct():
+                require(isinstance(parent, ops.For), "a product outside the loop that feeds it", op)
             case ops.Prefix():
                 has_one_axis = isinstance(parent, LaneLoop) and len(parent.indices) == 1
                 require(has_one_axis, "a scan outside a lane loop with one axis", op)
@@ -68,11 +70,13 @@ def _check_grid(grid: Grid, layout: GridLayout, target: Target) -> None:
     require(blocks.cluster <= target.cluster_blocks, "a cluster is too large", grid)
     require(blocks.groups == 1 or blocks.threads <= WARP, "groups share a block's barrier", grid)
     if grid.looks_back or blocks.cluster > 1:
-        is_alone = blocks.groups == 1 and blocks.scratch_bytes is None
+        is_alone = blocks.groups == 1 and not blocks.takes_turns
         require(is_alone, "a group that others wait for shares or takes turns", grid)
     require(layout.tiles.keys() == set(tiles_in(grid.body)), "a tile has no place", grid)
     shared = sum(tile.size or 0 for tile in layout.tiles.values() if tile.space == "shared")
     require(shared * blocks.groups <= target.shared_bytes, "tiles overfill shared memory", grid)
+    shared += sum(tile.size or 0 for tile in layout.tiles.values() if tile.space == "staged")
+    require(shared <= target.dynamic_shared_bytes, "operands overfill shared memory", grid)
 
     loops = find(grid.body, LaneLoop)
     require(layout.loops.keys() == set(loops), "a lane loop has no layout", grid)

@@ -5,14 +5,18 @@ from __future__ import annotations
 from klc.compiler.abi.slots import Slots
 from klc.compiler.abi.targets import Target
 from klc.compiler.lane import ops as lane
+from klc.compiler.lane.engine import MapTensor
 from klc.compiler.sim import memory
+from klc.compiler.sim.engine import EngineThreads, TensorMap, tensor_map
 from klc.compiler.sim.interpreter import CheckFailedError, FaultError, Interpreter, uniform
+from klc.compiler.sim.matrices import MatrixThreads
 from klc.compiler.sim.memory import Region
-from klc.compiler.sim.threads import Threads, accesses
+from klc.compiler.sim.threads import accesses
 from klc.lang.environment import standard_environment
 from klc.lang.errors import DeviceError, InternalError
 from klc.lang.ir import ops
 from klc.lang.ir.traverse import defined_in
+from klc.lang.ir.values import Value
 
 WORKERS = 4
 """The multiprocessors that the simulated GPU reports."""
@@ -46,11 +50,19 @@ class _Host(Interpreter):
         self.values[plan.failure] = uniform(0)
         self._scratch: list[Region] = []
         self._released: set[int] = set()
+        self._maps: dict[Value, TensorMap] = {}
 
     def statement(self, op: ops.Op) -> None:
         match op:
             case lane.Run():
                 self._run(op)
+            case MapTensor():
+                extents, strides = (
+                    [self.operand(v).item() for v in each] for each in (op.extents, op.strides)
+                )
+                self._maps[op.result] = tensor_map(
+                    op, self.operand(op.address).item(), extents, strides
+                )
             case lane.Reserve():
                 self._scratch.append(Region(self.operand(op.size).item()))
                 self.values[op.result] = uniform(self._scratch[-1].address)
@@ -72,25 +84,39 @@ class _Host(Interpreter):
         launch, count = op.launch, self.operand(op.count).item()
         if count < 0 or count % launch.cluster:
             raise FaultError(f"{launch.symbol} has {count} blocks, in clusters of {launch.cluster}")
-        captures = dict(zip(launch.captures, map(self.operand, op.args), strict=True))
+        scalars, maps = op.args[: len(launch.captures)], op.args[len(launch.captures) :]
+        captures = dict(zip(launch.captures, map(self.operand, scalars), strict=True))
         step = _blocks_in_batch(launch, self._target)
+        if maps:
+            tensors = dict(zip(launch.tensor_maps, map(self._maps.__getitem__, maps), strict=True))
+            for block in range(count):
+                EngineThreads(launch, block, captures, self._scratch_around, tensors).run()
+            return
         for first in range(0, count, step):
             blocks = range(first, min(first + step, count))
-            Threads(launch, blocks, captures, self._scratch_around).run()
+            MatrixThreads(launch, blocks, captures, self._scratch_around).run()
 
 
 def _blocks_in_batch(launch: lane.Launch, target: Target) -> int:
     """As many whole clusters as fit in bounded memory."""
     spaces = {op.place.memory for op in accesses(launch)}
-    shared = sum(space.size for space in spaces if isinstance(space, lane.Shared))
-    if launch.threads > target.block_threads or shared > target.shared_bytes:
-        demands = f"{launch.threads} threads and {shared} bytes of shared memory"
+    shared = sum(
+        space.size for space in spaces if isinstance(space, lane.Shared) and not space.is_dynamic
+    )
+    if (
+        launch.threads > target.block_threads
+        or shared > target.shared_bytes
+        or shared + launch.dynamic_bytes > target.dynamic_shared_bytes
+    ):
+        demands = (
+            f"{launch.threads} threads and {shared + launch.dynamic_bytes} bytes of shared memory"
+        )
         raise FaultError(f"a block of {launch.symbol} needs {demands}")
     if launch.ordered:
         # Blocks of one batch run in step, so none of them could wait for another.
         return launch.cluster
     private = sum(space.size for space in spaces if isinstance(space, lane.Private))
     registers = sum(value.elem.size * value.lanes for value in defined_in(launch.body))
-    block_bytes = 1 + shared + launch.threads * (private + registers)
+    block_bytes = 1 + shared + 64 * launch.dynamic_bytes + launch.threads * (private + registers)
     blocks = min(_BATCH_THREADS // launch.threads, _BATCH_BYTES // block_bytes)
     return max(1, blocks // launch.cluster) * launch.cluster

@@ -9,6 +9,7 @@ import numpy as np
 
 from klc.compiler.lane import ops as lane
 from klc.compiler.lane.handshake import needs_peers
+from klc.compiler.lane.matrices import CopyAsync
 from klc.compiler.sim import memory
 from klc.compiler.sim.interpreter import FaultError, Interpreter
 from klc.compiler.sim.mail import Mailbox
@@ -18,10 +19,10 @@ from klc.lang.elements import Elem
 from klc.lang.ir import ops
 from klc.lang.ir.arithmetic import Array, encode, storage
 from klc.lang.ir.ops import PLANE
-from klc.lang.ir.traverse import walk
+from klc.lang.ir.traverse import find, walk
 from klc.lang.ir.values import Value, constant
 
-_MemoryOp = lane.Read | lane.Write | lane.Update | lane.Send
+MemoryOp = lane.Read | lane.Write | lane.Update | lane.Send
 
 _WHOLE_WARP = constant(Elem.U32, -1)
 _GPU_ALIGNMENT = 16
@@ -29,8 +30,8 @@ _GPU_ALIGNMENT = 16
 
 
 @lru_cache(maxsize=16)
-def accesses(launch: lane.Launch) -> list[_MemoryOp]:
-    return [op for op in walk(launch.body) if isinstance(op, _MemoryOp)]
+def accesses(launch: lane.Launch) -> list[MemoryOp]:
+    return [op for op in walk(launch.body) if isinstance(op, MemoryOp)]
 
 
 @lru_cache(maxsize=16)
@@ -40,10 +41,14 @@ def _granules(launch: lane.Launch) -> dict[object, int]:
     sizes = {_identity(op.place): _elem(op).size for op in largest_first}
     changed = (op.place for op in largest_first if isinstance(op, lane.Write | lane.Update))
     shared = (place for place in changed if not isinstance(place.memory, lane.Private))
-    return {key: sizes[key] for key in map(_identity, shared)}
+    granules = {key: sizes[key] for key in map(_identity, shared)}
+    # Copies and tensor cores reach the dynamic memory by words.
+    for op in find(launch.body, CopyAsync):
+        granules[op.place.memory] = min(sizes.get(op.place.memory, 4), 4)
+    return granules
 
 
-def _elem(op: _MemoryOp) -> Elem:
+def _elem(op: MemoryOp) -> Elem:
     if isinstance(op, lane.Update):
         return (*op.args, op.result)[0].elem
     return op.result.elem if isinstance(op, lane.Read) else op.value.elem
@@ -66,7 +71,7 @@ class Threads(Interpreter):
         self._launch = launch
         self._scratch_around = scratch_around
         self._thread = np.arange(self.workers)
-        self._block, worker = np.divmod(self._thread, launch.threads)
+        self.block_of, worker = np.divmod(self._thread, launch.threads)
         self._lane = worker % PLANE
         self._bit = (1 << self._lane).astype(np.uint32)
         self._warp, self._warp_starts = (
@@ -74,14 +79,14 @@ class Threads(Interpreter):
             self._thread[self._lane == 0],
         )
         self.values.update(captures)
-        self.values[launch.number] = blocks.start + self._block[None]
+        self.values[launch.number] = blocks.start + self.block_of[None]
         self.values[launch.worker] = worker[None]
 
         self._regions: dict[lane.Memory, Region] = {}
         self._clock = Clock(len(blocks), launch.threads, launch.cluster)
         self._shadows = {key: Shadow(self._clock, size) for key, size in _granules(launch).items()}
         self._mailboxes: dict[lane.Memory, Mailbox] = {
-            op.place.memory: Mailbox(op.place.memory, self._block)
+            op.place.memory: Mailbox(op.place.memory, self.block_of)
             for op in accesses(launch)
             if isinstance(op, lane.Send) and isinstance(op.place.memory, lane.Shared)
         }
@@ -103,13 +108,13 @@ class Threads(Interpreter):
                     raise FaultError("a thread awaits its peers twice")
                 self._has_peers |= self.active
             case lane.Read():
-                is_on, addresses = self._locate(op, "read", op.result.lanes, op.mask)
+                is_on, addresses = self.locate(op, "read", op.result.lanes, op.mask)
                 self._define(op.result, is_on, memory.load(addresses, _elem(op)))
             case lane.Write():
-                is_on, addresses = self._locate(op, "write", op.lanes, op.mask)
+                is_on, addresses = self.locate(op, "write", op.lanes, op.mask)
                 memory.store(addresses, self.spread(op.value, op.lanes).T[is_on], _elem(op))
             case lane.Update():
-                is_on, addresses = self._locate(op, "update")
+                is_on, addresses = self.locate(op, "update")
                 args = [self.scalars(arg) for arg in op.args]
                 self._define(op.result, is_on, memory.update(op.kind, addresses, args, _elem(op)))
             case lane.Send():
@@ -139,8 +144,8 @@ class Threads(Interpreter):
         value.T[is_on] = found
         self.values[result] = value
 
-    def _locate(
-        self, op: _MemoryOp, kind: Kind, lanes: int = 1, mask: Value | None = None
+    def locate(
+        self, op: MemoryOp, kind: Kind, lanes: int = 1, mask: Value | None = None
     ) -> tuple[Array, Array]:
         """Checks an access. Gives which (thread, lane) pairs take part, and their addresses."""
         place, size = op.place, _elem(op).size
@@ -148,7 +153,7 @@ class Threads(Interpreter):
         is_on = (is_on if mask is None else is_on & self.operand(mask)).T
         steps = np.arange(lanes)[:, None] * self.operand(place.stride)
         offsets = self.spread(place.offset, lanes) + steps
-        base, bounds = self._base(op)
+        base, bounds = self.base(op)
         addresses, inside = (base + offsets).T[is_on], offsets.T[is_on]
         if not addresses.size:
             return is_on, addresses
@@ -180,7 +185,7 @@ class Threads(Interpreter):
             raise FaultError(f"{name} races: {race}")
         return is_on, addresses
 
-    def _base(self, op: _MemoryOp) -> tuple[Array, range | None]:
+    def base(self, op: MemoryOp) -> tuple[Array, range | None]:
         """Where the memory starts for each thread, and the offsets that it has, if known."""
         space = op.place.memory
         match space:
@@ -198,7 +203,7 @@ class Threads(Interpreter):
             case lane.Shared():
                 size, owner = (
                     space.size,
-                    self._peers(op) if isinstance(op, lane.Send) else self._block,
+                    self._peers(op) if isinstance(op, lane.Send) else self.block_of,
                 )
         pitch = size + -size % _GPU_ALIGNMENT
         if space not in self._regions:
@@ -207,13 +212,13 @@ class Threads(Interpreter):
                 addresses = np.arange(region.address, region.address + size, space.elem.size)
                 memory.store(addresses, encode(space.contents, space.elem), space.elem)
             else:
-                copies = self.workers if isinstance(space, lane.Private) else self._block[-1] + 1
+                copies = self.workers if isinstance(space, lane.Private) else self.block_of[-1] + 1
                 region = Region(copies * pitch, skew=_GPU_ALIGNMENT)
             self._regions[space] = region
         return self._regions[space].address + pitch * owner[None], range(size)
 
     def _send(self, op: lane.Send) -> None:
-        memory.store(self._locate(op, "write")[1], self.scalars(op.value), op.value.elem)
+        memory.store(self.locate(op, "write")[1], self.scalars(op.value), op.value.elem)
         blocks, offsets = self._peers(op)[self.active], self.scalars(op.place.offset)
         self._mailboxes[op.place.memory].send(blocks, offsets, op.value.elem.size)
 
@@ -222,7 +227,7 @@ class Threads(Interpreter):
         cluster, peers = self._launch.cluster, self.scalars(op.peer)
         if peers.min() < 0 or peers.max() >= cluster:
             raise FaultError("a Send's peer is outside the cluster")
-        blocks: Array = self._block - self._block % cluster + self.spread(op.peer)[0]
+        blocks: Array = self.block_of - self.block_of % cluster + self.spread(op.peer)[0]
         return blocks
 
     # Across threads

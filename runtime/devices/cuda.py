@@ -14,7 +14,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from klc.compiler.abi.structures import DRIVER_VERSION
-from klc.compiler.abi.targets import TARGETS
+from klc.compiler.abi.targets import TARGETS, Target
 from klc.lang.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ LEGACY_STREAM = 1
 An environment variable can make cuda-python take 0 for the calling thread's own stream.
 """
 
-FIRST_CUDA = {"sm_90": 12010, "sm_100": 12070, "sm_120": 12080}
+FIRST_CUDA = {"sm_90": 12010, "sm_90a": 12010, "sm_100": 12070, "sm_120": 12080}
 """The first driver that reads an architecture's PTX, where that is later than `DRIVER_VERSION`."""
 
 
@@ -51,18 +51,11 @@ class DeviceMemory:
 class CudaDevice:
     def __init__(self, index: int) -> None:
         self.info = _describe(index)
-        capability = int(self.info.arch.removeprefix("sm_"))
-        version = _call("cuDriverGetVersion")
-        usable = [
-            arch
-            for arch, target in TARGETS.items()
-            if target.is_gpu and int(arch.removeprefix("sm_")) <= capability
-            if FIRST_CUDA.get(arch, DRIVER_VERSION) <= version
-        ]
+        usable = _usable_archs(self.info.arch, _call("cuDriverGetVersion"))
         if not usable:
             raise DeviceError(f"{self.info.name} is {self.info.arch}, but KL needs sm_80 or later")
-        self.arch = usable[-1]
-        """The newest architecture that klc knows whose PTX runs here."""
+        self.arch = chosen_arch(usable, self.info.name)
+        """The architecture to generate code for."""
         self._context = _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
 
     @cached_property
@@ -153,6 +146,28 @@ class CudaDevice:
 _opened: dict[int, CudaDevice] = {}
 _opening = threading.Lock()
 _opened_by = os.getpid()
+
+
+def chosen_arch(usable: Sequence[str], device: str) -> str:
+    """The first of `usable`, unless `KLC_CUDA_ARCH` asks for another."""
+    chosen = os.environ.get("KLC_CUDA_ARCH") or usable[0]
+    if chosen not in usable:
+        raise DeviceError(
+            f"KLC_CUDA_ARCH is {chosen!r}, but {device} runs only {', '.join(usable)}"
+        )
+    return chosen
+
+
+def _usable_archs(own: str, driver: int) -> list[str]:
+    """Those that klc knows whose PTX runs on a GPU of architecture `own`, the newest first."""
+
+    def runs(target: Target) -> bool:
+        if target.portable_arch is not None:
+            return target.portable_arch == own
+        return target.capability <= int(own.removeprefix("sm_"))
+
+    known = [arch for arch, target in TARGETS.items() if target.is_gpu and runs(target)]
+    return [arch for arch in reversed(known) if FIRST_CUDA.get(arch, DRIVER_VERSION) <= driver]
 
 
 def gpu(index: int) -> CudaDevice:

@@ -114,7 +114,9 @@ class GpuExecutable(Executable):
         self.gpu = gpu
         self._launches = array("Q")
         for function, launch in zip(functions, variant.launches, strict=True):
-            self._launches.extend((function, launch.threads))
+            self._launches.extend(
+                (function, launch.threads, launch.shared_bytes, launch.tensor_maps)
+            )
         self.native.gpu = ctypes.addressof(gpu.native)
         self.native.launches = self._launches.buffer_info()[0]
 

@@ -85,7 +85,7 @@ static int get_function(const char **function, const char *module, const char *n
 static int launch(const char *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                   unsigned bz, unsigned shared, intptr_t stream, int64_t **parameters, void *extra) {
     if (contexts[depth] != PRIMARY) return NO_CONTEXT;
-    if (gy * gz * by * bz != 1 || shared || extra) return 1;
+    if (gy * gz * by * bz != 1 || extra) return 1;
     if (getenv("MOCK_SITE")) failure_record[0] = 1, failure_record[1] = atoll(getenv("MOCK_SITE"));
     return LOG("launch %s %u x %u on %ld with %ld", function, gx, bx, STREAM, *parameters[0]);
 }
@@ -96,7 +96,7 @@ int cuGetProcAddress_v2(const char *name, void **found, int wanted, uint64_t fla
         {"cuCtxSynchronize", succeed}, {"cuDeviceGet", get_device},
         {"cuDeviceGetAttribute", get_attribute}, {"cuDevicePrimaryCtxRetain", retain},
         {"cuGetErrorName", get_error_name}, {"cuGetProcAddress", cuGetProcAddress_v2},
-        {"cuInit", succeed}, {"cuLaunchKernel", launch}, {"cuMemAllocFromPoolAsync", allocate},
+        {"cuFuncSetAttribute", succeed}, {"cuTensorMapEncodeTiled", succeed}, {"cuInit", succeed}, {"cuLaunchKernel", launch}, {"cuMemAllocFromPoolAsync", allocate},
         {"cuMemFreeAsync", release, own_release}, {"cuMemHostAlloc", host_alloc}, {"cuMemPoolCreate", create_pool},
         {"cuMemPoolSetAttribute", succeed}, {"cuMemcpyDtoHAsync", copy, own_copy},
         {"cuModuleGetFunction", get_function}, {"cuModuleLoadData", load},

@@ -23,6 +23,9 @@ from klc.compiler.schedule.distribute.mapping import (
 )
 from klc.compiler.schedule.distribute.partials import run_grid
 from klc.compiler.schedule.distribute.private_atomics import small_atomics, with_private_copies
+from klc.compiler.schedule.distribute.products.blocks import choose_blocking
+from klc.compiler.schedule.distribute.products.nests import product_nest
+from klc.compiler.schedule.distribute.products.tiling import block_product
 from klc.compiler.schedule.distribute.residency import place_scalars
 from klc.compiler.schedule.distribute.serial_sums import compensate_serial_sums
 from klc.compiler.schedule.distribute.serialise import in_order
@@ -82,6 +85,10 @@ def _spread(block: Block, context: Scheduling, splits: int = 0) -> Block:
 def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if len(loop.extents) > 1 and context.assumptions.bound(product(loop.extents), [0]) is not None:
         return ()  # However many empty rows there are, they take no time.
+    nest = product_nest(loop, context.geometry)
+    if nest and (blocking := choose_blocking(nest, context)):
+        before, launch, after = block_product(nest, blocking, context)
+        return (*_spread(before, context), *launch, *_spread(after, context, splits))
     legal = legal_mappings(loop, context)
     preferred = legal[0] if len(legal) == 1 else preferred_mapping(loop, context)
     if preferred == "lanes":

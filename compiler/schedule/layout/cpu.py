@@ -8,13 +8,13 @@ from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.extents import count_of, greater, lesser, powers_of_two
-from klc.compiler.schedule.layout.layouts import GridLayout, LoopLayout, Peel, Tasks
+from klc.compiler.schedule.layout.layouts import GridLayout, LoopLayout, Panels, Peel, Tasks
 from klc.compiler.schedule.layout.linear import blocked
 from klc.compiler.schedule.layout.loop_bodies import fitted, legal_unrolls
 from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles
 from klc.compiler.schedule.loops import accesses_in, combines, uses_planes
-from klc.compiler.schedule.ops import Grid, LaneLoop
+from klc.compiler.schedule.ops import Grid, LaneLoop, TileProduct
 from klc.compiler.schedule.widths import adjacent_accesses, legal_widths, preferred_width
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
@@ -37,14 +37,17 @@ def lay_out_for_cpu(host: Builder, grid: Grid, context: Scheduling) -> tuple[Gri
 
     grid = keep_rows(grid, fits, is_scattered, context)
     read = {access.buffer for access in accesses_in(grid.body) if not isinstance(access, Store)}
-    loops = {loop: _loop_layout(loop, read, context) for loop in find(grid.body, LaneLoop)}
+    panels = {op.right: Panels(op.patch[1]) for op in find(grid.body, TileProduct)}
+    loops = {loop: _loop_layout(loop, read, panels, context) for loop in find(grid.body, LaneLoop)}
     ahead = Value(Elem.I64, "ahead")
     prefetches = _prefetches(grid, ahead, context)
     for loop, loads in prefetches.items():
         loops[loop] = replace(loops[loop], prefetched=loads)
     groups = _groups_in_task(host, grid, bool(prefetches), context)
     tasks = Tasks(groups, ahead if prefetches else None)
-    return grid, GridLayout(tasks, loops, place_tiles(grid, loops, policy.stack_bytes, context))
+    tiles = place_tiles(grid, loops, policy.stack_bytes, context)
+    tiles |= {tile: replace(tiles[tile], panels=each) for tile, each in panels.items()}
+    return grid, GridLayout(tasks, loops, tiles)
 
 
 def _groups_in_task(host: Builder, grid: Grid, prefetches: bool, context: Scheduling) -> Poly:
@@ -99,9 +102,15 @@ def _prefetches(grid: Grid, ahead: Value, context: Scheduling) -> dict[LaneLoop,
     return {asker: loads} if context.choose("prefetch", grid.span, SWITCH, pays, False) else {}
 
 
-def _loop_layout(loop: LaneLoop, read: set[Buffer], context: Scheduling) -> LoopLayout:
-    default = preferred_width(loop, context)
-    width = context.choose("width", loop.span, legal_widths(loop, context), default)
+def _loop_layout(
+    loop: LaneLoop, read: set[Buffer], panels: dict[Buffer, Panels], context: Scheduling
+) -> LoopLayout:
+    legal, default = legal_widths(loop, context), preferred_width(loop, context)
+    for access in adjacent_accesses(loop, context):
+        # Only then is a vector known to lie in one panel.
+        if access.buffer in panels and panels[access.buffer].width in legal:
+            default = panels[access.buffer].width
+    width = context.choose("width", loop.span, legal, default)
     layout = LoopLayout(blocked(width), width)
     if stores := _stores_to_stream(loop, read, context):
         layout = _streaming(layout, loop, stores, context)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from klc.compiler.abi.targets import Target
+from klc.compiler.abi.targets import WARP, Target
 from klc.compiler.lane.ops import Note
 from klc.compiler.schedule.choices import Choice, Option
 from klc.compiler.schedule.geometry import Geometry
 from klc.compiler.schedule.guards import Guards
 from klc.compiler.schedule.layout.linear import LinearLayout, count_along
 from klc.compiler.schedule.ops import Grid, LaneLoop
-from klc.lang.ir.ops import Kernel, Load, Op
+from klc.lang.ir.ops import Index, Kernel, Load, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Value
 
@@ -59,6 +59,8 @@ class LoopLayout:
     """Buffers whose stores bypass the caches."""
     prefetched: tuple[Load, ...] = ()
     """Loads that the next group will make, subscripted by this loop's index."""
+    outputs: tuple[tuple[Buffer, EngineView], ...] = ()
+    """Tiles that it fills, and where the copy engine then takes each warp's rows of them."""
 
     @property
     def lane_stride(self) -> int:
@@ -71,13 +73,47 @@ class LoopLayout:
 
 
 @dataclass(frozen=True)
+class Panels:
+    """A tile of two axes is stored as strips of `width` columns, one whole strip after another."""
+
+    width: int
+    is_swizzled: bool = False
+    """Each row's 16-byte units are permuted, so that a column of them falls in different banks."""
+
+
+@dataclass(frozen=True)
 class TileLayout:
-    space: Literal["registers", "private", "shared", "scratch"]
-    """Private memory is a CPU thread's stack, or a GPU thread's local memory."""
+    space: Literal["registers", "private", "shared", "staged", "scratch"]
+    """Private memory is a CPU thread's stack, or a GPU thread's local memory. A staged tile has a
+    copy in shared memory for each stage of a `Pipeline`."""
     size: int | None = None
     """The bytes that a thread or a group needs. In scratch, only the call may tell."""
     lane_shape: tuple[int, ...] | None = None
     """For a tile that each lane has its own of, extents that hold it."""
+    panels: Panels | None = None
+
+
+@dataclass(frozen=True)
+class EngineView:
+    """A tensor as the copy engine sees it, with its innermost axis first."""
+
+    buffer: Buffer
+    offset: Poly
+    extents: Index
+    strides: Index
+    """In bytes, for all axes but the first. The host knows these, the extents and the offset."""
+    corner: Index
+    """Where a tile's first element lies."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """How a GPU runs a loop of products: it fills later trips' operands while it multiplies."""
+
+    stages: int
+    totals: LoopLayout
+    views: tuple[tuple[Buffer, EngineView], ...] = ()
+    """Where each operand comes from, if a warp of its own has the copy engine fetch them all."""
 
 
 @dataclass(frozen=True)
@@ -106,10 +142,16 @@ class Blocks:
     """How much each thread reads ahead of its arithmetic."""
     scratch_bytes: int | None = None
     """If set, groups take turns at their tiles in scratch, which fill no more than this."""
+    has_producer: bool = False
+    """One more warp fetches operands. The blocks that are resident then take all groups in turn."""
 
     @property
     def block_threads(self) -> int:
-        return self.threads // self.cluster * self.groups
+        return self.threads // self.cluster * self.groups + WARP * self.has_producer
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.has_producer or self.scratch_bytes is not None
 
 
 @dataclass(frozen=True)
@@ -117,6 +159,7 @@ class GridLayout:
     workers: Tasks | Blocks
     loops: Mapping[LaneLoop, LoopLayout]
     tiles: Mapping[Buffer, TileLayout]
+    pipelines: Mapping[Op, Pipeline] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ for each other, since one that has failed will never answer.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.context import Scheduling
-from klc.compiler.schedule.ops import Grid, LaneLoop
+from klc.compiler.schedule.ops import Grid, LaneLoop, TileProduct
 from klc.lang.ir.ops import Accumulate, Block, Check, For, Op, Prefix, While
 from klc.lang.ir.poly import ONE, ZERO, Poly, product
 from klc.lang.ir.traverse import blocks, contains, find
@@ -71,7 +72,9 @@ def _work(block: Block, context: Scheduling) -> Poly | None:
         if isinstance(op, While) or any(each is None for each in inner):
             return None
         work = sum((each for each in inner if each is not None), ZERO)
-        if isinstance(op, For | LaneLoop):
+        if isinstance(op, TileProduct):
+            work = Poly.of(math.prod(op.shape) // op.patch[1])
+        elif isinstance(op, For | LaneLoop):
             extents = (Poly.of(op.count),) if isinstance(op, For) else op.extents
             trips = product(_bound(extent, context) for extent in extents)
             work = trips * (ONE if work == 0 else work)

@@ -12,10 +12,12 @@ from klc.compiler.schedule.layout.cpu import lay_out_for_cpu
 from klc.compiler.schedule.layout.gpu import lay_out_for_gpu
 from klc.compiler.schedule.layout.layouts import GridLayout, Schedule
 from klc.compiler.schedule.layout.polls import polled_loops
+from klc.compiler.schedule.layout.products import lay_out_products
 from klc.compiler.schedule.loops import replace_loops
-from klc.compiler.schedule.ops import Grid
+from klc.compiler.schedule.ops import Grid, TileProduct
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Block, Forall, Kernel
+from klc.lang.ir.traverse import contains
 
 
 def lay_out(kernel: Kernel, context: Scheduling) -> Schedule:
@@ -24,7 +26,9 @@ def lay_out(kernel: Kernel, context: Scheduling) -> Schedule:
     def change(original: Forall) -> Block:
         assert isinstance(original, Grid)
         host = Builder()
-        if context.target.is_gpu:
+        if context.target.is_gpu and contains(original.body, TileProduct):
+            grid, layout = lay_out_products(original, context)
+        elif context.target.is_gpu:
             grid, layout = lay_out_for_gpu(original, context)
         else:
             grid, layout = lay_out_for_cpu(host, original, context)

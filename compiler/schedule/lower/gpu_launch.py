@@ -1,4 +1,4 @@
-"""A GPU's launch: a block for each group or few. Groups with tiles in scratch take turns."""
+"""A GPU's launch: a block for each group or few, unless groups take turns in fewer blocks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class GpuLaunch(GridLowering):
         self._in_flight = Value(Elem.I64, "in_flight")
         """How many groups run at once, if they take turns."""
         # Where a group is a block, its number is small, and so is each extent of the grid.
-        is_block = blocks.groups == 1 and blocks.scratch_bytes is None
+        is_block = blocks.groups == 1 and not blocks.takes_turns
         self._reciprocals = {
             extent: Reciprocal(self.builder, self.builder.index(extent))
             for extent in self.extents[1:]
@@ -47,13 +47,18 @@ class GpuLaunch(GridLowering):
             numbers = GroupNumbers(in_block, first)
             self.write_group(group, numbers, in_cluster * blocks.block_threads + rank, worker)
 
-        if blocks.scratch_bytes is None:
-            exists = builder.relate(Opcode.LT, first, self.total) if blocks.groups > 1 else TRUE
-            builder.branch(exists, lambda: write(first))
-        else:
+        def take_turns() -> None:
             in_flight = Poly.of(self._in_flight)
             with builder.loop((self.total - first).ceil_div(in_flight), "turn") as turn:
                 write(first + Poly.of(turn) * in_flight)
+
+        if self.producer:
+            self.producer.fork(worker, blocks.threads, take_turns)
+        elif blocks.takes_turns:
+            take_turns()
+        else:
+            exists = builder.relate(Opcode.LT, first, self.total) if blocks.groups > 1 else TRUE
+            builder.branch(exists, lambda: write(first))
 
     def finish(self, pitches: list[Value]) -> tuple[Poly, Poly]:
         builder, blocks = self.builder, self.blocks
@@ -63,5 +68,8 @@ class GpuLaunch(GridLowering):
             affordable = greater(builder, Poly.of(blocks.scratch_bytes) // each, 1)
             useful = self.workers * (self.context.target.resident_threads // blocks.block_threads)
             clusters = lesser(builder, clusters, lesser(builder, affordable, useful))
+        elif blocks.has_producer:
+            clusters = lesser(builder, clusters, self.workers * blocks.resident)
+        if blocks.takes_turns:
             self.late[self._in_flight] = builder.index(clusters * blocks.groups)
         return clusters * blocks.cluster, clusters * blocks.groups

@@ -2,37 +2,64 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 from klc.compiler.schedule.layout.layouts import GridLayout, LoopLayout
 from klc.compiler.schedule.layout.linear import ROW
 from klc.compiler.schedule.lower.lane_loops import LaneLoopLowering
+from klc.compiler.schedule.lower.products.cpu import multiply_on_cpu
+from klc.compiler.schedule.lower.products.pipeline import PipelineLowering
+from klc.compiler.schedule.lower.products.producer import Producer
 from klc.compiler.schedule.lower.team import Team
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
-from klc.compiler.schedule.ops import GroupBarrier, LaneLoop
-from klc.lang.ir.ops import Allocate, Atomic, Block, For, Load, Op, Print, Store, While
+from klc.compiler.schedule.ops import GroupBarrier, LaneLoop, TileProduct
+from klc.lang.ir.ops import Allocate, Atomic, Block, Compute, For, Load, Op, Print, Store, While
 from klc.lang.ir.traverse import operands, walk
 from klc.lang.ir.values import constant
 
 
 class GroupLowering(Vectoriser):
-    def __init__(self, scope: GroupScope, team: Team, layout: GridLayout) -> None:
+    def __init__(
+        self, scope: GroupScope, team: Team, layout: GridLayout, producer: Producer | None
+    ) -> None:
         super().__init__(scope)
-        self._team, self._layout = team, layout
+        self._team, self._layout, self._producer = team, layout, producer
 
     def lower(self, body: Block) -> None:
         self._used = {value for op in walk(body) for value in operands(op)}
         self.inline(body)
 
     def visit(self, op: Op) -> None:
+        scope, producer, thread = self._scope, self._producer, self._team.rank
         match op:
+            case For() if producer and op in self._layout.pipelines:
+                if producer.is_producing:
+                    producer.produce(scope, op)
+                else:
+                    producer.consume(scope, op, thread)
+            case _ if producer and producer.is_producing and not isinstance(op, Compute | Allocate):
+                pass
             case LaneLoop():
                 layout = self._layout.loops[op]
                 self.context.note(op.span, _describe(layout))
-                LaneLoopLowering(self._scope, self._team, op, layout).lower()
+                with (
+                    producer.storing(scope, layout, thread)
+                    if producer and layout.outputs
+                    else nullcontext()
+                ):
+                    LaneLoopLowering(scope, self._team, op, layout).lower()
             case Allocate():
-                scope, shape = self._scope, self.mapped(op.buffer.shape)
+                shape = self.mapped(op.buffer.shape)
                 storage, checks = scope.tiles.of_group(self.builder, op.buffer, shape, scope.group)
                 scope.storage[op.buffer] = storage
                 self.inline(checks)
+            case For() if op in self._layout.pipelines:
+                pipeline = self._layout.pipelines[op]
+                PipelineLowering(
+                    self._scope, self._team, op, pipeline, self._layout, self.visit
+                ).lower()
+            case TileProduct():
+                multiply_on_cpu(self._scope, op)
             case GroupBarrier():
                 self._team.barrier()
             case Store() | Print():

@@ -19,6 +19,7 @@ from klc.compiler.schedule.loops import accesses_in
 from klc.compiler.schedule.lower.context import Lowering
 from klc.compiler.schedule.lower.division import multiply_by_reciprocals
 from klc.compiler.schedule.lower.groups import GroupLowering
+from klc.compiler.schedule.lower.products.producer import Producer
 from klc.compiler.schedule.lower.scratch import bytes_for
 from klc.compiler.schedule.lower.storage import Storage
 from klc.compiler.schedule.lower.team import Team
@@ -55,6 +56,9 @@ class GridLowering(ABC):
         self.total = count_of(self.builder, self.extents)
         self.workers = Poly.of(context.schedule.workers)
         self._tiles = Tiles(self.layout.tiles, blocks.groups, self._host_values(), context)
+        self.producer = (
+            Producer(host.rewriter, host.storage, self.layout) if blocks.has_producer else None
+        )
         self.late: dict[Value, Value] = {}
         """Captures that the host can work out only once the body is written."""
 
@@ -78,7 +82,8 @@ class GridLowering(ABC):
         if target.is_gpu:
             hosts = set(free_values(body)) - {number, worker, *self.late}
             body = multiply_by_reciprocals(body, hosts, builder)
-        captures = [value for value in free_values(body) if value not in (number, worker)]
+        maps = tuple(self.producer.maps.values()) if self.producer else ()
+        captures = [value for value in free_values(body) if value not in (number, worker, *maps)]
         if target.is_gpu and any(op.effect.stops for op in walk(body)):
             captures.insert(0, self.host.failure)
         kernel, label = self.context.schedule.kernel.name, self.grid.label
@@ -96,8 +101,10 @@ class GridLowering(ABC):
             cluster=self.blocks.cluster,
             resident=self.blocks.resident,
             ordered=self.grid.looks_back,
+            tensor_maps=maps,
+            dynamic_bytes=self._tiles.staged.size,
         )
-        args = tuple(self.late.get(value, value) for value in captures)
+        args = tuple(self.late.get(value, value) for value in (*captures, *maps))
         builder.emit(Run(launch, builder.index(count), args))
         builder.ops.extend(Release() for _ in self._tiles.scratch)
         return launch
@@ -115,9 +122,9 @@ class GridLowering(ABC):
         team = Team(
             builder, Vectoriser(scope).combine, blocks.threads, blocks.cluster, rank, thread
         )
-        lowering = GroupLowering(scope, team, self.layout)
+        lowering = GroupLowering(scope, team, self.layout, self.producer)
         lowering.bind(self.grid.indices, self._coordinates(group))
-        with nullcontext() if blocks.scratch_bytes is None else team.repeating():
+        with team.repeating() if blocks.takes_turns else nullcontext():
             lowering.lower(body)
 
     def _reserve_scratch(self) -> Poly:

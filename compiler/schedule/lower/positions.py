@@ -30,12 +30,9 @@ def _position(builder: Builder, bases: tuple[Basis, ...], axis: int, number: Pol
     """`number` has one bit for each of `bases`."""
     position, limit = ZERO, 1 << len(bases)
     for low, high, stride in _runs(bases, axis):
-        below_high = number if high == limit else low_part(builder, number, high)
-        if stride % low == 0:
-            # Without a shift, the prover keeps the bounds of `number`.
-            position += (below_high - low_part(builder, below_high, low)) * (stride // low)
-        else:
-            position += high_part(builder, below_high, low) * stride
+        # The mask tells the prover how large the shifted number can be.
+        below_high = number if (low, high) == (1, limit) else low_part(builder, number, high)
+        position += high_part(builder, below_high, low) * stride
     return position
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from klc.compiler.lane.matrices import UNIT_BYTES
 from klc.compiler.lane.ops import Global, Location, Memory
 from klc.compiler.schedule.geometry import dot
+from klc.compiler.schedule.layout.layouts import Panels
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Index
+from klc.lang.ir.ops import Index, Opcode
 from klc.lang.ir.poly import ZERO, Poly
-from klc.lang.ir.values import Value
+from klc.lang.ir.values import Buffer, Value
 
 _LOCAL_ALIGNMENT = 16
 _GREATEST_ALIGNMENT = 64
@@ -32,9 +34,27 @@ class Storage:
     """The bytes from the start of `memory` to the first element."""
     is_private: bool = False
     """No other thread can see it."""
+    panels: Panels | None = None
+    """With panels, `strides` lead to the next row of one, the next element, and the next panel."""
 
-    def offset(self, index: Index) -> Poly:
-        return self.origin + dot(index, self.strides)
+    def offset(self, builder: Builder, index: Index) -> Poly:
+        if self.panels is None:
+            return self.origin + dot(index, self.strides)
+        simplify, (row, column), width = builder.facts.simplify, index, self.panels.width
+        if not self.panels.is_swizzled:
+            panel = simplify(column // width)
+            return self.origin + dot((row, column - panel * width, panel), self.strides)
+        # Going by way of the unit lets the prover see that a vector stays inside one.
+        size = UNIT_BYTES // (self.strides[1].constant or 1)
+        unit, units = simplify(column // size), width // size
+        panel, turn = simplify(unit // units), simplify(row % 8 // (8 // units))
+        swizzled = Poly.of(builder.relate(Opcode.XOR, unit - panel * units, turn))
+        return self.origin + dot((row, column + (swizzled - unit) * size, panel), self.strides)
+
+
+def panel_strides(tile: Buffer, panels: Panels) -> Index:
+    row = Poly.of(panels.width * tile.elem.size)
+    return row, Poly.of(tile.elem.size), row * tile.shape[0]
 
 
 def locate(

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
-from klc.compiler.lane.ops import Global, Private, Shared
+from klc.compiler.lane.ops import Global, Memory, Private, Shared
 from klc.compiler.schedule.extents import MODEST_EXTENT
 from klc.compiler.schedule.geometry import SCRATCH_ALIGNMENT, packed_strides
 from klc.compiler.schedule.layout.layouts import TileLayout
 from klc.compiler.schedule.lower.context import Lowering
-from klc.compiler.schedule.lower.storage import Storage
+from klc.compiler.schedule.lower.storage import Storage, panel_strides
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.facts import Facts
@@ -21,6 +22,13 @@ from klc.lang.ir.values import Buffer, Dimension, Value
 
 _LEAST_ROOM = 4096
 """For an extent that nothing bounds, to which the kernel's dimensions are added."""
+_SPACE_NAMES = {
+    "registers": "registers",
+    "private": "the stack",
+    "shared": "shared memory",
+    "staged": "shared memory, in stages",
+    "scratch": "scratch",
+}
 
 
 class GroupNumbers(NamedTuple):
@@ -52,23 +60,32 @@ class Tiles:
         self.scratch: dict[Buffer, ScratchTile] = {}
         self._layouts, self._groups_in_block = layouts, groups_in_block
         self._host_values, self._context = host_values, context
+        sizes = {tile: each.size or 0 for tile, each in layouts.items() if each.space == "staged"}
+        self._staged_origins = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+        self.staged = Shared("operands", sum(sizes.values()), is_dynamic=True)
 
     def of_group(
         self, builder: Builder, tile: Buffer, shape: Index, group: GroupNumbers
     ) -> tuple[Storage, list[Check]]:
         """The storage of a tile in group scope, and the checks that it has room."""
-        layout, strides = self._layouts[tile], packed_strides(shape, tile.elem.size)
-        where = {"shared": "shared memory", "private": "the stack"}.get(layout.space, layout.space)
-        self._context.note(tile.span, f"tile `{tile.name}` lives in {where}")
+        layout = self._layouts[tile]
+        self._context.note(tile.span, f"tile `{tile.name}` lives in {_SPACE_NAMES[layout.space]}")
+        memory: Memory
+        origin, checks, is_private = ZERO, [], not self._context.target.is_gpu
         if layout.size is None:
             room = tuple(self._room(builder.facts, extent) for extent in shape)
             memory, origin = self._in_scratch(builder, tile, room, group)
             checks = [_fits(builder, tile, *pair) for pair in zip(shape, room, strict=True)]
-            return Storage(memory, strides, origin, not self._context.target.is_gpu), checks
-        if layout.space == "shared":
-            shared = Shared(tile.name, layout.size * self._groups_in_block)
-            return Storage(shared, strides, group.in_block * layout.size), []
-        return Storage(Private(tile.name, layout.size), strides, is_private=True), []
+        elif layout.space == "staged":
+            memory, origin = self.staged, Poly.of(self._staged_origins[tile])
+        elif layout.space == "shared":
+            memory = Shared(tile.name, layout.size * self._groups_in_block)
+            origin = group.in_block * layout.size
+        else:
+            memory, is_private = Private(tile.name, layout.size), True
+        panels = layout.panels
+        strides = panel_strides(tile, panels) if panels else packed_strides(shape, tile.elem.size)
+        return Storage(memory, strides, origin, is_private, panels), checks
 
     def of_lanes(self, builder: Builder, tile: Buffer, lane: Value, group: GroupNumbers) -> Storage:
         """The lanes' copies are interleaved, so a subscript that they share is one wide access."""

@@ -94,7 +94,7 @@ class Vectoriser(MaskedLowering):
     def prefetch(self, load: Load, count: int) -> None:
         """Asks for the lines that hold `count` elements, from the one that `load` reads."""
         storage, size = self._storage[load.buffer], load.buffer.elem.size
-        start = storage.offset(self.mapped(load.index))
+        start = storage.offset(self.builder, self.mapped(load.index))
         for line in range(0, count * size, self.context.target.line_bytes):
             self.builder.emit(Prefetch(locate(self.builder, storage.memory, start + line, size)))
 
@@ -105,7 +105,7 @@ class Vectoriser(MaskedLowering):
         is_typical = self._step.is_typical and not op.fast and not is_power_of_two
         return is_typical and dividend.lanes > 1 and divisor.lanes == 1
 
-    def _storage_of(self, buffer: Buffer) -> Storage:
+    def storage_of(self, buffer: Buffer) -> Storage:
         if buffer.role is Role.TABLE and buffer not in self._storage:
             table = Table(buffer.name, buffer.elem, buffer.contents)
             self._storage[buffer] = Storage(table, packed_strides(buffer.shape, buffer.elem.size))
@@ -113,8 +113,8 @@ class Vectoriser(MaskedLowering):
 
     def _locate(self, op: Accessor) -> tuple[Location, int]:
         """Its place, and how many different elements that is."""
-        storage, size = self._storage_of(op.buffer), op.buffer.elem.size
-        offset = storage.offset(self.mapped(op.index))
+        storage, size = self.storage_of(op.buffer), op.buffer.elem.size
+        offset = storage.offset(self.builder, self.mapped(op.index))
         place = locate(self.builder, storage.memory, offset, size, self._lane, self._step.anchor)
         if self.width > 1 and self._step.is_typical and isinstance(place.memory, Global):
             self.context.note(op.access.span, _describe(op, place, offset.lanes))
@@ -151,8 +151,8 @@ class Vectoriser(MaskedLowering):
         )
 
     def _atomic(self, op: Atomic) -> Value:
-        builder, storage, elem = self.builder, self._storage_of(op.buffer), op.buffer.elem
-        offsets = builder.index(storage.offset(self.mapped(op.index)))
+        builder, storage, elem = self.builder, self.storage_of(op.buffer), op.buffer.elem
+        offsets = builder.index(storage.offset(self.builder, self.mapped(op.index)))
         olds = [builder.declare(constant(elem, 0)) for _ in range(self.width)]
 
         def update(lane: int) -> None:

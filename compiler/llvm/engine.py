@@ -1,0 +1,85 @@
+"""The copy engine and its barriers as inline PTX, and the host's call that describes a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from klc.compiler.lane.engine import MapTensor
+from klc.compiler.lane.matrices import PANEL_BYTES
+from klc.compiler.llvm.matrices import shared_address
+from klc.compiler.llvm.writer import I1, I32, VOID, Code, Reg, listed, literal
+
+MAP_BYTES, MAP_ALIGNMENT = 128, 64
+"""Of a `CUtensorMap`."""
+
+# From cuda.h.
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_WITH_ZEROS = 0, 3, 2, 0
+
+
+def map_tensor(
+    code: Code,
+    encode: Reg,
+    op: MapTensor,
+    address: Reg,
+    extents: Sequence[Reg],
+    strides: Sequence[Reg],
+) -> tuple[Reg, Reg]:
+    """Calls `cuTensorMapEncodeTiled`, at `encode`. Gives the map's address, and its `CUresult`."""
+    rank, tensor_map = len(extents), code.allocate(f"[{MAP_BYTES} x i8]", MAP_ALIGNMENT)
+    box = [PANEL_BYTES // op.size, op.rows, *[1] * (rank - 2)]
+    lists = [extents, strides, *([literal(I32, n) for n in each] for each in (box, [1] * rank))]
+    options = _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_WITH_ZEROS
+    result = code.call(
+        I32,
+        encode.text,
+        tensor_map,
+        literal(I32, _UNSIGNED_TYPES[op.size]),
+        literal(I32, rank),
+        address,
+        *map(code.array, lists),
+        *(literal(I32, option) for option in options),
+    )
+    return code.convert("ptrtoint", tensor_map, "i64"), result
+
+
+def load_box(code: Code, box: Reg, tensor_map: Reg, corner: Sequence[Reg], barrier: Reg) -> None:
+    name = (
+        f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    )
+    addresses = shared_address(code, box), shared_address(code, barrier), tensor_map
+    _do(code, f"{name} [$0], [$2, {_coordinates(3, corner)}], [$1];", *addresses, *corner)
+
+
+def store_box(code: Code, box: Reg, tensor_map: Reg, corner: Sequence[Reg]) -> None:
+    name = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
+    text = f"{name} [$1, {_coordinates(2, corner)}], [$0]; cp.async.bulk.commit_group;"
+    _do(code, text, shared_address(code, box), tensor_map, *corner)
+
+
+def await_stores(code: Code) -> None:
+    _do(code, "cp.async.bulk.wait_group.read 0;")
+
+
+def init_barrier(code: Code, barrier: Reg, arrivals: int) -> None:
+    _do(code, f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", shared_address(code, barrier))
+
+
+def arrive(code: Code, barrier: Reg, announced: int) -> None:
+    name, count = ("arrive.expect_tx", f", {announced}") if announced else ("arrive", "")
+    _do(code, f"mbarrier.{name}.shared::cta.b64 _, [$0]{count};", shared_address(code, barrier))
+
+
+def await_phase(code: Code, barrier: Reg, parity: Reg) -> None:
+    text = "mbarrier.try_wait.parity.shared::cta.b64 $0, [$1], $2;"
+    with code.loop() as only_while:
+        has_ended = code.asm(I1, text, "=b,r,r", shared_address(code, barrier), parity, pure=False)
+        only_while(code.op("xor", has_ended, True))
+
+
+def _coordinates(first: int, corner: Sequence[Reg]) -> str:
+    return f"{{{listed([f'${first + axis}' for axis in range(len(corner))])}}}"
+
+
+def _do(code: Code, text: str, *args: Reg) -> None:
+    code.asm(VOID, text, ",".join(arg.type.ptx_register for arg in args), *args, pure=False)

@@ -1,0 +1,98 @@
+"""The instructions of tensor cores, and the copies that feed them, as inline PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from klc.compiler.lane.matrices import PANEL_BYTES, UNIT_BYTES, MatrixInstruction, StartProduct
+from klc.compiler.llvm import vectors
+from klc.compiler.llvm.writer import I32, VOID, Code, Reg, Type, listed
+
+_SWIZZLE_128 = 1 << 62
+_EIGHT_ROWS = 8 * PANEL_BYTES
+
+
+def copy_async(code: Code, target: Reg, source: Reg, size: Reg) -> None:
+    text = f"cp.async.cg.shared.global [$0], [$1], {UNIT_BYTES}, $2;"
+    code.asm(VOID, text, "r,l,r", shared_address(code, target), source, size, pure=False)
+
+
+def await_copies(code: Code, pending: int) -> None:
+    code.asm(VOID, f"cp.async.commit_group; cp.async.wait_group {pending};", "", pure=False)
+
+
+def fence_shared(code: Code) -> None:
+    code.asm(VOID, "fence.proxy.async.shared::cta;", "", pure=False)
+
+
+def read_matrices(code: Code, row: Reg, by_columns: bool) -> Reg:
+    name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * by_columns}.shared.b16"
+    words = _asm(code, f"{name} {_group(0, 4)}, [$4];", [I32] * 4, [shared_address(code, row)])
+    return vectors.pack(code, words)
+
+
+def warp_product(
+    code: Code, instruction: MatrixInstruction, left: Reg, right: Reg, totals: Reg
+) -> Reg:
+    operand, total = instruction.operand_name, instruction.total_name
+    name = f"mma.sync.aligned.m16n8k{instruction.depth}.row.col.{total}.{operand}.{operand}.{total}"
+    text = f"{name} {_group(0, 4)}, {_group(4, 4)}, {_group(8, 2)}, {_group(0, 4)};"
+    args = [word for each in (left, right) for word in vectors.unpack(code, each)]
+    return vectors.pack(
+        code, _asm(code, text, [totals.type.by(1)] * 4, args, vectors.unpack(code, totals))
+    )
+
+
+def start_product(
+    code: Code, op: StartProduct, lefts: Sequence[Reg], rights: Sequence[Reg], totals: Sequence[Reg]
+) -> list[Reg]:
+    """Gives the totals, which mean nothing until they have passed through `await_products`."""
+    instruction, count = op.instruction, len(totals)
+    operand, total = instruction.operand_name, instruction.total_name
+    shape = f"m64n{op.columns}k{instruction.depth}"
+    name = f"wgmma.mma_async.sync.aligned.{shape}.{total}.{operand}.{operand} {_group(0, count)}"
+    # After whether to add come the operands' signs, and whether each is transposed.
+    across = [int(side.panel_stride is not None) for side in (op.left, op.right)]
+    flags = listed([1, 1, 1, *across] if instruction.can_transpose else [1])
+    descriptors = [
+        _descriptor(code, start, side.panel_stride)
+        for pair in zip(lefts, rights, strict=True)
+        for start, side in zip(pair, (op.left, op.right), strict=True)
+    ]
+    steps = (
+        f"{name}, ${at}, ${at + 1}, {flags};" for at in range(count, count + 2 * len(lefts), 2)
+    )
+    text = " ".join(["wgmma.fence.sync.aligned;", *steps, "wgmma.commit_group.sync.aligned;"])
+    return _asm(code, text, [each.type for each in totals], descriptors, totals)
+
+
+def await_products(code: Code, pending: int, totals: Sequence[Reg]) -> list[Reg]:
+    """The totals pass through the wait, so that LLVM moves no use of them above it."""
+    text = f"wgmma.wait_group.sync.aligned {pending};"
+    return _asm(code, text, [each.type for each in totals], [], totals)
+
+
+def _descriptor(code: Code, start: Reg, panel_stride: int | None) -> Reg:
+    """Addresses and strides count units. Shared memory is too small to carry out of a field."""
+    panels, rows = (panel_stride or UNIT_BYTES) // UNIT_BYTES, _EIGHT_ROWS // UNIT_BYTES
+    units = code.op("lshr", code.op("and", shared_address(code, start), 0x3FFFF), 4)
+    return code.op("or", code.resize(units, 64), _SWIZZLE_128 | rows << 32 | panels << 16)
+
+
+def shared_address(code: Code, pointer: Reg) -> Reg:
+    return code.convert("ptrtoint", pointer, "i32")
+
+
+def _asm(
+    code: Code, text: str, results: Sequence[Type], args: Sequence[Reg], tied: Sequence[Reg] = ()
+) -> list[Reg]:
+    """Operands are numbered results first. Each of `tied` starts in the register of a result."""
+    constraints = [f"={type.ptx_register}" for type in results]
+    constraints += [*(arg.type.ptx_register for arg in args), *map(str, range(len(tied)))]
+    whole = Type(f"{{{listed(results)}}}")
+    found = code.asm(whole, text, ",".join(constraints), *args, *tied, pure=False)
+    return [code.let(type, f"extractvalue {found}, {k}") for k, type in enumerate(results)]
+
+
+def _group(first: int, count: int) -> str:
+    return f"{{{listed([f'${first + k}' for k in range(count)])}}}"

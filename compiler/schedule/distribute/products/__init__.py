@@ -1,0 +1,1 @@
+"""Blocks a loop of matrix products into a grid of products of tiles."""

@@ -1,0 +1,191 @@
+"""Chooses what multiplies a product, and the size of its blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from klc.compiler.abi.targets import WARP, WARPGROUP
+from klc.compiler.lane.matrices import DEPTH_BYTES, MATRIX_INSTRUCTIONS, PANEL_BYTES
+from klc.compiler.passes.cost import cost
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.distribute.products.nests import ProductNest
+from klc.compiler.schedule.extents import powers_of_two
+from klc.compiler.schedule.ops import LEAST_STAGES, ProductUnit
+from klc.lang.elements import Elem
+from klc.lang.ir.poly import Poly, product
+
+_WIDENED = {Elem.F8E4M3: Elem.F16, Elem.F8E5M2: Elem.F16}
+"""Operands that tensor cores take in a type that holds them exactly."""
+_LEAST_SIDE = {"fma": 16, "mma": 16, "wgmma": 64}
+
+
+@dataclass(frozen=True)
+class Blocking:
+    unit: ProductUnit
+    operand: Elem
+    """Of the tiles that are multiplied."""
+    rows: int
+    columns: int
+    depth: int
+    patch: tuple[int, int]
+    """The rows and columns of totals that one `unit` holds in registers."""
+
+    def count(self, nest: ProductNest) -> Poly:
+        """How many blocks of totals cover `nest`."""
+        rows, columns, _ = nest.shape
+        batch = product(nest.extents(nest.batch))
+        return batch * rows.ceil_div(self.rows) * columns.ceil_div(self.columns)
+
+
+def choose_blocking(nest: ProductNest, context: Scheduling) -> Blocking | None:
+    """None if the product is better left as loops."""
+    span, narrow = nest.loop.span, _tensor_core_operand(nest, context)
+    if not context.choose("block", span, SWITCH, _is_worth_blocking(nest, narrow, context)):
+        return None
+    [total] = nest.contractions[0].update.operator.elems
+    if not context.target.is_gpu:
+        return _for_cpu(nest, total, context)
+    units: list[ProductUnit] = ["fma"]
+    if narrow is not None:
+        units += ["mma", "wgmma"] if context.target.has_warpgroups else ["mma"]
+    least = _LEAST_SIDE["wgmma"] // 2
+    is_thin = "wgmma" in units and any(
+        context.assumptions.at_most(n, least) for n in nest.shape[:2]
+    )
+    unit = context.choose("unit", span, units, "mma" if is_thin else units[-1])
+    return _for_gpu(nest, unit, narrow if narrow and unit != "fma" else total, context)
+
+
+def why_not_tensor_cores(nest: ProductNest) -> str:
+    left, right = nest.contractions[0].left.value.elem, nest.contractions[0].right.value.elem
+    return f"tensor cores need two operands of one narrow type, and these are {left} and {right}"
+
+
+def _tensor_core_operand(nest: ProductNest, context: Scheduling) -> Elem | None:
+    first = nest.contractions[0]
+    left, right = (_WIDENED.get(s.value.elem, s.value.elem) for s in (first.left, first.right))
+    is_taken = left is right and left in MATRIX_INSTRUCTIONS
+    return left if context.target.is_gpu and is_taken else None
+
+
+def _is_worth_blocking(nest: ProductNest, narrow: Elem | None, context: Scheduling) -> bool:
+    at_most, policy = context.assumptions.at_most, context.policy
+    rows, columns, depth = nest.shape
+    return not (
+        at_most(rows * columns, policy.smallest_product)
+        or at_most(depth, policy.shallowest_product)
+        or (narrow is None and any(at_most(n, policy.thinnest_product) for n in (rows, columns)))
+    )
+
+
+def _for_cpu(nest: ProductNest, elem: Elem, context: Scheduling) -> Blocking:
+    """The patch fills the vector registers, but for one row of the right operand and a spare."""
+    target, policy, span = context.target, context.policy, nest.loop.span
+    vectors = 2 if target.vector_bytes > 16 else 4
+    width = vectors * target.vector_bytes // elem.size
+    height = min((target.vector_registers - vectors - 2) // vectors, policy.cpu_patch_rows)
+    if context.assumptions.at_most(nest.shape[0], 16):
+        height = height * 2 // 3
+    row_sizes = [height * count for count in powers_of_two(1, policy.cpu_block[0] // height)]
+    column_sizes = powers_of_two(width, policy.cpu_block[1])
+    rows = context.assumptions.magnitude(nest.shape[0], row_sizes) or row_sizes[-1]
+    columns = context.assumptions.magnitude(nest.shape[1], column_sizes) or column_sizes[-1]
+    depth = policy.cpu_depth_bytes // elem.size
+    blocking = Blocking("fma", elem, rows, columns, depth, (height, width))
+    blocking = _shrunk_to_fill_device(blocking, nest, 2 * policy.cpu_block[0] // 8, context)
+    return replace(
+        blocking,
+        rows=context.choose("block_rows", span, row_sizes, blocking.rows),
+        columns=context.choose("block_columns", span, column_sizes, blocking.columns),
+        depth=context.choose("block_depth", span, powers_of_two(8, 2 * depth), depth),
+    )
+
+
+def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduling) -> Blocking:
+    policy, span, magnitude = context.policy, nest.loop.span, context.assumptions.magnitude
+    row_sizes = powers_of_two(_LEAST_SIDE[unit], policy.gpu_block_side)
+    column_sizes = powers_of_two(_LEAST_SIDE[unit], policy.gpu_block_side * (1 + (unit == "wgmma")))
+    deepest = PANEL_BYTES // elem.size // (2 if unit == "fma" else 1)
+    depths = powers_of_two(deepest if unit == "wgmma" else DEPTH_BYTES // elem.size, deepest)
+    sizes = row_sizes, column_sizes, depths
+    rows, columns, depth = (
+        magnitude(extent, each[:-1]) or each[-1]
+        for extent, each in zip(nest.shape, sizes, strict=True)
+    )
+    blocking = Blocking(unit, elem, rows, columns, depth, (0, 0))
+    steps = cost(nest.epilogue) // policy.epilogue_per_step
+    if columns > policy.gpu_block_side and context.assumptions.at_most(
+        nest.shape[2], steps * depth
+    ):
+        blocking = replace(blocking, columns=policy.gpu_block_side)
+    while not _fits_gpu(blocking, nest, context) and (half := _halved(blocking, row_sizes[0])):
+        blocking = half
+    blocking = _shrunk_to_fill_device(blocking, nest, policy.gpu_block_side // 2, context)
+    # Any smaller block fits too.
+    rows, columns, depth = (
+        context.choose(f"block_{name}", span, [size for size in legal if size <= most], most)
+        for name, legal, most in zip(
+            ("rows", "columns", "depth"),
+            sizes,
+            (blocking.rows, blocking.columns, depth),
+            strict=True,
+        )
+    )
+    return Blocking(unit, elem, rows, columns, depth, _gpu_patch(unit, rows, columns))
+
+
+def _gpu_patch(unit: ProductUnit, rows: int, columns: int) -> tuple[int, int]:
+    """Each takes as large and as square a share as leaves enough warps to hide latency."""
+    if unit == "wgmma":
+        return _LEAST_SIDE[unit], columns
+    if unit == "fma":
+        return max(rows // 16, 2), max(columns // 16, 2)
+    down = 1 if rows == 16 else 2 if columns > 16 else min(rows // 16, 4)
+    return rows // down, max(columns // (4 // down), 16)
+
+
+def threads_of(unit: ProductUnit, rows: int, columns: int, patch: tuple[int, int]) -> int:
+    """How many threads of a GPU multiply a block."""
+    each = {"fma": 1, "mma": WARP, "wgmma": WARPGROUP}[unit]
+    return each * (rows // patch[0]) * (columns // patch[1])
+
+
+def _fits_gpu(blocking: Blocking, nest: ProductNest, context: Scheduling) -> bool:
+    unit, rows, columns, count = (
+        blocking.unit,
+        blocking.rows,
+        blocking.columns,
+        len(nest.contractions),
+    )
+    [total] = nest.contractions[0].update.operator.elems
+    threads = threads_of(unit, rows, columns, _gpu_patch(unit, rows, columns))
+    stage = count * (rows + columns) * blocking.depth * blocking.operand.size
+    room = context.target.dynamic_shared_bytes - context.policy.product_spare_bytes
+    has_registers = count * rows * columns * total.size <= threads * context.policy.total_bytes
+    return has_registers and LEAST_STAGES[unit] * stage <= room
+
+
+def _shrunk_to_fill_device(
+    blocking: Blocking, nest: ProductNest, least: int, context: Scheduling
+) -> Blocking:
+    """A deep product keeps its blocks, since splitting its depth costs less than smaller ones."""
+    at_most, policy = context.assumptions.at_most, context.policy
+    if not at_most(nest.shape[2], policy.busy_blocks * policy.shallowest_piece):
+        return blocking
+    while (half := _halved(blocking, least)) and at_most(
+        blocking.count(nest), policy.busy_blocks - 1
+    ):
+        blocking = half
+    return blocking
+
+
+def _halved(blocking: Blocking, least: int) -> Blocking | None:
+    """With its longer side half as long, if that leaves at least `least`."""
+    if blocking.columns >= blocking.rows:
+        return (
+            replace(blocking, columns=blocking.columns // 2)
+            if blocking.columns >= 2 * least
+            else None
+        )
+    return replace(blocking, rows=blocking.rows // 2) if blocking.rows >= 2 * least else None

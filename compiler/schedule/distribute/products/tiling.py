@@ -1,0 +1,218 @@
+"""Writes the grid of a blocked product: each group makes one block of totals, then its epilogue.
+
+If there are too few blocks to fill the device, the depth is cut into pieces. Each leaves its totals
+in scratch, and a second loop adds those in order and runs the epilogue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
+
+from klc.compiler.passes.dead_code import remove_dead_code
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.distribute.partials import Partials, allocate, run_grid
+from klc.compiler.schedule.distribute.products.blocks import Blocking, why_not_tensor_cores
+from klc.compiler.schedule.distribute.products.nests import Contraction, Factor, ProductNest
+from klc.compiler.schedule.distribute.products.operands import OperandTile
+from klc.compiler.schedule.distribute.products.packing import pack_operands
+from klc.compiler.schedule.distribute.products.views import OperandView
+from klc.compiler.schedule.extents import clipped, count_of, greater, lesser
+from klc.compiler.schedule.ops import Grid, TileProduct, new_lane_loop
+from klc.lang.ir.builder import EVERY_CELL, Builder
+from klc.lang.ir.ops import Access, Accumulate, Allocate, Block, Forall, Index, Op, Opcode, Store
+from klc.lang.ir.poly import ONE, Poly, unflatten
+from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.traverse import contains, walk
+from klc.lang.ir.values import FALSE, Buffer, Value
+
+_UNIT_NAMES = {"fma": "multiply-adds", "mma": "tensor cores (mma)", "wgmma": "tensor cores (wgmma)"}
+
+
+def block_product(
+    nest: ProductNest, blocking: Blocking, context: Scheduling
+) -> tuple[Block, Block, Block]:
+    """The grid that makes the products of `nest`, between the loops that go before and after it."""
+    span, builder = nest.loop.span, Builder()
+    packing, nest = pack_operands(nest, blocking, context)
+    pieces = _pieces(builder, nest, blocking, context)
+    size = f"{blocking.rows} x {blocking.columns} x {blocking.depth}"
+    context.note(span, f"product on {_UNIT_NAMES[blocking.unit]}, in blocks of {size}")
+    if context.target.is_gpu and blocking.unit == "fma":
+        context.note(span, why_not_tensor_cores(nest))
+    tiler = _Tiler(builder, nest, blocking, context)
+    if pieces is None:
+        folds = run_grid(builder, tiler.grid(ONE, tiler.run_epilogue))
+        return packing, tuple(builder.ops), tuple(folds)
+
+    partials = {
+        each: Partials(builder, each.update.operator, (pieces, *nest.loop.extents), span)
+        for each in nest.contractions
+    }
+
+    def store(piece: Poly, index: Index, totals: dict[Contraction, Value]) -> None:
+        for each, total in totals.items():
+            partials[each].store((piece, *index), [total])
+
+    builder.emit(tiler.grid(pieces, store))
+    return packing, tuple(builder.ops), _fold(builder, nest, partials, pieces)
+
+
+def _pieces(
+    builder: Builder, nest: ProductNest, blocking: Blocking, context: Scheduling
+) -> Poly | None:
+    """How many pieces the depth is cut into, or None if the epilogue runs with the product."""
+    assumptions, policy, span = context.assumptions, context.policy, nest.loop.span
+    blocks, depth = blocking.count(nest), nest.shape[2]
+    is_idle = assumptions.at_most(blocks, policy.busy_blocks // 2) and assumptions.exceeds(
+        depth, 2 * policy.shallowest_piece - 1
+    )
+    if context.choose("split_depth", span, SWITCH, is_idle):
+        shallowest = policy.shallowest_piece if is_idle else blocking.depth
+        wanted = Poly.of(2 * policy.busy_blocks) // greater(builder, blocks, 1)
+        return greater(builder, lesser(builder, wanted, depth // shallowest), 1)
+    # A GPU thread repeats the epilogue for each of its registers.
+    is_long = sum(1 for _ in walk(nest.epilogue)) > policy.bulky_epilogue
+    is_apart = contains(nest.epilogue, Forall, Allocate) or (context.target.is_gpu and is_long)
+    return ONE if is_apart else None
+
+
+def _fold(
+    builder: Builder, nest: ProductNest, partials: dict[Contraction, Partials], pieces: Poly
+) -> Block:
+    """The original loop, with each product replaced by the sum of its pieces."""
+    index = tuple(map(Poly.of, nest.loop.indices))
+    sums: dict[Op, Op] = {}
+    for each, held in partials.items():
+        with builder.block() as ops, builder.forall((pieces,), each.loop.span) as (piece,):
+            held.fold_into(each.update.cells, (Poly.of(piece), *index))
+        [sums[each.loop]] = ops
+    body = remove_dead_code(tuple(sums.get(op, op) for op in nest.loop.body))
+    return (replace(nest.loop, body=body),)
+
+
+_Finish = Callable[[Poly, Index, dict[Contraction, Value]], None]
+"""Writes what becomes of one element's totals, given the piece and the original loop's indices."""
+
+
+class _Tiler:
+    def __init__(
+        self, builder: Builder, nest: ProductNest, blocking: Blocking, context: Scheduling
+    ) -> None:
+        self._builder, self._nest, self._blocking, self._context = builder, nest, blocking, context
+        self._access = Access(nest.loop.span)
+
+    def grid(self, pieces: Poly, finish: _Finish) -> Grid:
+        builder, nest, blocking = self._builder, self._nest, self._blocking
+        rows, columns = (
+            count_of(builder, nest.extents(axes)) for axes in (nest.rows, nest.columns)
+        )
+        down, across = rows.ceil_div(blocking.rows), columns.ceil_div(blocking.columns)
+        steps = nest.shape[2].ceil_div(blocking.depth)
+        each = steps.ceil_div(pieces)
+        extents = (*nest.extents(nest.batch), pieces, down * across)
+        with builder.block(EVERY_CELL) as body:
+            indices = builder.indices(extents, [*["batch"] * len(nest.batch), "piece", "block"])
+            *batch, piece, block = map(Poly.of, indices)
+            row, column = self._position(block, down, across)
+            corner = row * blocking.rows, column * blocking.columns
+            live = (
+                clipped(builder, blocking.rows, row, rows),
+                clipped(builder, blocking.columns, column, columns),
+            )
+            trips = steps if pieces == 1 else clipped(builder, each, piece, steps)
+            totals = self._multiply(tuple(batch), corner, live, trips, piece * each * (pieces != 1))
+
+            def use_totals(shape: Index) -> None:
+                with new_lane_loop(builder, shape, self._access.span) as element:
+                    i, j = map(Poly.of, element)
+                    values = {
+                        k: builder.load(tile, (i, j), self._access) for k, tile in totals.items()
+                    }
+                    finish(piece, self._index(tuple(batch), corner[0] + i, corner[1] + j), values)
+
+            # With no test between its registers, a GPU thread can overlap the epilogue's loads.
+            whole = Poly.of(blocking.rows), Poly.of(blocking.columns)
+            is_whole = builder.all_of(*map(partial(builder.relate, Opcode.EQ), live, whole))
+            is_whole = is_whole if self._context.target.is_gpu else FALSE
+            builder.branch(is_whole, partial(use_totals, whole), partial(use_totals, live))
+        return Grid(indices, extents, tuple(body), nest.loop.span, label=nest.loop.label)
+
+    def run_epilogue(self, piece: Poly, index: Index, totals: dict[Contraction, Value]) -> None:
+        updates: dict[Op, Op] = {
+            each.loop: Accumulate(each.update.operator, each.update.cells, (total,), each.loop.span)
+            for each, total in totals.items()
+        }
+        copier = Rewriter(self._builder)
+        copier.bind(self._nest.loop.indices, index)
+        copier.inline(updates.get(op, op) for op in self._nest.loop.body)
+
+    def _position(self, block: Poly, down: Poly, across: Poly) -> tuple[Poly, Poly]:
+        """The row and column of a block. Neighbours go down a band of rows, and then across."""
+        builder, band = self._builder, self._context.policy.block_band
+        first = block // (across * band) * band
+        height, within = lesser(builder, down - first, band), block - first * across
+        # Each becomes an atom, so that the prover can be told its range.
+        row = greater(builder, first + within % height, 0)
+        column = greater(builder, within // height, 0)
+        builder.facts.assume_index(row, down)
+        builder.facts.assume_index(column, across)
+        return row, column
+
+    def _multiply(
+        self, batch: Index, corner: Index, live: Index, steps: Poly, first_step: Poly
+    ) -> dict[Contraction, Buffer]:
+        """Writes the loop over the depth. Gives the tiles that then hold the totals."""
+        builder, nest, blocking = self._builder, self._nest, self._blocking
+        totals = {each: self._zeros(each, live) for each in nest.contractions}
+        tiles: dict[Hashable, OperandTile] = {}
+
+        def tile_of(factor: Factor, is_left: bool) -> OperandTile:
+            view = OperandView(factor, nest, is_left, blocking, self._context)
+            if view.identity not in tiles:
+                tiles[view.identity] = OperandTile(
+                    builder, view, blocking, nest.loop.span, self._context
+                )
+            return tiles[view.identity]
+
+        pairs = {each: (tile_of(each.left, True), tile_of(each.right, False)) for each in totals}
+        with builder.loop(steps, "step") as step:
+            at = first_step + Poly.of(step)
+            for operand in tiles.values():
+                operand.fill(batch, (corner[not operand.view.is_left], at * blocking.depth))
+            first = (*corner, at * blocking.depth)
+            rest = tuple(whole - done for whole, done in zip(nest.shape, first, strict=True))
+            for each, (left, right) in pairs.items():
+                axes = int(left.view.is_depth_last), int(right.view.is_depth_last)
+                operands = left.tile, right.tile, axes
+                builder.emit(
+                    TileProduct(totals[each], *operands, rest, blocking.unit, blocking.patch)
+                )
+        return totals
+
+    def _zeros(self, contraction: Contraction, live: Index) -> Buffer:
+        """A CPU multiplies only the patches that hold live totals."""
+        builder, blocking = self._builder, self._blocking
+        [zero] = contraction.update.operator.identity
+        extents = shape = Poly.of(blocking.rows), Poly.of(blocking.columns)
+        if not self._context.target.is_gpu:
+            height, width = blocking.patch
+            extents = live[0].ceil_div(height) * height, live[1].ceil_div(width) * width
+        tile = allocate(builder, "totals", zero.elem, shape, self._access.span)
+        with new_lane_loop(builder, extents, self._access.span) as indices:
+            builder.emit(Store(tile, tuple(map(Poly.of, indices)), zero, self._access))
+        return tile
+
+    def _index(self, batch: Index, row: Poly, column: Poly) -> Index:
+        """The original loop's indices."""
+        nest = self._nest
+        rows, columns = (
+            unflatten(row, nest.extents(nest.rows)),
+            unflatten(column, nest.extents(nest.columns)),
+        )
+        known = dict(
+            zip(nest.batch + nest.rows + nest.columns, batch + rows + columns, strict=True)
+        )
+        return tuple(known[axis] for axis in sorted(known))

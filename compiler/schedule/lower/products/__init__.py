@@ -1,0 +1,1 @@
+"""Lowers products of tiles: on a CPU's vectors, and on each unit of a GPU."""

@@ -1,0 +1,79 @@
+"""A CPU's micro-kernel: a patch of totals stays in vector registers along the whole depth.
+
+One panel of the right operand stays in the first-level cache, while the left one streams past it.
+"""
+
+from __future__ import annotations
+
+from klc.compiler.lane.ops import Location, Read, Write
+from klc.compiler.schedule.extents import lesser
+from klc.compiler.schedule.lower.products.arithmetic import multiply_add, operand_index
+from klc.compiler.schedule.lower.storage import locate
+from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
+from klc.compiler.schedule.lower.vectors import lane_numbers
+from klc.compiler.schedule.ops import TileProduct
+from klc.lang.elements import Elem
+from klc.lang.ir.ops import Index, Opcode
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import Buffer, Value, constant
+
+_UNROLL = 4
+"""Steps along the depth in each trip, so that counting them takes few of the core's slots."""
+
+
+def multiply_on_cpu(scope: GroupScope, op: TileProduct) -> None:
+    builder, (height, width) = scope.builder, op.patch
+    rest = Vectoriser(scope).mapped(op.rest)
+    rows, columns, depth = (lesser(builder, *pair) for pair in zip(op.shape, rest, strict=True))
+    with (
+        builder.loop(columns.ceil_div(width), "panel") as panel,
+        builder.loop(rows.ceil_div(height), "patch") as patch,
+    ):
+        _Patch(scope, op, Poly.of(patch) * height, Poly.of(panel) * width).multiply(depth)
+
+
+class _Patch:
+    def __init__(self, scope: GroupScope, op: TileProduct, row: Poly, column: Poly) -> None:
+        self._scope, self._builder, self._op = scope, scope.builder, op
+        elem, (height, width) = op.totals.elem, op.patch
+        self._lanes = scope.context.target.vector_bytes // elem.size
+        self._lane = lane_numbers(self._builder, Elem.I64, self._lanes)
+        self._rows = [row + offset for offset in range(height)]
+        first = column + Poly.of(self._lane)
+        self._columns = [first + offset for offset in range(0, width, self._lanes)]
+        # Starting from zero keeps a long sum more accurate, and lets the totals arrive late.
+        self._sums = {
+            (row, column): self._builder.declare(constant(elem, 0), "sum", self._lanes)
+            for row in self._rows
+            for column in self._columns
+        }
+
+    def multiply(self, depth: Poly) -> None:
+        builder, totals = self._builder, self._op.totals
+        with builder.loop(depth // _UNROLL) as trip:
+            for offset in range(_UNROLL):
+                self._step(Poly.of(trip) * _UNROLL + offset)
+        with builder.loop(depth % _UNROLL) as rest:
+            self._step(depth // _UNROLL * _UNROLL + Poly.of(rest))
+        for index, cell in self._sums.items():
+            total = builder.compute(Opcode.ADD, self._read(totals, index), builder.get(cell))
+            builder.emit(Write(self._locate(totals, index), total, self._lanes))
+
+    def _step(self, depth: Poly) -> None:
+        builder, op = self._builder, self._op
+        rights = {at: self._read(op.right, operand_index(op, 1, at, depth)) for at in self._columns}
+        for row in self._rows:
+            left = self._read(op.left, operand_index(op, 0, row, depth))
+            for column, right in rights.items():
+                cell = self._sums[row, column]
+                builder.set(cell, multiply_add(builder, left, right, builder.get(cell)))
+
+    def _read(self, tile: Buffer, index: Index) -> Value:
+        result = Value(tile.elem, lanes=max(each.lanes for each in index))
+        self._builder.emit(Read(result, self._locate(tile, index)))
+        return result
+
+    def _locate(self, tile: Buffer, index: Index) -> Location:
+        storage = self._scope.storage[tile]
+        offset = storage.offset(self._builder, index)
+        return locate(self._builder, storage.memory, offset, tile.elem.size, self._lane)

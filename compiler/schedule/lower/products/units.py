@@ -1,0 +1,249 @@
+"""How a GPU's threads multiply one stage of operands into the totals in their registers."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+from klc.compiler.abi.targets import WARP, WARPGROUP
+from klc.compiler.lane.matrices import (
+    MATRIX_INSTRUCTIONS,
+    UNIT_BYTES,
+    AwaitProducts,
+    PanelOperand,
+    ReadMatrices,
+    StartProduct,
+    WarpProduct,
+)
+from klc.compiler.lane.ops import Location, Memory, Private, Read, Write
+from klc.compiler.schedule.extents import high_part, low_part
+from klc.compiler.schedule.layout.layouts import LoopLayout
+from klc.compiler.schedule.layout.linear import COLUMN, ROW
+from klc.compiler.schedule.lower.positions import thread_position, vector_position
+from klc.compiler.schedule.lower.products.arithmetic import multiply_add, operand_index
+from klc.compiler.schedule.lower.vectorise import GroupScope
+from klc.compiler.schedule.lower.vectors import pack, take
+from klc.compiler.schedule.ops import ProductUnit, TileProduct
+from klc.lang.elements import Elem
+from klc.lang.ir.ops import Opcode
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import Value
+
+
+class Multiplier(ABC):
+    """It takes the totals from their tiles when it is made, and `finish` puts them back."""
+
+    lag = 0
+    """How many trips' products may still be running when a trip ends."""
+
+    def __init__(
+        self, scope: GroupScope, products: Sequence[TileProduct], layout: LoopLayout, thread: Poly
+    ) -> None:
+        self.scope, self.builder = scope, scope.builder
+        self.products, self.layout, self.thread = products, layout, thread
+        self.turns, self.steps = layout.vectors(ROW), layout.vectors(COLUMN)
+        self.start()
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def multiply(self) -> None: ...
+
+    def end_trip(self) -> None:  # noqa: B027
+        """Leaves no more than `lag` trips' products running."""
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    def places(self) -> Iterator[tuple[TileProduct, int, int]]:
+        """Each vector of totals, by its product, turn and step."""
+        return itertools.product(self.products, range(self.turns), range(self.steps))
+
+    def read_totals(self, op: TileProduct, turn: int, step: int) -> Value:
+        elem, width = op.totals.elem, self.layout.width
+        return self.read(self._held(op, turn, step), elem, width)
+
+    def write_totals(self, op: TileProduct, turn: int, step: int, value: Value) -> None:
+        self.builder.emit(Write(self._held(op, turn, step), value, self.layout.width))
+
+    def read(self, place: Location, elem: Elem, lanes: int = 1) -> Value:
+        result = Value(elem, lanes=lanes)
+        self.builder.emit(Read(result, place))
+        return result
+
+    def in_operand(
+        self, op: TileProduct, side: int, position: Poly, depth: Poly, align: int = UNIT_BYTES
+    ) -> Location:
+        """Where an element of the left operand, `side` 0, or the right one lies in this stage."""
+        tile = (op.left, op.right)[side]
+        storage = self.scope.storage[tile]
+        offset = storage.offset(self.builder, operand_index(op, side, position, depth))
+        return self.at(storage.memory, offset, tile.elem, align)
+
+    def at(self, memory: Memory, offset: Poly | int, elem: Elem, align: int) -> Location:
+        return Location(memory, self.builder.index(offset), self.builder.index(elem.size), align)
+
+    def position(self, axis: int, number: int, thread: Poly) -> Poly:
+        """The row of a thread's turn, or the first column of its step."""
+        own = thread_position(self.builder, self.layout, axis, thread)
+        return own + vector_position(self.builder, self.layout, axis, Poly.of(number))
+
+    def _held(self, op: TileProduct, turn: int, step: int) -> Location:
+        size, memory = self.layout.width * op.totals.elem.size, self.scope.storage[op.totals].memory
+        return self.at(
+            memory, (turn * self.steps + step) * size, op.totals.elem, min(size, UNIT_BYTES)
+        )
+
+
+class _ThreadMultiplier(Multiplier):
+    """Each thread multiplies for itself, reading its operands a unit at a time."""
+
+    def start(self) -> None:
+        self._sums = {
+            place: self.builder.declare(self.read_totals(*place)) for place in self.places()
+        }
+
+    def multiply(self) -> None:
+        builder, width = self.builder, self.layout.width
+        for op in self.products:
+            for depth in range(op.shape[2]):
+                rights = [
+                    pack(
+                        builder,
+                        [self._element(op, COLUMN, step, lane, depth) for lane in range(width)],
+                    )
+                    for step in range(self.steps)
+                ]
+                for turn in range(self.turns):
+                    left = self._element(op, ROW, turn, 0, depth)
+                    for step, right in enumerate(rights):
+                        cell = self._sums[op, turn, step]
+                        builder.set(cell, multiply_add(builder, left, right, builder.get(cell)))
+
+    def finish(self) -> None:
+        for place, cell in self._sums.items():
+            self.write_totals(*place, self.builder.get(cell))
+
+    def _element(self, op: TileProduct, side: int, number: int, lane: int, depth: int) -> Value:
+        """From the widest vector that holds it and only what this thread needs."""
+        elem, position = op.left.elem, self.position(side, number, self.thread)
+        lanes = UNIT_BYTES // elem.size
+        if op.depth_axes[side]:
+            lane = depth % lanes
+            depth -= lane
+        else:
+            lanes = min(lanes, op.patch[side])
+            lane = lane if side == COLUMN else number % lanes
+            position -= lane if side == ROW else 0
+        place = self.in_operand(op, side, position, Poly.of(depth), lanes * elem.size)
+        vector = self.builder.remember((place, lanes), lambda: self.read(place, elem, lanes))
+        return take(self.builder, vector, [lane])
+
+
+class _WarpMultiplier(Multiplier):
+    """Each warp reads fragments of both operands, and multiplies them 16 rows by 8 columns."""
+
+    def start(self) -> None:
+        # A cell for each total, since LLVM would pack a vector's, and copy them for each product.
+        self._sums = {
+            place: [self.builder.declare(take(self.builder, pair, [lane])) for lane in (0, 1)]
+            for place in self.places()
+            for pair in [self.read_totals(*place)]
+        }
+
+    def multiply(self) -> None:
+        builder, instruction = self.builder, MATRIX_INSTRUCTIONS[self.products[0].left.elem]
+        depths = range(0, self.products[0].shape[2], instruction.depth)
+        for depth, op in itertools.product(depths, self.products):
+            pairs = [self._matrices(op, COLUMN, step, depth) for step in range(0, self.steps, 2)]
+            rights = [take(builder, pair, half) for pair in pairs for half in ((0, 2), (1, 3))]
+            for turn in range(0, self.turns, 2):
+                left = self._matrices(op, ROW, turn, depth)
+                for step, right in enumerate(rights):
+                    cells = self._sums[op, turn, step] + self._sums[op, turn + 1, step]
+                    totals = pack(builder, [*map(builder.get, cells)])
+                    result = Value(totals.elem, lanes=totals.lanes)
+                    builder.emit(WarpProduct(result, instruction, left, right, totals))
+                    for lane, cell in enumerate(cells):
+                        builder.set(cell, take(builder, result, [lane]))
+
+    def finish(self) -> None:
+        for place, cells in self._sums.items():
+            self.write_totals(*place, pack(self.builder, [*map(self.builder.get, cells)]))
+
+    def _matrices(self, op: TileProduct, side: int, number: int, depth: int) -> Value:
+        """Sixteen rows or columns, from those of turn or step `number`, by an instruction's depth.
+
+        The four matrices are the two halves of the side, at the first half of the depth and then
+        at the second.
+        """
+        builder, half = self.builder, UNIT_BYTES // op.left.elem.size
+        lane = low_part(builder, self.thread, WARP)
+        row, matrix = low_part(builder, lane, 8), high_part(builder, lane, 8)
+        first = Poly.of(builder.relate(Opcode.AND, self.thread, -WARP))
+        position = self.position(side, number, first) + 8 * low_part(builder, matrix, 2)
+        deep = depth + half * high_part(builder, matrix, 2)
+        by_columns = not op.depth_axes[side]
+        place = self.in_operand(
+            op, side, position + row * (not by_columns), deep + row * by_columns
+        )
+
+        def read() -> Value:
+            result = Value(Elem.U32, lanes=4)
+            builder.emit(ReadMatrices(result, place, by_columns))
+            return result
+
+        return builder.remember((place, by_columns), read)
+
+
+class _WarpgroupMultiplier(Multiplier):
+    """Each warpgroup starts one product of 64 rows straight from shared memory, and goes on."""
+
+    lag = 1
+
+    def start(self) -> None:
+        self._elem = self.products[0].totals.elem
+        # Apart from the tiles, whose pairs LLVM would pack, and so copy, between two products.
+        size = 4 * self.steps * self._elem.size
+        self._sums = {op: Private("sums", size) for op in self.products}
+        for op, turn, step in self.places():
+            pair = self.read_totals(op, turn, step)
+            for lane in 0, 1:
+                self.builder.emit(
+                    Write(self._register(op, turn, step, lane), take(self.builder, pair, [lane]), 1)
+                )
+
+    def multiply(self) -> None:
+        first = high_part(self.builder, self.thread, WARPGROUP) * self.products[0].patch[0]
+        for op, sums in self._sums.items():
+            left, right = self._operand(op, ROW, first), self._operand(op, COLUMN, Poly.of(0))
+            self.builder.emit(StartProduct(sums, MATRIX_INSTRUCTIONS[op.left.elem], left, right))
+
+    def end_trip(self) -> None:
+        self.builder.emit(AwaitProducts(len(self._sums), tuple(self._sums.values()), self._elem))
+
+    def finish(self) -> None:
+        self.builder.emit(AwaitProducts(0, tuple(self._sums.values()), self._elem))
+        for op, turn, step in self.places():
+            pair = [self.read(self._register(op, turn, step, lane), self._elem) for lane in (0, 1)]
+            self.write_totals(op, turn, step, pack(self.builder, pair))
+
+    def _register(self, op: TileProduct, turn: int, step: int, lane: int) -> Location:
+        size = self._elem.size
+        return self.at(self._sums[op], (4 * step + 2 * turn + lane) * size, self._elem, size)
+
+    def _operand(self, op: TileProduct, side: int, first: Poly) -> PanelOperand:
+        tile = (op.left, op.right)[side]
+        depths = range(0, op.shape[2], MATRIX_INSTRUCTIONS[tile.elem].depth)
+        starts = tuple(self.in_operand(op, side, first, Poly.of(depth)) for depth in depths)
+        panel_stride = self.scope.storage[tile].strides[2].constant
+        return PanelOperand(starts, None if op.depth_axes[side] else panel_stride)
+
+
+MULTIPLIERS: dict[ProductUnit, type[Multiplier]] = {
+    "fma": _ThreadMultiplier,
+    "mma": _WarpMultiplier,
+    "wgmma": _WarpgroupMultiplier,
+}

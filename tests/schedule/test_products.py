@@ -1,0 +1,207 @@
+"""Matrix products are right on every unit, whatever their sizes, strides and addresses.
+
+Operands are small integers, so any order of adding gives the same bits as NumPy's `float64`.
+"""
+
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from backend.rig import assemble
+from schedule.examples import AVX2, at_random, chosen, compiled_with, example, preferring, scheduled
+
+import klc
+from klc.compiler import pipeline
+from klc.compiler.abi.targets import TARGETS
+from klc.lang.elements import Elem
+
+PRODUCTS = (Path(__file__).parents[2] / "benchmarks" / "products.kl").read_text()
+MATMUL = "kernel k[T: float](a: T[M, K], b: T[K, N]) -> (c: T[M, N]) { c = a @ b }"
+BF16 = ml_dtypes.bfloat16
+UNITS = [
+    "cpu",
+    "sim:sm_90a",
+    "sim:sm_80",
+    pytest.param("cuda", marks=pytest.mark.gpu),
+    pytest.param("cuda:sm_80", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return klc.compile(PRODUCTS)
+
+
+@pytest.fixture(params=UNITS)
+def device(request, monkeypatch):
+    device, _, arch = request.param.partition(":")
+    if device == "cuda":
+        from klc.runtime.devices import cuda
+
+        monkeypatch.setattr(cuda.gpu(0), "arch", arch or cuda.gpu(0).arch)
+    elif arch:
+        monkeypatch.setenv("KLC_CUDA_ARCH", arch)
+    return device
+
+
+def integers(shape, dtype=BF16):
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
+
+
+def exact(a, b):
+    return a.astype(np.float64) @ b.astype(np.float64)
+
+
+def assert_product(result, a, b):
+    np.testing.assert_array_equal(
+        result.astype("f8"), exact(a, b).astype(result.dtype).astype("f8")
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"),
+    [
+        (33, 40, 0),
+        (33, 40, 1),
+        (33, 40, 7),
+        (33, 40, 1001),
+        (1, 136, 72),
+        (136, 1, 72),
+        (129, 257, 24),
+    ],
+)
+def test_any_size(kernels, device, rows, columns, depth):
+    a, b = integers((rows, depth)), integers((depth, columns))
+    assert_product(kernels.matmul(a, b, device=device), a, b)
+
+
+def inside_nans(x):
+    """`x` as an aligned view with NaN on every side, which a product must never let in."""
+    around = np.full((x.shape[0] + 16, x.shape[1] + 16), np.nan, x.dtype)
+    around[8:-8, 8:-8] = x
+    return around[8:-8, 8:-8]
+
+
+VIEWS = {
+    "transposed": lambda x: np.ascontiguousarray(x.T).T,
+    "padded": inside_nans,
+    "misaligned": lambda x: np.pad(x, ((0, 0), (1, 7)), constant_values=np.nan)[:, 1:-7],
+    "odd pitch": lambda x: np.pad(x, ((0, 0), (0, 3)), constant_values=np.nan)[:, :-3],
+    "strided": lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+    "reversed": lambda x: x[::-1, ::-1],
+    "broadcast": lambda x: np.broadcast_to(x[:1], x.shape),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_any_strides(kernels, device, view):
+    a, b = VIEWS[view](integers((72, 88))), VIEWS[view](integers((88, 40)))
+    assert_product(kernels.matmul(a, b, device=device), a, b)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_result_in_a_view_leaves_its_surroundings_alone(kernels, device, step):
+    a, b = integers((70, 48)), integers((48, 56))
+    around = np.full((80, 128), 7, BF16)
+    inside = np.s_[2:72, 8 : 8 + 56 * step : step]
+    kernels.matmul(a, b, out=around[inside], device=device)
+    assert_product(around[inside], a, b)
+    around[inside] = 7
+    assert (around == 7).all()
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_each_type_in_a_batch(kernels, device, dtype):
+    a, b = integers((3, 41, 72), dtype), integers((3, 72, 56), dtype)
+    assert_product(kernels.matmul(a, b, device=device), a, b)
+
+
+def test_f32_keeps_every_bit_of_its_operands(kernels, device):
+    a = np.random.default_rng(0).standard_normal((40, 40)).astype(np.float32)
+    np.testing.assert_array_equal(kernels.matmul(a, np.eye(40, dtype="f4"), device=device), a)
+
+
+def test_integers_are_exact(kernels, device):
+    x, w = (np.random.default_rng(n).integers(-128, 128, (n, 144), np.int8) for n in (70, 40))
+    assert_product(kernels.integer(x, w, device=device), x, w.T)
+
+
+def test_eight_bit_floats_with_scales(kernels, device):
+    x, w = (integers((n, 48), ml_dtypes.float8_e4m3fn) for n in (70, 40))
+    row, column = integers(70, "f4"), integers(40, "f4")
+    y = kernels.scaled_f8(x, w, row, column, device=device)
+    assert_product(y, x.astype("f4") * row[:, None], w.T.astype("f4") * column)
+
+
+def test_two_products_share_an_epilogue(kernels, device):
+    x, up, gate = integers((70, 48)), integers((40, 48)), integers((41, 48))[1:]
+    gates = exact(x, gate.T)
+    expected = gates / (1 + np.exp(-gates)) * exact(x, up.T)
+    y = kernels.gated(x, up, gate, device=device).astype("f8")
+    np.testing.assert_allclose(y, expected, rtol=2**-8, atol=1e-30)
+
+
+def test_an_operand_that_is_unpacked(kernels, device):
+    x, scale = integers((20, 256)), integers((24, 2))
+    packed = np.random.default_rng(0).integers(0, 256, (24, 128), np.uint8)
+    nibbles = np.stack([packed & 15, packed >> 4], -1).reshape(24, 256).astype("f8")
+    weights = (nibbles - 8) * np.repeat(scale.astype("f8"), 128, axis=1)
+    assert_product(kernels.linear_i4(x, packed, scale, device=device), x, weights.T)
+
+
+def test_an_operand_of_patches(kernels, device):
+    x, w = integers((2, 5, 7, 8)), integers((24, 3, 3, 8))
+    padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(1, 2))
+    patches = patches.transpose(0, 1, 2, 4, 5, 3).reshape(2, 5, 7, 72)
+    assert_product(kernels.convolve(x, w, device=device), patches, w.reshape(24, 72).T)
+
+
+def test_a_split_depth_gives_the_same_bits_each_time(device):
+    a, b = np.random.default_rng(0).standard_normal((2, 24, 1100)).astype(BF16)
+    with compiled_with(preferring(split_depth=True), MATMUL) as split:
+        first, second = (split.k(a, b.T, device=device) for _ in range(2))
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_allclose(first.astype("f8"), exact(a, b.T), rtol=2**-8, atol=1e-3)
+
+
+def test_an_address_changes_no_bit(kernels, device):
+    a, b = np.random.default_rng(0).standard_normal((2, 72, 88)).astype(BF16)
+    moved = (np.append(BF16(0), x)[1:].reshape(x.shape) for x in (a, b))
+    first, second = (kernels.matmul(x, w.T, device=device) for x, w in ((a, b), moved))
+    np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_legal_choices(device, seed):
+    a, b = integers((72, 200)), integers((200, 72))
+    with compiled_with(at_random(seed), MATMUL) as steered:
+        assert_product(steered.k(a, b, device=device), a, b)
+
+
+@pytest.mark.parametrize(
+    ("arch", "elem", "unit"),
+    [("sm_90a", Elem.BF16, "wgmma"), ("sm_90", Elem.F16, "mma"), ("sm_80", Elem.BF16, "mma")],
+)
+def test_narrow_operands_take_the_tensor_cores(arch, elem, unit):
+    assert chosen(scheduled(MATMUL, arch, elem, M=4096, N=4096, K=4096), "unit") == [unit]
+
+
+def test_a_long_depth_is_split_only_when_blocks_are_few():
+    for side, is_split in ((128, True), (4096, False)):
+        schedule = scheduled(MATMUL, "sm_90a", Elem.BF16, M=side, N=side, K=1 << 18)
+        assert chosen(schedule, "split_depth") == [is_split]
+
+
+def test_a_cpu_blocks_matrices_and_not_vectors():
+    for rows, is_blocked in ((512, True), (1, False)):
+        assert chosen(scheduled(MATMUL, AVX2, M=rows, N=512, K=512), "block") == [is_blocked]
+
+
+@pytest.mark.parametrize("arch", [arch for arch, target in TARGETS.items() if target.is_gpu])
+def test_the_ptx_assembles(arch):
+    call = example(MATMUL, arch, Elem.BF16, M=64, N=64, K=256)
+    ptx = pipeline.emit(*call, "ptx")
+    assert ("wgmma" if arch == "sm_90a" else "mma.sync") in ptx
+    assemble(ptx, arch)
