@@ -39,6 +39,8 @@ def _figure(line: ResultLine, side: str) -> str:
     if line.moved:
         rate = line.moved / cost / 1e9
         text = f"{rate:.0f} GB/s" if rate >= 100 else f"{rate:.1f} GB/s"
+    elif line.operations:
+        text = f"{line.operations / cost / 1e12:.4g} TFLOP/s"
     elif line.unit == "bytes":
         text = f"{cost / 1e6:.1f} MB"
     elif cost >= 1:

@@ -34,6 +34,8 @@ class ResultLine:
     unit: Literal["seconds", "bytes"] = "seconds"
     moved: int = 0
     """Bytes of the inputs and outputs, where a bandwidth makes sense."""
+    operations: int = 0
+    """Multiplications and additions, where their rate does."""
 
     @property
     def costs(self) -> dict[str, float]:

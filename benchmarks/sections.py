@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.peers import COMPILING, takes_on
+from benchmarks.product_rows import GPU_ONLY, PRODUCTS
 from benchmarks.results import KL, Measurement, ResultLine
 from benchmarks.rows import BACKWARD, GROWING, NEIGHBOURS, SUITE, SuiteRow
 from benchmarks.session import Session
@@ -79,6 +80,20 @@ def backward(session: Session) -> Iterator[ResultLine]:
             for side in (KL, *peers)
         }
         yield ResultLine(f"{row.name}, backward", sides, OF_BEST_BACKWARD)
+
+
+def products(session: Session) -> Iterator[ResultLine]:
+    device = session.device
+    fitted = (row.fitted(device, session.shrink) for row in PRODUCTS)
+    for row in {row.name: row for row in fitted if session.wants(row.name)}.values():
+        if device == "cuda" or row.kernel not in GPU_ONLY:
+            # `torch.compile` hands a bare product to the library that eager calls.
+            peers = ("eager", "compile") if row.kernel in ("linear_gelu", "gated") else ("eager",)
+            sides = {
+                side: session.measure("products:checked_time", row, side, device, session.seconds)
+                for side in (KL, *(peer for peer in peers if peer in session.peers))
+            }
+            yield ResultLine(row.name, sides, row.target, operations=row.operations)
 
 
 def calls(session: Session) -> Iterator[ResultLine]:
@@ -174,6 +189,7 @@ def _times(measurement: Measurement, factor: float) -> Measurement:
 SECTIONS: dict[str, Callable[[Session], Iterator[ResultLine]]] = {
     "suite": partial(throughput, SUITE),
     "backward": backward,
+    "products": products,
     "calls": calls,
     "startup": startup,
     "threads": threads,

@@ -38,6 +38,15 @@ def test_a_small_run(folder, target):
     assert "PyTorch eager" in Path(f"{target}-suite.svg").read_text()
 
 
+def test_a_small_run_of_products(folder):
+    pytest.importorskip("torch")
+    small = "--shrink", "128", "--seconds", "0.001", "--rows", "gated 64x", "--peers", "eager"
+    assert "TFLOP/s" in benchmarks("products", *small, "--out", folder)
+    (line,) = json.loads(Path("cpu.json").read_text())["sections"]["products"]
+    assert line["operations"] == 4 * 64 * 112 * 32
+    assert all(side["error"] < 1e-5 for side in line["sides"].values())
+
+
 def test_the_report_counts_only_sides_that_were_right(load):
     results = load("results")
     side, line = results.Measurement, results.ResultLine

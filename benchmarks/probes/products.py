@@ -1,0 +1,100 @@
+"""Checks and times one side of one matrix product."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import klc
+from benchmarks.probes.timing import median_seconds, wait_for
+from benchmarks.product_rows import PRODUCTS_SOURCE, ProductRow
+from benchmarks.results import KL, Measurement
+
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "f8e4m3": torch.float8_e4m3fn,
+    "i8": torch.int8,
+}
+TOLERANCES = {torch.bfloat16: 1e-2, torch.float32: 1e-5, torch.float64: 1e-13, torch.int32: 0}
+"""Of the error's norm over the result's, by the result's type."""
+CHECKED_ROWS = 64
+
+DEFINITIONS: dict[str, Callable[..., Tensor]] = {
+    "matmul": torch.matmul,
+    "linear_gelu": lambda x, w, bias: functional.gelu(functional.linear(x, w, bias)),
+    "gated": lambda x, up, gate: functional.silu(x @ gate.T) * (x @ up.T),
+    "scaled_f8": lambda x, w, row, column: (x @ w.T) * row[-len(x) :, None] * column,
+    "integer": lambda x, w: x @ w.T,
+}
+PEER_FUNCTIONS = DEFINITIONS | {
+    "scaled_f8": lambda x, w, row, column: torch._scaled_mm(
+        x, w.T, row[:, None], column[None], out_dtype=torch.bfloat16
+    ),
+    "integer": lambda x, w: torch._int_mm(x, w.T),
+}
+
+
+def checked_time(row: ProductRow, side: str, device: str, budget: float) -> Measurement:
+    inputs = _inputs(row, device)
+    call = partial(_function(row.kernel, side), *inputs)
+    start = time.perf_counter()
+    result = call()
+    wait_for(device)
+    first_call = time.perf_counter() - start
+
+    last = ..., slice(-CHECKED_ROWS, None), slice(None)
+    left, *rest = (each.double() for each in (inputs[0][last], *inputs[1:]))
+    expected = DEFINITIONS[row.kernel](left, *rest)
+    error = float((result[last].double() - expected).norm() / expected.norm())
+    tolerance = TOLERANCES[result.dtype]
+    failure = "" if error <= tolerance else f"wrong: the error is {error:.2g}, over {tolerance:.2g}"
+    # The next side may be handed this memory, and must not find the answer in it.
+    result.zero_()
+    del result
+    return Measurement(median_seconds(call, device, budget), error, first_call, failure)
+
+
+@cache
+def _kernels() -> klc.Module:
+    return klc.load(PRODUCTS_SOURCE)
+
+
+def _function(kernel: str, side: str) -> Callable[..., Tensor]:
+    if side == KL:
+        return getattr(_kernels(), kernel)
+    peer = PEER_FUNCTIONS[kernel]
+    return torch.compile(peer, dynamic=False) if side == "compile" else peer
+
+
+def _inputs(row: ProductRow, device: str) -> tuple[Tensor, ...]:
+    torch.manual_seed(0)
+
+    def drawn(*shape: int) -> Tensor:
+        spread = 30 if row.elem == "i8" else 1
+        return (spread * torch.randn(shape, device=device)).to(DTYPES[row.elem])
+
+    rows, columns, depth = row.shape
+    if row.kernel == "matmul":
+        batch = () if row.batch == 1 else (row.batch,)
+        shapes = (rows, depth), (depth, columns)
+        return tuple(
+            drawn(*batch, *shape) if order == "N" else drawn(*batch, *shape[::-1]).mT
+            for order, shape in zip(row.layout, shapes, strict=True)
+        )
+    x, w = drawn(rows, depth), drawn(columns, depth)
+    match row.kernel:
+        case "linear_gelu":
+            return x, w, drawn(columns)
+        case "gated":
+            return x, w, drawn(columns, depth)
+        case "scaled_f8":
+            return x, w, torch.rand(rows, device=device), torch.rand(columns, device=device)
+        case _:
+            return x, w
