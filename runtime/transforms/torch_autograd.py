@@ -77,7 +77,10 @@ class AutogradRule:
             return self._overload.redispatch(below, *args, **generics)
 
     def _recipe_or_refusal(self, *wrt: str) -> _Recipe | CompileError:
-        """As with PyTorch's own operators, the lack of a gradient matters once it is needed."""
+        """As with PyTorch's own operators, the lack of a gradient matters once it is needed.
+
+        Its operator is registered now, since a backward graph from PyTorch's cache is not traced.
+        """
         try:
             backward = backward_of(self._kernel, wrt)
         except CompileError as refusal:
