@@ -53,7 +53,7 @@ LOOPS = klc.compile("""
             columns[j] -= x[i, j]
         }
         parallel (i, j) in (M, N) {
-            if j < 3 { some[j] += x[i, j] }
+            if j < 2 { padded(some)[2 * j : 2 * j + 2] += x[i, 2 * j : 2 * j + 2] }
             top[1] = max(top[1], x[i, j])
         }
         parallel (j, i) in (N, M) {

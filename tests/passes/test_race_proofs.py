@@ -50,8 +50,9 @@ def offsets(pick):
 
 def reductions(pick):
     def update():
-        places = "i", "j", "i", "j", "0", "N - 1 - j", "i // 2", "k", "1:", ":"
-        return f"u[{pick(*places)}, {pick(*places)}] {pick('+=', '+=', '+=', '^=')} i * 7 + j + k"
+        places = "i", "j", "i", "j", "0", "N - 1 - j", "i // 2", "k", "1:", ":", "2 * j : 2 * j + 2"
+        target = f"{pick('u', 'padded(u)')}[{pick(*places)}, {pick(*places)}]"
+        return f"{target} {pick('+=', '+=', '+=', '^=')} i * 7 + j + k"
 
     guard = pick("true", "j < 2", "i != k")
     return f"for k in 2 {{ if {guard} {{ {update()} }}; {pick('', '', update())} }}"

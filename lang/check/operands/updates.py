@@ -7,10 +7,11 @@ other update becomes a load and a store. The ownership rule then judges the resu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from klc.lang.analysis.effects import effects
+from klc.lang.analysis.places import axes
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import (
     Access,
@@ -26,7 +27,7 @@ from klc.lang.ir.ops import (
     Plane,
     Store,
 )
-from klc.lang.ir.poly import Poly
+from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.rewriter import apply
 from klc.lang.ir.traverse import (
     blocks,
@@ -38,7 +39,7 @@ from klc.lang.ir.traverse import (
     walk,
     with_blocks,
 )
-from klc.lang.ir.values import Buffer, Role
+from klc.lang.ir.values import Buffer, Role, Value
 
 
 class Update(AccumulateAt):
@@ -95,9 +96,9 @@ def _split(loop: Forall, picks: Sequence[bool]) -> tuple[Forall, Forall]:
     inside = picks[-1] and (is_pinned or (len(written) > 1 and not contains(loop.body, Forall)))
 
     def over(side: bool) -> Forall:
-        axes = [axis for axis, pick in enumerate(picks) if pick == side]
-        indices = tuple(loop.indices[axis] for axis in axes)
-        return replace(loop, indices=indices, extents=tuple(loop.extents[axis] for axis in axes))
+        own = [axis for axis, pick in enumerate(picks) if pick == side]
+        indices = tuple(loop.indices[axis] for axis in own)
+        return replace(loop, indices=indices, extents=tuple(loop.extents[axis] for axis in own))
 
     return around(over(not inside)), over(inside)
 
@@ -108,38 +109,61 @@ def around(loop: Forall) -> Forall:
     return replace(loop, simd=None, construct=construct)
 
 
+@dataclass(frozen=True)
+class _Window:
+    """The part of one axis that a loop updates: `start + stride * k`, for `k` below `extent`."""
+
+    extent: Poly
+    start: Poly = ZERO
+    stride: int = 1
+    index: Value | None = None
+    """The inner index that is `k`. If none is, the window is the whole axis."""
+
+
+def _window(loop: Forall, subscripts: set[Poly], whole: Poly, builder: Builder) -> _Window | None:
+    """None where all the `subscripts` are one, which stays the same throughout `loop`."""
+    local, (subscript, *others) = defined_in(loop.body), subscripts
+    moving = local.intersection(subscript.values())
+    if not (moving or others):
+        return None
+    extents = {index: n for inner in find(loop.body, Forall) for index, n in axes(inner).items()}
+    if not others and len(moving) == 1 and (index := moving.pop()) in extents:
+        stride = (subscript.slope(index) or ZERO).constant
+        if stride and local.isdisjoint(extents[index].values()):
+            extent = Poly.of(builder.relate(Opcode.MAX, extents[index], 0))
+            return _Window(extent, subscript.at({index: ZERO}), stride, index)
+    return _Window(whole)
+
+
 def _hoisted(loop: Forall, updates: Sequence[Update]) -> tuple[Block, Forall, Block]:
     """What precedes it, the loop, and what follows, where no index of it picks the element."""
-    first, local, before, after = updates[0], defined_in(loop.body), Builder(), Builder()
+    first, before, after = updates[0], Builder(), Builder()
     buffer, operator, access = first.buffer, first.operator, Access(first.access.span)
-    varying = [
-        axis
-        for axis, subscripts in enumerate(zip(*(op.index for op in updates), strict=True))
-        if len(set(subscripts)) > 1 or not local.isdisjoint(subscripts[0].values())
-    ]
-    shape = tuple(buffer.shape[axis] for axis in varying)
-    if varying:
+    windows = {
+        axis: window
+        for axis, whole in enumerate(buffer.shape)
+        if (window := _window(loop, {op.index[axis] for op in updates}, whole, before))
+    }
+    shape = tuple(window.extent for window in windows.values())
+    if windows:
         total = _tile(before, first, shape)
-        body = _into_tile(loop.body, first, total, varying)
+        body = _into_tile(loop.body, first, total, windows)
     else:
         cell = before.declare(operator.identity[0], buffer.name)
         body = _retargeted(
             loop.body, buffer, lambda op: Accumulate(operator, (cell,), (op.value,), access.span)
         )
-
-    def add_total() -> None:
-        with after.forall(shape, access.span) as indices:
-            position = dict(zip(varying, map(Poly.of, indices), strict=True))
-            index = tuple(position.get(axis, each) for axis, each in enumerate(first.index))
-            value = (
-                after.load(total, tuple(position.values()), access) if varying else after.get(cell)
-            )
-            after.emit(Update(operator, buffer, index, value, access))
-
-    # An update that ran has checked this. One that a condition skipped has not.
-    pairs = enumerate(zip(first.index, buffer.shape, strict=True))
-    inside = [after.relate(Opcode.IN_RANGE, *pair) for axis, pair in pairs if axis not in varying]
-    after.branch(after.all_of(*inside), add_total, span=access.span)
+    with after.forall(shape, access.span) as indices:
+        position, index = tuple(map(Poly.of, indices)), list(first.index)
+        for (axis, window), k in zip(windows.items(), position, strict=True):
+            index[axis] = window.start + k * window.stride
+        value = after.load(total, position, access) if windows else after.get(cell)
+        # An update that ran has checked this. One that a condition skipped has not.
+        inside = (
+            after.relate(Opcode.IN_RANGE, *pair) for pair in zip(index, buffer.shape, strict=True)
+        )
+        update = Update(operator, buffer, tuple(index), value, access)
+        after.branch(after.all_of(*inside), lambda: after.emit(update), span=access.span)
     return tuple(before.ops), replace(loop, body=body), tuple(after.ops)
 
 
@@ -153,12 +177,12 @@ def _tile(builder: Builder, update: Update, shape: Index) -> Buffer:
     return tile
 
 
-def _into_tile(body: Block, first: Update, total: Buffer, varying: Sequence[int]) -> Block:
+def _into_tile(body: Block, first: Update, total: Buffer, windows: Mapping[int, _Window]) -> Block:
     """`body`, reducing into the whole of `total`: directly, or else through its own tile."""
 
     def moved(kind: type[AccumulateAt], tile: Buffer) -> Block:
         def move(op: Update) -> Op:
-            index = tuple(op.index[axis] for axis in varying)
+            index = tuple(Poly.of(each.index or op.index[k]) for k, each in windows.items())
             return kind(op.operator, tile, index, op.value, Access(op.access.span))
 
         return _retargeted(body, first.buffer, move)
