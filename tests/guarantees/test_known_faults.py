@@ -206,7 +206,8 @@ def test_a_scan_keeps_its_operands_in_order(device):
         assert tour.recurrence(a, b, device=device).tolist() == serial[1:]
 
 
-def test_a_lost_update_does_not_compile():
+@pytest.mark.parametrize("update", ["y[at[i]] += 1", "let old = y[0]; y[0] = old + 1"])
+def test_a_lost_update_does_not_compile(update):
     with pytest.raises(klc.CompileError) as caught:
-        klc.compile("kernel k(mut y: f32[N]) { elementwise i in N { y[0] += 1 } }")
+        klc.compile(f"kernel k(mut y: f32[N], at: i64[N]) {{ elementwise i in N {{ {update} }} }}")
     assert [each.code for each in caught.value.diagnostics] == ["data-race"]

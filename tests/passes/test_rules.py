@@ -17,7 +17,8 @@ def errors(body):
 @pytest.mark.parametrize(
     ("refused", "accepted"),
     [
-        ("elementwise i in N { y[0] += 1 }", "elementwise i in N { n[0] += 1 }"),
+        ("elementwise i in N { y[0] += y[1] + y[0] }", "elementwise i in N { y[0] += 1 }"),
+        ("elementwise i in N { y[x[i]] += 1 }", "elementwise i in N { n[x[i]] += 1 }"),
         ("elementwise i in N { y[0] = i }", "elementwise i in N { if i == 0 { y[0] = i } }"),
         (
             "elementwise i in 1..N { y[i] = y[i - 1] }",
@@ -138,10 +139,11 @@ def test_a_race_shows_both_accesses():
 
 
 @pytest.mark.parametrize(
-    ("subscript", "advice"), [("i * s", "the stride `s`"), ("i32(i) * 4", "32-bit"), ("0", "`var`")]
+    ("subscript", "advice"),
+    [("i * s", "the stride `s`"), ("i32(i) * 4", "32-bit"), ("0", "to reduce")],
 )
 def test_a_race_says_what_stopped_the_proof(subscript, advice):
-    [error] = errors(f"elementwise i in N {{ y[{subscript}] += 1 }}")
+    [error] = errors(f"elementwise i in N {{ y[{subscript}] <<= 1 }}")
     assert advice in error.hint
 
 
