@@ -7,6 +7,7 @@ import numpy as np
 
 from fuzz import elements
 from fuzz.elements import BINARY, COMPARISONS, FLOATS, INTEGERS, STORED, WORDS, WORKING, cast, wide
+from fuzz.generator.erased import Erased
 from fuzz.generator.folds import Folds
 from fuzz.generator.orders import Orders
 from fuzz.generator.scope import BUDGET, merged, place_of, stretched
@@ -45,7 +46,7 @@ def _working_in(elem, function):
     return lambda *values: function(*(cast(elem, each) for each in values))
 
 
-class Expressions(Views, Folds, Orders):
+class Expressions(Views, Folds, Orders, Erased):
     def __init__(self, scope):
         self.scope, self.draft = scope, scope.draft
 
@@ -57,12 +58,15 @@ class Expressions(Views, Folds, Orders):
         if elem == wide(elem):
             forms |= {self.binary: 8, self.unary: 1.5, self.choice: 2}
             forms |= {self.comparison: 16} if elem == "bool" else {self.call: 0.6, self.bits: 1}
+            forms |= {} if elem == "bool" else {self.record_field: 0.3}
+            forms |= {self.complex_part: 0.8} if elem in FLOATS else {}
         if self.scope.level != "function":
             forms |= {self.lazy_view: 0.8, self.guarded_read: 0.5}
             forms |= {self.counting: 4 if elem in ("i64", "bool") else 1}
             if shape:
                 forms |= {self.rearrangement: 1.5, self.comprehension: 1}
                 forms |= {self.reordering: 1, self.paired_gather: 0.2, self.sorting: 0.2}
+                forms |= {self.optional_tensor: 0.2}
             if elem == wide(elem):
                 forms |= {self.reduction: 1.5 if self.scope.level == "lane" else 4}
                 forms |= {self.scan: 2, self.product: 0.4, self.ragged_reduction: 0.5}

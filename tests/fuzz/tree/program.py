@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuzz.elements import FLOATS, STORED, cast, held
+from fuzz.tree.declarations import DECLARATIONS
 from fuzz.tree.expressions import LEAD, SCALAR, Extent, Frame, Name, sizes
 from fuzz.tree.operators import USER_OPERATORS
 from fuzz.tree.statements import Call, Statement, braced, run
@@ -136,7 +137,9 @@ class Program:
         }
         kernel = f"kernel main({taken}){f' -> ({given})' * bool(given)} {braced(self.body)}"
         operators = [op.definition.strip() for name, op in USER_OPERATORS.items() if name in kernel]
-        return "\n\n".join([*operators, *functions.values(), kernel]) + "\n"
+        own = "\n\n".join([*functions.values(), kernel])
+        declarations = [text.strip() for name, text in DECLARATIONS.items() if name in own]
+        return "\n\n".join([*operators, *declarations, own]) + "\n"
 
     def argument(self, parameter):
         with np.errstate(all="ignore"):
