@@ -92,8 +92,10 @@ class NodeBuilder:
     def alias(self, span: Span, name: ast.Name, *choices: ast.Type) -> ast.Alias:
         return ast.Alias(name, choices, _documentation(span), span=span)
 
-    def struct(self, span: Span, *parts: Any) -> ast.Struct:
+    def struct(self, span: Span, *parts: Any) -> ast.Decl:
         node = ast.Struct(*parts, span=span)
+        if not all(isinstance(each, ast.Parameter) for each in node.fields.items):
+            return replace(invalid_node(span), binds=(node.name,))
         for generic in node.generics:
             if isinstance(generic, ast.FunctionParameter):
                 hint = "pass the function beside the record"

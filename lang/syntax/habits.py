@@ -229,6 +229,11 @@ HABITS = (
         "write `let {name} = ...`, or `var {name} = ...` if it changes",
     ),
     Habit(r"^(?:return|.* =) .*§, [^)\]]*$", "a tuple goes in parentheses", "write `(a, b)`"),
+    Habit(
+        r"^(?:let|var|return) (?:.* )?(?P<at>(?P<name>[A-Z]\w*) §\{ )",
+        "a record is made by a call",
+        "write `{name}(field = value, ...)`",
+    ),
     Habit(r"= §if ", "`if` is a statement", "for a value, write `a if condition else b`"),
     Habit(r"= §\{ ", "a list goes in square brackets", "write `[1, 2, 3]`"),
     Habit(r"^§\{ ", "a block cannot stand alone", "remove its braces"),
