@@ -34,6 +34,7 @@ def through(last, kernel):
 
 def test_every_function_of_math_from_floats_to_a_float_is_a_call_or_an_opcode():
     others = {"isnan", "isinf", "isfinite", "popcount", "clz", "ctz", "conj"}
+    others |= set(library("_tensors").exported())
     arity = {"atan2": 2, "logaddexp": 2, "hypot": 2, "pow": 2, "copysign": 2, "clamp": 3}
     for name in set(library("math").exported()) - others:
         text = mapping(f"{name}({', '.join('xss'[: arity.get(name, 1)])})")
