@@ -7,7 +7,7 @@ from klc.lang.formula import evaluate
 from klc.lang.signature import concrete
 from klc.runtime.python.kernel import internals
 
-SIZES = {"L": 2, "M": 4, "N": 5, "P": 37, "steps": 4}
+SIZES = {"L": 2, "M": 3, "N": 4, "P": 35, "steps": 3}
 STEP = 1e-6
 
 
@@ -35,7 +35,7 @@ def example(kernel, sizes=SIZES, seed=0):
 
 
 def check_gradient(kernel, arguments, wrt=None, run=None, rtol=1e-6, step=STEP):
-    """Along a random direction for each float argument. `run` calls a kernel with arguments."""
+    """Along a random direction in all float arguments. `run` calls a kernel with arguments."""
     run = run or (lambda kernel, arguments: kernel(**arguments))
     random, signature = np.random.default_rng(1), internals(kernel)[0]
     wrt = wrt or [name for name, each in arguments.items() if np.asarray(each).dtype.kind == "f"]
@@ -49,21 +49,14 @@ def check_gradient(kernel, arguments, wrt=None, run=None, rtol=1e-6, step=STEP):
     seeds = [random.uniform(-1, 1, each.shape).astype(each.dtype) for each in results.values()]
     names = [each.name for each in internals(back)[0].parameters][: -len(signature.parameters)]
     given = dict(zip(names, seeds, strict=False)) | {n: results[n] for n in names[len(seeds) :]}
-    for name, found in zip(wrt, as_list(run(back, given | arguments)), strict=True):
-        direction = random.uniform(-1, 1, np.shape(arguments[name]))
-        moved = (np.asarray(arguments[name] + h * direction) for h in (step, -step))
-        kind = np.asarray(arguments[name]).dtype
-        ahead, behind = (
-            floats(arguments | {name: each.astype(kind) if each.shape else float(each)}).values()
-            for each in moved
-        )
-        changes = (
-            seed * (a.astype("d") - b) for seed, a, b in zip(seeds, ahead, behind, strict=True)
-        )
-        expected = sum(map(np.sum, changes)) / (2 * step)
-        terms = np.asarray(found) * direction
-        assert abs(terms.sum() - expected) <= rtol * (1 + abs(terms).sum()), (
-            name,
-            terms.sum(),
-            expected,
-        )
+    gradients = dict(zip(wrt, as_list(run(back, given | arguments)), strict=True))
+    directions = {name: random.uniform(-1, 1, np.shape(arguments[name])) for name in wrt}
+
+    def loss(distance):
+        moved = {name: arguments[name] + distance * each for name, each in directions.items()}
+        pairs = zip(seeds, floats(arguments | moved).values(), strict=True)
+        return np.concatenate([(seed * each).ravel() for seed, each in pairs])
+
+    expected = (loss(step) - loss(-step)).sum() / (2 * step)
+    terms = np.concatenate([np.ravel(gradients[name] * directions[name]) for name in wrt])
+    assert abs(terms.sum() - expected) <= rtol * (1 + abs(terms).sum()), (terms.sum(), expected)

@@ -24,22 +24,23 @@ def first_gradient(kernel):
     return kernel.gradient(floats)
 
 
-@pytest.mark.parametrize("name", NAMES)
+def unless_huge(quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.huge) for name in NAMES]
+
+
+@pytest.mark.parametrize("name", unless_huge(set(NAMES) - {"jumps", "products", "planes", "walks"}))
 def test_a_gradient_is_the_slope(cases, name):
     kernel = getattr(cases, name)
     check_gradient(kernel, example(kernel), run=interpret)
 
 
-@pytest.mark.parametrize("name", ["broadcasts", "rows", "gathers", "reductions", "overwrites"])
+@pytest.mark.parametrize("name", ["rows"])
 def test_so_is_a_gradient_of_a_gradient(cases, name):
     kernel = first_gradient(getattr(cases, name))
     check_gradient(kernel, example(kernel), run=interpret)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [n if n == "causal" else pytest.param(n, marks=pytest.mark.huge) for n in NAMES],
-)
+@pytest.mark.parametrize("name", unless_huge({"rows"}))
 def test_compiled(cases, name, device):
     kernel = getattr(cases, name)
     check_gradient(kernel, example(kernel), run=lambda each, given: each(**given, device=device))

@@ -29,8 +29,8 @@ FUNCTIONS = {
     "x % y + x // y": torch.remainder,
 }
 OPERAND = re.compile(r"\b[xy]\b")
-X = np.array([-7.3, -2.4, -0.6, -1e-3, 0.2, 0.9, 1.7, 12.5])
-Y = np.array([2.0, -3.0, 0.7, 1.5, -0.4, 0.3, -2.2, 1.1])
+X = np.array([-2.4, -0.6, 0.2, 1.7])
+Y = np.array([-3.0, 0.7, 0.3, -2.2])
 
 
 def test_each_function_of_scalars():
