@@ -14,6 +14,8 @@ from klc.lang.ir.ops import Compute, Derivative, Function, Opcode, Plane, PlaneK
 from klc.lang.ir.values import Value, constant
 from klc.lang.source import Span
 
+SCALED = QualifiedName("gradient", "scaled")
+
 Multiplier = Callable[[Value, Value], Value]
 """Of an adjoint and a partial derivative."""
 
@@ -35,14 +37,18 @@ def scaled(
 
 @cache
 def _scaling(elem: Elem, fast: bool) -> Function:
-    """A function, so that its own derivative is that of the plain product, at 0 too."""
+    """A function, so that at 0 too its own derivative is that of the product, if finite."""
     builder = Builder(fast)
     parameters = adjoint, partial = Value(elem, "adjoint"), Value(elem, "partial")
     is_zero = builder.compute(Opcode.EQ, adjoint, zero(elem))
     result = builder.select(is_zero, zero(elem), builder.compute(Opcode.MUL, adjoint, partial))
-    rule = Derivative(parameters, (), (partial, adjoint))
-    name = QualifiedName("gradient", "scaled")
-    return Function(name, parameters, tuple(builder.ops), result, lambda: rule)
+    body, builder = tuple(builder.ops), Builder()
+    size = builder.compute(Opcode.ABS, partial)
+    is_finite = builder.compute(Opcode.LT, size, constant(elem, math.inf))
+    counts = builder.compute(Opcode.OR, is_finite, builder.compute(Opcode.NE, adjoint, zero(elem)))
+    slopes = builder.select(counts, partial, zero(elem)), adjoint
+    rule = Derivative(parameters, tuple(builder.ops), slopes)
+    return Function(SCALED, parameters, body, result, lambda: rule)
 
 
 def through_compute(

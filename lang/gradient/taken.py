@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from klc.lang.analysis.places import axes, is_bijection
+from klc.lang.gradient.partials import SCALED
 from klc.lang.ir import ops
 from klc.lang.ir.ops import Block, Index, Opcode
 from klc.lang.ir.poly import Poly
@@ -39,7 +40,7 @@ def surely_taken(block: Block, results: Iterable[Buffer]) -> set[Value | Cell]:
                     taken.add(op.value)
                 case ops.Compute() if op.result in taken and op.opcode not in _CHOOSING:
                     taken.update(op.args)
-                case ops.Call() if op.result in taken:
+                case ops.Call() if op.result in taken and op.function.name != SCALED:
                     taken.update(op.args)
                 case ops.Get() if op.result in taken and op.cell not in reassigned:
                     taken.add(op.cell)

@@ -34,7 +34,7 @@ def test_a_gradient_is_the_slope(cases, name):
     check_gradient(kernel, example(kernel), run=interpret)
 
 
-@pytest.mark.parametrize("name", ["rows"])
+@pytest.mark.parametrize("name", ["rows", "branches"])
 def test_so_is_a_gradient_of_a_gradient(cases, name):
     kernel = first_gradient(getattr(cases, name))
     check_gradient(kernel, example(kernel), run=interpret)
