@@ -33,7 +33,7 @@ from klc.compiler.schedule.lower.host import lower
 from klc.compiler.schedule.verifier import verify_grids, verify_schedule
 from klc.lang.environment import standard_environment
 from klc.lang.errors import Error, InternalError
-from klc.lang.ir.ops import Kernel
+from klc.lang.ir.ops import KernelIR
 from klc.lang.ir.verifier import verify
 from klc.lang.machine import Machine
 from klc.lang.program import Program
@@ -42,7 +42,7 @@ Form = Literal["checked", "ir", "grids", "layout", "lanes", "llvm", "asm", "ptx"
 _FormT = TypeVar("_FormT")
 
 
-def checked(program: Program, request: Request) -> Kernel:
+def checked(program: Program, request: Request) -> KernelIR:
     """Tensor IR as the checker writes it."""
     target = TARGETS[request.arch]
     machine = Machine(target.vector_bytes, approximates=target.is_gpu, is_gpu=target.is_gpu)
@@ -50,7 +50,7 @@ def checked(program: Program, request: Request) -> Kernel:
         return _verified(program.instantiate(request.kernel, request.generics, machine), verify)
 
 
-def optimise(program: Program, request: Request) -> Kernel:
+def optimise(program: Program, request: Request) -> KernelIR:
     """Tensor IR as the scheduler gets it."""
     kernel = checked(program, request)
     for name, run in PASSES:
@@ -64,7 +64,7 @@ def optimise(program: Program, request: Request) -> Kernel:
 
 def distributed(
     program: Program, request: Request, chooser: Chooser = by_default
-) -> tuple[Kernel, Scheduling]:
+) -> tuple[KernelIR, Scheduling]:
     """The kernel as grids and lane loops, and the scheduling that is under way."""
     kernel = optimise(program, request)
     with _stage("distribute", request):

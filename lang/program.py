@@ -57,7 +57,7 @@ class Program:
             )
         return reports.in_order(found, self.root)
 
-    def instantiate(self, name: str, generics: Generics, machine: Machine) -> ops.Kernel:
+    def instantiate(self, name: str, generics: Generics, machine: Machine) -> ops.KernelIR:
         """The IR of a kernel, or of a test by its key. Raises `CompileError`."""
         kernel, faults = None, self._faults
         if not faults:

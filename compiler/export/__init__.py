@@ -19,9 +19,9 @@ from klc.compiler.abi.targets import TARGETS, Target
 from klc.compiler.abi.variant import Request
 from klc.compiler.export.function import (
     GENERAL_BATCH_RANK,
+    CFunction,
     Compiled,
     ExportError,
-    Function,
     control_name,
     functions,
     identifier,
@@ -72,7 +72,7 @@ def export(
 
 
 def variants_of(
-    program: Program, function: Function, target: Target, host: Target, modules: list[str]
+    program: Program, function: CFunction, target: Target, host: Target, modules: list[str]
 ) -> list[Compiled]:
     """In the order to try them, the general one last. Adds their IR to `modules`."""
     general = Request(

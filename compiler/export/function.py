@@ -23,7 +23,7 @@ class ExportError(Error):
 
 
 @dataclass(frozen=True)
-class Function:
+class CFunction:
     """Those that differ only in which optional tensors are absent share a name, and a symbol."""
 
     name: str
@@ -82,10 +82,12 @@ def control_name(prefix: str, on_gpu: bool) -> str:
     return f"{prefix}_synchronize" if on_gpu else f"{prefix}_set_num_threads"
 
 
-def functions(prefix: str, signature: Signature, choices: Sequence[Generics]) -> Iterator[Function]:
+def functions(
+    prefix: str, signature: Signature, choices: Sequence[Generics]
+) -> Iterator[CFunction]:
     """One function for each choice of generics, named after those in which the choices differ."""
     for generics in choices:
         named = [(each.name, generics[each.name]) for each in signature.generics]
         varying = [v for name, v in named if any(each[name] != v for each in choices)]
         name = identifier("_".join([prefix, signature.name, *map(str, varying)]))
-        yield Function(name, signature, generics)
+        yield CFunction(name, signature, generics)

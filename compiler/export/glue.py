@@ -16,9 +16,9 @@ from klc.compiler.export import devices
 from klc.compiler.export.arguments import llvm_type, receive_scalar, receive_tensor
 from klc.compiler.export.function import (
     GENERAL_BATCH_RANK,
+    CFunction,
     Compiled,
     ExportError,
-    Function,
     control_name,
 )
 from klc.compiler.export.refusals import refusal_writer
@@ -69,11 +69,14 @@ define void @"{self.name}"(ptr sret([{words} x i32]) %out{listed}) nounwind {{
 
 
 def glue(
-    prefix: str, variants: Sequence[tuple[Function, Sequence[Compiled]]], host: Target, on_gpu: bool
+    prefix: str,
+    variants: Sequence[tuple[CFunction, Sequence[Compiled]]],
+    host: Target,
+    on_gpu: bool,
 ) -> str:
     sites = {s.key: s for _, each in variants for one in each for s in one.variant.sites}
     explain = Routine("kl.explain", 2, partial(say_failure, sites=sites.values()))
-    cases: dict[str, list[tuple[Function, _Public]]] = {}
+    cases: dict[str, list[tuple[CFunction, _Public]]] = {}
     for function, compiled in variants:
         case = function, _kernel(function, compiled, explain, on_gpu)
         cases.setdefault(function.name, []).append(case)
@@ -84,7 +87,7 @@ def glue(
     return str(module)
 
 
-def _by_presence(cases: Sequence[tuple[Function, _Public]]) -> _Public:
+def _by_presence(cases: Sequence[tuple[CFunction, _Public]]) -> _Public:
     """One function that runs whichever case lacks just the tensors that are null."""
 
     def build(status: Word, *parameters: str) -> WordOperand | None:
@@ -104,7 +107,7 @@ def _by_presence(cases: Sequence[tuple[Function, _Public]]) -> _Public:
 
 
 def _kernel(
-    function: Function, variants: Sequence[Compiled], explain: Routine, on_gpu: bool
+    function: CFunction, variants: Sequence[Compiled], explain: Routine, on_gpu: bool
 ) -> _Public:
     signature, device_type = function.signature, DL_CUDA if on_gpu else DL_CPU
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from klc.compiler.abi.targets import Target
 from klc.compiler.export.arguments import c_type
-from klc.compiler.export.function import Function, control_name, identifier
+from klc.compiler.export.function import CFunction, control_name, identifier
 
 _TAKEN = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await
@@ -25,7 +25,7 @@ RESERVED = frozenset(_TAKEN.split())
 """The keywords of C and C++, and common macros in lower case."""
 
 
-def header(prefix: str, functions: Sequence[Function], target: Target) -> str:
+def header(prefix: str, functions: Sequence[CFunction], target: Target) -> str:
     control = control_name(prefix, target.is_gpu)
     if target.is_gpu:
         last = _comment("Waits for a stream, and reports any check that has failed on its GPU.")
@@ -49,7 +49,7 @@ def header(prefix: str, functions: Sequence[Function], target: Target) -> str:
     return "\n".join(parts)
 
 
-def _declaration(function: Function, target: Target) -> str:
+def _declaration(function: CFunction, target: Target) -> str:
     parameters, used = [], set(RESERVED)
     for argument in function.arguments:
         # Capitals and a final `_t` are how C spells macros and types.

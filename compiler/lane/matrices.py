@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from klc.compiler.lane.ops import Location, Private
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Effect, Op
-from klc.lang.ir.traverse import Record
+from klc.lang.ir.traverse import Compound
 from klc.lang.ir.values import Value
 
 UNIT_BYTES = 16
@@ -114,7 +114,7 @@ class WarpProduct(Op):
 
 
 @dataclass(frozen=True)
-class PanelOperand(Record):
+class PanelOperand(Compound):
     """A matrix in swizzled panels of `PANEL_BYTES`, as a warpgroup product reads it."""
 
     starts: tuple[Location, ...]

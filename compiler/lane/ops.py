@@ -18,7 +18,7 @@ from klc.compiler.abi.variant import Site
 from klc.lang.elements import Elem, Number
 from klc.lang.formula import Formula
 from klc.lang.ir.ops import PURE, AtomicKind, Block, CacheHint, Effect, Op, atomic_effect
-from klc.lang.ir.traverse import Record
+from klc.lang.ir.traverse import Compound
 from klc.lang.ir.values import Value
 from klc.lang.source import Span
 
@@ -26,7 +26,7 @@ from klc.lang.source import Span
 
 
 @dataclass(frozen=True)
-class Global(Record):
+class Global(Compound):
     """The caller's tensors, and scratch."""
 
     name: str
@@ -67,7 +67,7 @@ Memory = Global | Shared | Private | Table
 
 
 @dataclass(frozen=True)
-class Location(Record):
+class Location(Compound):
     """Lane `k` lies `offset[k] + k * stride` bytes into `memory`. Both are `i64`.
 
     `stride` is a scalar, and is 0 if `offset` is a vector. The lanes are *adjacent* if it is a

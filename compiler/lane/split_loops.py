@@ -29,10 +29,10 @@ def split_loops(body: Block, vector_bytes: int) -> Block:
     if not compared:
         return body
     cells = {op.cell for loop in loops for op in find((loop,), Set)}
-    return _Splitter(vector_bytes // min(compared), loops, cells).block(body, in_loop=False)
+    return _LoopSplitter(vector_bytes // min(compared), loops, cells).block(body, in_loop=False)
 
 
-class _Splitter:
+class _LoopSplitter:
     def __init__(self, width: int, loops: Sequence[While], cells: set[Cell]) -> None:
         self._width = width
         self._loops = loops

@@ -16,7 +16,7 @@ from klc.compiler.llvm.writer import (
     INVARIANT,
     POINTER,
     VOID,
-    Module,
+    LLVMModule,
     Reg,
     Type,
     literal,
@@ -39,7 +39,7 @@ _ATTRIBUTES = (
 )
 
 
-def write_task(module: Module, launch: lane.Launch) -> Reg:
+def write_task(module: LLVMModule, launch: lane.Launch) -> Reg:
     """Gives the task's address."""
     address = Reg(POINTER, "@" + quoted(f"task.{launch.symbol}".encode()))
     task = _Task(module, launch.captures, launch.ordered)
@@ -52,16 +52,16 @@ def write_task(module: Module, launch: lane.Launch) -> Reg:
 
 
 def write_entry(
-    module: Module, plan: lane.Plan, name: str, tasks: Mapping[lane.Launch, Reg]
+    module: LLVMModule, plan: lane.Plan, name: str, tasks: Mapping[lane.Launch, Reg]
 ) -> None:
     """A launch with no task is a GPU's."""
-    entry = _Entry(module, plan, tasks)
+    entry = _HostEntry(module, plan, tasks)
     header = f"i32 @{quoted(name.encode())}({_CONTEXT}, {_FIELDS}) {_ATTRIBUTES}"
     entry.write_function(header, plan.body)
 
 
 class _CpuWorker(Worker):
-    def __init__(self, module: Module, fields: Sequence[Value]) -> None:
+    def __init__(self, module: LLVMModule, fields: Sequence[Value]) -> None:
         super().__init__(module)
         self._has_streamed = False
         for position, value in enumerate(fields):
@@ -105,7 +105,7 @@ class _CpuWorker(Worker):
 
 
 class _Task(_CpuWorker):
-    def __init__(self, module: Module, captures: Sequence[Value], may_wait: bool) -> None:
+    def __init__(self, module: LLVMModule, captures: Sequence[Value], may_wait: bool) -> None:
         super().__init__(module, captures)
         self._may_wait = may_wait
 
@@ -122,11 +122,13 @@ class _Task(_CpuWorker):
                 self.code.intrinsic("aarch64.isb", VOID, literal(I32, 15))
 
 
-class _Entry(_CpuWorker):
+class _HostEntry(_CpuWorker):
     # What one launch only reads, another may have written.
     trusts_read_only = False
 
-    def __init__(self, module: Module, plan: lane.Plan, tasks: Mapping[lane.Launch, Reg]) -> None:
+    def __init__(
+        self, module: LLVMModule, plan: lane.Plan, tasks: Mapping[lane.Launch, Reg]
+    ) -> None:
         super().__init__(module, tuple(plan.inputs))
         self._launches, self._tasks = plan.launches, tasks
         self.values[plan.workers] = self.context(ContextField.WORKERS, I64)

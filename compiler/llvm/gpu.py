@@ -11,7 +11,17 @@ from klc.compiler.llvm import engine, gpu_memory, printing, representation, vect
 from klc.compiler.llvm.clusters import Mailboxes
 from klc.compiler.llvm.products import ProductWorker
 from klc.compiler.llvm.transfer import Transfer
-from klc.compiler.llvm.writer import I32, I64, POINTER, VOID, Module, Reg, listed, literal, quoted
+from klc.compiler.llvm.writer import (
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    LLVMModule,
+    Reg,
+    listed,
+    literal,
+    quoted,
+)
 from klc.lang.ir import ops
 from klc.lang.ir.ops import PLANE, Opcode
 from klc.lang.ir.traverse import contains, operands, walk
@@ -23,7 +33,7 @@ _MAX_PRINTED = 32
 """`vprintf` takes no more arguments than this."""
 
 
-def write_kernel(module: Module, launch: lane.Launch) -> None:
+def write_kernel(module: LLVMModule, launch: lane.Launch) -> None:
     attributes = ["convergent", f'"nvvm.reqntid"="{launch.threads}"']
     if launch.resident > 1:
         attributes.append(f'"nvvm.minctasm"="{launch.resident}"')
@@ -51,7 +61,7 @@ def write_kernel(module: Module, launch: lane.Launch) -> None:
 class _Thread(ProductWorker):
     pointer = "ptr addrspace(1)"
 
-    def __init__(self, module: Module, launch: lane.Launch) -> None:
+    def __init__(self, module: LLVMModule, launch: lane.Launch) -> None:
         super().__init__(module)
         self._launch = launch
         self.mailboxes = Mailboxes(self.code, launch.body)

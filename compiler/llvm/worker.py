@@ -11,7 +11,7 @@ from klc.compiler.lane import ops as lane
 from klc.compiler.llvm import atomics, masks, representation, vectors
 from klc.compiler.llvm.compute import compute
 from klc.compiler.llvm.transfer import Transfer
-from klc.compiler.llvm.writer import I64, SHARED_SPACE, Code, Module, Reg, literal
+from klc.compiler.llvm.writer import I64, SHARED_SPACE, Code, LLVMModule, Reg, literal
 from klc.lang.errors import InternalError
 from klc.lang.ir import ops
 from klc.lang.ir.arithmetic import encode
@@ -24,7 +24,7 @@ class Worker(ABC):
     """The type of an address in global memory."""
     trusts_read_only = True
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: LLVMModule) -> None:
         self.code = Code(module)
         self.values: dict[Value, Reg] = {}
         self.is_cold = False

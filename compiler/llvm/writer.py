@@ -108,7 +108,7 @@ def quoted(data: bytes) -> str:
     return f'"{"".join(characters)}"'
 
 
-class Module:
+class LLVMModule:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._entities: dict[str, None] = {}
@@ -144,7 +144,7 @@ class Module:
 class Code:
     """The body of one function. Each instruction's method gives its result."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: LLVMModule) -> None:
         self.module = module
         self.target = module.target
         self._allocations: list[str] = []

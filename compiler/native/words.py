@@ -32,7 +32,7 @@ _UNTRACKED = Type("unknown")
 """Templates spell their own types, so the writer need not know them."""
 
 
-class NativeModule(writer.Module):
+class NativeModule(writer.LLVMModule):
     """Defines each symbol the first time that it is mentioned."""
 
     def __init__(self, target: Target) -> None:

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from klc.lang.ir.ops import Accessor, Kernel, Op
+from klc.lang.ir.ops import Accessor, KernelIR, Op
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import walk
 
 
-def check_bounds(kernel: Kernel) -> Kernel:
+def check_bounds(kernel: KernelIR) -> KernelIR:
     if not any(isinstance(op, Accessor) and op.access.bounds for op in walk(kernel.body)):
         return kernel
     return _BoundsChecker().kernel(kernel)

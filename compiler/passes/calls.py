@@ -17,8 +17,8 @@ from klc.lang.ir.ops import (
     Block,
     Call,
     Function,
-    Kernel,
     KernelCall,
+    KernelIR,
     Load,
     Op,
     Operator,
@@ -31,7 +31,7 @@ from klc.lang.ir.values import Value
 _Combining = Accumulate | AccumulateAt | Prefix
 
 
-def drop_kernel_calls(kernel: Kernel) -> Kernel:
+def drop_kernel_calls(kernel: KernelIR) -> KernelIR:
     return _Dropper().kernel(kernel) if contains(kernel.body, KernelCall) else kernel
 
 
@@ -41,7 +41,7 @@ class _Dropper(Rewriter):
             self.copy(op)
 
 
-def inline_calls(kernel: Kernel) -> Kernel:
+def inline_calls(kernel: KernelIR) -> KernelIR:
     if not any(isinstance(op, Call) or _combines_by_calls(op) for op in walk(kernel.body)):
         return kernel
     return _Inliner(_Definitions()).kernel(kernel)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import TypeVar, cast
 
 from klc.lang.analysis.effects import effects
-from klc.lang.ir.ops import Allocate, Block, Forall, Kernel, Load, Op, Store
+from klc.lang.ir.ops import Allocate, Block, Forall, KernelIR, Load, Op, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import blocks, contains
@@ -18,7 +18,7 @@ from klc.lang.ir.values import Buffer
 T = TypeVar("T")
 
 
-def elide_copies(kernel: Kernel) -> Kernel:
+def elide_copies(kernel: KernelIR) -> KernelIR:
     if not contains(kernel.body, Allocate):
         return kernel
     elider = _CopyElider()

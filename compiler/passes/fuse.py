@@ -14,14 +14,14 @@ from klc.compiler.passes.guards import guard_scalars
 from klc.compiler.passes.margins import without_margins
 from klc.compiler.passes.needs import NonEmpty, all_positive
 from klc.compiler.passes.storage import StoragePlan, choose_storage
-from klc.lang.ir.ops import Access, Allocate, Declare, Element, Generate, Get, Kernel, Op, Store
+from klc.lang.ir.ops import Access, Allocate, Declare, Element, Generate, Get, KernelIR, Op, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, find
 from klc.lang.ir.values import Buffer, Lazy, Role, Value
 
 
-def fuse(kernel: Kernel) -> Kernel:
+def fuse(kernel: KernelIR) -> KernelIR:
     body, risks = guard_scalars(kernel.body, kernel.span)
     if not contains(body, Generate):
         return replace(kernel, body=body)

@@ -13,12 +13,12 @@ from dataclasses import replace
 from klc.compiler.abi.variant import AliasRefusedError
 from klc.lang.analysis.dependence import Dependence
 from klc.lang.analysis.touches import survey
-from klc.lang.ir.ops import Kernel
+from klc.lang.ir.ops import KernelIR
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.values import Buffer, Role
 
 
-def merge_aliases(kernel: Kernel, aliases: Mapping[str, tuple[str, ...]]) -> Kernel:
+def merge_aliases(kernel: KernelIR, aliases: Mapping[str, tuple[str, ...]]) -> KernelIR:
     """Gives each result and its parameters one mutable buffer, named as the first parameter."""
     if not aliases:
         return kernel

@@ -14,14 +14,14 @@ from klc.compiler.passes.producers import (
     in_device_scope,
     may_interleave,
 )
-from klc.lang.ir.ops import AccumulateAt, Allocate, Forall, Kernel, Plane, Prefix
+from klc.lang.ir.ops import AccumulateAt, Allocate, Forall, KernelIR, Plane, Prefix
 from klc.lang.ir.traverse import contains, find
 
 _MAX_LOOPS = 16
 """The most in one nest. Each merge copies the nest so far, which would take quadratic time."""
 
 
-def nest_rows(kernel: Kernel) -> Kernel:
+def nest_rows(kernel: KernelIR) -> KernelIR:
     if not contains(kernel.body, Allocate):
         return kernel
     body = in_device_scope(kernel.body, lambda block: absorb_producers(block, _merged))

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from klc.compiler.passes.producers import StoreForwarder, absorb_producers, may_interleave
 from klc.lang.analysis.places import axes, is_bijection
-from klc.lang.ir.ops import Accumulate, Block, Forall, Kernel, Load, Op, Plane, Prefix, Store
+from klc.lang.ir.ops import Accumulate, Block, Forall, KernelIR, Load, Op, Plane, Prefix, Store
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import blocks, contains, find, with_blocks
 from klc.lang.ir.values import Value
 
 
-def fuse_scans(kernel: Kernel) -> Kernel:
+def fuse_scans(kernel: KernelIR) -> KernelIR:
     return replace(kernel, body=_fused(kernel.body))
 
 

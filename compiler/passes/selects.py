@@ -10,7 +10,7 @@ from collections import ChainMap
 from functools import cache
 
 from klc.compiler.passes.cost import cost
-from klc.lang.ir.ops import Block, Compute, Declare, Get, If, Kernel, Load, Op, Set
+from klc.lang.ir.ops import Block, Compute, Declare, Get, If, KernelIR, Load, Op, Set
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Cell, Value
@@ -23,7 +23,7 @@ _MAX_COST_OF_SHORTER_SIDE = 12
 """This is what a select adds where every lane would have taken the longer side."""
 
 
-def convert_branches(kernel: Kernel) -> Kernel:
+def convert_branches(kernel: KernelIR) -> KernelIR:
     return _IfConverter().kernel(kernel) if contains(kernel.body, If) else kernel
 
 

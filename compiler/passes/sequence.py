@@ -20,16 +20,16 @@ from klc.compiler.passes.speculate import speculate
 from klc.compiler.passes.statements import merge_statements
 from klc.compiler.passes.unroll import unroll_loops
 from klc.compiler.passes.zero_fill import fill_with_zeros
-from klc.lang.ir.ops import Kernel
+from klc.lang.ir.ops import KernelIR
 from klc.lang.ir.traverse import split_preamble
 
 
-def _remove_dead_code(kernel: Kernel) -> Kernel:
+def _remove_dead_code(kernel: KernelIR) -> KernelIR:
     preamble, rest = split_preamble(kernel)
     return replace(kernel, body=preamble + remove_dead_code(rest))
 
 
-PASSES: list[tuple[str, Callable[[Kernel], Kernel]]] = [
+PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("kernel calls", drop_kernel_calls),
     # Before fusion, which copies code, and must not mistake a polynomial's loop for a reduction.
     ("unroll", unroll_loops),

@@ -45,7 +45,7 @@ from klc.lang.ir.ops import (
     Generate,
     Get,
     Index,
-    Kernel,
+    KernelIR,
     Op,
     Opcode,
     Set,
@@ -60,7 +60,7 @@ from klc.lang.ir.values import TRUE, Buffer, Cell, Dimension, Lazy, Role, Value,
 T = TypeVar("T")
 
 
-def speculate(kernel: Kernel) -> Kernel:
+def speculate(kernel: KernelIR) -> KernelIR:
     if not contains(kernel.body, Generate):
         return kernel
     return _Speculator(1 + max(map(_numbers_shown, walk(kernel.body)))).kernel(kernel)

@@ -20,7 +20,7 @@ from klc.lang.ir.ops import (
     Forall,
     Get,
     If,
-    Kernel,
+    KernelIR,
     Load,
     Op,
     Set,
@@ -35,7 +35,7 @@ _MAX_OPERATIONS = 256
 _PLAIN = Compute | Load | Store | Declare | Get | Set | If | Check | Assume
 
 
-def merge_statements(kernel: Kernel) -> Kernel:
+def merge_statements(kernel: KernelIR) -> KernelIR:
     def merge_in(block: Block) -> Block:
         return absorb_producers(block, _merged, _share_a_buffer)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from klc.compiler.passes.cost import cost, trips
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Block, For, Forall, Kernel, Op, While
+from klc.lang.ir.ops import Block, For, Forall, KernelIR, Op, While
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import find, walk
 from klc.lang.ir.values import TRUE, constant
@@ -24,7 +24,7 @@ def should_unroll(count: int, body: Block) -> bool:
     return not any(isinstance(op, Forall | While) and trips(op) is None for op in walk(body))
 
 
-def unroll_loops(kernel: Kernel) -> Kernel:
+def unroll_loops(kernel: KernelIR) -> KernelIR:
     if all(loop.count.constant is None for loop in find(kernel.body, For)):
         return kernel
     return Unroller().kernel(kernel)

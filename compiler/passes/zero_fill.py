@@ -12,13 +12,13 @@ from klc.lang.analysis.coverage import is_overwritten
 from klc.lang.analysis.places import enter
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.facts import Facts
-from klc.lang.ir.ops import Access, Block, Clear, Forall, Kernel, Op, Store
+from klc.lang.ir.ops import Access, Block, Clear, Forall, KernelIR, Op, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks, walk, with_blocks
 from klc.lang.ir.values import Buffer, Role, constant
 
 
-def fill_with_zeros(kernel: Kernel) -> Kernel:
+def fill_with_zeros(kernel: KernelIR) -> KernelIR:
     return replace(kernel, body=_filled(kernel.body, Facts()))
 
 

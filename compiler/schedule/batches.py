@@ -11,13 +11,15 @@ from dataclasses import replace
 
 from klc.compiler.abi.slots import BatchExtent, Slot
 from klc.compiler.schedule.loops import is_ordered, uses_planes
-from klc.lang.ir.ops import AccumulateAt, Atomic, Forall, Index, Kernel, Load, Op, Store
+from klc.lang.ir.ops import AccumulateAt, Atomic, Forall, Index, KernelIR, Load, Op, Store
 from klc.lang.ir.poly import Poly, flatten, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.values import Buffer, Dimension, Value
 
 
-def expand_batches(kernel: Kernel, ranks: Mapping[str, int]) -> tuple[Kernel, dict[Value, Slot]]:
+def expand_batches(
+    kernel: KernelIR, ranks: Mapping[str, int]
+) -> tuple[KernelIR, dict[Value, Slot]]:
     """The kernel with a dimension for each axis of each batch that has several, and their slots."""
     axes: dict[Dimension, tuple[Dimension, ...]] = {}
     slots: dict[Value, Slot] = {}
@@ -28,7 +30,7 @@ def expand_batches(kernel: Kernel, ranks: Mapping[str, int]) -> tuple[Kernel, di
             slots.update(zip(axes[batch], extents, strict=True))
     if not axes:
         return kernel, slots
-    expander = _Expander(kernel, axes)
+    expander = _BatchExpander(kernel, axes)
     expander.inline(kernel.body)
     expanded = replace(
         kernel,
@@ -40,8 +42,8 @@ def expand_batches(kernel: Kernel, ranks: Mapping[str, int]) -> tuple[Kernel, di
     return expanded, slots
 
 
-class _Expander(Rewriter):
-    def __init__(self, kernel: Kernel, axes: dict[Dimension, tuple[Dimension, ...]]) -> None:
+class _BatchExpander(Rewriter):
+    def __init__(self, kernel: KernelIR, axes: dict[Dimension, tuple[Dimension, ...]]) -> None:
         super().__init__()
         self._axes: dict[object, Index] = {
             batch: tuple(map(Poly.of, parts)) for batch, parts in axes.items()

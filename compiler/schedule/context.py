@@ -11,7 +11,7 @@ from klc.compiler.schedule.choices import Choices, Chooser
 from klc.compiler.schedule.geometry import Geometry
 from klc.compiler.schedule.policy import Policy
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Assume, Kernel
+from klc.lang.ir.ops import Assume, KernelIR
 from klc.lang.ir.values import Value
 from klc.lang.source import Span
 
@@ -19,7 +19,7 @@ from klc.lang.source import Span
 class Scheduling:
     """The scheduling of one kernel, for calls like the request's."""
 
-    def __init__(self, kernel: Kernel, request: Request, chooser: Chooser) -> None:
+    def __init__(self, kernel: KernelIR, request: Request, chooser: Chooser) -> None:
         self.kernel, batch_extents = expand_batches(kernel, request.batch_ranks)
         """Its batches have the axes that they have in the call."""
         self.target = TARGETS[request.arch]

@@ -6,7 +6,7 @@ from klc.compiler.abi.slots import Address, Slot, Stride
 from klc.compiler.abi.targets import Target
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Accessor, Index, Kernel
+from klc.lang.ir.ops import Accessor, Index, KernelIR
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.values import Buffer, Value
 
@@ -27,7 +27,7 @@ def dot(index: Index, strides: Index) -> Poly:
 class Geometry:
     """A stride that the example shows to be packed, one element or zero is known as such."""
 
-    def __init__(self, kernel: Kernel, target: Target, assumptions: Assumptions) -> None:
+    def __init__(self, kernel: KernelIR, target: Target, assumptions: Assumptions) -> None:
         self.addresses: dict[Buffer, Value] = {}
         """Of the caller's tensors."""
         self._strides: dict[Buffer, Index] = {}

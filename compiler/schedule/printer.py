@@ -5,11 +5,11 @@ from __future__ import annotations
 from klc.compiler.schedule.layout.layouts import GridLayout, Schedule
 from klc.compiler.schedule.layout.linear import Basis, LinearLayout
 from klc.compiler.schedule.ops import Grid, GroupBarrier, LaneLoop, TileCopy
-from klc.lang.ir.ops import Allocate, Kernel, Load, Op
+from klc.lang.ir.ops import Allocate, KernelIR, Load, Op
 from klc.lang.ir.printer import Printer
 
 
-def show_grids(kernel: Kernel) -> str:
+def show_grids(kernel: KernelIR) -> str:
     return _GridPrinter().kernel(kernel)
 
 

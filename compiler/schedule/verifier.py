@@ -8,7 +8,7 @@ from klc.compiler.schedule.layout.linear import COLUMN, ROW, Basis, blocked
 from klc.compiler.schedule.loops import accesses_in, is_ordered, tiles_in, uses_planes
 from klc.compiler.schedule.ops import Grid, GroupBarrier, LaneLoop, TileProduct
 from klc.lang.ir import ops
-from klc.lang.ir.ops import PLANE, Kernel, Op
+from klc.lang.ir.ops import PLANE, KernelIR, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import contains, find, split_preamble, state, walk
 from klc.lang.ir.values import Cell
@@ -21,7 +21,7 @@ _ON_HOST = (
 _IN_GRID = _ON_HOST | ops.Store | ops.Atomic | ops.Prefix | ops.Plane | ops.Print
 
 
-def verify_grids(kernel: Kernel) -> None:
+def verify_grids(kernel: KernelIR) -> None:
     _GridVerifier().kernel(kernel)
 
 
@@ -35,7 +35,7 @@ def verify_schedule(schedule: Schedule) -> None:
 class _GridVerifier(Verifier):
     narrow_opcodes = Verifier.narrow_opcodes | {ops.Opcode.MIN, ops.Opcode.MAX}
 
-    def kernel(self, kernel: Kernel) -> None:
+    def kernel(self, kernel: KernelIR) -> None:
         self._in_grid = {op for grid in find(kernel.body, Grid) for op in walk(grid.body)}
         # The caller's tensors are placed by their strides, so nothing need compute their shapes.
         self.visible |= dict.fromkeys(op.result for op in split_preamble(kernel)[0])

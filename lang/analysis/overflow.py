@@ -14,7 +14,7 @@ from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.intervals import interval_of
-from klc.lang.ir.ops import Block, Check, Forall, Kernel, Op, Opcode
+from klc.lang.ir.ops import Block, Check, Forall, KernelIR, Op, Opcode
 from klc.lang.ir.poly import ZERO, Atom, Poly, Quotient, product
 from klc.lang.ir.traverse import blocks, defined_in, definitions, walk, with_blocks
 from klc.lang.ir.values import Buffer, Value, constant
@@ -76,7 +76,7 @@ class Magnitudes:
         return EXTENT_LIMIT if atom in self._extents else max(map(abs, interval_of(atom)))
 
 
-def guarded(kernel: Kernel, guards: OverflowGuards) -> Kernel:
+def guarded(kernel: KernelIR, guards: OverflowGuards) -> KernelIR:
     """`kernel` with a check for each guard, as early in its loop as the values allow."""
 
     def rewrite(block: Block) -> Block:

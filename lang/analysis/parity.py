@@ -23,12 +23,12 @@ _DEPTH = 4
 
 def differ_in_parity(write: Touch, other: Touch, changing: Set[Value]) -> bool:
     """Whether the two cannot meet. Each sees its own copy of the values that are `changing`."""
-    first, second = _Reader(changing), _Reader(changing)
+    first, second = _ParityReader(changing), _ParityReader(changing)
     evens = [first.of(a) ^ second.of(b) for a, b in zip(write.index, other.index, strict=True)]
     return _is_contradictory([*evens, *map(first.of, write.zeros), *map(second.of, other.zeros)])
 
 
-class _Reader:
+class _ParityReader:
     """Finds parities as one of the two accesses sees them."""
 
     def __init__(self, changing: Set[Value]) -> None:

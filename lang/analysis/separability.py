@@ -15,7 +15,7 @@ from klc.lang.ir.values import Buffer, Cell, Lazy, Value
 _ElementAccess = ops.Element | ops.Accessor
 
 
-def is_separable(kernel: ops.Kernel, batch: str) -> bool:
+def is_separable(kernel: ops.KernelIR, batch: str) -> bool:
     """Whether one call on two batches joined is sure to give what a call on each would."""
     length = next(each for each in kernel.dimensions if each.name == batch)
     return _Separation(length).holds_outside(kernel.body)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from klc.lang.analysis.effects import effects
 from klc.lang.elements import wide
 from klc.lang.gradient.activity import Activity
-from klc.lang.gradient.places import Placement
-from klc.lang.gradient.terms import Term, gather, scatter
+from klc.lang.gradient.places import Surroundings
+from klc.lang.gradient.terms import AdjointTerm, gather, scatter
 from klc.lang.gradient.writing import (
     ElementReader,
     add_in_place,
@@ -38,13 +38,13 @@ class Adjoints:
         builder: Builder,
         activity: Activity,
         shape_of: Callable[[Readable], Index],
-        placement: Placement,
+        placement: Surroundings,
         span: Span,
     ) -> None:
         self.builder, self.shape_of, self.placement = builder, shape_of, placement
         self._activity, self._span = activity, span
         self.values: dict[Value, Value] = {}
-        self.terms: dict[Readable, list[Term]] = defaultdict(list)
+        self.terms: dict[Readable, list[AdjointTerm]] = defaultdict(list)
         """These two hold only what arose in the block that is being reversed."""
         self.in_place: dict[Readable, Buffer] = {}
         """For tensors that get overwritten, whose adjoints are overwritten in their turn."""
@@ -54,7 +54,7 @@ class Adjoints:
         self._frozen: set[Buffer] = set()
 
     @contextmanager
-    def nested(self, placement: Placement) -> Iterator[None]:
+    def nested(self, placement: Surroundings) -> Iterator[None]:
         outer = self.values, self.terms, self.placement
         self.values, self.terms, self.placement = {}, defaultdict(list), placement
         yield
@@ -65,7 +65,7 @@ class Adjoints:
             known = self.values.get(value)
             self.values[value] = share if known is None else plus(self.builder, known, share)
 
-    def add_term(self, tensor: Readable, term: Term) -> None:
+    def add_term(self, tensor: Readable, term: AdjointTerm) -> None:
         if term.value.constant != 0:
             self.terms[tensor].append(term)
 
@@ -92,7 +92,7 @@ class Adjoints:
             self._spills[tensor] = buffer
         return self._spills[tensor]
 
-    def gathered_terms(self, tensor: Readable) -> list[Term]:
+    def gathered_terms(self, tensor: Readable) -> list[AdjointTerm]:
         """The whole adjoint, as terms that are fit to gather. It stays with them."""
         terms, shape, scope = self.terms[tensor], self.shape_of(tensor), self.placement.scope
         # A lane has no room for a buffer, so it searches.
@@ -103,7 +103,7 @@ class Adjoints:
         for buffers in self._spills, self.in_place:
             if buffer := buffers.pop(tensor, None):
                 self.freeze(buffer)
-                terms.append(Term.whole(buffer, self._span))
+                terms.append(AdjointTerm.whole(buffer, self._span))
         return terms
 
     def total(self, tensor: Readable, span: Span) -> ElementReader | None:
@@ -114,14 +114,14 @@ class Adjoints:
             return None
         if not shape:
             value = gather(builder, terms, (), (), elem)
-            self.terms[tensor] = [Term((), value, span)]
+            self.terms[tensor] = [AdjointTerm((), value, span)]
             return lambda _: value
 
         def element(index: Index) -> Value:
             return gather(builder, terms, index, shape, elem)
 
         lazy = tabulate(builder, f"d_{tensor.name}", elem, shape, element, span)
-        self.terms[tensor] = [Term.whole(lazy, span)]
+        self.terms[tensor] = [AdjointTerm.whole(lazy, span)]
         return lambda index: builder.load(lazy, index, Access(span))
 
     def hold_in_place(self, tensor: Readable, span: Span) -> None:
@@ -135,7 +135,7 @@ class Adjoints:
             self.in_place[tensor] = buffer
             del self.terms[tensor]
             return
-        slabs: dict[tuple[Poly | None, ...], list[Term]] = defaultdict(list)
+        slabs: dict[tuple[Poly | None, ...], list[AdjointTerm]] = defaultdict(list)
         for term in self.terms.pop(tensor, ()):
             inverse = term.inverse(shape, builder.facts)
             pinned = tuple(None if term.varies(each) else each for each in term.index)
@@ -149,7 +149,9 @@ class Adjoints:
         for pinned, terms in slabs.items():
             self._add_slab(self.in_place[tensor], pinned, terms)
 
-    def _add_slab(self, buffer: Buffer, pinned: tuple[Poly | None, ...], terms: list[Term]) -> None:
+    def _add_slab(
+        self, buffer: Buffer, pinned: tuple[Poly | None, ...], terms: list[AdjointTerm]
+    ) -> None:
         builder, shape, span = self.builder, buffer.shape, terms[0].span
         extents = tuple(n for n, each in zip(shape, pinned, strict=True) if each is None)
 
@@ -162,6 +164,6 @@ class Adjoints:
 
         builder.branch(is_inside(builder, pinned, shape), add)
 
-    def _scatter_colliding(self, term: Term, buffer: Buffer) -> None:
+    def _scatter_colliding(self, term: AdjointTerm, buffer: Buffer) -> None:
         is_shared = self.placement.scope == "device"
         scatter(self.builder, term, buffer, atomically=is_shared, in_order=not is_shared)

@@ -20,9 +20,9 @@ from typing import Literal, NamedTuple
 from klc.lang.analysis.effects import effects
 from klc.lang.elements import Elem, wide
 from klc.lang.gradient.adjoints import Adjoints, Readable
-from klc.lang.gradient.places import Placement
+from klc.lang.gradient.places import Surroundings
 from klc.lang.gradient.slices import slice_of
-from klc.lang.gradient.terms import Level, Term, at_each_point, gather, scatter
+from klc.lang.gradient.terms import AdjointTerm, Level, at_each_point, gather, scatter
 from klc.lang.gradient.writing import add_in_place, as_index, loops, zero
 from klc.lang.ir import ops
 from klc.lang.ir.operators import builtin
@@ -40,7 +40,7 @@ class Boundary:
 
     kind: Literal["parallel", "sequential", "branch"]
     span: Span
-    outside: Placement
+    outside: Surroundings
     axes: Mapping[Value, Poly] = field(default_factory=dict)
     guard: Value = TRUE
     construct: ops.Construct | None = None
@@ -61,7 +61,7 @@ class _Nest(NamedTuple):
 
 
 @dataclass
-class _Pass:
+class _LoopCopy:
     """One copy of the loop."""
 
     targets: list[Buffer | Cell] = field(default_factory=list)
@@ -70,7 +70,7 @@ class _Pass:
 
 
 @dataclass(frozen=True)
-class _Slab:
+class _OwnPart:
     """The part of a tensor that one iteration's terms lie in."""
 
     pinned: tuple[Poly | None, ...]
@@ -88,10 +88,10 @@ class Crossing:
         self._adjoints, self._builder, self._boundary = adjoints, adjoints.builder, boundary
         self._body: Block = ()
         self._declarations: list[Op] = []
-        self._passes: dict[_Nest | None, _Pass] = defaultdict(_Pass)
-        self._escaped: list[tuple[Readable, Callable[[], Term]]] = []
+        self._passes: dict[_Nest | None, _LoopCopy] = defaultdict(_LoopCopy)
+        self._escaped: list[tuple[Readable, Callable[[], AdjointTerm]]] = []
 
-    def collect(self, pending: Mapping[Readable, list[Term]]) -> None:
+    def collect(self, pending: Mapping[Readable, list[AdjointTerm]]) -> None:
         """Writes, at the end of the body, what hands its terms over."""
         self._body = tuple(self._builder.ops)
         for tensor, terms in pending.items():
@@ -116,7 +116,7 @@ class Crossing:
 
     # Choosing
 
-    def _leave_together(self, tensor: Readable, terms: list[Term]) -> bool:
+    def _leave_together(self, tensor: Readable, terms: list[AdjointTerm]) -> bool:
         boundary, slab = self._boundary, self._slab(tensor, terms)
         if slab is None:
             return False
@@ -127,7 +127,7 @@ class Crossing:
             return False
         return self._leave_as_slab(tensor, terms, slab)
 
-    def _leave_alone(self, tensor: Readable, term: Term) -> None:
+    def _leave_alone(self, tensor: Readable, term: AdjointTerm) -> None:
         boundary, slab = self._boundary, self._slab(tensor, [term])
         is_one_sum = slab and slab.is_scalar and not slab.owners and boundary.axes
         is_cheap = self._is_cheap(term)
@@ -149,23 +149,23 @@ class Crossing:
         else:
             scatter(self._builder, term, self._adjoints.spill(tensor), atomically=True)
 
-    def _level(self, term: Term) -> Level | None:
+    def _level(self, term: AdjointTerm) -> Level | None:
         """This level of `term`, if its code could run again later."""
         body = slice_of(self._body, term.needs())
         if self._boundary.kind == "sequential" or not self._adjoints.is_repeatable(body):
             return None
         return Level(self._boundary.axes, self._boundary.guard, body)
 
-    def _is_cheap(self, term: Term) -> bool:
+    def _is_cheap(self, term: AdjointTerm) -> bool:
         """Whether gathering it would not repeat a loop for each of many elements."""
         level = self._level(term)
         costly = (ops.Allocate, ops.Forall, ops.For, ops.While) if term.axes else (ops.Allocate,)
         return level is not None and not contains(level.body, *costly)
 
-    def _is_direct(self, tensor: Readable, term: Term) -> bool:
+    def _is_direct(self, tensor: Readable, term: AdjointTerm) -> bool:
         return term.inverse(self._adjoints.shape_of(tensor), self._builder.facts).is_direct
 
-    def _slab(self, tensor: Readable, terms: Sequence[Term]) -> _Slab | None:
+    def _slab(self, tensor: Readable, terms: Sequence[AdjointTerm]) -> _OwnPart | None:
         pinned: list[Poly | None] = []
         for axis, subscript in enumerate(terms[0].index):
             is_shared = all(t.index[axis] == subscript and not t.varies(subscript) for t in terms)
@@ -176,10 +176,10 @@ class Crossing:
             else:
                 return None
         mentioned = {value for each in pinned if each is not None for value in each.values()}
-        slab = _Slab(tuple(pinned), tuple(a for a in self._boundary.axes if a in mentioned))
+        slab = _OwnPart(tuple(pinned), tuple(a for a in self._boundary.axes if a in mentioned))
         return slab if all(self._is_direct(tensor, term) for term in terms) else None
 
-    def _nest_for(self, slab: _Slab) -> _Nest | None:
+    def _nest_for(self, slab: _OwnPart) -> _Nest | None:
         """The order of axes in which the slabs can be added up, if not just any."""
         boundary, owners = self._boundary, slab.owners
         others = tuple(axis for axis in boundary.axes if axis not in owners)
@@ -192,7 +192,7 @@ class Crossing:
             return _Nest(others)
         return _Nest(owners, is_serial=not slab.is_scalar)
 
-    def _admits(self, nest: _Nest | None, terms: Sequence[Term]) -> bool:
+    def _admits(self, nest: _Nest | None, terms: Sequence[AdjointTerm]) -> bool:
         if nest is None:
             return True
         if contains(self._body, ops.Plane):
@@ -202,7 +202,9 @@ class Crossing:
 
     # Leaving
 
-    def _leave_as_slab(self, tensor: Readable, terms: Sequence[Term], slab: _Slab) -> bool:
+    def _leave_as_slab(
+        self, tensor: Readable, terms: Sequence[AdjointTerm], slab: _OwnPart
+    ) -> bool:
         builder, boundary, span = self._builder, self._boundary, terms[0].span
         shape, elem, nest = self._adjoints.shape_of(tensor), wide(tensor.elem), self._nest_for(slab)
         whole = {at: Value(Elem.I64, "i") for at, each in enumerate(slab.pinned) if each is None}
@@ -236,7 +238,7 @@ class Crossing:
         self._escaped.append((tensor, lambda: self._term_of(holder, axes, index, span)))
         return True
 
-    def _leave_on_tape(self, tensor: Readable, term: Term) -> None:
+    def _leave_on_tape(self, tensor: Readable, term: AdjointTerm) -> None:
         builder, boundary, span = self._builder, self._boundary, term.span
         extents = {**boundary.axes, **term.axes}
         axes, shape = list(extents), tuple(extents.values())
@@ -252,13 +254,13 @@ class Crossing:
                     at = copier.mapped(as_index(axes))
                     builder.emit(ops.Store(tape, at, copier.mapped(value), Access(span)))
 
-        def recorded() -> Term:
+        def recorded() -> AdjointTerm:
             parts = {v: self._term_of(tape, axes, (), span) for v, tape in tapes.items()}
             index = tuple(
                 each.at({v: Poly.of(parts[v].value) for v in data}) for each in term.index
             )
             reads = tuple(op for part in parts.values() for at in part.levels for op in at.body)
-            return Term(index, parts[term.value].value, span, (Level(extents, body=reads),))
+            return AdjointTerm(index, parts[term.value].value, span, (Level(extents, body=reads),))
 
         at_each_point(builder, term, record)
         self._escaped.append((tensor, recorded))
@@ -273,10 +275,12 @@ class Crossing:
         self._adjoints.freeze(buffer)
         return buffer
 
-    def _term_of(self, holder: Buffer | Cell, axes: list[Value], index: Index, span: Span) -> Term:
+    def _term_of(
+        self, holder: Buffer | Cell, axes: list[Value], index: Index, span: Span
+    ) -> AdjointTerm:
         if isinstance(holder, Cell):
-            return Term(index, self._builder.get(holder), span)
-        return Term.reading(holder, axes, index, span)
+            return AdjointTerm(index, self._builder.get(holder), span)
+        return AdjointTerm.reading(holder, axes, index, span)
 
     # Writing the loops
 

@@ -11,7 +11,7 @@ from klc.lang.analysis.ownership import Ownership
 from klc.lang.elements import wide
 from klc.lang.gradient.activity import Activity
 from klc.lang.gradient.finish import Finisher
-from klc.lang.gradient.places import Placement
+from klc.lang.gradient.places import Surroundings
 from klc.lang.gradient.prepare import Preparer
 from klc.lang.gradient.refusals import (
     BY_HAND,
@@ -24,18 +24,18 @@ from klc.lang.gradient.shifts import cancels
 from klc.lang.gradient.slices import slice_of
 from klc.lang.gradient.sweep import Sweep
 from klc.lang.gradient.taken import surely_taken
-from klc.lang.gradient.terms import Term, gather, widened
+from klc.lang.gradient.terms import AdjointTerm, gather, widened
 from klc.lang.gradient.writing import allocate, as_index, copy_into, loops, zero
 from klc.lang.ir import ops
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Access, Block, Forall, Index, Kernel, Op, Opcode
+from klc.lang.ir.ops import Access, Block, Forall, Index, KernelIR, Op, Opcode
 from klc.lang.ir.traverse import find, split_preamble, state, walk
 from klc.lang.ir.values import Buffer, Role, Value
 
 Argument = Buffer | Value
 
 
-def gradient_of(forward: Kernel, layout: ops.GradientLayout) -> Kernel:
+def gradient_of(forward: KernelIR, layout: ops.GradientLayout) -> KernelIR:
     """The gradient that `layout` describes. Raises `CompileError` if there is none."""
     seeded = [forward.results[at] for at in layout.seeds]
     wrt = [forward.parameters[at] for at in layout.gives]
@@ -58,7 +58,7 @@ def gradient_of(forward: Kernel, layout: ops.GradientLayout) -> Kernel:
 class _Derivation:
     def __init__(
         self,
-        forward: Kernel,
+        forward: KernelIR,
         seeded: Sequence[Buffer],
         wrt: Sequence[Argument],
         serial: Container[Op] = (),
@@ -80,7 +80,7 @@ class _Derivation:
             builder.adopt(op)
         return builder
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> KernelIR:
         span = self._forward.span
         seeds = {
             each: replace(each, name=f"d_{each.name}", role=Role.INPUT) for each in self._seeded
@@ -93,7 +93,7 @@ class _Derivation:
 
         builder = self._builder()
         sweep = Sweep(
-            builder, activity, preparer.trips, Placement(), span, surely_taken(block, outputs)
+            builder, activity, preparer.trips, Surroundings(), span, surely_taken(block, outputs)
         )
 
         def seed() -> None:
@@ -150,12 +150,14 @@ class _Derivation:
         """Writes the results, one loop for each shape. Gives the temporaries that they replace."""
         builder, adjoints, span = sweep.replay.builder, sweep.adjoints, self._forward.span
         direct: dict[Buffer, Buffer] = {}
-        by_shape: dict[Index, dict[Buffer, list[Term]]] = defaultdict(dict)
+        by_shape: dict[Index, dict[Buffer, list[AdjointTerm]]] = defaultdict(dict)
         for parameter, result in results.items():
             if isinstance(parameter, Buffer):
                 terms = adjoints.gathered_terms(parameter)
             else:
-                terms = [Term((), adjoints.values.get(parameter) or zero(wide(result.elem)), span)]
+                terms = [
+                    AdjointTerm((), adjoints.values.get(parameter) or zero(wide(result.elem)), span)
+                ]
             if source := _whole_buffer(terms, result, tuple(builder.ops)):
                 direct[source] = result
             else:
@@ -169,10 +171,10 @@ class _Derivation:
         return direct
 
 
-def _whole_buffer(terms: list[Term], result: Buffer, body: Block) -> Buffer | None:
+def _whole_buffer(terms: list[AdjointTerm], result: Buffer, body: Block) -> Buffer | None:
     """The temporary that `terms` would only copy to `result`, if `result` can take its place."""
     match terms:
-        case [Term(levels=[level]) as term] if term.index == as_index(level.axes):
+        case [AdjointTerm(levels=[level]) as term] if term.index == as_index(level.axes):
             pass
         case _:
             return None

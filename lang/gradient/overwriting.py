@@ -17,7 +17,7 @@ _MAX_WRITES = 32
 """Each is compared with every other."""
 
 
-class _Site(NamedTuple):
+class _Overwrite(NamedTuple):
     op: Accessor
     path: tuple[tuple[Op, int], ...]
     """The operations around it, each with the number of the block that it is in."""
@@ -26,7 +26,7 @@ class _Site(NamedTuple):
 def fresh_writers(block: Block, buffer: Buffer, activity: Activity, facts: Facts) -> set[Op]:
     """The operations of `block` that neither read `buffer` nor hide an active value in it."""
     fresh: set[Op] = set()
-    earlier: list[_Site] = []
+    earlier: list[_Overwrite] = []
     for op in block:
         sites = list(_sites(op, buffer, ()))
         is_fresh = not any(isinstance(site.op, Load) for site in sites)
@@ -48,15 +48,15 @@ def fresh_writers(block: Block, buffer: Buffer, activity: Activity, facts: Facts
     return fresh
 
 
-def _sites(op: Op, buffer: Buffer, path: tuple[tuple[Op, int], ...]) -> Iterator[_Site]:
+def _sites(op: Op, buffer: Buffer, path: tuple[tuple[Op, int], ...]) -> Iterator[_Overwrite]:
     if isinstance(op, Accessor) and op.buffer is buffer:
-        yield _Site(op, path)
+        yield _Overwrite(op, path)
     for side, block in enumerate(blocks(op)):
         for each in block:
             yield from _sites(each, buffer, (*path, (op, side)))
 
 
-def _repeats(site: _Site) -> bool:
+def _repeats(site: _Overwrite) -> bool:
     """Whether a sequential loop may make a store hit one element twice."""
 
     def advances(loop: For, subscript: Poly) -> bool:
@@ -70,7 +70,7 @@ def _repeats(site: _Site) -> bool:
     )
 
 
-def _hides(later: _Site, earlier: _Site, facts: Facts) -> bool:
+def _hides(later: _Overwrite, earlier: _Overwrite, facts: Facts) -> bool:
     """Two iterations of a parallel loop never meet, so its indices are the same for both."""
     shared = [
         (a, i != j) for (a, i), (b, j) in zip(later.path, earlier.path, strict=False) if a is b

@@ -10,14 +10,14 @@ from klc.lang.ir.values import ages
 
 
 @dataclass(frozen=True)
-class Placement:
+class Surroundings:
     scope: Literal["device", "group", "lane"] = "device"
     launched: int | None = None
     """The age of the outermost parallel loop. Older values are known before it starts."""
 
-    def inside(self, construct: Construct | None) -> Placement:
+    def inside(self, construct: Construct | None) -> Surroundings:
         is_group = self.scope == "device" and construct == "parallel"
-        return Placement(
+        return Surroundings(
             "group" if is_group else "lane", next(ages) if self.launched is None else self.launched
         )
 
@@ -27,5 +27,5 @@ class Placement:
         return self.launched is None or all(value.age < self.launched for value in values)
 
 
-LANE = Placement("lane", 0)
+LANE = Surroundings("lane", 0)
 """For code that does not know where it will run."""

@@ -61,7 +61,7 @@ class Window:
 
 
 @dataclass
-class Entry:
+class Snapshot:
     """What an operation found when it started."""
 
     cells: dict[Cell, Value]
@@ -149,13 +149,13 @@ class Replay(Rewriter):
         )
         return Window(lazy, pins)
 
-    def record(self, op: Op, span: Span) -> Entry:
+    def record(self, op: Op, span: Span) -> Snapshot:
         """Notes what `op`, which is about to run, will find."""
         inside, touched = defined_in((op,)), effects((op,))
         steps = list(walk((op,)))
         read = {each.cell for each in steps if isinstance(each, ops.Get | ops.Set)}
         read |= {each.running for each in steps if isinstance(each, ops.For) and each.running}
-        entry = Entry({}, {}, {}, set(touched.writes))
+        entry = Snapshot({}, {}, {}, set(touched.writes))
         for cell in dict.fromkeys(c for each in steps for c in state(each)):
             if cell in read and cell in touched.reads | touched.writes:
                 assert isinstance(cell, Cell)
@@ -179,7 +179,7 @@ class Replay(Rewriter):
         return entry
 
     @contextmanager
-    def rewound(self, entry: Entry, span: Span) -> Iterator[None]:
+    def rewound(self, entry: Snapshot, span: Span) -> Iterator[None]:
         """Inside, a replay of the operation finds what `entry` noted, and disturbs nothing else."""
         builder = self.builder
         outer = self._sources, self._copies, self._dropped

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Access, Allocate, Clear, Kernel, Load, Op, Store
+from klc.lang.ir.ops import Access, Allocate, Clear, KernelIR, Load, Op, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import split_preamble
@@ -15,7 +15,7 @@ from klc.lang.ir.values import Buffer, Cell, Lazy, Role, Value
 
 def splice(
     builder: Builder,
-    kernel: Kernel,
+    kernel: KernelIR,
     dimensions: Mapping[str, Poly],
     args: Sequence[Value | Buffer | Lazy],
     results: Sequence[Buffer | Cell | None],

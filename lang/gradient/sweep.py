@@ -15,14 +15,14 @@ from klc.lang.gradient.activity import Activity, Surrogate, smooth_operands
 from klc.lang.gradient.adjoints import Adjoints, Readable
 from klc.lang.gradient.crossing import Boundary, Crossing
 from klc.lang.gradient.overwriting import fresh_writers
-from klc.lang.gradient.places import LANE, Placement
+from klc.lang.gradient.places import LANE, Surroundings
 from klc.lang.gradient.prepare import Preparer
 from klc.lang.gradient.refusals import not_differentiable, require_differentiable
-from klc.lang.gradient.replay import Entry, Replay
+from klc.lang.gradient.replay import Replay, Snapshot
 from klc.lang.gradient.scans import through_scan
 from klc.lang.gradient.splice import splice
 from klc.lang.gradient.tapes import Tape, iteration_of
-from klc.lang.gradient.terms import Factors, Term, widened
+from klc.lang.gradient.terms import AdjointTerm, Factors, widened
 from klc.lang.gradient.writing import ElementReader, allocate, as_index, plus, tabulate, zero
 from klc.lang.ir import ops
 from klc.lang.ir.builder import Builder
@@ -40,7 +40,7 @@ class Sweep:
         builder: Builder,
         activity: Activity,
         trips: dict[Op, Value],
-        placement: Placement,
+        placement: Surroundings,
         span: Span,
         taken: Container[object] = (),
     ) -> None:
@@ -64,7 +64,7 @@ class Sweep:
         """`seed` gives the adjoints of what the block computes, once it has been run."""
         builder, activity = self._builder, self._activity
         active = [op for op in block if activity.involves(op)]
-        entries: dict[Op, Entry] = {}
+        entries: dict[Op, Snapshot] = {}
         taken: dict[Op, list[Value | Lazy]] = {}
         for op in block:
             if op.nested and op in active:
@@ -154,7 +154,7 @@ class Sweep:
             case ops.Load(buffer=tensor) | ops.Element(tensor=tensor):
                 self._check_if_needed(op, adjoint)
                 factors = self._factors.get(adjoint)
-                term = Term(mapped(op.index), adjoint, op.access.span, factors=factors)
+                term = AdjointTerm(mapped(op.index), adjoint, op.access.span, factors=factors)
                 self.adjoints.add_term(tensor, term)
             case ops.Plane():
                 again = replace(op, args=mapped(op.args))
@@ -217,7 +217,7 @@ class Sweep:
 
     # Loops and branches
 
-    def _reverse_nested(self, op: Op, entry: Entry) -> None:
+    def _reverse_nested(self, op: Op, entry: Snapshot) -> None:
         builder, outer = self._builder, dict(self._cells)
         sums = {
             value: builder.declare(zero(wide(value.elem)), f"d_{value.name}")
@@ -242,7 +242,7 @@ class Sweep:
 
     @contextmanager
     def _leaving(
-        self, crossing: Crossing, placement: Placement, sums: dict[Value, Cell], span: Span
+        self, crossing: Crossing, placement: Surroundings, sums: dict[Value, Cell], span: Span
     ) -> Iterator[None]:
         """Afterwards, hands what a body has added up for outer values and tensors over to them."""
         with self.adjoints.nested(placement):
@@ -254,7 +254,7 @@ class Sweep:
             crossing.collect({tensor: own for tensor, own in self.adjoints.terms.items() if own})
 
     def _reverse_parallel(
-        self, op: ops.Forall | ops.Generate, entry: Entry, sums: dict[Value, Cell]
+        self, op: ops.Forall | ops.Generate, entry: Snapshot, sums: dict[Value, Cell]
     ) -> None:
         builder, placement = self._builder, self.adjoints.placement
         reader = self.adjoints.total(op.tensor, op.span) if isinstance(op, ops.Generate) else None
@@ -275,7 +275,7 @@ class Sweep:
                 self.run(op.body, seed)
         crossing.close(tuple(body))
 
-    def _reverse_branch(self, op: ops.If, entry: Entry, sums: dict[Value, Cell]) -> None:
+    def _reverse_branch(self, op: ops.If, entry: Snapshot, sums: dict[Value, Cell]) -> None:
         builder, placement, span = self._builder, self.adjoints.placement, self._span_of(op)
         condition = self.replay.mapped(op.condition)
         # Each side starts from values, so that its terms do not depend on cells outside it.
@@ -300,7 +300,7 @@ class Sweep:
             crossing.close(tuple(body))
 
     def _reverse_sequential(
-        self, op: ops.For | ops.While, entry: Entry, sums: dict[Value, Cell]
+        self, op: ops.For | ops.While, entry: Snapshot, sums: dict[Value, Cell]
     ) -> None:
         builder, placement, span = self._builder, self.adjoints.placement, self._span_of(op)
         count, tape = self.replay.mapped(self._trips[op]), Tape(self.replay, op, entry, span)
@@ -329,7 +329,7 @@ class Sweep:
                 if isinstance(adjoint, Buffer):
                     self.adjoints.freeze(adjoint)
                 if adjoint and source in self._activity:
-                    self.adjoints.add_term(source, Term.whole(adjoint, op.span))
+                    self.adjoints.add_term(source, AdjointTerm.whole(adjoint, op.span))
 
     def _pullback(
         self, operator: Operator, args: Sequence[Value], adjoints: Sequence[Value]

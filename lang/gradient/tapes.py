@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from klc.lang.gradient.places import Placement
-from klc.lang.gradient.replay import Entry, Pins, Replay, pinned, pins_of, unpinned
+from klc.lang.gradient.places import Surroundings
+from klc.lang.gradient.replay import Pins, Replay, Snapshot, pinned, pins_of, unpinned
 from klc.lang.gradient.writing import allocate, is_inside, loops
 from klc.lang.ir.ops import Access, Accessor, Block, For, Index, Opcode, Store, While
 from klc.lang.ir.poly import Poly
@@ -28,7 +28,7 @@ def iteration_of(loop: For | While) -> Block:
 
 
 class Tape:
-    def __init__(self, replay: Replay, loop: For | While, entry: Entry, span: Span) -> None:
+    def __init__(self, replay: Replay, loop: For | While, entry: Snapshot, span: Span) -> None:
         self._replay, self._builder = replay, replay.builder
         self._loop, self._entry, self._span = loop, entry, span
         block = iteration_of(loop)
@@ -43,7 +43,7 @@ class Tape:
         self._logs: dict[object, Buffer] = {}
 
     @contextmanager
-    def backwards(self, count: Value, placement: Placement) -> Iterator[dict[Value, Poly]]:
+    def backwards(self, count: Value, placement: Surroundings) -> Iterator[dict[Value, Poly]]:
         """Opens a loop, in whose body the replay stands at the start of an iteration.
 
         Gives the loop's index and its extent, which is `count` unless there is no room for that.

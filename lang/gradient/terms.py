@@ -48,7 +48,7 @@ class Factors:
 
 
 @dataclass(frozen=True)
-class Term:
+class AdjointTerm:
     """At each point of `levels`, outermost first, `adjoint[index] += value`.
 
     Its code is a template, to be copied where it is used. It reads nothing that changes later.
@@ -61,17 +61,19 @@ class Term:
     factors: Factors | None = None
 
     @staticmethod
-    def reading(source: Buffer | Lazy, axes: Sequence[Value], index: Index, span: Span) -> Term:
+    def reading(
+        source: Buffer | Lazy, axes: Sequence[Value], index: Index, span: Span
+    ) -> AdjointTerm:
         """Adds each `source[axes]` at `index`."""
         kind = Load if isinstance(source, Buffer) else Element
         read = kind(Value(source.elem), source, as_index(axes), Access(span))  # type: ignore[arg-type]
         level = Level(dict(zip(axes, source.shape, strict=True)), body=(read,))
-        return Term(index, read.result, span, (level,))
+        return AdjointTerm(index, read.result, span, (level,))
 
     @staticmethod
-    def whole(source: Buffer | Lazy, span: Span) -> Term:
+    def whole(source: Buffer | Lazy, span: Span) -> AdjointTerm:
         axes = fresh_axes(source.shape)
-        return Term.reading(source, axes, as_index(axes), span)
+        return AdjointTerm.reading(source, axes, as_index(axes), span)
 
     @cached_property
     def axes(self) -> dict[Value, Poly]:
@@ -100,7 +102,7 @@ class Term:
             for op in walk(level.body):
                 yield from (*operands(op), *state(op))
 
-    def inside(self, level: Level) -> Term:
+    def inside(self, level: Level) -> AdjointTerm:
         return replace(self, levels=(level, *self.levels))
 
     def inverse(self, shape: Index, facts: Facts, element: Index | None = None) -> Inverse:
@@ -112,7 +114,7 @@ def fresh_axes(shape: Sequence[object]) -> tuple[Value, ...]:
     return tuple(Value(Elem.I64, "i") for _ in shape)
 
 
-def widened(builder: Builder, source: Buffer, span: Span) -> Term:
+def widened(builder: Builder, source: Buffer, span: Span) -> AdjointTerm:
     """The term that adds all of `source` as it is now, in the type that adjoints are kept in."""
     elem = wide(source.elem)
 
@@ -120,12 +122,14 @@ def widened(builder: Builder, source: Buffer, span: Span) -> Term:
         return builder.cast(builder.load(source, index, Access(span)), elem)
 
     if not source.shape:
-        return Term((), element(()), span)
-    return Term.whole(tabulate(builder, source.name, elem, source.shape, element, span), span)
+        return AdjointTerm((), element(()), span)
+    return AdjointTerm.whole(
+        tabulate(builder, source.name, elem, source.shape, element, span), span
+    )
 
 
 def gather(
-    builder: Builder, terms: Iterable[Term], element: Index, shape: Index, elem: Elem
+    builder: Builder, terms: Iterable[AdjointTerm], element: Index, shape: Index, elem: Elem
 ) -> Value:
     """The sum of what `terms` add to one element."""
     total = zero(elem)
@@ -134,7 +138,7 @@ def gather(
     return total
 
 
-def _gather_one(builder: Builder, term: Term, element: Index, shape: Index) -> Value:
+def _gather_one(builder: Builder, term: AdjointTerm, element: Index, shape: Index) -> Value:
     solved, elem = term.inverse(shape, builder.facts, element).solved, term.value.elem
     cell = builder.declare(zero(elem))
 
@@ -153,14 +157,18 @@ def _gather_one(builder: Builder, term: Term, element: Index, shape: Index) -> V
 
 
 def at_each_point(
-    builder: Builder, term: Term, act: Callable[[Rewriter], None], in_order: bool = False
+    builder: Builder, term: AdjointTerm, act: Callable[[Rewriter], None], in_order: bool = False
 ) -> None:
     """Writes the term's loops. `act` writes their body, given what maps the term's values."""
     _Unfolding(builder, term, act, in_order=in_order).run()
 
 
 def scatter(
-    builder: Builder, term: Term, buffer: Buffer, atomically: bool = False, in_order: bool = False
+    builder: Builder,
+    term: AdjointTerm,
+    buffer: Buffer,
+    atomically: bool = False,
+    in_order: bool = False,
 ) -> None:
     """Adds the term to `buffer`. With neither option, no two of its points may meet."""
 
@@ -186,7 +194,7 @@ class _Unfolding:
     def __init__(
         self,
         builder: Builder,
-        term: Term,
+        term: AdjointTerm,
         act: Callable[[Rewriter], None],
         solved: Mapping[Value, Poly] | None = None,
         equations: Sequence[tuple[Poly, Poly]] = (),

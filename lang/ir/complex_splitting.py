@@ -13,7 +13,7 @@ from typing import Any
 from klc.lang.elements import Elem, real
 from klc.lang.ir import operators as algebra
 from klc.lang.ir import ops
-from klc.lang.ir.ops import Block, Index, Kernel, Op, Opcode, Operator, QualifiedName
+from klc.lang.ir.ops import Block, Index, KernelIR, Op, Opcode, Operator, QualifiedName
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import assigned_cells, operands, state, walk
@@ -23,12 +23,12 @@ PART_NAMES = "re", "im"
 _SIDES = 0, 1
 
 
-def split_complex(kernel: Kernel) -> Kernel:
+def split_complex(kernel: KernelIR) -> KernelIR:
     """`kernel` in real numbers. A scalar parameter `z` becomes `z.re` and `z.im`."""
     header = *kernel.parameters, *kernel.results
     if not (any(each.elem.is_complex for each in header) or _has_complex(kernel.body)):
         return kernel
-    splitter = _Splitter()
+    splitter = _ComplexSplitter()
     parameters = tuple(part for each in kernel.parameters for part in splitter.parameter(each))
     results = tuple(map(splitter.buffer, kernel.results))
     return replace(splitter.kernel(kernel), parameters=parameters, results=results)
@@ -38,7 +38,7 @@ def split_inside(body: Block, results: Sequence[Value]) -> tuple[Block, tuple[Va
     """The same for the body of a function, whose parameters and results are real."""
     if not _has_complex(body):
         return body, tuple(results)
-    splitter = _Splitter()
+    splitter = _ComplexSplitter()
     copies = splitter.evaluate(body, tuple(results))
     return tuple(splitter.builder.ops), copies
 
@@ -62,7 +62,7 @@ def _number_parts(number: complex) -> tuple[float, float]:
     return number.real, number.imag
 
 
-class _Splitter(Rewriter):
+class _ComplexSplitter(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self._pairs: dict[Any, tuple[Any, ...]] = {}
@@ -205,7 +205,7 @@ class _Splitter(Rewriter):
             self.copy(replace(op, operator=self._operator(operator)))
 
     def _operator(self, operator: Operator) -> Operator:
-        inner = _Splitter()
+        inner = _ComplexSplitter()
         left, right = inner._fresh(operator.left), inner._fresh(operator.right)
         inner.inline(operator.body)
         kind = operator.kind

@@ -362,7 +362,7 @@ class KernelCall(Op):
     results: tuple[Buffer | Cell, ...]
     span: Span
     dimensions: tuple[tuple[str, Poly], ...] = ()
-    gradient: Callable[[], tuple[Kernel, GradientLayout]] | None = None
+    gradient: Callable[[], tuple[KernelIR, GradientLayout]] | None = None
     """Elaborates the callee's `@gradient`, if it has one."""
 
     effect = Effect(reads=True, writes=True)
@@ -593,7 +593,7 @@ class Print(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class KernelIR:
     """A kernel or a test, for one choice of generics."""
 
     name: str

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from klc.lang.ir import ops
-from klc.lang.ir.ops import Access, Block, Index, Kernel, Op, Operator, QualifiedName
+from klc.lang.ir.ops import Access, Block, Index, KernelIR, Op, Operator, QualifiedName
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks, definitions
 from klc.lang.ir.values import Buffer, Cell, Lazy, Value
@@ -22,7 +22,7 @@ INDENT = "    "
 _MAX_LISTED = 64
 
 
-def show(kernel: Kernel) -> str:
+def show(kernel: KernelIR) -> str:
     return Printer().kernel(kernel)
 
 
@@ -42,7 +42,7 @@ class Printer:
         self._taken: Counter[str] = Counter()
         self._functions: list[ops.Function] = []
 
-    def kernel(self, kernel: Kernel) -> str:
+    def kernel(self, kernel: KernelIR) -> str:
         header = f"kernel {_quoted(kernel.name)}({self.declared(kernel.parameters)})"
         if kernel.results:
             header += f" -> ({self.declared(kernel.results)})"

@@ -28,14 +28,14 @@ from klc.lang.ir.ops import (
     Get,
     If,
     Index,
-    Kernel,
+    KernelIR,
     Load,
     Op,
     Operator,
     While,
 )
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import Record, assigned_cells, definitions, split_preamble
+from klc.lang.ir.traverse import Compound, assigned_cells, definitions, split_preamble
 from klc.lang.ir.values import Buffer, Cell, Lazy, Value
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Rewriter:
         self.replacements: dict[Any, Any] = {}
         """For each value, cell, buffer and lazy tensor of the original, its copy."""
 
-    def kernel(self, kernel: Kernel) -> Kernel:
+    def kernel(self, kernel: KernelIR) -> KernelIR:
         preamble, rest = split_preamble(kernel)
         with self.builder.block() as body:
             for op in preamble:
@@ -83,7 +83,7 @@ class Rewriter:
         elif isinstance(item, Access):
             unproved = filterfalse(self.builder.facts.in_bounds, self.mapped(item.bounds))
             result = replace(item, bounds=tuple(unproved)) if item.bounds else item
-        elif isinstance(item, Bounds | Record):
+        elif isinstance(item, Bounds | Compound):
             result = type(item)(**{name: self.mapped(each) for name, each in vars(item).items()})
         mapped: T = result
         return mapped

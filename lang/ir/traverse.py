@@ -19,8 +19,8 @@ from klc.lang.ir.ops import (
     Generate,
     Get,
     If,
-    Kernel,
     KernelCall,
+    KernelIR,
     Load,
     Op,
     Prefix,
@@ -36,7 +36,7 @@ _STATE = Cell, Buffer, Lazy
 _SCALAR_WORK = Compute, Call, Declare, Get, Set, If, For, While, Assume
 
 
-class Record:
+class Compound:
     """Marks a dataclass, other than an operation, whose fields may hold operands."""
 
 
@@ -124,7 +124,7 @@ def _collect(item: object, found: list[Value]) -> None:
         found.extend(item.values())
     elif isinstance(item, Buffer | Lazy):
         _collect(item.shape, found)
-    elif isinstance(item, Access | Bounds | Record):
+    elif isinstance(item, Access | Bounds | Compound):
         _collect(tuple(vars(item).values()), found)
 
 
@@ -149,7 +149,7 @@ def free_values(block: Block) -> list[Value]:
     return [value for value in used if value not in inside]
 
 
-def split_preamble(kernel: Kernel) -> tuple[tuple[Compute, ...], Block]:
+def split_preamble(kernel: KernelIR) -> tuple[tuple[Compute, ...], Block]:
     """The operations that the shapes of parameters and results need, and the rest of the body.
 
     Those buffers are never copied, so a pass must keep these very operations.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from klc.lang.elements import Elem
 from klc.lang.ir import ops
-from klc.lang.ir.ops import COMPARISONS, Block, Kernel, Op, Opcode
+from klc.lang.ir.ops import COMPARISONS, Block, KernelIR, Op, Opcode
 from klc.lang.ir.printer import show_block
 from klc.lang.ir.traverse import blocks, computes_only, definitions, operands, state
 from klc.lang.ir.values import Buffer, Cell, Lazy, Role, Value
@@ -19,7 +19,7 @@ class InvalidIRError(Exception):
     """IR breaks a rule. The message gives the rule and the operation."""
 
 
-def verify(kernel: Kernel) -> None:
+def verify(kernel: KernelIR) -> None:
     """Raises `InvalidIRError` at the first operation that breaks a rule."""
     Verifier().kernel(kernel)
 
@@ -40,7 +40,7 @@ class Verifier:
         self._defined: set[_Thing] = set()
         self._verified: set[ops.Function | ops.Operator] = set()
 
-    def kernel(self, kernel: Kernel) -> None:
+    def kernel(self, kernel: KernelIR) -> None:
         self.visible |= dict.fromkeys([*kernel.dimensions, *kernel.parameters, *kernel.results])
         self.block(kernel.body, None)
 

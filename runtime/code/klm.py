@@ -102,7 +102,7 @@ def is_built_from(path: Path, root: Path) -> bool:
     )
 
 
-class _Reader:
+class _ArchiveReader:
     """Members are only ever read into memory, and a source's path is only a label."""
 
     def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
@@ -162,13 +162,13 @@ class _Reader:
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[_Reader]:
+def _opened(path: str | os.PathLike[str]) -> Iterator[_ArchiveReader]:
     """Whatever goes wrong in reading a file that has opened is damage."""
     name = os.fspath(path)
     with Path(path).open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                yield _Reader(archive, name)
+                yield _ArchiveReader(archive, name)
         except (
             AttributeError,
             EOFError,

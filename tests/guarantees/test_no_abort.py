@@ -10,7 +10,7 @@ from llvmlite import binding as llvm
 import klc
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.llvm import toolchain
-from klc.compiler.llvm.writer import Code, Module, Reg, Type
+from klc.compiler.llvm.writer import Code, LLVMModule, Reg, Type
 
 SUITE = (Path(__file__).parents[2] / "benchmarks" / "suite.kl").read_text()
 FILLED_BACKWARD = """
@@ -30,7 +30,7 @@ def test_a_tile_that_is_filled_backward_is_optimised(device, dtype):
 
 def joining(target):
     """A module that stores the high half of a tile, then the low half, and loads both."""
-    code, half = Code(Module(target)), Type("i64").by(4)
+    code, half = Code(LLVMModule(target)), Type("i64").by(4)
     tile, memory = code.allocate_bytes(64, 16), Reg(Type("ptr"), "%memory")
     high = code.load(half, memory)
     code.store(high, code.advance(tile, 32))

@@ -9,7 +9,7 @@ from klc.compiler.passes.dead_code import remove_dead_code
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Access, Compute, If, Kernel, Opcode, Print, Store
+from klc.lang.ir.ops import Access, Compute, If, KernelIR, Opcode, Print, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.printer import show_block
 from klc.lang.ir.values import TRUE, Buffer, Dimension, Role, Value, constant
@@ -33,7 +33,7 @@ NEGATE = Compute(Value(Elem.I64), Opcode.NEG, (N,))
     ],
 )
 def test_the_verifier_names_the_broken_rule(body, rule):
-    kernel = Kernel("f", (N,), (X,), (), (NEGATE, Print((NEGATE.result,))), SPAN)
+    kernel = KernelIR("f", (N,), (X,), (), (NEGATE, Print((NEGATE.result,))), SPAN)
     verify(kernel)
     with pytest.raises(InvalidIRError, match=rule):
         verify(replace(kernel, body=body))

@@ -13,7 +13,7 @@ from klc.lang.analysis.rules import enforce
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.interpreter import FailedCheckError
-from klc.lang.ir.ops import Access, Bounds, Clear, Kernel, Opcode, Store
+from klc.lang.ir.ops import Access, Bounds, Clear, KernelIR, Opcode, Store
 from klc.lang.ir.poly import ONE, Poly
 from klc.lang.ir.values import TRUE, Buffer, Dimension, Role, constant
 from klc.lang.source import Source, Span
@@ -85,7 +85,7 @@ class Nest:
 
     def kernel(self):
         parameters = (self.source,) if self.source is not self.target else ()
-        return Kernel("nest", (M, N), parameters, (self.target,), tuple(self.builder.ops), SPAN)
+        return KernelIR("nest", (M, N), parameters, (self.target,), tuple(self.builder.ops), SPAN)
 
 
 def tensor(name, shape, role=Role.RESULT):
@@ -131,7 +131,7 @@ def test_a_dropped_fill_leaves_no_element_unset(rng):
         for _ in range(rng.choice([1, 2])):
             nest.loop([])
         kernel = nest.kernel()
-        cleared = Kernel("nest", (M, N), (), (y,), (Clear(y), *kernel.body), SPAN)
+        cleared = KernelIR("nest", (M, N), (), (y,), (Clear(y), *kernel.body), SPAN)
         if len(fill_with_zeros(cleared).body) > len(kernel.body):
             continue
         for sizes in SIZES:

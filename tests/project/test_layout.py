@@ -3,6 +3,7 @@
 import ast
 import sys
 import tomllib
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -149,6 +150,19 @@ def test_lowering_decides_nothing():
         for found in imports_of(module)
         if within(found.module, deciding)
     ]
+
+
+def test_a_types_name_means_one_thing():
+    # The syntax tree's nodes are always written with their module, as in `ast.Kernel`.
+    classes = [
+        (node.name.lstrip("_"), module)
+        for module, file in MODULES.items()
+        if module != "klc.lang.syntax.ast"
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ClassDef)
+    ]
+    counts = Counter(name for name, _ in classes)
+    assert not [each for each in classes if counts[each[0]] > 1]
 
 
 def test_pyproject_lists_every_package():

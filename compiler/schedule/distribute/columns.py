@@ -38,10 +38,10 @@ def split_columns(loop: Forall, context: Scheduling) -> Block | None:
     at = next((at for at, op in enumerate(loop.body) if isinstance(op, Forall)), None)
     if at is None or is_pinned(loop) or is_ordered(loop):
         return None
-    if not _Splitter(loop, at, context).is_possible():
+    if not _ReductionSplitter(loop, at, context).is_possible():
         return None
     loop = with_lane_axis_last(loop, context)
-    splitter = _Splitter(loop, at, context)
+    splitter = _ReductionSplitter(loop, at, context)
     match splitter.choose():
         case "none":
             return None
@@ -51,12 +51,12 @@ def split_columns(loop: Forall, context: Scheduling) -> Block | None:
             return privatise_tensors(splitter.in_bands(), context)
         case "bands_per_row":
             row = replace(loop, indices=loop.indices[-1:], extents=loop.extents[-1:])
-            body = _Splitter(row, at, context).in_bands()
+            body = _ReductionSplitter(row, at, context).in_bands()
             rows = replace(loop, indices=loop.indices[:-1], extents=loop.extents[:-1], body=body)
             return privatise_tensors((rows,), context, may_drift=True)
 
 
-class _Splitter(Rewriter):
+class _ReductionSplitter(Rewriter):
     """Takes apart `for each kept index { before; reduction; after }`."""
 
     def __init__(self, loop: Forall, at: int, context: Scheduling) -> None:

@@ -40,7 +40,7 @@ from klc.compiler.schedule.loops import (
 )
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Block, For, Forall, If, Kernel, Prefix, While
+from klc.lang.ir.ops import Block, For, Forall, If, KernelIR, Prefix, While
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, find, walk
 from klc.lang.ir.values import Dimension
@@ -48,7 +48,7 @@ from klc.lang.ir.values import Dimension
 _REACH = 1 << 62
 
 
-def distribute(context: Scheduling) -> Kernel:
+def distribute(context: Scheduling) -> KernelIR:
     kernel = context.kernel
     body = replace_loops(kernel.body, lambda loop: _within_reach(loop, context))
     body = privatise_tensors(compensate_serial_sums(body), context)

@@ -43,7 +43,7 @@ def small_atomics(loop: Forall, context: Scheduling) -> tuple[list[Atomic], int]
 def with_private_copies(grid: Grid, updates: list[Atomic], context: Scheduling) -> Grid:
     """`grid` with each group updating copies of its own, and merging them at its end."""
     ways = context.choose("ways", grid.span, powers_of_two(1, 8), context.policy.atomic_ways)
-    privatiser = _Privatiser(ways)
+    privatiser = _AtomicPrivatiser(ways)
     builder, identities = privatiser.builder, {}
     for op in updates:
         buffer, access = op.buffer, Access(op.access.span)
@@ -68,7 +68,7 @@ def with_private_copies(grid: Grid, updates: list[Atomic], context: Scheduling) 
     return replace(grid, body=tuple(builder.ops))
 
 
-class _Privatiser(Rewriter):
+class _AtomicPrivatiser(Rewriter):
     def __init__(self, ways: int) -> None:
         super().__init__()
         self.copies: dict[Buffer, Buffer] = {}

@@ -49,7 +49,7 @@ def privatise_tensors(block: Block, context: Scheduling, may_drift: bool = False
             if not (updates := _reduced_across(loop)):
                 return (loop,)
             long = set() if may_drift else _long_sums(loop, updates, in_device_scope, context)
-            return _Privatiser(loop, updates, long, context).run(in_device_scope)
+            return _TotalPrivatiser(loop, updates, long, context).run(in_device_scope)
 
         return replace_loops(block, change)
 
@@ -95,7 +95,7 @@ class _Updater(Rewriter):
         builder.emit(Store(buffer, index, builder.cast(new, buffer.elem), op.access))
 
 
-class _Privatiser(Rewriter):
+class _TotalPrivatiser(Rewriter):
     def __init__(
         self,
         loop: Forall,

@@ -13,7 +13,7 @@ from klc.compiler.schedule.geometry import Geometry
 from klc.compiler.schedule.guards import Guards
 from klc.compiler.schedule.layout.linear import LinearLayout, count_along
 from klc.compiler.schedule.ops import Grid, LaneLoop
-from klc.lang.ir.ops import Index, Kernel, Load, Op
+from klc.lang.ir.ops import Index, KernelIR, Load, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Value
 
@@ -166,7 +166,7 @@ class GridLayout:
 class Schedule:
     """A distributed kernel with its barriers, and all that was decided about it."""
 
-    kernel: Kernel
+    kernel: KernelIR
     target: Target
     geometry: Geometry
     guards: Guards

@@ -16,11 +16,11 @@ from klc.compiler.schedule.layout.products import lay_out_products
 from klc.compiler.schedule.loops import replace_loops
 from klc.compiler.schedule.ops import Grid, TileProduct
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Block, Forall, Kernel
+from klc.lang.ir.ops import Block, Forall, KernelIR
 from klc.lang.ir.traverse import contains
 
 
-def lay_out(kernel: Kernel, context: Scheduling) -> Schedule:
+def lay_out(kernel: KernelIR, context: Scheduling) -> Schedule:
     layouts: dict[Grid, GridLayout] = {}
 
     def change(original: Forall) -> Block:

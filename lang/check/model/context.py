@@ -13,7 +13,7 @@ from klc.lang.check.model.items import Closure, Item, Scalar, Variable
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Check, Function, Generate, Kernel, Op
+from klc.lang.ir.ops import Check, Function, Generate, KernelIR, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Cell, Lazy, Value
 from klc.lang.machine import Machine
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 Declaration = ast.Const | ast.Function | ast.Kernel | ast.Test
-Standalone = Callable[["Namespace", ast.Kernel, Generics], Kernel]
+Standalone = Callable[["Namespace", ast.Kernel, Generics], KernelIR]
 """Elaborates another kernel from the top, apart from any call. Raises `CompileError`."""
 
 

@@ -26,7 +26,7 @@ _MOST_PARTS = 8 * limits.TUPLE_ITEMS
 def of_type(module: Namespace, node: ast.Type, is_local: Callable[[str], object]) -> ast.Type:
     """A type that is written where the names that `is_local` hide the file's."""
     try:
-        return _Expander(module, is_local).type(node)
+        return _TypeExpander(module, is_local).type(node)
     except _ExpansionError as error:
         return error.node
 
@@ -58,7 +58,7 @@ def callee(module: Namespace, node: Callee | ast.Struct) -> Callee:
 def choices(module: Namespace, written: Sequence[ast.Type]) -> tuple[ast.Type, ...]:
     """The classes and the element types that a generic's bound lists."""
     try:
-        expander = _Expander(module, lambda _: False)
+        expander = _TypeExpander(module, lambda _: False)
         return tuple(choice for each in written for choice in expander.choices(each))
     except _ExpansionError as error:
         return (error.node,)
@@ -75,7 +75,7 @@ def _bounded(module: Namespace, generics: Sequence[ast.Generic]) -> tuple[ast.Ge
 
 def _constructor(module: Namespace, node: ast.Struct) -> ast.Function:
     own = {each.name.name: each.name for each in node.generics}
-    expander = _Expander(module, lambda _: False, own, (node,))
+    expander = _TypeExpander(module, lambda _: False, own, (node,))
     parameters = []
     for each in node.fields.items:
         try:
@@ -97,7 +97,7 @@ class _ExpansionError(Exception):
 
 
 @dataclass(frozen=True)
-class _Expander:
+class _TypeExpander:
     module: Namespace
     is_local: Callable[[str], object]
     generics: Mapping[str, ast.Node] = field(default_factory=dict)
@@ -192,14 +192,14 @@ class _Expander:
 
     def _entered(
         self, module: Namespace, definition: _Named, given: Mapping[str, ast.Node], use: ast.Node
-    ) -> _Expander:
+    ) -> _TypeExpander:
         if definition in self.inside:
             message = f"`{definition.name.name}` is defined in terms of itself"
             raise _ExpansionError("recursion", message, use, "a type cannot hold itself")
         if len(self.inside) >= limits.CALL_DEPTH:
             message = f"types are named inside each other more than {limits.CALL_DEPTH} deep"
             raise _ExpansionError("program-limit", message, use)
-        return _Expander(module, lambda _: False, given, (*self.inside, definition), self.parts)
+        return _TypeExpander(module, lambda _: False, given, (*self.inside, definition), self.parts)
 
     def _given(
         self,

@@ -31,13 +31,13 @@ def polynomial_of(cx: Context, positions: Tensor, at: ast.Node) -> Locator | Non
         indices = cx.builder.indices(positions.shape)
         element = views.read(cx, positions, tensors.polys(indices), at)
     assert isinstance(element, Scalar)
-    poly = _Expander(cx).expanded(tuple(body), element.value)
+    poly = _OffsetExpander(cx).expanded(tuple(body), element.value)
     if poly is None:
         return None
     return lambda index: poly.at(dict(zip(indices, index, strict=True)))
 
 
-class _Expander:
+class _OffsetExpander:
     def __init__(self, cx: Context) -> None:
         self._definitions, self._room = cx.lazy_definitions, _MOST_TENSORS
 

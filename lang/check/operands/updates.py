@@ -42,12 +42,12 @@ from klc.lang.ir.traverse import (
 from klc.lang.ir.values import Buffer, Role, Value
 
 
-class Update(AccumulateAt):
+class IndexedUpdate(AccumulateAt):
     """An `AccumulateAt` with any index. None is left once the checker is done."""
 
 
 def lowered(block: Block) -> Block:
-    """`block` with no `Update`."""
+    """`block` with no `IndexedUpdate`."""
     return _replaced(_with_reductions(block), _load_and_store)
 
 
@@ -61,7 +61,7 @@ def _with_reductions(block: Block) -> Block:
 
 def _reduced(loop: Forall) -> Block:
     """`loop`, with each update that its iterations share moved behind it."""
-    for buffer in dict.fromkeys(op.buffer for op in find(loop.body, Update)):
+    for buffer in dict.fromkeys(op.buffer for op in find(loop.body, IndexedUpdate)):
         if not (updates := _only_updates(loop, buffer)):
             continue
         subscripts = [subscript for op in updates for subscript in op.index]
@@ -75,10 +75,10 @@ def _reduced(loop: Forall) -> Block:
     return (loop,)
 
 
-def _only_updates(loop: Forall, buffer: Buffer) -> list[Update]:
+def _only_updates(loop: Forall, buffer: Buffer) -> list[IndexedUpdate]:
     """All that `loop` does to `buffer`, if that is one kind of update where indices point."""
     uses = [op for op in walk(loop.body) if buffer in state(op)]
-    updates = [op for op in uses if isinstance(op, Update)]
+    updates = [op for op in uses if isinstance(op, IndexedUpdate)]
     loops = (op for op in walk(loop.body) if isinstance(op, For | Forall))
     data = defined_in(loop.body).difference(*map(definitions, loops))
     is_picked = all(data.isdisjoint(each.values()) for op in updates for each in op.index)
@@ -110,7 +110,7 @@ def around(loop: Forall) -> Forall:
 
 
 @dataclass(frozen=True)
-class _Window:
+class _UpdatedRange:
     """The part of one axis that a loop updates: `start + stride * k`, for `k` below `extent`."""
 
     extent: Poly
@@ -120,7 +120,9 @@ class _Window:
     """The inner index that is `k`. If none is, the window is the whole axis."""
 
 
-def _window(loop: Forall, subscripts: set[Poly], whole: Poly, builder: Builder) -> _Window | None:
+def _window(
+    loop: Forall, subscripts: set[Poly], whole: Poly, builder: Builder
+) -> _UpdatedRange | None:
     """None where all the `subscripts` are one, which stays the same throughout `loop`."""
     local, (subscript, *others) = defined_in(loop.body), subscripts
     moving = local.intersection(subscript.values())
@@ -131,11 +133,11 @@ def _window(loop: Forall, subscripts: set[Poly], whole: Poly, builder: Builder) 
         stride = (subscript.slope(index) or ZERO).constant
         if stride and local.isdisjoint(extents[index].values()):
             extent = Poly.of(builder.relate(Opcode.MAX, extents[index], 0))
-            return _Window(extent, subscript.at({index: ZERO}), stride, index)
-    return _Window(whole)
+            return _UpdatedRange(extent, subscript.at({index: ZERO}), stride, index)
+    return _UpdatedRange(whole)
 
 
-def _hoisted(loop: Forall, updates: Sequence[Update]) -> tuple[Block, Forall, Block]:
+def _hoisted(loop: Forall, updates: Sequence[IndexedUpdate]) -> tuple[Block, Forall, Block]:
     """What precedes it, the loop, and what follows, where no index of it picks the element."""
     first, before, after = updates[0], Builder(), Builder()
     buffer, operator, access = first.buffer, first.operator, Access(first.access.span)
@@ -162,12 +164,12 @@ def _hoisted(loop: Forall, updates: Sequence[Update]) -> tuple[Block, Forall, Bl
         inside = (
             after.relate(Opcode.IN_RANGE, *pair) for pair in zip(index, buffer.shape, strict=True)
         )
-        update = Update(operator, buffer, tuple(index), value, access)
+        update = IndexedUpdate(operator, buffer, tuple(index), value, access)
         after.branch(after.all_of(*inside), lambda: after.emit(update), span=access.span)
     return tuple(before.ops), replace(loop, body=body), tuple(after.ops)
 
 
-def _tile(builder: Builder, update: Update, shape: Index) -> Buffer:
+def _tile(builder: Builder, update: IndexedUpdate, shape: Index) -> Buffer:
     """A new tile, filled with the operator's identity."""
     [identity], span = update.operator.identity, update.access.span
     tile = Buffer(update.buffer.name, identity.elem, shape, Role.LOCAL, update.buffer.span)
@@ -177,11 +179,13 @@ def _tile(builder: Builder, update: Update, shape: Index) -> Buffer:
     return tile
 
 
-def _into_tile(body: Block, first: Update, total: Buffer, windows: Mapping[int, _Window]) -> Block:
+def _into_tile(
+    body: Block, first: IndexedUpdate, total: Buffer, windows: Mapping[int, _UpdatedRange]
+) -> Block:
     """`body`, reducing into the whole of `total`: directly, or else through its own tile."""
 
     def moved(kind: type[AccumulateAt], tile: Buffer) -> Block:
-        def move(op: Update) -> Op:
+        def move(op: IndexedUpdate) -> Op:
             index = tuple(Poly.of(each.index or op.index[k]) for k, each in windows.items())
             return kind(op.operator, tile, index, op.value, Access(op.access.span))
 
@@ -199,7 +203,7 @@ def _into_tile(body: Block, first: Update, total: Buffer, windows: Mapping[int, 
         return direct
     builder, access = Builder(), Access(first.access.span)
     own = _tile(builder, first, total.shape)
-    builder.splice(moved(Update, own))
+    builder.splice(moved(IndexedUpdate, own))
     with builder.forall(total.shape, access.span) as indices:
         index = tuple(map(Poly.of, indices))
         value = builder.load(own, index, access)
@@ -207,10 +211,10 @@ def _into_tile(body: Block, first: Update, total: Buffer, windows: Mapping[int, 
     return tuple(builder.ops)
 
 
-def _retargeted(block: Block, buffer: Buffer, change: Callable[[Update], Op]) -> Block:
+def _retargeted(block: Block, buffer: Buffer, change: Callable[[IndexedUpdate], Op]) -> Block:
     """With the updates of `buffer` changed. Their bounds are still checked where they stood."""
 
-    def retarget(op: Update) -> Sequence[Op]:
+    def retarget(op: IndexedUpdate) -> Sequence[Op]:
         if op.buffer is not buffer:
             return (op,)
         builder = Builder()
@@ -220,7 +224,7 @@ def _retargeted(block: Block, buffer: Buffer, change: Callable[[Update], Op]) ->
     return _replaced(block, retarget)
 
 
-def _load_and_store(op: Update) -> Sequence[Op]:
+def _load_and_store(op: IndexedUpdate) -> Sequence[Op]:
     builder = Builder()
     old = builder.cast(builder.load(op.buffer, op.index, op.access), op.value.elem)
     [new] = apply(builder, op.operator, [old], [op.value])
@@ -228,9 +232,9 @@ def _load_and_store(op: Update) -> Sequence[Op]:
     return builder.ops
 
 
-def _replaced(block: Block, change: Callable[[Update], Sequence[Op]]) -> Block:
+def _replaced(block: Block, change: Callable[[IndexedUpdate], Sequence[Op]]) -> Block:
     result: list[Op] = []
     for op in block:
         inner = [_replaced(each, change) for each in blocks(op)]
-        result += change(op) if isinstance(op, Update) else (with_blocks(op, inner),)
+        result += change(op) if isinstance(op, IndexedUpdate) else (with_blocks(op, inner),)
     return tuple(result)

@@ -47,7 +47,7 @@ class Elaborator:
         module, standalone = self._module.home_of(node), self._standalone
         return Context(module, node, self._machine, BUILTINS, standalone, self._recorder)
 
-    def _standalone(self, module: Namespace, node: ast.Kernel, generics: Generics) -> ops.Kernel:
+    def _standalone(self, module: Namespace, node: ast.Kernel, generics: Generics) -> ops.KernelIR:
         if node in self._open:
             message = "a gradient of this kernel is needed in order to define it"
             raise CompileError([Diagnostic("recursion", message, (Label(node.name.span),))])
@@ -87,7 +87,7 @@ class Elaborator:
 
     def elaborate(
         self, node: Callee | ast.Test, generics: Generics, shared: Set[Span] = frozenset()
-    ) -> tuple[ops.Kernel | None, list[Diagnostic]]:
+    ) -> tuple[ops.KernelIR | None, list[Diagnostic]]:
         """The kernel, if it is one, and the faults.
 
         `y[i] += e` is a reduction only where iterations share the element, which takes the whole

@@ -43,15 +43,15 @@ _SAFE_MAGNITUDE = (1 << 63) - (1 << 20)
 """It leaves room for rounding."""
 
 
-def test(cx: Context, node: ast.Test) -> ops.Kernel:
+def test(cx: Context, node: ast.Test) -> ops.KernelIR:
     """The IR of a test, as a kernel without parameters."""
     bodies.run(cx, node)
-    return ops.Kernel(test_key(node), (), (), (), _written(cx), node.name.span)
+    return ops.KernelIR(test_key(node), (), (), (), _written(cx), node.name.span)
 
 
 def kernel(
     cx: Context, node: ast.Kernel, names: Sequence[ast.Name], choice: Generics
-) -> ops.Kernel:
+) -> ops.KernelIR:
     """The IR of a kernel whose dimensions are `names`, for one choice of generics."""
     header = _Header(cx, node, names, choice)
     for requirement in node.requires:
@@ -72,7 +72,7 @@ def kernel(
                 Store(buffer, (), variables.read(cx, item, node.name).value, Access(buffer.span))
             )
     dimensions = tuple(header.dimensions.values())
-    return ops.Kernel(
+    return ops.KernelIR(
         node.name.name,
         dimensions,
         tuple(header.inputs),

@@ -20,7 +20,7 @@ from klc.lang.check.model.items import (
 )
 from klc.lang.check.model.wording import described
 from klc.lang.check.operands import conversions, tensors, views
-from klc.lang.check.operands.updates import Update
+from klc.lang.check.operands.updates import IndexedUpdate
 from klc.lang.check.walk import combiners, complex_numbers, expressions, names, operators
 from klc.lang.elements import Elem, wide
 from klc.lang.ir.operators import builtin
@@ -70,7 +70,7 @@ def accumulate(cx: Context, target: Item, node: ast.Assign) -> bool:
             [term] = terms(index)
 
             def add(_: Tensor, place: Index, access: Access) -> None:
-                cx.builder.emit(Update(operator, buffer, place, term, access))
+                cx.builder.emit(IndexedUpdate(operator, buffer, place, term, access))
 
             if is_shared:
                 views.reach(cx, target, index, add, node.target)

@@ -146,7 +146,7 @@ def _partials(
 
 def own_gradient(
     cx: Context, node: ast.Kernel
-) -> Callable[[], tuple[ops.Kernel, ops.GradientLayout]] | None:
+) -> Callable[[], tuple[ops.KernelIR, ops.GradientLayout]] | None:
     """What elaborates the `@gradient` of the kernel whose frame is current, if it has one."""
     module, generics = cx.frame.module, _generics(cx, node)
     return cache(lambda: _given(cx, module, node, generics)) if module.has_rule(node) else None
@@ -166,7 +166,7 @@ def _generics(cx: Context, node: ast.Kernel) -> Generics:
 
 def _given(
     cx: Context, module: Namespace, forward: ast.Kernel, generics: Generics
-) -> tuple[ops.Kernel, ops.GradientLayout]:
+) -> tuple[ops.KernelIR, ops.GradientLayout]:
     rule = module.rule_for(forward)
     if not isinstance(rule, ast.Kernel):
         raise CompileError([])
