@@ -2,5 +2,6 @@
 
 native, devices, arrays, code, call, entry, python
 
+`transforms` shares the last: a kernel routes calls to it, and it calls kernels in turn.
 The modules beside them serve all the layers.
 """

@@ -58,11 +58,12 @@ def test_dlpack_says_what_is_read_only_or_elsewhere(ops):
 @pytest.mark.parametrize("name", DTYPE_NAMES.values())
 def test_every_type_comes_back_as_it_went(ops, torch, jax, name):
     tensor = torch.tensor([0, 1, 1]).to(getattr(torch, name))
-    y = ops.copy(tensor)
+    copy = ops.copy_complex if tensor.is_complex() else ops.copy
+    y = copy(tensor)
     assert (type(y), y.dtype, y.tolist()) == (torch.Tensor, tensor.dtype, [0, 1, 1])
-    assert ops.copy(Foreign(tensor)).tolist() == [0, 1, 1]
+    assert copy(Foreign(tensor)).tolist() == [0, 1, 1]
     with jax.enable_x64(True):
-        y = ops.copy(jax.numpy.asarray(np.array([0, 1, 1]).astype(name)))
+        y = copy(jax.numpy.asarray(np.array([0, 1, 1]).astype(name)))
     assert isinstance(y, jax.Array)
     assert (y.dtype.name, y.tolist()) == (name, [0, 1, 1])
 

@@ -6,6 +6,7 @@ from pathlib import Path
 RUNTIME = Path(__file__).parents[2] / "runtime"
 LAYERS = ["", "native", "devices", "arrays", "code", "call", "entry", "python"]
 """The first is that of the modules at the top."""
+POSITIONS = {name: at for at, name in enumerate(LAYERS)} | {"transforms": LAYERS.index("python")}
 
 
 def layers_imported_by(file):
@@ -21,5 +22,5 @@ def test_a_layer_imports_only_those_before_it():
         f"{file.relative_to(RUNTIME)} imports {imported}"
         for file in RUNTIME.rglob("*.py")
         for imported in layers_imported_by(file)
-        if LAYERS.index(imported) > LAYERS.index("".join(file.relative_to(RUNTIME).parts[:-1]))
+        if POSITIONS[imported] > POSITIONS["".join(file.relative_to(RUNTIME).parts[:-1])]
     ]
