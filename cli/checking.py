@@ -38,6 +38,7 @@ def check(
         klc check softmax.kl
         klc check samples --format json
     """
+    from klc.compiler.schedule.vocabulary import review
     from klc.lang.imports import search_path
     from klc.lang.program import Program
 
@@ -46,7 +47,8 @@ def check(
     unreadable = False
     for file in source_files(paths):
         try:
-            found |= dict.fromkeys(Program(source_of(file), search_path(includes or ())).check())
+            program = Program(source_of(file), search_path(includes or ()))
+            found |= dict.fromkeys(program.check(review=review))
         except CompileError as error:
             found |= dict.fromkeys(error.diagnostics)
         except OSError as error:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import typer
 from rich.console import Console
@@ -14,7 +16,7 @@ from rich.text import Text
 
 from klc.cli.errors import UsageError
 from klc.lang.diagnostics import Diagnostic
-from klc.lang.errors import CompileError, Error
+from klc.lang.errors import CompileError, CompileWarning, Error
 from klc.lang.render import printable, render
 
 FAULT = 1
@@ -105,10 +107,28 @@ def _cause(error: Exception) -> str:
 
 
 @contextmanager
+def _reporting_warnings() -> Iterator[None]:
+    """Draws the compiler's as diagnostics, once for each place however much code is made."""
+    told: set[tuple[str, int]] = set()
+
+    def show_warning(warning: Warning | str, *details: Any) -> None:
+        if not isinstance(warning, CompileWarning):
+            usual(warning, *details)
+        elif (place := (warning.diagnostic.file, warning.diagnostic.span.start)) not in told:
+            told.add(place)
+            tell_diagnostics([warning.diagnostic])
+
+    with warnings.catch_warnings(action="always", category=CompileWarning):
+        usual, warnings.showwarning = warnings.showwarning, show_warning  # type: ignore[assignment]
+        yield
+
+
+@contextmanager
 def reporting_errors() -> Iterator[None]:
     """Turns whatever stops a command into a message and an exit status."""
     try:
-        yield
+        with _reporting_warnings():
+            yield
         sys.stdout.flush()
     except typer.Exit:
         raise

@@ -11,6 +11,7 @@ A fault of the compiler's own leaves here as an `InternalError` that names the k
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,6 +25,7 @@ from klc.compiler.lane.verifier import verify_plan
 from klc.compiler.limits import check_limits
 from klc.compiler.passes.in_place import merge_aliases
 from klc.compiler.passes.sequence import PASSES
+from klc.compiler.schedule.adviser import is_meant_for
 from klc.compiler.schedule.choices import Chooser, by_default
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.grids import distribute
@@ -32,7 +34,8 @@ from klc.compiler.schedule.layout.stage import lay_out
 from klc.compiler.schedule.lower.host import lower
 from klc.compiler.schedule.verifier import verify_grids, verify_schedule
 from klc.lang.environment import standard_environment
-from klc.lang.errors import Error, InternalError
+from klc.lang.errors import CompileWarning, Error, InternalError
+from klc.lang.formula import Formula, variables_in
 from klc.lang.ir.ops import KernelIR
 from klc.lang.ir.verifier import verify
 from klc.lang.machine import Machine
@@ -48,6 +51,13 @@ def checked(program: Program, request: Request) -> KernelIR:
     machine = Machine(target.vector_bytes, approximates=target.is_gpu, is_gpu=target.is_gpu)
     with _stage("check", request):
         return _verified(program.instantiate(request.kernel, request.generics, machine), verify)
+
+
+def advised_conditions(program: Program, request: Request) -> list[Formula]:
+    """The `when`s of the kernel's `@schedule` lines that only a call can decide, in order."""
+    advice, target = checked(program, request).advice, TARGETS[request.arch]
+    conditions = (each.when for each in advice if is_meant_for(each, target))
+    return list(dict.fromkeys(filter(variables_in, conditions)))
 
 
 def optimise(program: Program, request: Request) -> KernelIR:
@@ -76,12 +86,18 @@ def schedule(program: Program, request: Request, chooser: Chooser = by_default) 
     """The distributed kernel with its layouts. After this, nothing is left to choose."""
     kernel, context = distributed(program, request, chooser)
     with _stage("layout", request):
-        return _verified(lay_out(kernel, context), verify_schedule)
+        scheduled = _verified(lay_out(kernel, context), verify_schedule)
+    for found in context.adviser.warnings():
+        warnings.warn_explicit(CompileWarning(found), CompileWarning, found.file, found.line)
+    return scheduled
 
 
 def plan(program: Program, request: Request, chooser: Chooser = by_default) -> Plan:
     """Lane IR, for the host and each launch."""
-    scheduled = schedule(program, request, chooser)
+    return lowered(schedule(program, request, chooser), request)
+
+
+def lowered(scheduled: Schedule, request: Request) -> Plan:
     with _stage("lower", request):
         planned = _verified(lower(scheduled), verify_plan)
     check_limits(planned, scheduled.kernel.span)

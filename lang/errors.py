@@ -24,6 +24,18 @@ class CompileError(Error):
         return plain_text(self.diagnostics)
 
 
+class CompileWarning(UserWarning):
+    """What is found only while code is made for a call, and does not stop it."""
+
+    def __init__(self, diagnostic: Diagnostic) -> None:
+        self.diagnostic = diagnostic
+        super().__init__(diagnostic)
+
+    def __str__(self) -> str:
+        found = self.diagnostic
+        return "; ".join(filter(None, [found.message, found.hint])) + f" [{found.code}]"
+
+
 class ArgumentError(Error):
     """A call's arguments do not fit the kernel. Nothing was written."""
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+from klc.lang.advice import Advice
 from klc.lang.check.model import attributes
 from klc.lang.check.model.derived import DerivedKernel, derive
 from klc.lang.check.model.items import Callee
@@ -47,14 +49,23 @@ class Program:
                 self._read_headers(module)
             self._read_tests()
 
-    def check(self, every_type: bool = True) -> list[Diagnostic]:
-        """The errors in order, or else the warnings. Unless `every_type`, a generic tries one."""
+    def check(
+        self,
+        every_type: bool = True,
+        review: Callable[[Advice], Iterable[Diagnostic]] = lambda advice: advice.faults,
+    ) -> list[Diagnostic]:
+        """The errors in order, or else the warnings. Unless `every_type`, a generic tries one.
+
+        `review` gives the warnings for each `@schedule`, whose names mean nothing to the language.
+        """
         with standard_environment():
             elaborator = Elaborator(self._module, self._dimensions, Machine())
             found = self._faults + elaborator.of_file(self._tree, every_type)
-            found = found or elaborator.warnings + usage.warnings(
-                self._tree, self._module.exported()
-            )
+            found = found or [
+                *elaborator.warnings,
+                *usage.warnings(self._tree, self._module.exported()),
+                *(warning for advice in elaborator.advice for warning in review(advice)),
+            ]
         return reports.in_order(found, self.root)
 
     def instantiate(self, name: str, generics: Generics, machine: Machine) -> ops.KernelIR:

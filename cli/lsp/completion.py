@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator
 from lsprotocol.types import CompletionItem as Item
 from lsprotocol.types import CompletionItemKind as Kind
 
+from klc.compiler.schedule.vocabulary import CHOICES, TARGET
 from klc.grammar.words import CLAUSE_WORDS, CONSTANT_WORDS, DECLARING_WORDS, RESERVED, TYPE_WORDS
 from klc.lang.check.builtins.table import BUILTINS
+from klc.lang.check.model import attributes
 from klc.lang.check.model.modules import library, library_names, math
 from klc.lang.check.model.wording import header_text
 from klc.lang.errors import CompileError
@@ -24,8 +26,18 @@ def completions(source: Source, offset: int, resolver: Resolver) -> list[Item]:
     """What fits at `offset`, nearest scope first. The editor filters it by what has been typed."""
     before = source.text[source.text.rfind("\n", 0, offset) + 1 : offset]
     code = re.sub(r'"(?:[^"\\]|\\.)*"', "", before)
+    if word := re.fullmatch(r'\s*@schedule\([^#]*?(\w+) *= *"[\w-]*', code):
+        kind = TARGET if word[1] == "target" else CHOICES.get(word[1])
+        return [Item(each, kind=Kind.EnumMember) for each in (kind.words if kind else ())]
     if "#" in code or '"' in code or re.search(r"\b\d+\.$", code):
         return []
+    if re.fullmatch(r"\s*@\w*", code):
+        return [Item(name, kind=Kind.Keyword) for name in attributes.PLACES]
+    if re.fullmatch(r"\s*@schedule\((?:(?:[^()]|\([^()]*\))*,)? *\w*", code):
+        return [Item("when", kind=Kind.Property, detail="a condition, as in `requires`")] + [
+            Item(name, kind=Kind.Property, detail=kind.values, documentation=kind.meaning)
+            for name, kind in {"target": TARGET, **CHOICES}.items()
+        ]
     if re.fullmatch(r"\s*(import|from) +\w*", code):
         return [Item(name, kind=Kind.Module) for name in library_names()]
     if listing := re.fullmatch(r"\s*from +(\w+) +import [\w, ]*", code):
@@ -118,8 +130,8 @@ def _locals(node: ast.Node, offset: int) -> Iterator[ast.Name]:
     for child in node.children():
         if child.span.start <= offset <= child.span.end:
             yield from _locals(child, offset)
-        elif isinstance(child, ast.Let) and child.span.end < offset:
-            yield from _names(child.pattern)
+        elif isinstance(bare := ast.without_attributes(child), ast.Let) and bare.span.end < offset:
+            yield from _names(bare.pattern)
         elif isinstance(child, ast.Function) and isinstance(node, ast.Block):
             yield from [child.name] * (child.span.end < offset)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from lsprotocol import types
 from pygls.workspace import PositionCodec
 
+from klc.compiler.schedule.vocabulary import review
 from klc.lang.check.model.references import Reference
 from klc.lang.diagnostics import Diagnostic
 from klc.lang.imports import Resolver
@@ -36,7 +37,7 @@ class Document:
         return self.program.references()
 
     def diagnostics(self) -> list[types.Diagnostic]:
-        return [self._diagnostic(found) for found in self.program.check()]
+        return [self._diagnostic(found) for found in self.program.check(review=review)]
 
     def hover(self, position: types.Position) -> types.Hover | None:
         """The type and documentation of the name there."""

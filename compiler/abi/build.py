@@ -42,6 +42,12 @@ def compile_variant(program: Program, request: Request) -> Variant:
     return pipeline.compile_variant(program, request)
 
 
+def advised_conditions(program: Program, request: Request) -> list[Formula]:
+    from klc.compiler import pipeline
+
+    return pipeline.advised_conditions(program, request)
+
+
 def compile_simulation(program: Program, request: Request) -> Simulation:
     from klc.compiler import pipeline, sim
 

@@ -35,6 +35,8 @@ class Request:
     """For each result that is the very same view as some parameters, those parameters."""
     example: Slots = field(default_factory=dict)
     """Slots of the call to tune for. Nothing is assumed of a slot that is left out."""
+    granted: Formula = True
+    """The `when` of some `@schedule`, to take as true where the example cannot tell."""
 
     def at_any_address(self) -> Request:
         """The same request, for code that assumes nothing of where the tensors lie."""

@@ -11,6 +11,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,8 +85,21 @@ def variants_of(
         batch_ranks=dict.fromkeys(function.batches, GENERAL_BATCH_RANK),
     )
 
+    conditions = pipeline.advised_conditions(program, general)
+    advised = (
+        _layouts(program, function, replace(general, granted=each), f"{number}.", modules)
+        for number, each in enumerate(conditions)
+    )
+    return [*chain(*advised), *_layouts(program, function, general, "", modules)]
+
+
+def _layouts(
+    program: Program, function: CFunction, general: Request, prefix: str, modules: list[str]
+) -> list[Compiled]:
+    """A variant for each way that the tensors may lie."""
+
     def lower(kind: str, request: Request) -> Compiled:
-        symbol = ".".join([function.name, kind, *function.absent])
+        symbol = ".".join([function.name, prefix + kind, *function.absent])
         variant, module = pipeline.lower_variant(program, request, entry=symbol)
         modules.append(module)
         return Compiled(symbol, variant, request)
@@ -94,7 +108,7 @@ def variants_of(
     contiguous = replace(one_axis, example=function.example(aligned=False))
     variants = [lower("contiguous", contiguous), lower("general", general)]
     # Only a GPU needs alignment for its wide accesses.
-    if target.is_gpu:
+    if general.device == "cuda":
         request = replace(one_axis, example=function.example(aligned=True))
         aligned = lower("aligned", request)
         if aligned.variant.is_for_some_addresses and request.at_any_address() != contiguous:

@@ -13,7 +13,7 @@ from functools import reduce
 from klc.compiler.abi.slots import Slot, Slots
 from klc.compiler.schedule.guards import Guards
 from klc.lang.elements import Elem
-from klc.lang.formula import Formula, evaluate
+from klc.lang.formula import Formula, evaluate, variables_in
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.poly import Atom, Poly, Quotient
@@ -24,11 +24,11 @@ _LARGE = 1 << 30
 
 
 class Assumptions:
-    def __init__(self, example: Slots) -> None:
+    def __init__(self, example: Slots, granted: Formula = True) -> None:
         self.guards = Guards()
         self.facts = Facts()
         """What holds throughout the kernel."""
-        self._example = example
+        self._example, self._granted = example, granted
 
     def slot(self, value: Value, slot: Slot) -> Value:
         self.guards.inputs[value] = slot
@@ -76,6 +76,18 @@ class Assumptions:
         holds = bool(evaluate(("==", a, b), self._example))
         (self.guards.needs if holds else self.guards.prefers)["==" if holds else "!=", a, b] = None
         return holds
+
+    def holds(self, condition: Formula) -> bool:
+        """Whether a condition on the slots is true of the example, or else granted."""
+        if not (slots := variables_in(condition)):
+            return bool(evaluate(condition, {}))
+        is_known = all(slot in self._example for slot in slots)
+        if evaluate(condition, self._example) if is_known else condition == self._granted:
+            self.guards.needs[condition] = None
+            return True
+        if is_known:
+            self.guards.prefers["==", condition, False] = None
+        return False
 
     def learn_divisor(self, value: Value, greatest: int) -> None:
         """Makes a fact of the largest power of two, up to `greatest`, that divides a slot."""

@@ -1,7 +1,7 @@
 """The scheduler's choices. Each is put to a `Chooser` with its legal options, and recorded.
 
 Legality and profit stay apart: a kernel is right under any of the options, and the default is the
-one that the policy expects to be fastest.
+one that the policy expects to be fastest, unless a `@schedule` asks for another.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from klc.compiler.schedule.adviser import Adviser
+from klc.lang.advice import Option as Option
 from klc.lang.ir.ops import (
     Accumulate,
     AccumulateAt,
@@ -24,7 +26,6 @@ from klc.lang.ir.ops import (
 from klc.lang.ir.traverse import walk
 from klc.lang.source import Span
 
-Option = int | str
 OptionT = TypeVar("OptionT", bound=Option)
 
 SWITCH = (False, True)
@@ -62,9 +63,9 @@ def by_default(choice: Choice) -> Option:
 class Choices:
     """Those made for one kernel."""
 
-    def __init__(self, body: Block, chooser: Chooser) -> None:
+    def __init__(self, body: Block, chooser: Chooser, adviser: Adviser) -> None:
         self.taken: dict[Choice, Option] = {}
-        self._chooser = chooser
+        self._chooser, self._adviser = chooser, adviser
         self._asked: Counter[tuple[int, int, str]] = Counter()
         ops = list(walk(body))
         self._is_fast = any(isinstance(op, Compute) and op.fast for op in ops)
@@ -83,6 +84,8 @@ class Choices:
         """One of `options`. `regroups` is false if none can change the order of a reduction."""
         legal = tuple(dict.fromkeys(options))
         assert default in legal, f"the default for `{name}`, {default}, is not among {legal}"
+        if (advised := self._adviser.advised(name, span, legal)) is not None:
+            default = legal[legal.index(advised)]
         if len(legal) == 1:
             return default
         while span.called_from:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import Request
 from klc.compiler.lane.ops import Note
+from klc.compiler.schedule.adviser import Adviser
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.batches import expand_batches
 from klc.compiler.schedule.choices import Choices, Chooser
@@ -24,7 +25,7 @@ class Scheduling:
         """Its batches have the axes that they have in the call."""
         self.target = TARGETS[request.arch]
         self.policy = Policy(self.target)
-        self.assumptions = Assumptions(request.example)
+        self.assumptions = Assumptions(request.example, request.granted)
         for value in (*self.kernel.dimensions, *self.kernel.parameters):
             if isinstance(value, Value):
                 self.assumptions.slot(value, batch_extents.get(value, value.name))
@@ -34,7 +35,8 @@ class Scheduling:
         self.geometry = Geometry(self.kernel, self.target, self.assumptions)
         self.workers = Value(Elem.I64, "workers")
         """How many threads the CPU has, or multiprocessors the GPU."""
-        self.choices = Choices(self.kernel.body, chooser)
+        self.adviser = Adviser(kernel.advice, self.target, self.assumptions)
+        self.choices = Choices(self.kernel.body, chooser, self.adviser)
         self.choose = self.choices.choose
         self.notes: list[Note] = []
 

@@ -14,6 +14,7 @@ from fractions import Fraction
 from functools import cache
 from typing import ClassVar, Literal, NamedTuple
 
+from klc.lang.advice import Advice
 from klc.lang.elements import Elem, Number
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Cell, Dimension, Lazy, Value
@@ -605,3 +606,5 @@ class KernelIR:
     span: Span
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Results that were merged into the parameters whose memory they share."""
+    advice: tuple[Advice, ...] = ()
+    """From `@schedule`, in the order written."""

@@ -500,6 +500,13 @@ class Attributed(Node):
     statement: Stmt
 
 
+def without_attributes(node: Node) -> Node:
+    """The statement that stands under any attributes."""
+    while isinstance(node, Attributed):
+        node = node.statement
+    return node
+
+
 # Declarations. A span runs from the keyword to the end; `doc` is the comment above, without `# `.
 
 

@@ -2,7 +2,7 @@
 
 The compiler specialises on an example call, so a module is built from made-up ones: packed and
 aligned at a spread of sizes, the same at any address, and one more that says nothing of sizes and
-so serves them all.
+so serves them all. That one is compiled again for the `when` of each `@schedule`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from klc.compiler.abi.build import COMPILING, Service, compile_service, compile_variant
+from klc.compiler.abi.build import (
+    COMPILING,
+    Service,
+    advised_conditions,
+    compile_service,
+    compile_variant,
+)
 from klc.compiler.abi.slots import Slot, Stride
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.abi.variant import Request, Variant
@@ -157,6 +163,11 @@ def _variants(unit: Unit, requests: Sequence[Request]) -> list[Variant]:
                 variants += [tuned.standing_before(fallback), fallback]
             else:
                 variants.append(tuned)
+        conditions = advised_conditions(unit.program, general)
+        advised = [compile_variant(unit.program, replace(general, granted=c)) for c in conditions]
+        # Code for a size comes first only if it has had its own look at the conditions.
+        is_seen = all(names_in(c) <= each.example.keys() for c in conditions for each in sized)
+        variants = variants + advised if is_seen else advised + variants
         variants.append(compile_variant(unit.program, general))
     return list(dict.fromkeys(variants))
 

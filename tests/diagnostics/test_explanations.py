@@ -12,6 +12,7 @@ from syntax.corpus import ROOT
 
 from klc.compiler.abi.variant import Request
 from klc.compiler.pipeline import plan
+from klc.compiler.schedule.vocabulary import review
 from klc.lang.errors import CompileError, KernelError
 from klc.lang.explain import codes, explanation
 from klc.lang.imports import read_source, search_path
@@ -56,7 +57,7 @@ def raised_codes():
 def checked(path):
     try:
         program = Program(read_source(path), search_path())
-        if diagnostics := program.check():
+        if diagnostics := program.check(review=review):
             return diagnostics
         # Some faults show only when a kernel is scheduled, or run.
         for name, signature in program.signatures.items():

@@ -169,6 +169,20 @@ def test_completion_in_unfinished_code(editor, typed, offered, withheld):
     assert not withheld & labels
 
 
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("@sch", "schedule"),
+        ("@schedule(when = min(M, N) > 4, th", "threads"),
+        ('@schedule(target = "cpu", mapping = "', "lanes"),
+    ],
+)
+def test_completion_of_a_schedule(editor, typed, offered):
+    editor.write("main.kl", MAIN.replace("parallel", f"{typed}\n    parallel"))
+    labels = {item.label for item in editor.ask("completion", types.CompletionParams, f"  {typed}")}
+    assert offered in labels and "exp" not in labels
+
+
 def test_formatting(editor):
     def edits(text):
         editor.write("main.kl", text)

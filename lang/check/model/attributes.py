@@ -1,4 +1,4 @@
-"""`@fast`, `@associative`, `@commutative`, `@unroll` and `@trace`."""
+"""`@fast`, `@associative`, `@commutative`, `@unroll`, `@trace` and `@schedule`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from klc.lang.check.model import arguments
 from klc.lang.check.model.arguments import Parameters
 from klc.lang.check.model.context import Context, Scope
 from klc.lang.check.model.wording import suggestion
+from klc.lang.phrases import listed
 from klc.lang.syntax import ast
 
 Attributable = ast.Function | ast.Kernel | ast.Test
@@ -19,7 +20,7 @@ _PARAMETERS = {
     "gradient": Parameters(("of",), (), 0, "@gradient(of = k)"),
     "trace": Parameters(("label",), (), 1, '@trace("label")'),
 }
-_PLACES = {
+PLACES = {
     "fast": "a kernel, a function or a test",
     "commutative": "a function",
     "associative": "a function",
@@ -27,6 +28,7 @@ _PLACES = {
     "derivative": "a function",
     "gradient": "a kernel",
     "trace": "a statement",
+    "schedule": "a statement",
 }
 _OWN: dict[type, tuple[str, ...]] = {
     ast.Function: ("associative", "commutative", "derivative"),
@@ -77,28 +79,31 @@ def trace_label(cx: Context, attribute: ast.Attribute) -> str:
         label = _arguments(cx, attribute, ("trace",))["label"]
         if not isinstance(label, ast.String):
             raise cx.error("bad-attribute", "a label is text in double quotes", label)
-        if (scope := cx.place.scope) not in (Scope.DEVICE, Scope.ANY):
-            message, hint = (
-                "`@trace` names a device-scope statement",
-                "move it to the outermost loop",
-            )
-            raise cx.error("wrong-scope", message, attribute, f"this is {scope.value} scope", hint)
-        return label.value
+        if is_in_device_scope(cx, attribute):
+            return label.value
     return ""
+
+
+def is_in_device_scope(cx: Context, attribute: ast.Attribute) -> bool:
+    """Reports an attribute that is not."""
+    if (scope := cx.place.scope) in (Scope.DEVICE, Scope.ANY):
+        return True
+    message = f"`@{attribute.name.name}` belongs above a device-scope statement"
+    hint = "move it to the outermost loop"
+    cx.error("wrong-scope", message, attribute, f"this is {scope.value} scope", hint)
+    cx.frame.has_faults = True
+    return False
 
 
 def _arguments(
     cx: Context, attribute: ast.Attribute, allowed: tuple[str, ...]
 ) -> dict[str, ast.Expr]:
     name = attribute.name.name
-    if name not in _PARAMETERS:
-        hint = (
-            suggestion(name, _PARAMETERS)
-            or "there are `@fast`, `@associative`, `@commutative`, `@unroll` and `@trace`"
-        )
+    if name not in PLACES:
+        hint = suggestion(name, PLACES) or f"there are {listed(f'@{each}' for each in PLACES)}"
         raise cx.error(
             "bad-attribute", f"there is no attribute `@{name}`", attribute.name, hint=hint
         )
     if name not in allowed:
-        raise cx.error("bad-attribute", f"`@{name}` belongs above {_PLACES[name]}", attribute)
+        raise cx.error("bad-attribute", f"`@{name}` belongs above {PLACES[name]}", attribute)
     return arguments.matched(cx, attribute, f"@{name}", _PARAMETERS[name])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal
 
+from klc.lang.advice import Advice
 from klc.lang.check.model import limits
 from klc.lang.check.model.items import Closure, Item, Scalar, Variable
 from klc.lang.diagnostics import Diagnostic, Label
@@ -158,6 +159,7 @@ class Context:
         self.place = Place()
         self.diagnostics: list[Diagnostic] = []
         self.warnings: list[Diagnostic] = []
+        self.advice: list[Advice] = []
         self.inlined_expressions = self.inlined_calls = 0
         self.firm_uses = 0
         """Counts the uses of names that are firm, in the sense of `precision`."""

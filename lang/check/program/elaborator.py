@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 
+from klc.lang.advice import Advice
 from klc.lang.analysis.rules import enforce
 from klc.lang.check.builtins.table import BUILTINS
 from klc.lang.check.model import attributes
@@ -42,6 +43,7 @@ class Elaborator:
         self._open: tuple[ast.Kernel, ...] = ()
         """The kernels that gradients further out are waiting for."""
         self.warnings: list[Diagnostic] = []
+        self.advice: list[Advice] = []
 
     def _new_context(self, node: ast.Node) -> Context:
         module, standalone = self._module.home_of(node), self._standalone
@@ -83,6 +85,7 @@ class Elaborator:
             cx.limit("this nests too deeply", "define fewer values in terms of each other")
             self._is_over_limit = True
         self.warnings += (each for each in cx.warnings if each.span.source is self._module.source)
+        self.advice += (each for each in cx.advice if each.span.source is self._module.source)
         faults += (reports.blamed(each, self._module.source) for each in cx.diagnostics)
 
     def elaborate(

@@ -46,7 +46,9 @@ _SAFE_MAGNITUDE = (1 << 63) - (1 << 20)
 def test(cx: Context, node: ast.Test) -> ops.KernelIR:
     """The IR of a test, as a kernel without parameters."""
     bodies.run(cx, node)
-    return ops.KernelIR(test_key(node), (), (), (), _written(cx), node.name.span)
+    return ops.KernelIR(
+        test_key(node), (), (), (), _written(cx), node.name.span, advice=tuple(cx.advice)
+    )
 
 
 def kernel(
@@ -79,6 +81,7 @@ def kernel(
         tuple(results),
         _written(cx),
         node.name.span,
+        advice=tuple(cx.advice),
     )
 
 

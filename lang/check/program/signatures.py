@@ -11,8 +11,7 @@ from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import ScalarOperand
 from klc.lang.check.model.wording import header_text
 from klc.lang.check.operands import conversions
-from klc.lang.check.program import formulas
-from klc.lang.check.walk import constants, generics, types
+from klc.lang.check.walk import constants, formulas, generics, types
 from klc.lang.elements import Elem, Number
 from klc.lang.signature import (
     ConstGeneric,

@@ -15,7 +15,7 @@ from klc.lang.check.model.items import Callee, Declared, Item, Scalar, Tensor, V
 from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import described, suggestion
 from klc.lang.check.operands import conversions, views
-from klc.lang.check.walk import calls, expressions, optionals, whole_calls
+from klc.lang.check.walk import calls, expressions, optionals, schedules, whole_calls
 from klc.lang.elements import wide
 from klc.lang.errors import CompileError
 from klc.lang.ir import ops
@@ -192,6 +192,12 @@ def derived_body(cx: Context, node: DerivedKernel) -> None:
     args = [_argument(cx, optionals.passed(cx, each), each) for each in node.parameters]
     dimensions = dict(whole_calls.dimensions_of(cx.frame))
     splice(cx.builder, kernel, dimensions, args, [targets.get(at) for at in layout.gives])
+    # A derived body is other code than the one that was advised.
+    if module.has_rule(original) and kernel.advice:
+        given = zip(kernel.parameters, args, strict=True)
+        values = {each.name: arg for each, arg in given if isinstance(arg, Value)}
+        values |= {name: cx.builder.index(extent) for name, extent in dimensions.items()}
+        schedules.adopt(cx, kernel.advice, values)
 
 
 def _holder(result: Item) -> Buffer | Cell:

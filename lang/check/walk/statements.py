@@ -17,6 +17,7 @@ from klc.lang.check.walk import (
     expressions,
     functions,
     loops,
+    schedules,
     unrolling,
     variables,
 )
@@ -121,6 +122,9 @@ def _statement(cx: Context, node: _Statement) -> bool:
                 _assert(cx, node)
             case ast.Attributed(ast.Attribute(ast.Name("unroll"))):
                 unrolling.unrolled(cx, node)
+            case ast.Attributed(ast.Attribute(ast.Name("schedule"))):
+                schedules.record(cx, node)
+                return _statement(cx, node.statement)
             case ast.Attributed():
                 with cx.moved(label=attributes.trace_label(cx, node.attribute)):
                     return _statement(cx, node.statement)

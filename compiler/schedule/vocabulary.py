@@ -1,0 +1,136 @@
+"""The names of the scheduler's choices, as `@schedule` takes them and `klc inspect` prints them.
+
+Which choices a statement has, and which options each has there, only scheduling it can tell. This
+is what can be said beforehand, to an editor and to `klc check`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Literal, NamedTuple
+
+from klc.compiler.abi.targets import TARGETS
+from klc.lang.advice import Advice, Option, Setting, ignored, spelled
+from klc.lang.diagnostics import Diagnostic
+from klc.lang.phrases import listed
+
+
+class ChoiceKind(NamedTuple):
+    meaning: str
+    numbers: Literal["a power of two", "a whole number", "`true` or `false`", ""]
+    words: tuple[str, ...] = ()
+
+    def allows(self, value: Option) -> bool:
+        if isinstance(value, str):
+            return value in self.words
+        if isinstance(value, bool):
+            return self.numbers == "`true` or `false`"
+        is_power = self.numbers == "a power of two" and value.bit_count() == 1
+        return value >= 0 and (is_power or self.numbers == "a whole number")
+
+    @property
+    def values(self) -> str:
+        words = listed(map(spelled, self.words), "or") if self.words else ""
+        return " or ".join(filter(None, [self.numbers, words]))
+
+
+def _switch(meaning: str) -> ChoiceKind:
+    return ChoiceKind(meaning, "`true` or `false`")
+
+
+def _power(meaning: str, *words: str) -> ChoiceKind:
+    return ChoiceKind(meaning, "a power of two", words)
+
+
+def _count(meaning: str) -> ChoiceKind:
+    return ChoiceKind(meaning, "a whole number")
+
+
+def _word(meaning: str, *words: str) -> ChoiceKind:
+    return ChoiceKind(meaning, "", words)
+
+
+TARGET = _word("where the line applies", "cpu", "cuda", *TARGETS)
+
+CHOICES = {
+    # Who runs a loop
+    "mapping": _word("who takes an iteration", "groups", "lanes"),
+    "flatten": _switch("nested loops run as one"),
+    "merge_axes": _switch("packed axes run as one"),
+    "lane_axis": _count("the axis that lanes lie along"),
+    "serial_last_axis": _switch("each lane loops over the last axis"),
+    "serial_unroll": _power("copies of the body of a lane's own loop", "whole"),
+    "rows_in_turn": _switch("the whole device takes one row after another"),
+    "one_group": _switch("one group does all the work"),
+    "thread_each": _switch("a thread takes just one iteration"),
+    "chunk": _power("iterations for each group"),
+    "chunk_columns": _power("the width of a group's chunk"),
+    "task_cost": _power("the work of one CPU task, in instructions"),
+    # Reductions, scans and atomics
+    "split": _word("how a reduced axis is cut", "none", "pieces", "bands", "bands_per_row"),
+    "pieces": _power("the most pieces of a reduced axis"),
+    "interleave_pieces": _switch("pieces take alternate rows"),
+    "copies": _power("private copies of a tensor that is reduced into"),
+    "radix": _power("chunks in a band of a scan"),
+    "private_atomics": _switch("each group updates its own copy"),
+    "ways": _power("copies of an atomic tensor in each group"),
+    # Vectors
+    "width": _power("elements in a vector"),
+    "unroll": _power("vectors in each trip of a loop"),
+    "order": _word("how threads share a row", "blocked", "interleaved", "peeled"),
+    "straight_steps": _switch("a short row runs with no loop"),
+    "straight_rows": _switch("a few rows run with no loop"),
+    "always_mask": _switch("no second body for whole vectors"),
+    # Memory
+    "keep_rows": _switch("a row is kept between passes over it"),
+    "hold_tiles": _switch("tiles stay in registers"),
+    "space": _word("where a tile lives", "shared", "private", "scratch"),
+    "stage": _switch("crosswise loads go through a tile"),
+    "stage_side": _power("the side of that tile"),
+    "prefetch": _switch("the next row is fetched early"),
+    "stream": _switch("stores bypass the caches"),
+    "peel": _switch("streaming stores start at an aligned address"),
+    "early_bytes": _count("how much a thread reads ahead"),
+    # A GPU's launch
+    "threads": _power("threads in a group"),
+    "columns": _power("threads along a row"),
+    "groups": _power("groups in a block"),
+    "cluster": _power("blocks in a group"),
+    "resident": _count("blocks that should fit a multiprocessor"),
+    "fragments": _switch("lanes lie as a tensor core holds them"),
+    # Matrix products
+    "block": _switch("a product is cut into blocks"),
+    "unit": _word("what multiplies", "fma", "mma", "wgmma"),
+    "block_rows": _count("rows of a block"),
+    "block_columns": _power("columns of a block"),
+    "block_depth": _power("depth of a block"),
+    "split_depth": _switch("several groups share the depth"),
+    "pack": _switch("an operand is stored first"),
+    "copy": _switch("an operand is copied in whole units"),
+    "engine": _switch("the copy engine fetches operands"),
+    "stages": _count("copies of each operand in flight"),
+    "stage_output": _switch("results leave by the copy engine"),
+}
+
+
+def review(advice: Advice) -> Iterator[Diagnostic]:
+    """The warnings that hold for every call."""
+    yield from advice.faults
+    for setting in filter(None, [advice.target, *advice.settings]):
+        if warning := fault_of(setting):
+            yield warning
+
+
+def fault_of(setting: Setting) -> Diagnostic | None:
+    name, value, span = setting
+    kind = TARGET if name == "target" else CHOICES.get(name)
+    if kind is None:
+        near = get_close_matches(name, [*CHOICES, "target", "when"], 1)
+        hint = (
+            f"did you mean `{near[0]}`?" if near else "`klc inspect` prints a statement's choices"
+        )
+        return ignored(span, f"the scheduler has no choice `{name}`", hint)
+    if not kind.allows(value):
+        return ignored(span, f"`{name}` cannot be `{spelled(value)}`", f"it is {kind.values}")
+    return None
