@@ -30,8 +30,8 @@ from klc.runtime.code.variants import holds, request_of
 from klc.runtime.devices import cuda
 from klc.runtime.devices.architectures import arch_for
 from klc.runtime.devices.threads import apply_thread_setting
+from klc.runtime.entry import xla
 from klc.runtime.host import host_arch
-from klc.runtime.native import xla
 from klc.runtime.native.executable import Executable
 from klc.runtime.python.kernel import Kernel, internals, unit_of
 from klc.runtime.transforms.abstract import AbstractCall, abstract_call

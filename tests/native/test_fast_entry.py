@@ -408,8 +408,9 @@ def test_it_reports_an_earlier_failure(ops, torch):
 @pytest.mark.gpu
 def test_a_given_stream_is_used_and_its_arguments_are_kept(ops, torch):
     side, z = torch.cuda.Stream(), torch.zeros(2048, device="cuda")
-    x = torch.ones(2048, device="cuda")
-    torch.cuda.synchronize()
+    x = torch.full((2048,), 1.0, device="cuda")
+    # Loading PyTorch's kernels later would wait for the sleep.
+    assert (z != 5).all()
     warm(ops.saxpy, 2.0, x, x, out=z, stream=side)
     with torch.cuda.stream(side):
         torch.cuda._sleep(200_000_000)
