@@ -12,7 +12,7 @@ import typer
 from klc.cli.errors import DataError, UsageError
 from klc.cli.options import Includes, Paths, source_files, source_of
 from klc.cli.terminal import FAULT, show, show_markdown, tell, tell_diagnostics, tell_error
-from klc.cli.writing import write_together
+from klc.cli.writing import rewrite
 from klc.lang.diagnostics import Diagnostic
 from klc.lang.errors import CompileError
 from klc.lang.phrases import counted
@@ -128,9 +128,7 @@ def _format(file: Path, *, write: bool) -> bool:
     source = source_of(file)
     text = format_source(source)
     if write and text != source.text:
-        mode = file.stat().st_mode
-        write_together({file: text.encode()})
-        file.chmod(mode)
+        rewrite(file, text.encode())
     return text != source.text
 
 

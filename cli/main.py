@@ -10,16 +10,18 @@ from typing import Annotated
 
 import typer
 
-from klc.cli import building, checking, housekeeping, running, testing, tuning
+from klc.cli import building, checking, housekeeping, inspecting, running, testing, timing
 from klc.cli.terminal import reporting_errors
+from klc.cli.tuning.command import tune
 
 COMMANDS = (
     checking.check,
     building.compile,
     running.run,
     testing.test,
-    tuning.bench,
-    tuning.inspect,
+    timing.bench,
+    inspecting.inspect,
+    tune,
     checking.explain,
     checking.fmt,
     checking.lsp,

@@ -61,6 +61,11 @@ ThreadsOption = Annotated[
 ]
 
 
+def require_sensible(seconds: float) -> None:
+    if not 0 < seconds <= 3600:
+        raise UsageError("--seconds must be above 0, and at most 3600")
+
+
 def source_files(paths: Iterable[Path]) -> Iterator[Path]:
     """Each file as it is, and for each folder the `.kl` files under it that are not hidden."""
     for path in paths:

@@ -42,6 +42,11 @@ def line_width() -> int:
     return _console().width
 
 
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.4g} {unit}"
+
+
 def show(*parts: str | Text) -> None:
     """One line on standard output."""
     _console().print(*map(_sanitised, parts), soft_wrap=True)

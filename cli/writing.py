@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import stat
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,3 +25,11 @@ def write_together(files: Mapping[Path, Content]) -> None:
             else:
                 content(file)
             file.flush()
+
+
+def rewrite(path: Path, data: bytes) -> None:
+    """Replaces the contents of a file, which keeps its permissions throughout."""
+    mode = stat.S_IMODE(path.stat().st_mode)
+    with replacing(path) as file:
+        os.fchmod(file.fileno(), mode)
+        file.write(data)

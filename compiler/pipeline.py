@@ -25,7 +25,8 @@ from klc.compiler.lane.verifier import verify_plan
 from klc.compiler.limits import check_limits
 from klc.compiler.passes.in_place import merge_aliases
 from klc.compiler.passes.sequence import PASSES
-from klc.compiler.schedule.adviser import is_meant_for
+from klc.compiler.schedule.adviser import Adviser, is_meant_for
+from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.choices import Chooser, by_default
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.grids import distribute
@@ -33,6 +34,7 @@ from klc.compiler.schedule.layout.layouts import Schedule
 from klc.compiler.schedule.layout.stage import lay_out
 from klc.compiler.schedule.lower.host import lower
 from klc.compiler.schedule.verifier import verify_grids, verify_schedule
+from klc.lang.advice import Advice
 from klc.lang.environment import standard_environment
 from klc.lang.errors import CompileWarning, Error, InternalError
 from klc.lang.formula import Formula, variables_in
@@ -58,6 +60,12 @@ def advised_conditions(program: Program, request: Request) -> list[Formula]:
     advice, target = checked(program, request).advice, TARGETS[request.arch]
     conditions = (each.when for each in advice if is_meant_for(each, target))
     return list(dict.fromkeys(filter(variables_in, conditions)))
+
+
+def applying_advice(program: Program, request: Request) -> list[Advice]:
+    """The `@schedule` lines that this call follows."""
+    advice, assumptions = checked(program, request).advice, Assumptions(request.example)
+    return Adviser(advice, TARGETS[request.arch], assumptions).applying
 
 
 def optimise(program: Program, request: Request) -> KernelIR:
@@ -106,9 +114,12 @@ def lowered(scheduled: Schedule, request: Request) -> Plan:
 
 def lower_variant(program: Program, request: Request, entry: str = ENTRY) -> tuple[Variant, str]:
     """A variant that lacks its object code, and the LLVM IR that becomes that code."""
+    return _emitted(plan(program, request), request, entry)
+
+
+def _emitted(planned: Plan, request: Request, entry: str) -> tuple[Variant, str]:
     from klc.compiler.llvm import artefacts, emit
 
-    planned = plan(program, request)
     with _stage("emit", request):
         launches = (
             LaunchInfo(
@@ -129,9 +140,13 @@ def lower_variant(program: Program, request: Request, entry: str = ENTRY) -> tup
 
 
 def compile_variant(program: Program, request: Request) -> Variant:
+    return compiled(plan(program, request), request)
+
+
+def compiled(planned: Plan, request: Request) -> Variant:
     from klc.compiler.llvm import toolchain
 
-    variant, module = lower_variant(program, request)
+    variant, module = _emitted(planned, request, ENTRY)
     with _stage("LLVM", request):
         code = toolchain.object_code(TARGETS[request.host_arch], module)
     return replace(variant, object_code=code)

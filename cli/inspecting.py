@@ -1,8 +1,7 @@
-"""`klc bench` and `klc inspect`."""
+"""`klc inspect`."""
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
@@ -10,71 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-import klc
 from klc.cli.building import ARCHS, Hardware, choose_archs
-from klc.cli.errors import UsageError
-from klc.cli.options import Defines, DeviceName, File, Includes, Seed, ThreadsOption, Words
-from klc.cli.terminal import progress, show, show_table
+from klc.cli.options import Defines, DeviceName, File, Includes, Words
+from klc.cli.terminal import show
 from klc.lang.source import Source
 
 if TYPE_CHECKING:
     from klc.compiler.lane.ops import Note
-
-
-def bench(
-    file: File,
-    words: Words = None,
-    target: Annotated[Hardware, typer.Option(help="Where to run.")] = Hardware.CPU,
-    defines: Defines = None,
-    includes: Includes = None,
-    seconds: Annotated[float, typer.Option(help="How long to keep calling.")] = 1.0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
-    seed: Seed = 0,
-    threads: ThreadsOption = None,
-) -> None:
-    """Time a kernel, and compare its bandwidth with a copy's on the same device.
-
-    Examples:
-        klc bench softmax.kl 'x=randn(4096,4096)'
-        klc bench softmax.kl 'x=randn(32768,4096)' -D T=bf16 --target cuda
-    """
-    from klc.cli.call import CommandCall
-    from klc.runtime.python.kernel import Kernel
-    from klc.runtime.python.timing import copy_bandwidth, time_calls
-
-    if not 0 < seconds <= 3600:
-        raise UsageError("--seconds must be above 0, and at most 3600")
-    call = CommandCall.parse(file, words, defines, includes)
-    name = call.signature.name
-    if threads:
-        klc.set_num_threads(threads)
-    with progress(3) as begin:
-        begin("reading the arguments")
-        arguments = call.arguments(seed)
-        begin(f"timing {name}")
-        timing = time_calls(Kernel(call.unit, name), arguments, target.value, seconds)
-        begin("timing a copy")
-        copy = copy_bandwidth(target.value) / 1e9
-
-    rate = timing.moved / timing.median / 1e9
-    if as_json:
-        figures = {"seconds": timing.median, "calls": timing.calls, "bytes": timing.moved}
-        rates = {"gbps": rate, "copy_gbps": copy, "share_of_copy": rate / copy}
-        print(json.dumps({"kernel": name, "target": target.value} | figures | rates))
-        return
-    show_table(
-        [
-            ("kernel", f"{name} on {target}"),
-            ("median", f"{_duration(timing.median)} over {timing.calls} calls"),
-            ("bandwidth", f"{rate:.1f} GB/s, reading and writing {timing.moved:,} bytes"),
-            ("share of copy", f"{rate / copy:.0%} of {copy:.1f} GB/s"),
-        ]
-    )
-
-
-def _duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.4g} {unit}"
 
 
 def inspect(

@@ -1,0 +1,74 @@
+"""`klc bench`."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import klc
+from klc.cli.building import Hardware
+from klc.cli.options import (
+    Defines,
+    File,
+    Includes,
+    Seed,
+    ThreadsOption,
+    Words,
+    require_sensible,
+)
+from klc.cli.terminal import duration, progress, show_table
+
+if TYPE_CHECKING:
+    pass
+
+
+def bench(
+    file: File,
+    words: Words = None,
+    target: Annotated[Hardware, typer.Option(help="Where to run.")] = Hardware.CPU,
+    defines: Defines = None,
+    includes: Includes = None,
+    seconds: Annotated[float, typer.Option(help="How long to keep calling.")] = 1.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    seed: Seed = 0,
+    threads: ThreadsOption = None,
+) -> None:
+    """Time a kernel, and compare its bandwidth with a copy's on the same device.
+
+    Examples:
+        klc bench softmax.kl 'x=randn(4096,4096)'
+        klc bench softmax.kl 'x=randn(32768,4096)' -D T=bf16 --target cuda
+    """
+    from klc.cli.call import CommandCall
+    from klc.runtime.python.kernel import Kernel
+    from klc.runtime.python.timing import copy_bandwidth, time_calls
+
+    require_sensible(seconds)
+    call = CommandCall.parse(file, words, defines, includes)
+    name = call.signature.name
+    if threads:
+        klc.set_num_threads(threads)
+    with progress(3) as begin:
+        begin("reading the arguments")
+        arguments = call.arguments(seed)
+        begin(f"timing {name}")
+        timing = time_calls(Kernel(call.unit, name), arguments, target.value, seconds)
+        begin("timing a copy")
+        copy = copy_bandwidth(target.value) / 1e9
+
+    rate = timing.moved / timing.median / 1e9
+    if as_json:
+        figures = {"seconds": timing.median, "calls": timing.calls, "bytes": timing.moved}
+        rates = {"gbps": rate, "copy_gbps": copy, "share_of_copy": rate / copy}
+        print(json.dumps({"kernel": name, "target": target.value} | figures | rates))
+        return
+    show_table(
+        [
+            ("kernel", f"{name} on {target}"),
+            ("median", f"{duration(timing.median)} over {timing.calls} calls"),
+            ("bandwidth", f"{rate:.1f} GB/s, reading and writing {timing.moved:,} bytes"),
+            ("share of copy", f"{rate / copy:.0%} of {copy:.1f} GB/s"),
+        ]
+    )
