@@ -69,6 +69,28 @@ class Policy:
     scan_lag = 3
     """The latest bands are read chunk by chunk, since their own totals come a round trip later."""
 
+    tries_between_polls = 256
+    """A group that waits for a total asks so often before it asks whether its sender failed."""
+
+    # Small tensors in a lane
+    fixed_extent = 32
+    """A dimension up to this, which bounds an inner loop, is compiled as a constant."""
+    fixed_last_axis = 4
+    many_iterations = 4096
+    """With more of them around it, code for just one size repays its compilation."""
+    small_tensor = 64
+    """The most elements of one tensor that a lane keeps in registers."""
+    selected_elements = 8
+    """A subscript that data picks among so few elements becomes a chain of selects."""
+    straight_operations = 3000
+    """The most that a lane's body may grow to, for its subscripts to become constants."""
+    shuffled_stride = 4
+    """Lanes up to so many elements apart are shuffled, which is cheaper than a gather."""
+    thread_bytes = 64
+    """How much of one tensor's rows a GPU thread takes, if it takes more than one row."""
+    jammed_axis = 8
+    """The iterations along an axis this short run side by side, if they share inner work."""
+
     # Reductions down columns, and into tensors
 
     column_splits = 3

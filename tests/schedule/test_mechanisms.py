@@ -1,5 +1,6 @@
 """Each mechanism that makes a kernel fast shows in its choices or its plan. Nothing is timed."""
 
+import numpy as np
 import pytest
 from schedule.examples import (
     AVX2,
@@ -13,6 +14,7 @@ from schedule.examples import (
     spaces,
 )
 
+import klc
 from klc.compiler.lane import ops as lane
 from klc.compiler.schedule.policy import Policy
 from klc.lang.elements import Elem
@@ -226,3 +228,20 @@ def test_guards_hold_a_class_of_sizes():
     for rows, length, fits in (999, 3504, True), (4096, 8192, False), (4096, 4095, False):
         slots = packed_slots(SUITE.signatures["softmax"], Elem.BF16, {"B": rows, "N": length})
         assert all(evaluate(guard, slots) for guard in plan.needs + plan.prefers) == fits
+
+
+def test_a_gpu_scan_looks_across_the_bus_only_if_a_total_may_never_come():
+    header = "kernel k(x: i32[N], mut y: i64[N]) "
+    scatters = "{ let at = cumsum(x)\n elementwise i in N { unordered(y)[at[i]] = i } }"
+    assert not find(planned(header + scatters, GPU, N=1 << 24).launches[-1].body, lane.Poll)
+    gathers = planned(header + "{ y = cumsum(x[x]) }", GPU, N=1 << 24).launches[-1]
+    assert find(gathers.body, lane.Poll)
+
+
+def test_a_scan_whose_terms_may_fail(device):
+    kernel = klc.compile("kernel k(x: i32[N]) -> (y: i64[N]) { y = cumsum(x[x]) }").k
+    x = np.random.default_rng(0).permutation(70_001).astype(np.int32)
+    np.testing.assert_equal(kernel(x, device=device), x[x].cumsum())
+    x[3] = -1
+    with pytest.raises(klc.KernelError):
+        kernel(x, device=device)

@@ -10,9 +10,9 @@ A total is cut into 32-bit pieces, each in a 64-bit word beside a flag, so it ne
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import allocate
@@ -27,6 +27,7 @@ from klc.lang.ir.ops import (
     Atomic,
     AtomicKind,
     Block,
+    Check,
     Opcode,
     Operator,
     Prefix,
@@ -34,7 +35,8 @@ from klc.lang.ir.ops import (
 )
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter, apply
-from klc.lang.ir.values import Value, constant
+from klc.lang.ir.traverse import contains
+from klc.lang.ir.values import TRUE, Value, constant
 from klc.lang.source import Span
 
 _FLAG = constant(Elem.U64, 1 << 32)
@@ -50,7 +52,8 @@ def chained_scan(
     assert isinstance(scan, Prefix)
     [length], operator = loop.extents, scan.operator
     chunks = greater(builder, length.ceil_div(size), 0)
-    look_back = _LookBack(builder, operator, chunks, loop.span, context)
+    may_fail = contains(loop.body[: loop.body.index(scan)], Check)
+    look_back = _LookBack(builder, operator, chunks, may_fail, loop.span, context)
     copier = Rewriter(builder)
     with builder.block() as clearing:
         look_back.clear(loop.label)
@@ -75,8 +78,15 @@ class _LookBack:
     """The published total of each chunk, and after those that of each band."""
 
     def __init__(
-        self, builder: Builder, operator: Operator, chunks: Poly, span: Span, context: Scheduling
+        self,
+        builder: Builder,
+        operator: Operator,
+        chunks: Poly,
+        may_fail: bool,
+        span: Span,
+        context: Scheduling,
     ) -> None:
+        self._tries = context.policy.tries_between_polls if may_fail else 1
         usual = context.policy.scan_radix
         self._radix = context.choose("radix", span, powers_of_two(2, 2 * usual), usual)
         self._chunks, self._lag = chunks, context.policy.scan_lag
@@ -123,7 +133,7 @@ class _LookBack:
         builder, span = self._builder, self._access.span
         cells = tuple(map(builder.declare, self._operator.identity))
         with new_lane_loop(builder, (count,), span, simd=1) as (index,):
-            words = (self._wait(position(Poly.of(index)), word) for word in itertools.count())
+            words = iter(self._wait(position(Poly.of(index))))
             values = []
             for elem in self._operator.elems:
                 bits = next(words)
@@ -136,17 +146,29 @@ class _LookBack:
             builder.emit(Accumulate(self._operator, cells, tuple(values), span))
         return tuple(map(builder.get, cells))
 
-    def _wait(self, position: Poly, word: int) -> Value:
-        """The 32 bits in a word, once it is published."""
+    def _wait(self, position: Poly) -> list[Value]:
+        """The 32 bits in each word of a total, once all are published."""
         builder = self._builder
-        seen = builder.declare(_FLAG)
+        seen = [builder.declare(_FLAG) for _ in range(sum(map(_pieces, self._operator.elems)))]
+        is_missing = builder.declare(TRUE)
 
-        def is_missing() -> Value:
-            builder.set(seen, self._atomic("load", position, word))
-            return builder.compute(Opcode.LT, builder.get(seen), _FLAG)
+        def look() -> None:
+            words = [self._atomic("load", position, word) for word in range(len(seen))]
+            for cell, word in zip(seen, words, strict=True):
+                builder.set(cell, word)
+            common = reduce(partial(builder.compute, Opcode.AND), words)
+            builder.set(is_missing, builder.compute(Opcode.LT, common, _FLAG))
 
-        builder.repeat(is_missing)
-        return builder.cast(builder.cast(builder.get(seen), Elem.U32), Elem.U64)
+        def still_missing() -> Value:
+            if self._tries == 1:
+                look()
+            else:
+                with builder.loop(self._tries, running=is_missing):
+                    look()
+            return builder.get(is_missing)
+
+        builder.repeat(still_missing)
+        return [builder.cast(builder.cast(builder.get(cell), Elem.U32), Elem.U64) for cell in seen]
 
     def _atomic(self, kind: AtomicKind, position: Poly, word: int, *args: Value) -> Value:
         result, index = Value(Elem.U64), (position, Poly.of(word))

@@ -1,7 +1,8 @@
 """Finds the loops that must watch the failure record, so that a call can be stopped.
 
 A CPU's must if they may run long, since Ctrl-C sets the record. A GPU's must only where groups wait
-for each other, since one that has failed will never answer.
+for each other, since one that has failed will never answer. Its record lies across the bus, and a
+look at it costs more than a whole group's work.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from collections.abc import Iterator
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.ops import Grid, LaneLoop, TileProduct
-from klc.lang.ir.ops import Accumulate, Block, Check, For, Op, Prefix, While
+from klc.lang.ir.ops import Accumulate, Atomic, Block, Check, For, Op, Prefix, While
 from klc.lang.ir.poly import ONE, ZERO, Poly, product
-from klc.lang.ir.traverse import blocks, contains, find
+from klc.lang.ir.traverse import blocks, contains, find, walk
 from klc.lang.ir.values import Dimension
 
 
@@ -26,8 +27,17 @@ def polled_loops(block: Block, context: Scheduling) -> Iterator[Op]:
             yield from _long_loops(grid.body, context)
             if _fills_long_tasks(grid, context):
                 yield grid
-        elif grid.looks_back and contains(grid.body, Check):
-            yield from find(grid.body, While)
+        elif grid.looks_back:
+            yield from _waits_in_vain(grid)
+
+
+def _waits_in_vain(grid: Grid) -> list[While]:
+    """The loops that wait for another group, if that one can fail before it has answered."""
+    ops = list(walk(grid.body))
+    waits = [op for op in ops if isinstance(op, While) and contains(op.head, Atomic)]
+    return (
+        waits if waits and any(isinstance(op, Check) for op in ops[: ops.index(waits[0])]) else []
+    )
 
 
 def _long_loops(block: Block, context: Scheduling) -> Iterator[Op]:
