@@ -8,7 +8,7 @@ from klc.lang.analysis.places import Loop, axes
 from klc.lang.ir.ops import Assume, Block, Call, Compute, Declare, Get, Op, Opcode, Set, While
 from klc.lang.ir.traverse import blocks
 
-_UNKNOWN_TRIPS = 64
+UNKNOWN_TRIPS = 64
 """Assumed for a loop of unknown length: enough to outweigh the straight code around it."""
 _WEIGHTS = {Opcode.DIV: 8, Opcode.SQRT: 8, Opcode.FLOORDIV: 12, Opcode.MOD: 12, Opcode.BITCAST: 0}
 """Rough reciprocal throughputs, where an addition or an access to memory is 1."""
@@ -38,4 +38,4 @@ def _cost(op: Op) -> int:
     if not isinstance(op, Loop):
         return inside + 1
     count = trips(op)
-    return (inside + 1) * (_UNKNOWN_TRIPS if count is None else count)
+    return (inside + 1) * (UNKNOWN_TRIPS if count is None else count)

@@ -35,12 +35,15 @@ class Unroller(Rewriter):
         if isinstance(op, For):
             count = self.mapped(op.count).constant
             if count is not None and should_unroll(int(count), op.body):
-                self._unroll(op, int(count))
+                unroll(self, op, int(count))
                 return
         self.copy(op)
 
-    def _unroll(self, op: For, count: int) -> None:
-        for number in range(count):
-            self.replacements[op.index] = constant(Elem.I64, number)
-            running = self.builder.get(self.mapped(op.running)) if op.running else TRUE
-            self.builder.branch(running, lambda: self.inline(op.body), span=op.span)
+
+def unroll(copier: Rewriter, loop: For, count: int) -> None:
+    """Has `copier` write the body of `loop` once for each of its `count` trips."""
+    builder = copier.builder
+    for number in range(count):
+        copier.replacements[loop.index] = constant(Elem.I64, number)
+        running = builder.get(copier.mapped(loop.running)) if loop.running else TRUE
+        builder.branch(running, lambda: copier.inline(loop.body), span=loop.span)

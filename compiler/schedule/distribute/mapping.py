@@ -5,17 +5,23 @@ The choice follows memory, not the keyword: lanes should touch neighbouring addr
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
-from klc.compiler.passes.cost import cost
+from klc.compiler.passes.cost import UNKNOWN_TRIPS, cost
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.distribute.lane_tensors import keep_in_registers, lane_rows
 from klc.compiler.schedule.distribute.serialise import in_order, serialise
+from klc.compiler.schedule.distribute.trips import Trips
 from klc.compiler.schedule.lane_tiles import lane_tile_shape, tile_too_large
 from klc.compiler.schedule.loops import (
     accesses_in,
+    combines,
     is_ordered,
     is_pinned,
     outermost_loops,
@@ -75,19 +81,38 @@ def legal_mappings(loop: Forall, context: Scheduling) -> tuple[Assignee, ...]:
 
 def preferred_mapping(loop: Forall, context: Scheduling, in_group: bool = False) -> Assignee:
     """For a loop with others inside it: whichever leaves the fewer gathers and scatters."""
-    policy, inner = context.policy, find(loop.body, Forall)
+    policy, trips = context.policy, Trips(loop)
     short = policy.short_loop_in_group if in_group else policy.short_loop
-    long = [each for each in inner if not context.assumptions.at_most(product(each.extents), short)]
-    if not long:
-        return "lanes"
+
+    def is_small(inner: Forall) -> bool:
+        return trips.over(inner.indices) <= policy.small_tensor
+
+    def is_short(inner: Forall) -> bool:
+        """A window is, if no stretch of it in memory is any longer."""
+        if context.assumptions.at_most(product(inner.extents), short):
+            return True
+        return is_small(inner) and all(
+            _run_length(inner, axis, trips, context) <= short for axis in range(len(inner.indices))
+        )
+
+    long = [each for each in find(loop.body, Forall) if not is_short(each)]
     leaves = [each for each in long if not any(other in long for other in find(each.body, Forall))]
+    if all(map(is_small, long)) and _is_mostly_outside(loop, leaves, trips):
+        return "lanes"
     # Only the first pass over a buffer counts: a group keeps what it has read.
     first = {op.buffer: each for each in reversed(leaves) for op in accesses_in(each.body)}
-    passes = {
-        each: [op for op in accesses_in(each.body) if first[op.buffer] is each] for each in leaves
-    }
-    inward = sum(_best_axis(each, accesses, context)[0] for each, accesses in passes.items())
-    outward, axis = _best_axis(loop, [op for each in passes.values() for op in each], context)
+    rows, inward, weights = lane_rows(loop, context), 0, {}
+    for leaf in leaves:
+        accesses = [op for op in accesses_in(leaf.body) if first[op.buffer] is leaf]
+        price = _best_axis(leaf, dict.fromkeys(accesses, 1), context, trips)[0]
+        # Lanes take about as long to combine a few values as to compute them.
+        price += is_small(leaf) and combines(leaf)
+        inward += price * _repeats(trips.around[leaf], trips)
+        for op in accesses:
+            # A lane reads a small row of its own just once.
+            moving = trips.moving(leaf, op.index) if op in rows else trips.around[leaf]
+            weights[op] = _repeats(moving, trips)
+    outward, axis = _best_axis(loop, weights, context)
     if inward != outward:
         return "groups" if inward < outward else "lanes"
     few = policy.few_iterations_in_group if in_group else policy.few_iterations
@@ -97,6 +122,27 @@ def preferred_mapping(loop: Forall, context: Scheduling, in_group: bool = False)
         or context.assumptions.at_most(loop.extents[axis], policy.short_loop)
     )
     return "groups" if suits_groups else "lanes"
+
+
+def _repeats(indices: Iterable[Value], trips: Trips) -> int:
+    return math.prod(min(trips.most[index], UNKNOWN_TRIPS) for index in indices)
+
+
+def _is_mostly_outside(loop: Forall, leaves: list[Forall], trips: Trips) -> bool:
+    """Whether most of the work in `loop` is outside `leaves`, where a group cannot share it."""
+    inside = set(walk(tuple(leaves)))
+    work: Counter[bool] = Counter()
+    for op, around in trips.around.items():
+        work[op in inside] += 0 if op.nested else cost((op,)) * _repeats(around, trips)
+    return work[False] >= work[True]
+
+
+def _run_length(loop: Forall, axis: int, trips: Trips, context: Scheduling) -> int:
+    """The most lanes along an axis of an inner loop, with any that `_merge_packed_axes` adds."""
+    first = axis
+    while first > 0 and _are_packed(loop, first, context):
+        first -= 1
+    return trips.over(loop.indices[first : axis + 1])
 
 
 def group_body(loop: Forall, context: Scheduling) -> Block:
@@ -124,6 +170,7 @@ def lane_loop(loop: Forall, context: Scheduling) -> LaneLoop:
         last = replace(loop, indices=loop.indices[-1:], extents=loop.extents[-1:])
         body = in_order(last, context)
         loop = replace(loop, indices=loop.indices[:-1], extents=loop.extents[:-1], body=body)
+    loop = keep_in_registers(loop, context)
     return LaneLoop(
         loop.indices, loop.extents, loop.body, loop.span, simd=loop.simd, label=loop.label
     )
@@ -131,7 +178,7 @@ def lane_loop(loop: Forall, context: Scheduling) -> LaneLoop:
 
 def with_lane_axis_last(loop: Forall, context: Scheduling) -> Forall:
     axes = range(len(loop.indices))
-    best = _best_axis(loop, accesses_in(loop.body), context)[1]
+    best = _best_axis(loop, dict.fromkeys(accesses_in(loop.body), 1), context)[1]
     chosen = context.choose("lane_axis", loop.span, axes, best)
     order = [*(axis for axis in axes if axis != chosen), chosen]
     return replace(
@@ -141,19 +188,30 @@ def with_lane_axis_last(loop: Forall, context: Scheduling) -> Forall:
     )
 
 
-def _best_axis(loop: Forall, accesses: list[Accessor], context: Scheduling) -> tuple[int, int]:
-    """The price of the gathers and scatters that remain along the best axis, and that axis."""
-    local = defined_in(loop.body) - _loop_indices(loop.body)
+def _best_axis(
+    loop: Forall, weights: Mapping[Accessor, int], context: Scheduling, trips: Trips | None = None
+) -> tuple[int, int]:
+    """The price of the gathers and scatters that remain along the best axis, and that axis.
 
-    def price(access: Accessor, index: Value) -> int:
-        offset = context.geometry.offset(access)
-        is_uniform = offset.slope(index) == 0 and local.isdisjoint(offset.values())
-        if is_uniform or context.geometry.is_adjacent(access, index):
+    With `trips`, an axis that is too short to fill a vector counts as if it gathered.
+    """
+    policy, local = context.policy, defined_in(loop.body) - _loop_indices(loop.body)
+
+    def price(access: Accessor, axis: int) -> int:
+        offset, size = context.geometry.offset(access), access.buffer.elem.size
+        step = offset.slope(loop.indices[axis])
+        if step == 0 and local.isdisjoint(offset.values()):
             return 0
-        is_store = isinstance(access, Store)
-        return context.policy.scatter_cost if is_store else context.policy.gather_cost
+        is_filled = not trips or _run_length(loop, axis, trips, context) > policy.tiny_axis
+        apart = abs(step.constant or 0) if step is not None and is_filled else 0
+        if 0 < apart <= policy.shuffled_stride * size:
+            return int(apart != size)
+        return policy.scatter_cost if isinstance(access, Store) else policy.gather_cost
 
-    prices = [sum(price(access, index) for access in accesses) for index in loop.indices]
+    prices = [
+        sum(price(access, axis) * weight for access, weight in weights.items())
+        for axis in range(len(loop.indices))
+    ]
     best = min(reversed(range(len(prices))), key=prices.__getitem__)
     return prices[best], best
 
@@ -170,16 +228,22 @@ def _serialises_last_axis(loop: Forall, context: Scheduling) -> bool:
     return context.choose("serial_last_axis", loop.span, SWITCH, is_tiny)
 
 
+def _are_packed(loop: Forall, axis: int, context: Scheduling) -> bool:
+    """Whether every access goes on from the end of `axis` to the next step of the axis before."""
+    for op in accesses_in(loop.body):
+        across, along = (context.geometry.step(op, i) for i in loop.indices[axis - 1 : axis + 1])
+        if across is None or along is None or across != along * loop.extents[axis]:
+            return False
+    return True
+
+
 def _merge_packed_axes(loop: Forall, context: Scheduling) -> Forall:
     """Makes one axis of the last two, while only addresses use them and none can tell."""
-    if len(loop.indices) < 2:
+    if len(loop.indices) < 2 or not _are_packed(loop, len(loop.indices) - 1, context):
         return loop
     (outer, inner), (rows, columns) = loop.indices[-2:], loop.extents[-2:]
     for op in walk(loop.body):
         if isinstance(op, Accessor):
-            across, along = (context.geometry.step(op, index) for index in (outer, inner))
-            if across is None or along is None or across != along * columns:
-                return loop
             op = replace(op, index=())
         if any(Poly.of(v).mentions(i) for v in operands(op) for i in (outer, inner)):
             return loop

@@ -1,0 +1,70 @@
+"""Compiles a small dimension as the constant that it is in this call, as 3 channels are.
+
+Loops over it then unroll, and tensors of that extent fit in a lane's registers. It is done only
+under a long loop, since each value gets code of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from klc.compiler.schedule.assumptions import Assumptions
+from klc.compiler.schedule.choices import SWITCH, Choices
+from klc.compiler.schedule.loops import outermost_loops
+from klc.compiler.schedule.policy import Policy
+from klc.lang.analysis.places import axes
+from klc.lang.ir.ops import Forall, KernelIR
+from klc.lang.ir.poly import Poly, product
+from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.traverse import split_preamble, walk
+from klc.lang.ir.values import Buffer, Dimension, Value
+
+
+def fix_small_extents(
+    kernel: KernelIR, assumptions: Assumptions, choices: Choices, policy: Policy
+) -> KernelIR:
+    fixed: dict[Value, Poly] = {}
+    for loop in outermost_loops(kernel.body):
+        small = [each for each in _small_dimensions(loop, assumptions, policy) if each not in fixed]
+        if not small:
+            continue
+        is_long = assumptions.exceeds(product(loop.extents), policy.many_iterations)
+        if choices.choose("fix_extents", loop.span, SWITCH, is_long):
+            for each in small:
+                number = assumptions.bound(Poly.of(each), range(policy.fixed_extent + 1))
+                assert number is not None
+                fixed[each] = Poly.of(number)
+    return _with_constants(kernel, fixed) if fixed else kernel
+
+
+def _small_dimensions(loop: Forall, assumptions: Assumptions, policy: Policy) -> list[Value]:
+    """Those that bound a loop inside `loop`, or the last of its several axes."""
+    limits = dict.fromkeys(loop.extents[1:][-1:], policy.fixed_last_axis)
+    limits |= {
+        extent: policy.fixed_extent for op in walk(loop.body) for extent in axes(op).values()
+    }
+    small = (
+        value
+        for extent, limit in limits.items()
+        for value in extent.values()
+        if isinstance(value, Dimension) and assumptions.at_most(Poly.of(value), limit)
+    )
+    return list(dict.fromkeys(small))
+
+
+def _with_constants(kernel: KernelIR, fixed: Mapping[Value, Poly]) -> KernelIR:
+    copier = Rewriter()
+    copier.bind(fixed, fixed.values())
+    preamble, rest = split_preamble(kernel)
+    copier.inline(preamble)
+    for buffer in (*kernel.parameters, *kernel.results):
+        if isinstance(buffer, Buffer):
+            copier.replacements[buffer] = replace(buffer, shape=copier.mapped(buffer.shape))
+    copier.inline(rest)
+    return replace(
+        kernel,
+        parameters=copier.mapped(kernel.parameters),
+        results=copier.mapped(kernel.results),
+        body=tuple(copier.builder.ops),
+    )
