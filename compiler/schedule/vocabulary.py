@@ -67,6 +67,10 @@ CHOICES = {
     "chunk": _power("iterations for each group"),
     "chunk_columns": _power("the width of a group's chunk"),
     "task_cost": _power("the work of one CPU task, in instructions"),
+    # Small tensors
+    "fix_extents": _switch("small dimensions are compiled as constants"),
+    "hold_rows": _switch("a lane moves its own short rows whole"),
+    "lane_registers": _switch("a lane's small tiles become registers"),
     # Reductions, scans and atomics
     "split": _word("how a reduced axis is cut", "none", "pieces", "bands", "bands_per_row"),
     "pieces": _power("the most pieces of a reduced axis"),
