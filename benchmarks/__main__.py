@@ -30,6 +30,7 @@ def parse_options() -> argparse.Namespace:
     add(
         "--peers", type=words, help="none, or some of " + " or ".join(map(",".join, PEERS.values()))
     )
+    add("--held-out", action="store_true", help="also time the corpus's held-out set")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="for every side")
     add("--shrink", type=int, default=1, help="divide the sizes by this, for a smoke run")
     add("--seconds", type=float, default=0.1, help="how long to time each side of a row")
@@ -71,7 +72,7 @@ def run(session: Session, sections: list[str], path: Path) -> Results:
     start = time.perf_counter()
     machine = session.worker.call("machine:describe", session.device, session.threads)
     results = Results(f"python -m benchmarks {shlex.join(sys.argv[1:])}", session.device, machine)
-    if {"suite", "neighbours"} & set(sections):
+    if {"suite", "neighbours", "corpus"} & set(sections):
         copied = COPY.fitted(session.device, session.shrink)
         arguments = copied, session.device, session.seconds
         results.copy = session.worker.call("throughput:copy_bandwidth", *arguments)
@@ -93,7 +94,7 @@ def publish(results: Results, path: Path) -> None:
     print(table, flush=True)
     path.with_suffix(".md").write_text(table)
     for section, lines in results.sections.items():
-        if charted := [line for line in lines if line.moved]:
+        if charted := [line for line in lines if line.moved and not line.is_ranked]:
             from benchmarks.chart import draw
 
             draw(results, charted, path.with_name(f"{path.stem}-{section}.svg"))
@@ -115,6 +116,7 @@ def main() -> None:
         shrink=options.shrink,
         seconds=options.seconds,
         timeout=options.timeout,
+        held_out=options.held_out,
         worker=ProbeProcess(options.timeout),
     )
     try:

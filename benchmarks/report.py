@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import geometric_mean
 
+from benchmarks.corpus.section import summary
 from benchmarks.results import KL, ResultLine, Results
 from benchmarks.rows import OUTSIDE_COPY_MEAN, SUITE
 
@@ -36,7 +37,7 @@ def _figure(line: ResultLine, side: str) -> str:
     cost = line.sides[side].cost
     if cost is None:
         return "failed"
-    if line.moved:
+    if line.moved and not line.is_ranked:
         rate = line.moved / cost / 1e9
         text = f"{rate:.0f} GB/s" if rate >= 100 else f"{rate:.1f} GB/s"
     elif line.operations:
@@ -65,6 +66,7 @@ def _cells(results: Results, line: ResultLine, sides: list[str]) -> dict[str, st
 
 def _table(results: Results, lines: list[ResultLine]) -> str:
     sides = list(dict.fromkeys(side for line in lines for side in line.sides))
+    lines = sorted(lines, key=lambda line: (line.ratio or 0) if line.is_ranked else 0)
     rows = [{"row": line.name} | _cells(results, line, sides) for line in lines]
     heads = [head for head in rows[0] if any(row[head] for row in rows)]
     widths = {head: max(len(head), *(len(row[head]) for row in rows)) for head in heads}
@@ -90,7 +92,9 @@ def _findings(results: Results, section: str, lines: list[ResultLine]) -> Iterat
 
     on_gpu = results.device == "cuda"
     ratios = [line.ratio for line in lines if line.ratio is not None]
-    if any(line.moved for line in lines):
+    if section == "corpus":
+        yield from summary(lines)
+    elif any(line.moved for line in lines):
         bound = [line for line in lines if not line.name.startswith(OUTSIDE_COPY_MEAN)]
         whole = len(SUITE) - len(OUTSIDE_COPY_MEAN)
         ours = [share for line in bound if (share := results.share_of_copy(line, KL))]

@@ -36,6 +36,8 @@ class ResultLine:
     """Bytes of the inputs and outputs, where a bandwidth makes sense."""
     operations: int = 0
     """Multiplications and additions, where their rate does."""
+    is_ranked: bool = False
+    """Its table is in seconds, with the worst ratio first, and has no chart."""
 
     @property
     def costs(self) -> dict[str, float]:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from benchmarks.corpus.section import corpus
 from benchmarks.peers import COMPILING, takes_on
 from benchmarks.product_rows import GPU_ONLY, PRODUCTS
 from benchmarks.results import KL, Measurement, ResultLine
 from benchmarks.rows import BACKWARD, GROWING, NEIGHBOURS, SUITE, SuiteRow
 from benchmarks.session import Session
 from benchmarks.startup import startup
-from benchmarks.worker import ProbeError, ProbeProcess
+from benchmarks.worker import ProbeError
 
 OF_BEST_PEER = 0.95
 OF_BEST_BACKWARD = 0.9
@@ -30,7 +29,9 @@ FUNCTION_LENGTH = 65536
 
 def throughput(rows: tuple[SuiteRow, ...], session: Session) -> Iterator[ResultLine]:
     chosen, device = session.chosen(rows), session.device
-    _compile_peers_side_by_side(chosen, session)
+    slow = [peer for peer in session.peers if peer in COMPILING]
+    jobs = [(row, peer, device) for row in chosen for peer in slow if takes_on(peer, row)]
+    session.side_by_side("throughput:fill_cache", jobs, alone=len(slow))
     for row in chosen:
         try:
             moved = session.worker.call("throughput:bytes_moved", row, device)
@@ -46,29 +47,6 @@ def throughput(rows: tuple[SuiteRow, ...], session: Session) -> Iterator[ResultL
         yield ResultLine(
             row.name, sides, OF_BEST_PEER, moved=0 if row.kernel == "mandelbrot" else moved
         )
-
-
-def _compile_peers_side_by_side(rows: list[SuiteRow], session: Session) -> None:
-    """Fills the peers' disk caches from several processes, before anything is timed."""
-    peers = [peer for peer in session.peers if peer in COMPILING]
-    jobs = [(row, peer) for row in rows for peer in peers if takes_on(peer, row)]
-    count = min(session.threads * 3 // 4, len(jobs) // 2)
-
-    def drain(pending: Iterable[tuple[SuiteRow, str]]) -> None:
-        worker = ProbeProcess(session.timeout)
-        for row, peer in pending:
-            # A peer that fails will fail again when it is timed, and is reported then.
-            with contextlib.suppress(ProbeError):
-                worker.call("throughput:fill_cache", row, peer, session.device)
-        worker.stop()
-
-    if count > 1:
-        # The first use of `torch.compile` probes the machine and builds headers that all share.
-        drain(jobs[: len(peers)])
-        rest = iter(jobs[len(peers) :])
-        with ThreadPoolExecutor(count) as pool:
-            for _ in range(count):
-                pool.submit(drain, rest)
 
 
 def backward(session: Session) -> Iterator[ResultLine]:
@@ -198,5 +176,6 @@ SECTIONS: dict[str, Callable[[Session], Iterator[ResultLine]]] = {
     "growth": growth,
     "memory": memory,
     "neighbours": partial(throughput, NEIGHBOURS),
+    "corpus": corpus,
 }
 CPU_ONLY = ("startup", "threads", "functions")

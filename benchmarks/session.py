@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from benchmarks.results import Measurement
@@ -20,6 +22,7 @@ class Session:
     seconds: float
     """How long to time one side of one row."""
     timeout: float
+    held_out: bool
     worker: ProbeProcess
 
     def wants(self, name: str) -> bool:
@@ -35,3 +38,25 @@ class Session:
         except ProbeError as error:
             return Measurement(failure=str(error))
         return measurement
+
+    def side_by_side(self, probe: str, jobs: Sequence[tuple[object, ...]], alone: int) -> None:
+        """Fills disk caches from several processes, before anything is timed.
+
+        The first use of `torch.compile` probes the machine and builds headers that all share, so
+        the first `alone` jobs run before the others.
+        """
+
+        def drain(pending: Iterable[tuple[object, ...]]) -> None:
+            worker = ProbeProcess(self.timeout)
+            for arguments in pending:
+                # A side that fails will fail again when it is timed, and is reported then.
+                with contextlib.suppress(ProbeError):
+                    worker.call(probe, *arguments)
+            worker.stop()
+
+        if (count := min(self.threads * 3 // 4, len(jobs) // 2)) > 1:
+            drain(jobs[:alone])
+            rest = iter(jobs[alone:])
+            with ThreadPoolExecutor(count) as pool:
+                for _ in range(count):
+                    pool.submit(drain, rest)
