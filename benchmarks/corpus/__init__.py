@@ -10,8 +10,18 @@ from typing import NamedTuple
 
 EVERYDAY = "everyday"
 HELD_OUT = "held_out"
-"""Tells whether work on the other sets is general, so nobody tunes for it or times it in passing."""
-SETS = (EVERYDAY,)
+"""Tells whether work on the other sets is general, so nobody tunes for it or times it early."""
+SETS = (
+    EVERYDAY,
+    "training",
+    "serving",
+    "vision",
+    "images",
+    "algebra",
+    "science",
+    "discrete",
+    HELD_OUT,
+)
 
 SPELLING = "_as_"
 

@@ -57,6 +57,14 @@ def below(limit: int | str, least: int = 0) -> Maker:
     return lambda it: torch.randint(least, vars(it).get(limit, limit), it.shape)
 
 
+def ascending(limit: str) -> Maker:
+    return lambda it: below(limit)(it).sort().values
+
+
+def chance(share: float) -> Maker:
+    return lambda it: torch.rand(it.shape) < share
+
+
 def distinct(limit: str) -> Maker:
     """Integers under that size, no two alike."""
     return lambda it: torch.randperm(vars(it)[limit])[: it.shape.numel()].view(it.shape)
@@ -71,6 +79,26 @@ def offsets(total: str) -> Maker:
         return bounds
 
     return draw
+
+
+def boxes(side: int | str) -> Maker:
+    """Rows of `x0, y0, x1, y1` within a square."""
+
+    def draw(it: SimpleNamespace) -> Tensor:
+        corners = vars(it).get(side, side) * torch.rand(it.shape[0], 2, 2)
+        return corners.sort(1).values.flatten(1)
+
+    return draw
+
+
+def dominant(it: SimpleNamespace) -> Tensor:
+    """Symmetric matrices whose diagonals outweigh the rest."""
+    x, n = torch.rand(it.shape), it.shape[-1]
+    return (x + x.mT) / 2 + n * torch.eye(n)
+
+
+def edged(img: Tensor, margin: int) -> Tensor:
+    return torch.nn.functional.pad(img[None], [margin] * 4, mode="replicate")[0]
 
 
 def wide(x: Tensor) -> Tensor:

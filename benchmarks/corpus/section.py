@@ -65,15 +65,16 @@ def summary(lines: list[ResultLine]) -> Iterator[str]:
             yield (
                 f"{part}, over {len(ratios)} kernels: a geometric mean of "
                 f"{geometric_mean(ratios):.2f} times the best peer (target {MEAN_LEAD}); "
-                f"{met / len(ratios):.0%} at {OF_BEST_PEER} or more (target {SHARE_THAT_MEETS:.0%}); "
+                f"{met / len(ratios):.0%} at {OF_BEST_PEER} or more "
+                f"(target {SHARE_THAT_MEETS:.0%}); "
                 f"{sum(ratio < LEAST_OF_BEST_PEER for ratio in ratios)} under "
                 f"{LEAST_OF_BEST_PEER} (target 0)."
             )
         if spreads := _spreads(own):
             apart = [f"{name} {spread:.1f}" for name, spread in spreads if spread > MOST_SPREAD]
             yield (
-                f"{part}: the spellings of {len(spreads) - len(apart)} of {len(spreads)} kernels are "
-                f"within {MOST_SPREAD} times of each other."
+                f"{part}: the spellings of {len(spreads) - len(apart)} of {len(spreads)} kernels "
+                f"are within {MOST_SPREAD} times of each other."
                 + f" Not {', '.join(apart)}."
                 * bool(apart)
             )

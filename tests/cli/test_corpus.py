@@ -1,4 +1,4 @@
-"""Every kernel of the benchmarks' corpus agrees with its peer, at a small size. Nothing is timed."""
+"""Every kernel of the corpus agrees with its peer, at a small size. Nothing is timed."""
 
 import importlib
 import re
