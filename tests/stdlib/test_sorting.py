@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import klc
 
@@ -9,6 +10,7 @@ KERNELS = klc.compile("""
     kernel best[T: any, const K](x: T[M, N]) -> (values: T[M, K], positions: i64[M, K]) {
         (values, positions) = topk(x, K)
     }
+    kernel down[T: any](x: T[M, N]) -> (y: T[M, N]) { y = sort(x, descending = true) }
     kernel in_groups(x: f64[B, M, N]) -> (y: f64[B, M, N]) {
         parallel b in B { y[b] = sort(x[b], axis = 0) }
     }
@@ -41,6 +43,30 @@ def assert_topk(x, k, device):
     assert values.tobytes() == np.take_along_axis(x, positions, -1).tobytes()
 
 
+def assert_descending(x, device):
+    expected = np.take_along_axis(x, descending_order(x.astype(np.longdouble)), -1)
+    assert KERNELS.down(x, device=device).tobytes() == expected.tobytes()
+
+
+def long_row(device):
+    """Just too long for a network."""
+    return 131_073 if device == "cpu" else 4097
+
+
+def test_sort_keeps_zeros_and_nans_in_order(device):
+    for shape in (3, 1000), (1, long_row(device)):
+        assert_descending(awkward(*shape), device)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("dtype", ["u1", "i2", "u4", "i8", "f2", bfloat16, "f4", "f8"])
+def test_sort_of_any_bits_at_every_size(dtype, device):
+    for rows, length in (0, 5), (3, 0), (5, 1), (300, 17), (1, 4096), (2, long_row(device)):
+        bits = np.random.default_rng(0).bytes(rows * length * np.dtype(dtype).itemsize)
+        with np.errstate(invalid="ignore"):
+            assert_descending(np.frombuffer(bits, dtype).reshape(rows, length), device)
+
+
 def test_topk_of_few_even_when_they_are_the_least_of_their_type(device):
     assert_topk(np.random.default_rng(0).choice(np.int32([-(2**31), 0, 7]), (3, 45)), 41, device)
     with pytest.raises(klc.KernelError, match="cannot take 41 of 40"):
@@ -49,7 +75,7 @@ def test_topk_of_few_even_when_they_are_the_least_of_their_type(device):
 
 
 def test_topk_of_many_in_a_long_row(device):
-    assert_topk(awkward(1, 2100 if device == "sim" else 70_001), 130, device)
+    assert_topk(awkward(1, long_row(device)), 130, device)
 
 
 @pytest.mark.huge

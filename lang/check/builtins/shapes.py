@@ -80,6 +80,12 @@ def _zeros(cx: Context, call: Invocation) -> Item:
     return replace(zeros, is_atomic=elem.is_atomic) if isinstance(zeros, Tensor) else zeros
 
 
+@builtin("T, shape", _unset="For the library: a `var` of it is written before it is read.")
+def _unset(cx: Context, call: Invocation) -> Item:
+    zeros = _zeros(cx, call)
+    return replace(zeros, is_unset=True) if isinstance(zeros, Tensor) else zeros
+
+
 @builtin("n", arange="The `i64` tensor `[0, 1, ..., n - 1]`.")
 def _arange(cx: Context, call: Invocation) -> Item:
     shape = (integers.extent(cx, expressions.value(cx, call["n"]), call["n"]),)

@@ -1,11 +1,12 @@
 """`sort`, `argsort` and `topk`. The algorithms are in the library, in `_sorting.kl`.
 
-Each finds the positions of the sorted elements, and `sort` and `topk` then gather those.
+`sort` moves the elements by their bits, which has no gradient. Where one is wanted it finds their
+positions and gathers them, as `topk` always does.
 """
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
 
 from klc.lang.check.builtins.shapes import axis_number, plain_tensor
 from klc.lang.check.model import modules
@@ -21,6 +22,8 @@ from klc.lang.ir.poly import Poly, product
 from klc.lang.syntax import ast
 
 _LONGEST_NETWORK = 32
+_GATHERED = Elem.BOOL, Elem.F8E4M3, Elem.F8E5M2
+"""A cast cannot turn all of their keys back into elements."""
 _MOST_ROUNDS = 128
 """Of a tournament, which takes one for each element that `topk` gives."""
 
@@ -34,6 +37,14 @@ def _sort(cx: Context, call: Invocation) -> Item:
     source, node = plain_tensor(cx, call), call.get("descending")
     axis = axis_number(cx, call, len(source.shape), default=-1)
     descending = node is not None and constants.flag(cx, node, "`descending`")
+    elem = conversions.default(cx, source.kind)
+    if call.name == "sort" and elem not in _GATHERED and not cx.is_for_gradient:
+        return _by_rows(
+            cx,
+            tensors.retyped_tensor(cx, source, elem, call.node),
+            axis,
+            lambda rows: _call(cx, "sorted_rows", call.node, rows, truth(descending)),
+        )
     order = _order(cx, source, axis, None, descending, call.node)
     return order if call.name == "argsort" else _gathered(cx, source, axis, order, call.node)
 
@@ -58,46 +69,46 @@ def _order(
     cx: Context, source: Tensor, axis: int, count: Poly | None, descending: bool, at: ast.Node
 ) -> Tensor:
     """Where along `axis` the elements of each sorted line are: all, or the first `count`."""
+    elem = wide(conversions.default(cx, source.kind))
+
+    def of_rows(rows: Tensor) -> Item:
+        def key(index: Index) -> Item:
+            each = views.read(cx, rows, index, at)
+            number = conversions.convert(cx, each, Elem.I32 if elem is Elem.BOOL else elem, at)
+            return _call(cx, "sorting_key", at, number, truth(descending))
+
+        keys = tensors.generate(cx, rows.shape, key, at)
+        if count is None:
+            return _call(cx, "order_of_rows", at, keys)
+        wanted = Scalar(cx.builder.index(count))
+        is_few = cx.builder.relate(Opcode.LE, count, _MOST_ROUNDS)
+        sides = (
+            lambda: _call(cx, "first_by_tournament", at, keys, wanted),
+            lambda: _call(cx, "first_by_sorting", at, keys, wanted),
+        )
+        if cx.place.scope is Scope.LANE:
+            return sides[1]()
+        return joins.either(cx, Scalar(is_few, count.constant is not None), sides, (at, at), at)
+
+    return _by_rows(cx, source, axis, of_rows)
+
+
+def _by_rows(cx: Context, source: Tensor, axis: int, work: Callable[[Tensor], Item]) -> Tensor:
+    """Does `work` on the matrix of the lines along `axis`, and puts the axes back."""
+    if conversions.is_complex(source.kind):
+        raise RealsOnlyError
     axes = [*(k for k in range(len(source.shape)) if k != axis), axis]
     lines = views.permuted(source, axes)
     *batch, length = lines.shape
     rows = views.reshaped(cx, lines, (product(batch), length))
-    elem = wide(conversions.default(cx, source.kind))
-    if elem.is_complex:
-        raise RealsOnlyError
-
-    def key(index: Index) -> Item:
-        each = views.read(cx, rows, index, at)
-        number = conversions.convert(cx, each, Elem.I32 if elem is Elem.BOOL else elem, at)
-        return _call(cx, "sorting_key", at, number, truth(descending))
-
-    keys = tensors.generate(cx, rows.shape, key, at)
-    wanted = length if count is None else count
-
-    def by(algorithm: str) -> Item:
-        return _call(cx, algorithm, at, keys, Scalar(cx.builder.index(wanted)))
-
-    algorithm = _algorithm(cx, rows.shape)
-    if count is None or algorithm == "order_by_network":
-        order = by(algorithm)
-    else:
-        is_few = Scalar(
-            cx.builder.relate(Opcode.LE, count, _MOST_ROUNDS), count.constant is not None
-        )
-        sides = partial(by, "order_by_tournament"), partial(by, algorithm)
-        order = joins.either(cx, is_few, sides, (at, at), at)
-    assert isinstance(order, Tensor)
+    # What is too much for a lane's registers makes the scheduler give the iteration to a group.
+    is_short = rows.shape[0] == 1 and length.constant in range(_LONGEST_NETWORK + 1)
+    is_alone = cx.place.scope is Scope.DEVICE or (cx.place.scope is Scope.LANE and is_short)
+    with cx.moved(scope=cx.place.scope if is_alone else Scope.GROUP):
+        done = work(rows)
+    assert isinstance(done, Tensor)
     places = [axes.index(k) for k in range(len(axes))]
-    return views.permuted(views.reshaped(cx, order, (*batch, wanted)), places)
-
-
-def _algorithm(cx: Context, shape: Index) -> str:
-    is_short = shape[0] == 1 and shape[1].constant in range(_LONGEST_NETWORK + 1)
-    if is_short and cx.place.scope is Scope.LANE:
-        return "order_by_network"
-    if not cx.machine.is_gpu:
-        return "order_on_cpu"
-    return "order_on_gpu" if cx.place.scope is Scope.DEVICE else "order_in_group"
+    return views.permuted(views.reshaped(cx, done, (*batch, done.shape[1])), places)
 
 
 def _call(cx: Context, name: str, at: ast.Node, *arguments: Item) -> Item:

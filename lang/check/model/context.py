@@ -154,6 +154,8 @@ class Context:
         self.builtins = builtins
         self.recorder = recorder
         self.standalone = standalone
+        self.is_for_gradient = False
+        """Whether what is written may be differentiated."""
         self.builder = Builder()
         self.frames = [Frame(module, declaration)]
         self.place = Place()

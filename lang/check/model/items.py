@@ -166,6 +166,8 @@ class Tensor:
     """Whether its memory may be overwritten later, so that keeping its value takes a snapshot."""
     is_writable: bool = False
     is_atomic: bool = False
+    is_unset: bool = False
+    """Whether a `var` that starts as it need not be filled."""
     scatters: bool = False
     """Whether two of its elements may be the same memory."""
     depth: int = 0

@@ -47,7 +47,9 @@ class Elaborator:
 
     def _new_context(self, node: ast.Node) -> Context:
         module, standalone = self._module.home_of(node), self._standalone
-        return Context(module, node, self._machine, BUILTINS, standalone, self._recorder)
+        cx = Context(module, node, self._machine, BUILTINS, standalone, self._recorder)
+        cx.is_for_gradient = bool(self._open)
+        return cx
 
     def _standalone(self, module: Namespace, node: ast.Kernel, generics: Generics) -> ops.KernelIR:
         if node in self._open:

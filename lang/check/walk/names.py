@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from klc.lang.check.model import modules, newcomers, precision
 from klc.lang.check.model.builtin import Builtin
-from klc.lang.check.model.context import Context, RefusedError
+from klc.lang.check.model.context import Context, RefusedError, Scope
 from klc.lang.check.model.items import Declared, Item, Untyped, truth
 from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import suggestion
@@ -122,6 +122,9 @@ def _find(cx: Context, name: str) -> Item | _Constant:
         flags = {
             "_FAST": cx.builder.fast,
             "_APPROXIMATE": cx.builder.fast and cx.machine.approximates,
+            "_GPU": cx.machine.is_gpu,
+            "_DEVICE_SCOPE": cx.place.scope is Scope.DEVICE,
+            "_LANE_SCOPE": cx.place.scope is Scope.LANE,
         }
         return truth(flags[name]) if name in flags else cx.builtins.get(name)
     return ELEMS.get(name) or _predefined(cx, name) or _in_module(cx, modules.math(), name)

@@ -129,7 +129,8 @@ def _tile(
             "size it by dimensions and scalar parameters, or use `let`, or `parallel` for the loop",
         )
     tile = tensors.over(cx, tensors.allocate(cx, name, elem, shape, node.pattern), True, is_atomic)
-    tensors.store(cx, tile, initial, node.pattern, node.value)
+    if not (isinstance(initial, Tensor) and initial.is_unset):
+        tensors.store(cx, tile, initial, node.pattern, node.value)
     return tile
 
 
