@@ -6,13 +6,16 @@ from klc.compiler.abi.targets import Target
 from klc.compiler.lane.early_reads import read_early
 from klc.compiler.lane.handshake import await_peers_late
 from klc.compiler.lane.ops import Receive, Send
+from klc.compiler.lane.records import merge_records
 from klc.compiler.lane.split_loops import split_loops
+from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import Block
 from klc.lang.ir.traverse import contains
 
 
-def finish_body(body: Block, target: Target, early_bytes: int = 0) -> Block:
+def finish_body(body: Block, target: Target, facts: Facts, early_bytes: int = 0) -> Block:
     """`early_bytes` is how much each GPU thread may read ahead of its arithmetic."""
+    body = merge_records(body, target, facts)
     if not target.is_gpu:
         return split_loops(body, target.vector_bytes)
     if early_bytes:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from klc.compiler.abi.slots import Address, Slot, Stride
 from klc.compiler.abi.targets import Target
+from klc.compiler.lane.records import MOST_PACKED_FIELDS
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Accessor, Index, KernelIR
+from klc.lang.ir.ops import Accessor, Atomic, Index, KernelIR
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.values import Buffer, Value
 
@@ -58,6 +61,26 @@ class Geometry:
     def is_adjacent(self, access: Accessor, index: Value) -> bool:
         size = access.buffer.elem.size
         return self.step(access, index) in (Poly.of(size), Poly.of(-size))
+
+    def packed_records(self, accesses: Sequence[Accessor], index: Value) -> dict[Accessor, int]:
+        """The strided accesses whose gaps others fill, each with its stride. See `lane.records`."""
+        strides: dict[Accessor, int] = {
+            op: stride
+            for op in accesses
+            if (step := self.step(op, index)) is not None and not isinstance(op, Atomic)
+            if 1 < (stride := step.constant or 0) / op.buffer.elem.size <= MOST_PACKED_FIELDS
+        }
+        places = {(type(op), op.buffer, self.offset(op)) for op in strides}
+
+        def is_packed(op: Accessor) -> bool:
+            size, offset, stride = op.buffer.elem.size, self.offset(op), strides[op]
+            fields = range(0, stride, size)
+            return any(
+                all((type(op), op.buffer, offset - own + field) in places for field in fields)
+                for own in fields
+            )
+
+        return {op: stride for op, stride in strides.items() if is_packed(op)}
 
     def learn_alignment(self, access: Accessor, greatest: int, assumptions: Assumptions) -> None:
         """Specialises on how well the address, strides and extents behind `access` are aligned."""

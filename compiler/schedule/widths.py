@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.extents import powers_of_two, round_up_to_power_of_two
@@ -44,6 +46,13 @@ def adjacent_accesses(loop: Forall, context: Scheduling) -> list[Accessor]:
         and not isinstance(access, Atomic)
         and context.geometry.is_adjacent(access, loop.indices[-1])
     ]
+
+
+def record_accesses(loop: Forall, context: Scheduling) -> dict[Accessor, int]:
+    """Those of a lane loop that vector instructions make together, each with its stride."""
+    own = tiles_in(loop.body)
+    shared = [access for access in accesses_in(loop.body) if access.buffer not in own]
+    return context.geometry.packed_records(shared, loop.indices[-1])
 
 
 def shares_rows(loop: Forall, context: Scheduling) -> bool:
@@ -97,6 +106,10 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
     is_uneven = any(each.count in differing for each in inner)
     if is_uneven or is_bulky(loop, context) or contains(loop.body, While, Allocate, Print):
         return 1
+    if not inner and (records := record_accesses(loop, context)):
+        # The fewest that fill whole vectors. More would leave gaps between the threads' accesses.
+        widest = context.target.vector_bytes
+        return max(widest // math.gcd(stride, widest) for stride in records.values())
     serial = [access for each in inner for access in accesses_in(each.body)]
     if not accesses or (inner and not any(access in serial for access in accesses)):
         # There is nothing to widen, but more loads can be in flight.

@@ -22,6 +22,7 @@ from klc.compiler.llvm import artefacts
 from klc.compiler.sim import simulate
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
+from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.values import TRUE, Value, constant
 from klc.runtime.host import archs_within, host_arch
@@ -85,7 +86,7 @@ class Rig(Builder):
 
     def plan(self, count=1):
         captures = (self._failure, self._arena)
-        body = finish_body(tuple(self.ops), self.target, early_bytes=64)
+        body = finish_body(tuple(self.ops), self.target, Facts(), early_bytes=64)
         launch = lane.Launch("k", "k", captures, self.number, self.worker, body, **self._launch)
         run = lane.Run(launch, i64(count), captures)
         host = {self._arena: "arena"}, Value(Elem.I64), self._failure, (run,), (launch,)

@@ -10,7 +10,12 @@ from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.layout.layouts import Peel
 from klc.compiler.schedule.loops import combines, is_ordered, tiles_in
 from klc.compiler.schedule.ops import Grid, LaneLoop
-from klc.compiler.schedule.widths import adjacent_accesses, legal_widths, preferred_width
+from klc.compiler.schedule.widths import (
+    adjacent_accesses,
+    legal_widths,
+    preferred_width,
+    record_accesses,
+)
 from klc.lang.ir.ops import Accessor
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import defined_in, find
@@ -38,6 +43,9 @@ def choose_vectors(
     widths = min((legal_widths(loop, context) for loop in loops), key=len)
     width = min(max(preferred_width(loop, context) for loop in loops), widths[-1])
     starts = _row_starts(loops, held, first.simd or width, context)
+    records = [access for loop in loops for access in record_accesses(loop, context)]
+    for access in records:
+        context.geometry.learn_alignment(access, context.target.vector_bytes, context.assumptions)
     if first.simd is not None:
         width = context.choose("width", first.span, widths, width)
         return Vectors(width, width if is_in_order else first.simd)
@@ -46,7 +54,8 @@ def choose_vectors(
     in_memory = [(access, start) for access, start in starts if access.buffer not in tiles]
     if not in_memory or is_in_order:
         # Strided accesses coalesce best when neighbouring threads take neighbouring iterations.
-        return _chosen(loops, widths, width, "blocked" if starts else "interleaved", None, context)
+        order: _Order = "blocked" if starts or records else "interleaved"
+        return _chosen(loops, widths, width, order, None, context)
 
     by_address = not any(map(combines, find(grid.body, LaneLoop)))
     aligned = [_aligned_lanes(*each, loops, width, by_address, context) for each in in_memory]

@@ -96,7 +96,7 @@ class GridLowering(ABC):
             captures=tuple(captures),
             number=number,
             worker=worker,
-            body=finish_body(body, target, self.blocks.early_bytes),
+            body=finish_body(body, target, builder.facts, self.blocks.early_bytes),
             threads=self.blocks.block_threads,
             cluster=self.blocks.cluster,
             resident=self.blocks.resident,

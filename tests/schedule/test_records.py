@@ -1,0 +1,47 @@
+"""Strided accesses that lie side by side move as whole vectors."""
+
+import numpy as np
+import pytest
+from schedule.examples import AVX2, GPU, planned
+from schedule.test_mechanisms import accesses
+
+import klc
+from klc.compiler.lane import ops as lane
+
+SQUARES = "kernel k(x: c64[N]) -> (y: c64[N]) { y = x * x }"
+TURNS = """kernel k[T: number, const K](x: T[N, K]) -> (y: T[N, K]) {
+    elementwise i in N {
+        @unroll
+        for c in K { y[i, c] = T(x[i, (c + 1) % K] + c) }
+    }
+}"""
+
+
+@pytest.mark.parametrize("arch", [GPU, AVX2])
+def test_complex_numbers_move_in_whole_vectors(arch):
+    [launch] = planned(SQUARES, arch, N=1 << 20).launches
+    reads, writes = accesses(launch, lane.Read, "x"), accesses(launch, lane.Write, "y")
+    assert {op.place.stride.constant for op in reads + writes} == {4}
+    assert max(op.result.lanes for op in reads) >= 4 <= max(op.lanes for op in writes)
+
+
+@pytest.mark.parametrize(("dtype", "fields"), [("u1", 3), ("f4", 4), ("i8", 9)])
+def test_records_with_a_tail_and_with_gaps(dtype, fields, device):
+    kernel = klc.compile(TURNS).k
+    wide = np.random.default_rng(0).integers(0, 100, (531, fields + 1)).astype(dtype)
+    for x in wide[:, 1:].copy(), wide[:, 1:]:
+        expected = np.roll(x, -1, 1) + np.arange(fields)
+        np.testing.assert_array_equal(kernel(x, device=device), expected)
+
+
+def test_a_read_is_not_moved_over_a_write(device):
+    source = """kernel k(mut x: i32[N, 2]) {
+        elementwise i in N {
+            x[i, 1] = x[i, 0] + 1
+            x[i, 0] = x[i, 1] * 2
+        }
+    }"""
+    x = np.arange(2 * 67, dtype=np.int32).reshape(-1, 2)
+    expected = (x[:, :1] + 1) * [2, 1]
+    klc.compile(source).k(x, device=device)
+    np.testing.assert_array_equal(x, expected)
