@@ -12,10 +12,13 @@ from rich.text import Text
 from klc.cli.building import ARCHS, Hardware, choose_archs
 from klc.cli.options import Defines, DeviceName, File, Includes, Words
 from klc.cli.terminal import show
-from klc.lang.source import Source
+from klc.lang.source import Source, Span
 
 if TYPE_CHECKING:
     from klc.compiler.lane.ops import Note
+    from klc.compiler.schedule.bottlenecks import Bottleneck
+
+_MOST_BOTTLENECKS = 6
 
 
 def inspect(
@@ -28,7 +31,7 @@ def inspect(
     defines: Defines = None,
     includes: Includes = None,
 ) -> None:
-    """Show what each source line became: widths, loads, checks, tiles and launches.
+    """Show what is likely to cost time, and what each source line became.
 
     With no arguments, it shows the code for large, packed and aligned arrays.
 
@@ -37,7 +40,7 @@ def inspect(
         klc inspect softmax.kl 'x=randn(512,4099)' -D T=bf16 --arch sm_90
     """
     from klc.cli.call import CommandCall
-    from klc.compiler.pipeline import plan
+    from klc.compiler.pipeline import bottlenecks, lowered, schedule
     from klc.runtime.call.ahead import generic_choices, request_for, typical_request
     from klc.runtime.devices.architectures import arch_for
 
@@ -52,24 +55,40 @@ def inspect(
         request = request_for(signature, call.arguments(seed=0), chosen)
     else:
         request = typical_request(signature, generic_choices(signature, call.generics)[0], chosen)
-    notes = plan(program, request).notes
+    scheduled = schedule(program, request)
+    notes = lowered(scheduled, request).notes
 
     generics = "".join(f", {name} = {value}" for name, value in request.generics.items())
     show(Text(f"{signature.name} for {chosen}{generics}", "bold"))
     body = program.written_out(signature.name)
     lines = range(body.line, body.source.position(body.end)[0] + 1)
+    _show_bottlenecks(body.source, lines, bottlenecks(program, request, scheduled))
     _show_annotated(body.source, lines, notes)
 
 
+def _own_line(span: Span, source: Source, lines: range) -> int:
+    """For inlined code, the kernel's own line that brought the code in."""
+    while span.called_from:
+        span = span.called_from
+    return span.line if span.source == source and span.line in lines else lines[0]
+
+
+def _show_bottlenecks(source: Source, lines: range, found: Iterable[Bottleneck]) -> None:
+    listed = [*dict.fromkeys((_own_line(each.span, source, lines), each.text) for each in found)]
+    if not listed:
+        return
+    texts = source.text.split("\n")
+    show(Text("\nLikely to cost time:", "bold"))
+    for number, text in listed[:_MOST_BOTTLENECKS]:
+        show(Text(f"  line {number}: {text}", "yellow"))
+        show(Text(f"      {texts[number - 1].strip()}", "dim"))
+    show("")
+
+
 def _show_annotated(source: Source, lines: range, notes: Iterable[Note]) -> None:
-    """A note on inlined code goes under the kernel's own line that brought the code in."""
     by_line: dict[int, dict[str, None]] = defaultdict(dict)
     for note in notes:
-        span = note.span
-        while span.called_from:
-            span = span.called_from
-        is_own = span.source == source and span.line in lines
-        by_line[span.line if is_own else lines[0]][note.text] = None
+        by_line[_own_line(note.span, source, lines)][note.text] = None
 
     texts, width = source.text.split("\n"), len(str(lines[-1]))
     for number in lines:

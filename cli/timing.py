@@ -21,7 +21,7 @@ from klc.cli.options import (
 from klc.cli.terminal import duration, progress, show_table
 
 if TYPE_CHECKING:
-    pass
+    from klc.cli.call import CommandCall
 
 
 def bench(
@@ -59,16 +59,35 @@ def bench(
         copy = copy_bandwidth(target.value) / 1e9
 
     rate = timing.moved / timing.median / 1e9
+    operations = _product_operations(call, arguments, target)
+    flops = operations / timing.median
     if as_json:
         figures = {"seconds": timing.median, "calls": timing.calls, "bytes": timing.moved}
         rates = {"gbps": rate, "copy_gbps": copy, "share_of_copy": rate / copy}
+        rates |= {"operations": operations, "flops": flops} if operations else {}
         print(json.dumps({"kernel": name, "target": target.value} | figures | rates))
         return
-    show_table(
-        [
-            ("kernel", f"{name} on {target}"),
-            ("median", f"{duration(timing.median)} over {timing.calls} calls"),
-            ("bandwidth", f"{rate:.1f} GB/s, reading and writing {timing.moved:,} bytes"),
-            ("share of copy", f"{rate / copy:.0%} of {copy:.1f} GB/s"),
-        ]
-    )
+    rows = [
+        ("kernel", f"{name} on {target}"),
+        ("median", f"{duration(timing.median)} over {timing.calls} calls"),
+        ("bandwidth", f"{rate:.1f} GB/s, reading and writing {timing.moved:,} bytes"),
+        ("share of copy", f"{rate / copy:.0%} of {copy:.1f} GB/s"),
+    ]
+    if operations:
+        rows.append(("products", f"{_flop_rate(flops)}, for {operations:,} operations"))
+    show_table(rows)
+
+
+def _product_operations(call: CommandCall, arguments: dict[str, object], target: Hardware) -> int:
+    """0 if they cannot be counted."""
+    from klc.compiler.pipeline import checked
+    from klc.compiler.schedule.run_counts import product_operations
+    from klc.runtime.call.ahead import request_for
+    from klc.runtime.devices.architectures import arch_for
+
+    request = request_for(call.signature, arguments, arch_for(target.value))
+    return product_operations(checked(call.unit.program, request), request.example) or 0
+
+
+def _flop_rate(flops: float) -> str:
+    return f"{flops / 1e12:.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:.1f} GFLOP/s"

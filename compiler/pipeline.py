@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from typing import Literal, TypeVar
 
 from klc.compiler.abi.entry import ENTRY
@@ -23,10 +24,12 @@ from klc.compiler.abi.variant import AliasRefusedError, LaunchInfo, Request, Var
 from klc.compiler.lane.ops import Plan
 from klc.compiler.lane.verifier import verify_plan
 from klc.compiler.limits import check_limits
+from klc.compiler.passes.fuse import fuse
 from klc.compiler.passes.in_place import merge_aliases
 from klc.compiler.passes.sequence import PASSES
 from klc.compiler.schedule.adviser import Adviser, is_meant_for
 from klc.compiler.schedule.assumptions import Assumptions
+from klc.compiler.schedule.bottlenecks import Bottleneck, find_bottlenecks
 from klc.compiler.schedule.choices import Chooser, by_default
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.grids import distribute
@@ -110,6 +113,15 @@ def lowered(scheduled: Schedule, request: Request) -> Plan:
         planned = _verified(lower(scheduled), verify_plan)
     check_limits(planned, scheduled.kernel.span)
     return planned
+
+
+def bottlenecks(program: Program, request: Request, scheduled: Schedule) -> list[Bottleneck]:
+    """What is likely to cost time in the request's own call, the costliest first."""
+    written = checked(program, request)
+    with _stage("inspect", request):
+        for _, run in takewhile(lambda each: each[1] is not fuse, PASSES):
+            written = run(written)
+        return find_bottlenecks(written, fuse(written), scheduled, request.example)
 
 
 def lower_variant(program: Program, request: Request, entry: str = ENTRY) -> tuple[Variant, str]:

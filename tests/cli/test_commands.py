@@ -104,8 +104,90 @@ def test_bench_as_text(klc, target):
 def test_inspect_puts_remarks_under_their_line(klc, words):
     shown = klc(f"inspect ops.kl pick {words}").stdout
     assert "kernel pick" in shown and "kernel both" not in shown
-    _, below = shown.split("y[i] = x[at[i]]\n")
+    *_, below = shown.split("y[i] = x[at[i]]\n")
     assert "gather" in below and "check" in below
+
+
+COSTS = """\
+kernel plain(x: f32[M, N]) -> (y: f32[M, N]) {
+    parallel i in M { y[i] = exp(x[i] - max(x[i])) }
+}
+kernel pick(x: f32[N], at: i64[N]) -> (y: f32[N]) {
+    y = x[at]
+}
+kernel taps(x: f32[N]) -> (y: f32[N]) {
+    elementwise i in N {
+        for k in 5 { y[i] += clamped(x)[i + k - 2] }
+    }
+}
+kernel again(x: f32[N], w: f32[K]) -> (y: f32[N]) {
+    elementwise i in N {
+        let e = exp(w * x[i])
+        for _ in 100 { y[i] = sum(e * y[i]) }
+    }
+}
+kernel table(at: u8[N, 64]) -> (y: i32[N]) {
+    elementwise i in N {
+        var seen = zeros(i32, 99999)
+        for k in 64 { seen[at[i, k]] += 1 }
+        y[i] = seen[at[i, 0]]
+    }
+}
+kernel chain(x: f32[N]) -> (y: f32[3]) {
+    elementwise i in 3 {
+        for k in N { y[i] = 0.5 * y[i] + x[k] }
+    }
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("plain", None),
+        ("taps --arch sm_90", None),
+        ("pick", "line 5: gather from `x`\n      y = x[at]"),
+        ("pick --arch sm_90", "line 5: gather from `x`"),
+        ("again x=ones(99) w=ones(99)", "line 14: each `exp` is computed 100 times"),
+        ("table --arch sm_90", "line 20: tile `seen` spills"),
+        ("chain x=ones(2000000) --arch sm_90", "threads is too small to fill the device"),
+        ("chain x=ones(2000000)", "line 26: a launch is too small"),
+        ("chain x=ones(20)", None),
+    ],
+)
+def test_inspect_leads_with_what_is_likely_to_cost_time(klc, words, expected):
+    Path("costs.kl").write_text(COSTS)
+    lead = klc(f"inspect costs.kl {words}").stdout.partition(" | kernel ")[0]
+    assert expected in lead if expected else "Likely" not in lead
+
+
+PRODUCTS = """\
+kernel whole(a: f32[M, K], b: f32[K, N]) -> (c: f32[M, N]) { c = a @ b }
+kernel lower(a: f32[N, K]) -> (c: f32[N, N]) {
+    elementwise (i, j) in (N, N) {
+        if j < i { c[i, j] = a[i] @ a[j] }
+    }
+}
+kernel ragged(a: f32[N], n: i64[1]) -> (c: f32) { c = a[: n[0]] @ a[: n[0]] }
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "operations"),
+    [
+        ("whole a=ones(3,5) b=ones(5,7)", 2 * 3 * 5 * 7),
+        ("lower a=ones(20,4)", pytest.approx(2 * 190 * 4, rel=0.02)),
+        ("ragged a=ones(8) n=[3]", None),
+    ],
+)
+def test_bench_counts_the_operations_of_products(klc, monkeypatch, words, operations):
+    monkeypatch.setattr("klc.runtime.python.timing.copy_bandwidth", lambda device: 1e9)
+    Path("products.kl").write_text(PRODUCTS)
+    figures = klc.json(f"bench products.kl {words} --seconds 0.01")
+    assert figures.get("operations") == operations
+    if operations is not None:
+        assert figures["flops"] == pytest.approx(figures["operations"] / figures["seconds"])
+        assert "FLOP/s" in klc(f"bench products.kl {words} --seconds 0.01").stdout
 
 
 def test_explain(klc):
