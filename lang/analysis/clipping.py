@@ -5,14 +5,15 @@ Chunks such as `y[min(s * c, N) : min((s + 1) * c, N)]` are linear in each case.
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import product, takewhile
 
 from klc.lang.analysis.feasibility import is_feasible
 from klc.lang.analysis.places import axes
 from klc.lang.analysis.touches import Touch
-from klc.lang.ir.ops import Compute, Opcode
+from klc.lang.elements import Elem
+from klc.lang.ir.ops import Assume, Compute, For, Forall, Opcode
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.values import Value
 
@@ -31,8 +32,10 @@ def unclipped(touch: Touch, changing: Set[Value]) -> Unclipped:
     """`touch`, split at each `min` and `max` among the values that are `changing`."""
     mentioned = {value for subscript in touch.index for value in subscript.values()}
     ranges = {i: n for loop in touch.loops for i, n in axes(loop).items() if i in mentioned}
-    extremes = _extremes([*touch.index, *ranges.values()], changing)
-    if not 0 < len(extremes) <= _MOST_EXTREMES:
+    limits = [pair for pair in _limits(touch) if any(map((pair[1] - pair[0]).mentions, ranges))]
+    ends = [end for pair in limits for end in pair]
+    extremes = _extremes([*touch.index, *ranges.values(), *ends], changing)
+    if not (extremes or limits) or len(extremes) > _MOST_EXTREMES:
         return Unclipped([touch], set())
     found = Unclipped([], set())
     for sides in product((0, 1), repeat=len(extremes)):
@@ -44,7 +47,8 @@ def unclipped(touch: Touch, changing: Set[Value]) -> Unclipped:
             known.append(rival - chosen if op.opcode is Opcode.MIN else chosen - rival)
             unwrapped |= {chosen, rival}
         rooms = [extent.at(bindings) - 1 - Poly.of(index) for index, extent in ranges.items()]
-        unwrapped.update(extent.at(bindings) for extent in ranges.values())
+        rooms += ((high - low).at(bindings) for low, high in limits)
+        unwrapped.update(poly.at(bindings) for poly in (*ranges.values(), *ends))
         # The prover would not find that a chunk that is cut short is still within its stride.
         known += [*map(Poly.of, ranges), *rooms, *(a + b for a, b in product(rooms, known))]
         known += (poly.at(bindings) for poly in touch.known)
@@ -53,6 +57,16 @@ def unclipped(touch: Touch, changing: Set[Value]) -> Unclipped:
         if is_feasible((), known, [ZERO]):
             found.cases.append(replace(touch, index=subscripts, known=tuple(dict.fromkeys(known))))
     return found
+
+
+def _limits(touch: Touch) -> Iterator[tuple[Poly, Poly]]:
+    """Pairs in order, which a range states of its index when its length could wrap."""
+    for loop in touch.loops:
+        body = loop.body if isinstance(loop, For | Forall) else ()
+        for op in takewhile(lambda op: isinstance(op, Compute | Assume), body):
+            test = op.condition.definition if isinstance(op, Assume) else None
+            if test and test.opcode is Opcode.LE and test.args[0].elem is Elem.I64:
+                yield Poly.of(test.args[0]), Poly.of(test.args[1])
 
 
 def _extremes(polys: list[Poly], changing: Set[Value]) -> list[Compute]:

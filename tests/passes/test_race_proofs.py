@@ -39,7 +39,10 @@ def chunks(pick):
     start, stop = f"j * {size}", f"(j + 1) * {size} + {pick(0, 0, 0, -1, 1)}"
     low = pick(start, f"min({start}, N)", f"min({start}, N - 1)", f"max({start}, 1)")
     high = f"{pick('min', 'min', 'min', 'max')}({stop}, {pick('N', 'N', 'N - 1')})"
-    return f"if {low} <= {high} {{ padded(u)[i, {low} : {high}] = j }}"
+    return pick(
+        f"if {low} <= {high} {{ padded(u)[i, {low} : {high}] = j }}",
+        f"for k in {low}..{pick(high, high, stop)} {{ padded(u)[i, k] = j }}",
+    )
 
 
 def offsets(pick):
