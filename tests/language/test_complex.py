@@ -135,3 +135,15 @@ def test_arrays_cross_from_pytorch_and_jax(module):
         np.testing.assert_array_equal(got, expected)
     with pytest.raises(klc.ArgumentError, match="lazily conjugated"):
         module.functions(torch.from_numpy(a).conj(), torch.from_numpy(a))
+
+
+def test_assigning_a_part_keeps_the_other(device):
+    source = """kernel k(x: c64[N]) -> (y: c64[N], z: c64) {
+        y = x
+        y[1:].im = flip(y.im)[1:]
+        elementwise i in N { y[i].re *= 2 }
+        z.im = x[0].re
+        z.re += 1
+    }"""
+    y, z = klc.compile(source).k(np.complex64([1 + 2j, 3 + 4j, 5 + 6j]), device=device)
+    assert (y.tolist(), z) == ([2 + 2j, 6 + 4j, 10 + 2j], 1 + 1j)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from klc.lang.check.model import patterns
 from klc.lang.check.model.context import Context, RefusedError, Scope
 from klc.lang.check.model.items import (
@@ -15,20 +17,32 @@ from klc.lang.check.model.items import (
     struct_of,
 )
 from klc.lang.check.model.wording import described, source_text
-from klc.lang.check.operands import tensors, views
-from klc.lang.check.walk import accumulations, atomic_updates, expressions, names, variables
+from klc.lang.check.operands import conversions, tensors, views
+from klc.lang.check.walk import (
+    accumulations,
+    atomic_updates,
+    complex_numbers,
+    expressions,
+    members,
+    names,
+    variables,
+)
 from klc.lang.syntax import ast
 
 _FOR_READING = "clamped", "wrapped", "broadcast"
+_PARTS = "re", "im"
 
 
 def assign(cx: Context, node: ast.Assign) -> None:
     """Writes an assignment: as an atomic update, as a reduction, or else as stores."""
     try:
-        target = _target(cx, node.target)
+        target, part = _target_and_part(cx, node.target)
     except RefusedError:
         expressions.value(cx, node.value)
         raise
+    if part is not None:
+        _store(cx, target, _with_new_part(cx, target, part, node), node)
+        return
     is_shared = cx.place.scope is not Scope.DEVICE or (
         isinstance(target, Tensor) and target.scatters
     )
@@ -42,12 +56,29 @@ def assign(cx: Context, node: ast.Assign) -> None:
         return
     if accumulations.accumulate(cx, target, node):
         return
+    _store(cx, target, _new_value(cx, target, node), node)
+
+
+def _new_value(cx: Context, target: Item, node: ast.Assign) -> Item:
     item = expressions.value(cx, node.value)
-    if node.operator is not None:
-        nodes = node.target, node.value
-        old = expressions.as_operand(cx, expressions.contents(cx, target, node.target), node.target)
-        change = expressions.as_operand(cx, item, node.value)
-        item = expressions.binary(cx, node.operator, old, change, node, nodes)
+    if node.operator is None:
+        return item
+    old = expressions.as_operand(cx, expressions.contents(cx, target, node.target), node.target)
+    change = expressions.as_operand(cx, item, node.value)
+    return expressions.binary(cx, node.operator, old, change, node, (node.target, node.value))
+
+
+def _with_new_part(cx: Context, whole: Item, part: ast.Member, node: ast.Assign) -> Operand:
+    """What the complex numbers of `whole` become by an assignment to their `.re` or `.im`."""
+    old = expressions.as_operand(cx, expressions.contents(cx, whole, part.base), part.base)
+    item = _new_value(cx, members.member(cx, old, part), node)
+    new = expressions.as_operand(cx, item, node.value)
+    tensors.require_stretches(cx, shape_of(new), shape_of(old), node.value, part)
+    replaced = partial(complex_numbers.with_part, cx, part.name.name == "im", node.value)
+    return tensors.mapped(cx, [old, new], replaced, node)
+
+
+def _store(cx: Context, target: Item, item: Item, node: ast.Assign) -> None:
     if any(isinstance(leaf, Tensor) and _may_collide(leaf) for leaf in leaves(target)):
         raise _collision(cx, node)
     _write(cx, target, tensors.snapshot(cx, item, node.value), node.target, node.value)
@@ -71,6 +102,18 @@ def _collision(cx: Context, node: ast.Assign) -> RefusedError:
     )
 
 
+def _target_and_part(cx: Context, node: ast.Expr) -> tuple[Item, ast.Member | None]:
+    """A part of a complex number is assigned by writing the whole."""
+    if not (isinstance(node, ast.Member) and node.name.name in _PARTS):
+        return _target(cx, node), None
+    whole = _target(cx, node.base)
+    if not isinstance(whole, Variable | Tensor):
+        return members.member(cx, whole, node), None
+    if conversions.is_complex(whole.elem if isinstance(whole, Variable) else whole.kind):
+        return whole, node
+    raise cx.error("read-only", f"`{source_text(node.base)}` is not complex", node)
+
+
 def _target(cx: Context, node: ast.Expr) -> Item:
     if isinstance(node, ast.Tuple):
         return tuple(_target(cx, item) for item in node.items)
@@ -90,8 +133,8 @@ def is_writable(item: Item) -> bool:
 
 def read_only(cx: Context, node: ast.Expr) -> RefusedError:
     """Explains why `node` cannot be written."""
-    if isinstance(node, ast.Member) and node.name.name in ("re", "im"):
-        hint = "assign the whole number, as in `z = complex(re, z.im)`"
+    if isinstance(node, ast.Member) and node.name.name in _PARTS:
+        hint = "assign each part by itself, or the whole number, as in `z = complex(re, im)`"
         return cx.error("read-only", f"`{source_text(node)}` cannot be written", node, hint=hint)
     base = node
     while isinstance(base, ast.Index | ast.TupleItem | ast.Member) or (

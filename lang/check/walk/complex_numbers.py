@@ -55,6 +55,16 @@ def part(cx: Context, element: ScalarOperand, is_imaginary: bool) -> ScalarOpera
     return Scalar(value, element.is_static, element.is_defaulted, digits)
 
 
+def with_part(
+    cx: Context, is_imaginary: bool, at: ast.Node, whole: ScalarOperand, new: ScalarOperand
+) -> Scalar:
+    """`whole`, with `new` for one of its parts."""
+    assert isinstance(whole, Scalar)
+    both = list(parts(cx.builder.compute, whole.value))
+    both[is_imaginary] = conversions.convert(cx, new, real(whole.kind), at).value
+    return Scalar(joined(cx.builder.compute, *both))
+
+
 def binary(
     cx: Context, operator: str, left: ScalarOperand, right: ScalarOperand, at: ast.Node
 ) -> Value:
