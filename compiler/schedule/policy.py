@@ -88,8 +88,24 @@ class Policy:
     """Lanes up to so many elements apart are shuffled, which is cheaper than a gather."""
     thread_bytes = 64
     """How much of one tensor's rows a GPU thread takes, if it takes more than one row."""
+
+    # Reuse in all-pairs work
+
     jammed_axis = 8
-    """The iterations along an axis this short run side by side, if they share inner work."""
+    """The most iterations that run side by side, if they share the work of an inner loop."""
+    least_common_work = 8
+    """They do if what they share is at least one part in so many of the rest."""
+    jammed_operations = 512
+    """The most in one trip of that loop."""
+    fewest_jammed_iterations = _PerDevice(cpu=256, gpu=1 << 13)
+    """So many must be left, to keep the device busy."""
+    thread_total_bytes = 128
+    """What a GPU thread carries through an inner loop. A long sum needs three times as much."""
+    wide_columns = 24
+    """A longer last axis is all the columns of a convolution's product. The rest are its batch."""
+    transposed_reuse = 15
+    shortest_transposed_row = 31
+    """An operand is stored transposed if it is read more often, and gives longer rows of lanes."""
 
     # Reductions down columns, and into tensors
 

@@ -71,6 +71,10 @@ CHOICES = {
     "fix_extents": _switch("small dimensions are compiled as constants"),
     "hold_rows": _switch("a lane moves its own short rows whole"),
     "lane_registers": _switch("a lane's small tiles become registers"),
+    # Reuse
+    "jam": _count("iterations that run side by side, and share what they load"),
+    "batch_columns": _switch("a sum of products takes its columns from the last axis alone"),
+    "transpose": _switch("an operand that is read many times is stored transposed first"),
     # Reductions, scans and atomics
     "split": _word("how a reduced axis is cut", "none", "pieces", "bands", "bands_per_row"),
     "pieces": _power("the most pieces of a reduced axis"),

@@ -15,6 +15,7 @@ from klc.compiler.schedule.loops import (
     tiles_in,
     uses_planes,
 )
+from klc.lang.analysis.effects import effects
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import (
@@ -31,6 +32,7 @@ from klc.lang.ir.ops import (
 )
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, find
+from klc.lang.ir.values import Cell
 
 _WIDEST = 64
 """The most lanes that a vector of lane IR has."""
@@ -94,8 +96,22 @@ def preferred_width(loop: Forall, context: Scheduling) -> int:
     else:
         most = (_thread_width if context.target.is_gpu else _vector_width)(loop, context)
         length = context.assumptions.facts.interval(loop.extents[-1])[1]
-        most = min(most, round_up_to_power_of_two(length))
+        most = min(most, round_up_to_power_of_two(length), _room_for_totals(loop, context))
     return max(width for width in legal if width <= most)
+
+
+def _room_for_totals(loop: Forall, context: Scheduling) -> int:
+    """How many lanes have registers for all that an inner loop carries from trip to trip."""
+    carried = 0
+    for inner in find(loop.body, For):
+        each_trip = tuple(op for op in inner.body if not op.nested)
+        cells = [each for each in effects(each_trip).writes if isinstance(each, Cell)]
+        carried = max(carried, sum(max(cell.elem.size, 4) for cell in cells))
+    target = context.target
+    if target.is_gpu:
+        return max(context.policy.thread_total_bytes // max(carried, 1), 1)
+    room = target.vector_registers * target.vector_bytes // 2
+    return max(room // max(carried, 1), target.vector_bytes // 4)
 
 
 def _thread_width(loop: Forall, context: Scheduling) -> int:

@@ -91,7 +91,7 @@ class _ReductionSplitter(Rewriter):
             if "bands" in legal and not self._context.target.is_gpu and self._has_long_rows():
                 if self._reads_once():
                     default = "bands"
-                elif len(self._loop.indices) > 1 and assumptions.bound(
+                elif self._has_few_rows() and assumptions.bound(
                     self._length, [_LONGEST_BANDED_ROW]
                 ):
                     legal.append(default := "bands_per_row")
@@ -109,6 +109,11 @@ class _ReductionSplitter(Rewriter):
             and context.geometry.step(access, self._reduction.indices[0]) != 0
             for access in accesses_in(self._reduction.body)
         )
+
+    def _has_few_rows(self) -> bool:
+        """More would rather run side by side, and share what they load."""
+        rows, few = self._loop.extents[:-1], self._context.policy.jammed_axis - 1
+        return bool(rows) and self._context.assumptions.at_most(product(rows), few)
 
     def _reads_once(self) -> bool:
         """Whether it streams through its input, rather than reuse it as a product does."""

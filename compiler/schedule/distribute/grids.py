@@ -14,6 +14,7 @@ from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.chained_scan import chained_scan
 from klc.compiler.schedule.distribute.chunks import chunk, chunk_size
 from klc.compiler.schedule.distribute.columns import split_columns
+from klc.compiler.schedule.distribute.contractions import implicit_product
 from klc.compiler.schedule.distribute.mapping import (
     flatten_nest,
     group_body,
@@ -26,11 +27,13 @@ from klc.compiler.schedule.distribute.private_atomics import small_atomics, with
 from klc.compiler.schedule.distribute.products.blocks import choose_blocking
 from klc.compiler.schedule.distribute.products.nests import product_nest
 from klc.compiler.schedule.distribute.products.tiling import block_product
+from klc.compiler.schedule.distribute.register_blocks import block_in_registers
 from klc.compiler.schedule.distribute.residency import place_scalars
 from klc.compiler.schedule.distribute.serial_sums import compensate_serial_sums
 from klc.compiler.schedule.distribute.serialise import in_order
 from klc.compiler.schedule.distribute.staging import stage_crosswise_loads
 from klc.compiler.schedule.distribute.tensor_reductions import privatise_tensors
+from klc.compiler.schedule.distribute.transposed_copies import transpose_operands
 from klc.compiler.schedule.extents import lesser, round_up_to_power_of_two
 from klc.compiler.schedule.loops import (
     combines,
@@ -85,11 +88,13 @@ def _spread(block: Block, context: Scheduling, splits: int = 0) -> Block:
 def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if len(loop.extents) > 1 and context.assumptions.bound(product(loop.extents), [0]) is not None:
         return ()  # However many empty rows there are, they take no time.
-    nest = product_nest(loop, context.geometry)
+    nest = product_nest(loop, context.geometry) or implicit_product(loop, context)
     if nest and (blocking := choose_blocking(nest, context)):
         before, launch, after = block_product(nest, blocking, context)
         return (*_spread(before, context), *launch, *_spread(after, context, splits))
     legal = legal_mappings(loop, context)
+    if "lanes" in legal and (stages := transpose_operands(loop, context)):
+        return _spread(stages, context, splits)
     preferred = legal[0] if len(legal) == 1 else preferred_mapping(loop, context)
     if preferred == "lanes":
         if splits < context.policy.column_splits and (stages := split_columns(loop, context)):
@@ -103,7 +108,7 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
 def _by_groups(loop: Forall, context: Scheduling) -> Block:
     if is_ordered(loop) or _takes_rows_in_turn(loop, context):
         return _spread(in_order(loop, context), context)
-    builder = Builder()
+    builder, loop = Builder(), block_in_registers(loop, None, context)
     grid = Grid(loop.indices, loop.extents, group_body(loop, context), loop.span, label=loop.label)
     folds = run_grid(builder, grid)
     return (*builder.ops, *_spread(tuple(folds), context))

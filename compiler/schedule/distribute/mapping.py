@@ -16,6 +16,7 @@ from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.lane_tensors import keep_in_registers, lane_rows
+from klc.compiler.schedule.distribute.register_blocks import block_in_registers
 from klc.compiler.schedule.distribute.serialise import in_order, serialise
 from klc.compiler.schedule.distribute.trips import Trips
 from klc.compiler.schedule.lane_tiles import lane_tile_shape, tile_too_large
@@ -31,10 +32,10 @@ from klc.compiler.schedule.loops import (
 )
 from klc.compiler.schedule.ops import LaneLoop
 from klc.lang.errors import CompileError
-from klc.lang.ir.ops import Accessor, Block, Compute, For, Forall, Load, Store
+from klc.lang.ir.ops import Accessor, Block, Compute, For, Forall, Load, Store, While
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import defined_in, find, operands, walk
+from klc.lang.ir.traverse import contains, defined_in, find, operands, walk
 from klc.lang.ir.values import Value
 
 Assignee = Literal["lanes", "groups"]
@@ -161,6 +162,8 @@ def group_body(loop: Forall, context: Scheduling) -> Block:
 
 def lane_loop(loop: Forall, context: Scheduling) -> LaneLoop:
     """`loop` with its best axis for lanes last, and a body that one lane can run."""
+    if contains(loop.body, Forall, For, While):
+        loop = block_in_registers(loop, _likely_lane_axis(loop, context), context)
     loop = replace(loop, body=remove_dead_code(serialise(loop.body, context)))
     if not is_pinned(loop):
         loop = with_lane_axis_last(loop, context)
@@ -174,6 +177,14 @@ def lane_loop(loop: Forall, context: Scheduling) -> LaneLoop:
     return LaneLoop(
         loop.indices, loop.extents, loop.body, loop.span, simd=loop.simd, label=loop.label
     )
+
+
+def _likely_lane_axis(loop: Forall, context: Scheduling) -> int:
+    """The best one, unless it is so short that each lane will take all of it."""
+    best = _best_axis(loop, dict.fromkeys(accesses_in(loop.body), 1), context)[1]
+    others = [axis for axis in range(len(loop.indices)) if axis != best]
+    is_tiny = others and context.assumptions.at_most(loop.extents[best], context.policy.tiny_axis)
+    return others[-1] if is_tiny else best
 
 
 def with_lane_axis_last(loop: Forall, context: Scheduling) -> Forall:

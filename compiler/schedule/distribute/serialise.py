@@ -14,7 +14,7 @@ from klc.compiler.schedule.accumulator import (
 )
 from klc.compiler.schedule.choices import Option
 from klc.compiler.schedule.context import Scheduling
-from klc.compiler.schedule.extents import lesser, powers_of_two
+from klc.compiler.schedule.extents import lesser, powers_of_two, round_up_to_power_of_two
 from klc.compiler.schedule.loops import ordered_step, reductions, replace_loops
 from klc.lang.ir.ops import Accumulate, Block, For, Forall, Op, Prefix, While
 from klc.lang.ir.poly import Poly, product
@@ -74,30 +74,40 @@ class _Serialiser(Rewriter):
             self.inline(loop.body)
             return
         extent = loop.extents[axis]
-        is_innermost = axis == len(loop.indices) - 1
+        terms = self._terms_within(axis + 1)
 
         def iteration(position: Poly) -> None:
             self.bind([loop.indices[axis]], [position])
             self._axis(axis + 1)
-            if not is_innermost:
+            if terms is None:
                 flush_all(self._accumulators)
 
         unroll = self._choose_unroll(axis)
         if unroll == "whole":
             for position in range(extent.constant or 0):
                 iteration(Poly.of(position))
+                if terms is not None and (position + 1) * terms % RUN == 0:
+                    flush_all(self._accumulators)
             return
         assert isinstance(unroll, int)
         with builder.loop(extent // unroll, span=loop.span) as index:
             for offset in range(unroll):
                 iteration(Poly.of(index) * unroll + offset)
-            terms = unroll * terms_in(loop.body)
-            flush_after_each_run(builder, self._accumulators, Poly.of(index), terms)
+            if terms is not None and self._terms_within(axis) is None:
+                flush_after_each_run(builder, self._accumulators, Poly.of(index), unroll * terms)
         if unroll > 1:
             whole = extent // unroll * unroll
             # The minimum only matters for a negative extent, which has no iterations.
             with builder.loop(lesser(builder, extent - whole, extent)) as rest:
                 iteration(whole + Poly.of(rest))
+
+    def _terms_within(self, axis: int) -> int | None:
+        """A power of two that bounds the terms of the axes from `axis` on, if they fit one run."""
+        inner = self._loop.extents[axis:]
+        if (count := product(inner).constant) is None:
+            return None
+        terms = round_up_to_power_of_two(count) * terms_in(self._loop.body)
+        return terms if terms <= RUN or not inner else None
 
     def _choose_unroll(self, axis: int) -> Option:
         """How many iterations along `axis` one trip takes, or `whole` if there is no loop."""

@@ -1,0 +1,130 @@
+"""Stores an operand transposed, when lanes would each walk a long row of it many times over.
+
+In all-pairs work such as `sum(abs(x[i] - y[j]))`, the copy costs next to nothing. Lanes can then
+lie along `j`, with no gather and nothing to combine.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.distribute.lane_tensors import lane_rows
+from klc.compiler.schedule.distribute.partials import allocate
+from klc.compiler.schedule.distribute.trips import Trips
+from klc.compiler.schedule.loops import accesses_in, is_ordered, is_pinned
+from klc.lang.analysis.effects import effects
+from klc.lang.analysis.places import axes
+from klc.lang.analysis.uniformity import varying
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Access, Accessor, Allocate, Block, For, Forall, Index, Load, Op, Store
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.traverse import contains, walk
+from klc.lang.ir.values import Buffer, Value
+
+
+class _Transposition(NamedTuple):
+    source: Buffer
+    axis: int
+    """The one that goes last."""
+
+    def of(self, index: Index) -> Index:
+        return *index[: self.axis], *index[self.axis + 1 :], index[self.axis]
+
+
+def transpose_operands(loop: Forall, context: Scheduling) -> Block | None:
+    """The loops that make the copies, and then `loop` reading them, if it has such operands."""
+    is_fixed = is_pinned(loop) or is_ordered(loop) or contains(loop.body, Allocate)
+    if is_fixed or not contains(loop.body, Forall, For):
+        return None
+    operands = _Operands(loop, context)
+    wanted = operands.wanted()
+    if not (wanted and context.choose("transpose", loop.span, SWITCH, operands.pays(wanted))):
+        return None
+    redirector = _Redirector(wanted)
+    for each in dict.fromkeys(wanted.values()):
+        redirector.copies[each] = _copy(redirector.builder, each, loop, context)
+    redirector.copy(loop)
+    return tuple(redirector.builder.ops)
+
+
+class _Operands:
+    """What the inner loops of one loop access, but for the small rows that a lane holds whole."""
+
+    def __init__(self, loop: Forall, context: Scheduling) -> None:
+        self._loop, self._context, self._around = loop, context, Trips(loop).around
+        self._extents = {
+            Poly.of(index): extent for op in walk((loop,)) for index, extent in axes(op).items()
+        }
+        held = lane_rows(loop, context)
+        self._inner = [op for op in accesses_in(loop.body) if self._around[op] and op not in held]
+
+    def wanted(self) -> dict[Accessor, _Transposition]:
+        """For the best axis that lanes could lie along, which is one that the results do."""
+        context, extents = self._context, axes(self._loop)
+        results = [op for op in self._loop.body if isinstance(op, Store)]
+        options = {i: found for i in reversed(extents) if (found := self._along(i)) is not None}
+
+        def merit(index: Value) -> tuple[bool, bool]:
+            is_long = not context.assumptions.at_most(extents[index], context.policy.short_loop)
+            return is_long, any(context.geometry.is_adjacent(op, index) for op in results)
+
+        return options[max(options, key=merit)] if any(options.values()) else {}
+
+    def _along(self, index: Value) -> dict[Accessor, _Transposition] | None:
+        """The copies that leave no gather with lanes along `index`; None if no copies would."""
+        differing, written = varying(self._loop.body, [index]), effects(self._loop.body).writes
+        wanted = {}
+        for op in self._inner:
+            is_shared = all(differing.isdisjoint(at.values()) for at in op.index)
+            if is_shared or self._context.geometry.is_adjacent(op, index):
+                continue
+            is_read_whole = tuple(map(self._extents.get, op.index)) == op.buffer.shape
+            if not (is_read_whole and op.index.count(Poly.of(index)) == 1 and self._repeats(op)):
+                return None
+            if op.buffer in written:
+                return None
+            wanted[op] = _Transposition(op.buffer, op.index.index(Poly.of(index)))
+        return wanted
+
+    def pays(self, wanted: dict[Accessor, _Transposition]) -> bool:
+        exceeds, policy = self._context.assumptions.exceeds, self._context.policy
+        return all(
+            exceeds(source.shape[axis], policy.shortest_transposed_row)
+            and any(exceeds(extent, policy.transposed_reuse) for extent in self._repeats(op))
+            for op, (source, axis) in wanted.items()
+        )
+
+    def _repeats(self, op: Accessor) -> list[Poly]:
+        """The extents of the loops around `op` that it ignores."""
+        around = map(Poly.of, (*self._loop.indices, *self._around[op]))
+        return [self._extents[index] for index in around if index not in op.index]
+
+
+def _copy(builder: Builder, wanted: _Transposition, loop: Forall, context: Scheduling) -> Buffer:
+    source, access = wanted.source, Access(loop.span)
+    *rows, length = wanted.of(source.shape)
+    # An odd number of lines puts the elements of a column in different cache sets.
+    line = context.target.line_bytes // source.elem.size
+    pitch = length.ceil_div(2 * line) * 2 * line + line
+    copy = allocate(builder, source.name, source.elem, (*rows, pitch), loop.span)
+    with builder.forall(source.shape, loop.span, label=loop.label) as indices:
+        at = tuple(map(Poly.of, indices))
+        builder.emit(Store(copy, wanted.of(at), builder.load(source, at, access), access))
+    context.note(loop.span, f"reads a transposed copy of `{source.name}`")
+    return copy
+
+
+class _Redirector(Rewriter):
+    def __init__(self, wanted: dict[Accessor, _Transposition]) -> None:
+        super().__init__()
+        self._wanted = wanted
+        self.copies: dict[_Transposition, Buffer] = {}
+
+    def visit(self, op: Op) -> None:
+        if isinstance(op, Load) and (wanted := self._wanted.get(op)):
+            op = replace(op, buffer=self.copies[wanted], index=wanted.of(op.index))
+        self.copy(op)
