@@ -81,3 +81,20 @@ def test_integers(dtype, device):
     values = [v for v in (-7, -2, -1, 0, 1, 2, 3, 40, 96, info.min, info.max) if v >= info.min]
     a, b = (grid.ravel() for grid in np.meshgrid(*[np.array(values, dtype)] * 2))
     check(INTEGER_FORMS, a, b, device)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_constant_powers_keep_the_bound_and_the_special_values_of_pow(dtype):
+    info, powers = np.finfo(dtype), (-4, -3, -2.5, -2, -1.5, -0.5, 1.5, 2.5)
+    exponents = np.random.default_rng(0).uniform(info.minexp - info.nmant, info.maxexp, 20_000)
+    a = np.concatenate([np.exp2(exponents), [0, 1, np.inf, np.nan]]).astype(dtype)
+    a = np.concatenate([a, -a])
+    table = tabulate(tuple(f"a ** {power}" for power in powers), "float")(a, a)
+    for got, power in zip(table, powers, strict=True):
+        exact = np.power(a.astype(np.longdouble), np.full(a.shape, power, np.longdouble))
+        rounded = exact.astype(dtype)
+        is_plain = np.isfinite(rounded) & np.isfinite(a) & (a != 0)
+        assert (abs(got - exact) <= 4 * np.spacing(abs(rounded)))[is_plain].all(), power
+        np.testing.assert_array_equal(got[~is_plain], rounded[~is_plain])
+        assert (np.signbit(got) == np.signbit(rounded))[~np.isnan(rounded)].all(), power

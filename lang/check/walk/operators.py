@@ -52,6 +52,8 @@ _FLOAT_HELPERS = {"//": "_float_floordiv", "%": "_float_mod"}
 _LONGEST_PRODUCT = 64
 _LONGEST_FLOAT_PRODUCT = 4
 """A longer one would lose more than `pow` does."""
+_ROOT_POWERS = (-4, -3, -2.5, -2, -1.5, -0.5, 1.5, 2.5)
+"""A root, products and a division give these with no more error than `pow` is allowed."""
 
 
 def unary(cx: Context, operator: str, operand: ScalarOperand, at: ast.Node) -> ScalarOperand:
@@ -221,4 +223,6 @@ def _power(cx: Context, base: Value, exponent: Value, is_fixed: bool, at: ast.No
         return compute(Opcode.DIV, constant(elem, 1), base)
     if power == 0.5:
         return compute(Opcode.SQRT, base)
+    if elem.is_float and power in _ROOT_POWERS:
+        return calls.library_call(cx, "_root_power", (base, exponent), at)
     return calls.library_call(cx, "pow" if elem.is_float else "_int_pow", (base, exponent), at)
