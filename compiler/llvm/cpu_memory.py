@@ -28,6 +28,10 @@ def read(code: Code, transfer: Transfer) -> Reg:
         mask = literal(type.of("i1"), True)
     if mask.type.lanes == 1:
         return code.either(mask, lambda: read(code, transfer.unmasked()), lambda: zeros)
+    if transfer.mask and (spread := _spread(transfer)):
+        whole = replace(transfer, step=literal(I64, transfer.lane_size), align=transfer.lane_align)
+        if _has_instruction(code, whole, is_write=False):
+            return _read_spread_masked(code, whole, mask, spread)
     if _has_instruction(code, transfer, is_write=False):
         return _masked(code, transfer, mask, None)
 
@@ -143,6 +147,19 @@ def _read_spread(code: Code, transfer: Transfer, spread: int) -> Reg:
     parts = [code.load(transfer.type, pointer, transfer.lane_align) for pointer in pointers]
     elements = [start + k for start in starts for k in range(lanes)]
     return vectors.permute(code, parts, [elements.index(k * spread) for k in range(lanes)])
+
+
+def _read_spread_masked(code: Code, whole: Transfer, mask: Reg, spread: int) -> Reg:
+    """Masked loads that skip the elements between the lanes. `whole` has no gaps."""
+    lanes, bits = whole.type.lanes, code.resize(vectors.mask_bits(code, mask), 64)
+    parts = []
+    for first in range(0, lanes * spread, lanes):
+        places = sum(1 << k for k in range(lanes) if (first + k) % spread == 0)
+        owners = code.op("lshr", bits, -(-first // spread))
+        wanted = code.intrinsic("x86.bmi.pdep.64", I64, owners, literal(I64, places))
+        part = replace(whole, start=code.advance(whole.start, first * whole.lane_size))
+        parts.append(_masked(code, part, code.bitcast(code.resize(wanted, lanes), mask.type), None))
+    return vectors.permute(code, parts, range(0, lanes * spread, spread))
 
 
 def _write_spread(code: Code, transfer: Transfer, value: Reg, spread: int) -> None:

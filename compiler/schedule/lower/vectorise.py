@@ -11,6 +11,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from klc.compiler.lane.ops import Global, Location, Prefetch, Read, Table, Update, Write
+from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.geometry import packed_strides
 from klc.compiler.schedule.lower.context import Lowering
 from klc.compiler.schedule.lower.masks import MaskedLowering
@@ -18,12 +19,27 @@ from klc.compiler.schedule.lower.planes import Planes
 from klc.compiler.schedule.lower.shared_divisor import divide_by_shared
 from klc.compiler.schedule.lower.storage import Anchor, Storage, locate
 from klc.compiler.schedule.lower.tiles import GroupNumbers, Tiles
-from klc.compiler.schedule.lower.vectors import lane_numbers, pack, take
+from klc.compiler.schedule.lower.vectors import any_lane, lane_numbers, pack, take
 from klc.compiler.schedule.ops import MERGEABLE
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Accessor, Allocate, Atomic, Compute, Load, Op, Opcode, Plane, Store
+from klc.lang.ir.ops import (
+    Accessor,
+    Allocate,
+    Atomic,
+    Compute,
+    If,
+    Load,
+    Op,
+    Opcode,
+    Plane,
+    Set,
+    Store,
+)
 from klc.lang.ir.values import TRUE, Buffer, Role, Value, constant
+
+_GUARDED_COST = 10
+"""The most that a branch around a load may cost, if it is to run whatever its condition."""
 
 
 @dataclass
@@ -77,6 +93,8 @@ class Vectoriser(MaskedLowering):
                 )
             case Load():
                 self.replacements[op.result] = self._load(op)
+            case If() if self._only_guards_a_load(op):
+                self._predicate(op)
             case Store():
                 self._store(op)
             case Atomic():
@@ -105,6 +123,30 @@ class Vectoriser(MaskedLowering):
         is_typical = self._step.is_typical and not op.fast and not is_power_of_two
         return is_typical and dividend.lanes > 1 and divisor.lanes == 1
 
+    def _only_guards_a_load(self, op: If) -> bool:
+        """As `padded` does. A CPU's scalar load has no mask, so there it keeps its branch."""
+        match [each for each in op.then if not isinstance(each, Compute)]:
+            case [Load() as load, Set()] if not op.otherwise and cost(op.then) <= _GUARDED_COST:
+                condition = self.builder.decided(self.mapped(op.condition))
+                is_vector = condition.lanes > 1 and load.result in self.varying
+                is_cheap = is_vector or (self.context.target.is_gpu and condition.constant is None)
+                return is_cheap and load.buffer in self.context.geometry.addresses
+        return False
+
+    def _predicate(self, op: If) -> None:
+        """With no branch between them, loads can overlap, and equal ones become one."""
+        builder, condition = self.builder, self.mapped(op.condition)
+        for each in op.then:
+            if isinstance(each, Load):
+                self.replacements[each.result] = self._load(each, condition)
+            elif isinstance(each, Set):
+                cell = self.mapped(each.cell)
+                self.assign(
+                    cell, builder.select(condition, self.mapped(each.value), builder.get(cell))
+                )
+            else:
+                self.visit(each)
+
     def storage_of(self, buffer: Buffer) -> Storage:
         if buffer.role is Role.TABLE and buffer not in self._storage:
             table = Table(buffer.name, buffer.elem, buffer.contents)
@@ -120,10 +162,13 @@ class Vectoriser(MaskedLowering):
             self.context.note(op.access.span, _describe(op, place, offset.lanes))
         return replace(place, unordered=op.access.unordered), offset.lanes
 
-    def _load(self, op: Load) -> Value:
+    def _load(self, op: Load, guard: Value = TRUE) -> Value:
         place, lanes = self._locate(op)
         is_masked = lanes > 1 and self.mask is not TRUE and op.buffer not in self._step.registers
         mask = self.mask if is_masked else None
+        if guard is not TRUE:
+            mask = self.builder.all_of(self.mask, guard)
+            mask = mask if lanes > 1 else any_lane(self.builder, mask)
 
         def read() -> Value:
             result = Value(op.buffer.elem, op.buffer.name, lanes)
