@@ -55,3 +55,16 @@ kernel k(x: f32[M, 8, 3]) -> (y: f32[M, 8, 3]) {
 def test_a_bulky_loop_is_offered_no_unrolling():
     choices = scheduled(SCAN_OF_SINES, AVX2, M=77).choices
     assert not [choice for choice in choices if choice.site.name == "unroll"]
+
+
+DEAD_BRANCH = """
+kernel k(x: f64[N, K, K], c: bool, z: f64[N, K + 2]) -> (y: f64[N, K, K]) {
+    y = max(x, x[:, :, 1][:, :, None]) if (c if bool(K) else c) else max(z[:, 1 : 1 + K, None], x)
+}
+"""
+
+
+def test_a_loop_may_vanish_as_its_axes_merge():
+    x, z = np.ones((31, 17, 17)), np.zeros((31, 19))
+    d_x, d_z = klc.compile(DEAD_BRANCH).k.gradient()(x, x, False, z)
+    assert (d_x == 1).all() and not d_z.any()

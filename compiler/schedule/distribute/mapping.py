@@ -266,4 +266,5 @@ def _merge_packed_axes(loop: Forall, context: Scheduling) -> Forall:
     with merger.like(loop, (*loop.extents[:-2], rows * columns)) as indices:
         merger.bind(loop.indices, [*indices[:-1], ZERO, indices[-1]])
         merger.inline(loop.body)
-    return _merge_packed_axes(next(outermost_loops(tuple(merger.builder.ops)), loop), context)
+    merged = next(outermost_loops(tuple(merger.builder.ops)), None)
+    return loop if merged is None else _merge_packed_axes(merged, context)
