@@ -84,7 +84,7 @@ def _extreme_on_x86(code: Code, opcode: Opcode, a: Reg, b: Reg) -> Reg:
     forward, backward = code.as_integer(native(a, b)), code.as_integer(native(b, a))
     if not is_max:
         bits = code.op("or", forward, backward)
-    elif code.target.vector_bytes == 64 and a.type.size >= 64:
+    elif code.target.vector_bytes == 64 and a.type.lanes > 1:
         bits = _or_all_but_sign(code, forward, backward)
     else:
         nans = code.resize(code.compare("uno", a, b), a.type.bits, signed=True)
@@ -95,10 +95,11 @@ def _extreme_on_x86(code: Code, opcode: Opcode, a: Reg, b: Reg) -> Reg:
 def _or_all_but_sign(code: Code, a: Reg, b: Reg) -> Reg:
     """The `and` of the sign bits, with the `or` of the rest, in one AVX-512 instruction."""
     bits = a.type.bits
-    name = f"x86.avx512.pternlog.{'d' if bits == 32 else 'q'}.512"
+    width = next((each for each in (128, 256) if a.type.lanes * bits <= each), 512)
+    name = f"x86.avx512.pternlog.{'d' if bits == 32 else 'q'}.{width}"
     truth_table = literal(I32, 0b11010100)
 
     def instruction(x: Reg, y: Reg) -> Reg:
         return code.intrinsic(name, x.type, x, y, literal(x.type, 1 << bits - 1), truth_table)
 
-    return vectors.piecewise(code, 512 // bits, instruction, a, b)
+    return vectors.piecewise(code, width // bits, instruction, a, b)
