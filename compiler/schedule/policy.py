@@ -35,6 +35,8 @@ class Policy:
     few_iterations = _PerDevice(cpu=64, gpu=64 * 1024)
     """Too few to keep a device's lanes busy."""
     few_iterations_in_group = 64
+    group_tile = 256
+    """A loop with a larger tile goes to groups: one for each lane would not stay in cache."""
     gather_cost = 2
     scatter_cost = 3
     cheap_prelude = 8
@@ -147,6 +149,8 @@ class Policy:
     """Atomics go lane by lane, so a body of fewer operations around one is not vectorised."""
     strided_width = 8
     """The loads in flight for a GPU thread that has none to widen."""
+    many_fields = 32
+    """A GPU thread that moves more fields of records has no registers for the widest vectors."""
     lane_tile_bytes = 128 * 1024
     """Of all the lanes of one vector."""
     bulky_body = 1500
@@ -196,6 +200,8 @@ class Policy:
     """What a thread needs beside its tiles, and what it would like."""
     few_groups = 64
     """So few groups cannot fill the device unless each is as large as it can be."""
+    slight_share = 8
+    """A loop with so many times less work than another has no say in the number of threads."""
     peeled_vectors = 64
     """A row of more vectors than this is worth peeling to alignment."""
     exchange_bytes = 8 * 1024

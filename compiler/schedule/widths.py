@@ -124,7 +124,7 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
         return 1
     if not inner and (records := record_accesses(loop, context)):
         # The fewest that fill whole vectors. More would leave gaps between the threads' accesses.
-        widest = context.target.vector_bytes
+        widest = context.target.vector_bytes // (1 + (len(records) > context.policy.many_fields))
         return max(widest // math.gcd(stride, widest) for stride in records.values())
     serial = [access for each in inner for access in accesses_in(each.body)]
     if not accesses or (inner and not any(access in serial for access in accesses)):

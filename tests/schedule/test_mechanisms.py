@@ -8,13 +8,16 @@ from schedule.examples import (
     GPU,
     SUITE,
     chosen,
+    example,
     packed_slots,
     planned,
+    preferring,
     scheduled,
     spaces,
 )
 
 import klc
+from klc.compiler import pipeline
 from klc.compiler.lane import ops as lane
 from klc.compiler.schedule.policy import Policy
 from klc.lang.elements import Elem
@@ -245,3 +248,15 @@ def test_a_scan_whose_terms_may_fail(device):
     x[3] = -1
     with pytest.raises(klc.KernelError):
         kernel(x, device=device)
+
+
+def test_a_block_takes_no_more_groups_than_have_room_for_their_tiles():
+    source = """kernel k(x: f32[B, 32]) -> (y: f32[B, 32]) {
+        parallel b in B {
+            var tile = zeros(f32, 4096)
+            elementwise i in 32 { for k in 128 { tile[32 * k + i] = exp(x[b, i] * f32(k)) } }
+            elementwise i in 32 { for k in 128 { y[b, i] += tile[128 * i + k] } }
+        }
+    }"""
+    with_warps = pipeline.schedule(*example(source, GPU, B=100_000), preferring(threads=32))
+    assert spaces(with_warps) == {"tile": "shared"}

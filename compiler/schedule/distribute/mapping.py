@@ -84,6 +84,8 @@ def preferred_mapping(loop: Forall, context: Scheduling, in_group: bool = False)
     """For a loop with others inside it: whichever leaves the fewer gathers and scatters."""
     policy, trips = context.policy, Trips(loop)
     short = policy.short_loop_in_group if in_group else policy.short_loop
+    if any((product(tile.shape).constant or 0) > policy.group_tile for tile in tiles_in(loop.body)):
+        return "groups"
 
     def is_small(inner: Forall) -> bool:
         return trips.over(inner.indices) <= policy.small_tensor

@@ -104,6 +104,12 @@ class Family:
         few = assumptions.magnitude(total, [each, 2 * each]) if threads < 4 else None
         return max(threads, few // each if few else 4, WARP if uses_planes(self.loops[0]) else 1)
 
+    @property
+    def work(self) -> int | None:
+        """The cost of all its iterations, if their number is a constant and they hold no tile."""
+        count = None if self._tiles else product(self.loops[0].extents).constant
+        return count and count * sum(cost(loop.body) for loop in self.loops)
+
     def can_hold_tiles(self, threads: int) -> bool:
         longest = threads * self._vectors.width * self._most_steps(threads)
         return not self._tiles or self._context.assumptions.at_most(self._length, longest)

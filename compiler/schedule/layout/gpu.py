@@ -17,7 +17,7 @@ from klc.compiler.schedule.layout.layouts import Blocks, GridLayout, LoopLayout
 from klc.compiler.schedule.layout.loop_bodies import fitted
 from klc.compiler.schedule.layout.narrow_extremes import narrow_extremes
 from klc.compiler.schedule.layout.reuse import keep_rows
-from klc.compiler.schedule.layout.tiles import place_tiles
+from klc.compiler.schedule.layout.tiles import place_tiles, shared_size
 from klc.compiler.schedule.loops import accesses_in, combines, is_ordered, uses_planes
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.lang.elements import Elem
@@ -49,7 +49,7 @@ def lay_out_for_gpu(grid: Grid, context: Scheduling) -> tuple[Grid, GridLayout]:
         for family, layout in layouts.items()
         for loop in family.loops
     }
-    shared = (target.shared_bytes - policy.exchange_bytes) // blocks.groups
+    shared = _room_for_tiles(context) // blocks.groups
     tiles = place_tiles(grid, loops, shared * (blocks.cluster == 1), context)
     # A cluster makes each exchange just once, and a group that is waited for cannot queue.
     may_take_turns = blocks.cluster == 1 and not grid.looks_back
@@ -62,9 +62,18 @@ def lay_out_for_gpu(grid: Grid, context: Scheduling) -> tuple[Grid, GridLayout]:
     return grid, GridLayout(blocks, loops, tiles)
 
 
+def _room_for_tiles(context: Scheduling) -> int:
+    return context.target.shared_bytes - context.policy.exchange_bytes
+
+
 def _threads(grid: Grid, families: list[Family], most: int, context: Scheduling) -> int:
     is_few = context.assumptions.at_most(product(grid.extents), context.policy.few_groups)
-    default = max((family.threads_wanted(is_few) for family in families), default=1)
+    # Threads that only slight work wants would stand idle through the rest, holding registers.
+    slight = (
+        max((family.work or 0 for family in families), default=0) // context.policy.slight_share
+    )
+    weighty = [family for family in families if family.work is None or family.work >= slight]
+    default = max((family.threads_wanted(is_few) for family in weighty), default=1)
     block = context.target.block_threads
     if default > block and not all(family.can_hold_tiles(default) for family in families):
         default = block
@@ -88,7 +97,12 @@ def _blocks(
 
     is_alone = threads > WARP or product(grid.extents) == 1 or grid.looks_back
     usual = 1 if is_alone else policy.shared_block_threads // threads
-    groups = context.choose("groups", span, powers_of_two(1, 1 if is_alone else 2 * usual), usual)
+    legal_groups = powers_of_two(1, 1 if is_alone else 2 * usual)
+    in_registers = {tile for layout in layouts.values() for tile in layout.held}
+    if usual > 1 and (size := shared_size(grid, in_registers, context)):
+        with_room = [each for each in legal_groups if each * size <= _room_for_tiles(context)]
+        usual = min(usual, max(with_room, default=usual))
+    groups = context.choose("groups", span, legal_groups, usual)
     blocks = Blocks(threads, cluster, groups)
 
     if held := sum(family.registers_held(layout) for family, layout in layouts.items()):

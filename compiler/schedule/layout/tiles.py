@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.extents import MODEST_EXTENT, powers_of_two
@@ -11,6 +11,7 @@ from klc.compiler.schedule.lane_tiles import lane_tile_shape
 from klc.compiler.schedule.layout.layouts import LoopLayout, TileLayout
 from klc.compiler.schedule.loops import is_ordered, tiles_in
 from klc.compiler.schedule.ops import Grid, LaneLoop
+from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Buffer
 
 _ALIGNMENT = 16
@@ -37,6 +38,12 @@ def place_tiles(
             placed[tile] = _group_tile(tile, room, context)
             room -= placed[tile].size or 0
     return placed
+
+
+def shared_size(grid: Grid, in_registers: Set[Buffer], context: Scheduling) -> int:
+    """The bytes of the tiles that a group's threads share, as far as they have a bound."""
+    own = in_registers | {t for loop in find(grid.body, LaneLoop) for t in tiles_in(loop.body)}
+    return sum(_bounded_size(tile, context) or 0 for tile in tiles_in(grid.body) if tile not in own)
 
 
 def _copies_of_body(loop: LaneLoop, layout: LoopLayout) -> int:
