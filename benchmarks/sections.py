@@ -22,6 +22,8 @@ OF_LINEAR_GROWTH = 10 / 12
 OF_PEER_ON_NEW_SHAPES = 1 / 1.5
 OF_PEER_IN_SORT = 0.8
 OF_PEER_IN_TOPK = 1.5
+OF_PEER_IN_FFT = 0.5
+OF_COPY = 0.9
 LENGTHS = 500
 FUNCTION_LENGTH = 65536
 """Fits the second-level cache, and hides the cost of a call."""
@@ -115,6 +117,21 @@ def sorting(session: Session) -> Iterator[ResultLine]:
             yield ResultLine(title, sides, OF_PEER_IN_TOPK if count else OF_PEER_IN_SORT)
 
 
+def complex_numbers(session: Session) -> Iterator[ResultLine]:
+    on_gpu = session.device == "cuda"
+    shape = max((1 << 16 if on_gpu else 1 << 13) // session.shrink, 1), 1024
+    peers = ("eager",) if on_gpu else ("eager", "numpy")
+    for name, title, others, target in (
+        ("mix", "a * b * exp(1j * phase)", *((("copy",), OF_COPY) if on_gpu else (peers, 1))),
+        ("fft", "fft", peers, OF_PEER_IN_FFT),
+    ):
+        if session.wants(title := f"{title} {shape[0]}x{shape[1]} c64"):
+            arguments = name, shape, session.device, session.seconds
+            probe = "complex_numbers:checked_time"
+            sides = {side: session.measure(probe, side, *arguments) for side in (KL, *others)}
+            yield ResultLine(title, sides, target)
+
+
 def threads(session: Session) -> Iterator[ResultLine]:
     row = SUITE[-1].fitted("cpu", session.shrink)
 
@@ -173,6 +190,7 @@ SECTIONS: dict[str, Callable[[Session], Iterator[ResultLine]]] = {
     "threads": threads,
     "functions": functions,
     "sorting": sorting,
+    "complex": complex_numbers,
     "growth": growth,
     "memory": memory,
     "neighbours": partial(throughput, NEIGHBOURS),

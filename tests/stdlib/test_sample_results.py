@@ -102,3 +102,8 @@ def test_compact(device):
     kept, count = sample("compact").keep_above(x, 0.5, device=device)
     assert_array_equal(np.sort(kept[:count]), np.sort(x[x > 0.5]))
     assert not kept[count:].any()
+
+
+def test_a_transform_of_two_stages(device):
+    x = normal(3, 512).view(np.complex64)
+    assert_allclose(sample("fft").fft(x, device=device), np.fft.fft(x), atol=1e-4)
