@@ -26,7 +26,7 @@ def elide_copies(kernel: KernelIR) -> KernelIR:
     return elider.kernel(kernel) if elider.dropped else kernel
 
 
-def _whole_copy(op: Op) -> tuple[Buffer, Buffer] | None:
+def whole_copy(op: Op) -> tuple[Buffer, Buffer] | None:
     """The source and the target, if `op` does nothing but copy one buffer to another."""
     match op:
         case Forall(body=(Load() as load, Store() as store)) if (
@@ -56,7 +56,7 @@ class _CopyElider(Rewriter):
             for inner in () if isinstance(op, Forall) else blocks(op):
                 self.plan(inner)
         for at, op in enumerate(block):
-            if (copy := _whole_copy(op)) and copy[0] in allocations:
+            if (copy := whole_copy(op)) and copy[0] in allocations:
                 source, target = copy
                 first, last = mentions[source][0], mentions[source][-1]
                 is_free = not any(first <= other < at for other in mentions[target])

@@ -18,6 +18,7 @@ from klc.compiler.passes.scans import fuse_scans
 from klc.compiler.passes.selects import convert_branches
 from klc.compiler.passes.speculate import speculate
 from klc.compiler.passes.statements import merge_statements
+from klc.compiler.passes.swaps import rename_swaps
 from klc.compiler.passes.unroll import unroll_loops
 from klc.compiler.passes.zero_fill import fill_with_zeros
 from klc.lang.ir.ops import KernelIR
@@ -48,4 +49,6 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("copies", elide_copies),
     ("statements", merge_statements),
     ("dead code", _remove_dead_code),
+    # After merging has made one loop of a swap, and its temporary is gone.
+    ("swaps", rename_swaps),
 ]
