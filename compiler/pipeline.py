@@ -90,7 +90,8 @@ def distributed(
     kernel = optimise(program, request)
     with _stage("distribute", request):
         context = Scheduling(kernel, request, chooser)
-        return _verified(distribute(context), verify_grids), context
+        grids = distribute(context)
+        return _verified(grids, lambda each: verify_grids(each, context.workers)), context
 
 
 def schedule(program: Program, request: Request, chooser: Chooser = by_default) -> Schedule:

@@ -89,7 +89,7 @@ class Policy:
     shuffled_stride = 4
     """Lanes up to so many elements apart are shuffled, which is cheaper than a gather."""
     thread_bytes = 64
-    """How much of one tensor's rows a GPU thread takes, if it takes more than one row."""
+    """The most that a GPU thread loads, if it takes several iterations that are not adjacent."""
 
     # Reuse in all-pairs work
 
@@ -202,6 +202,14 @@ class Policy:
     """So few groups cannot fill the device unless each is as large as it can be."""
     slight_share = 8
     """A loop with so many times less work than another has no say in the number of threads."""
+    busy_threads = 1 << 18
+    """Groups that stream through long rows grow until so many threads are under way."""
+    uneven_share = 4
+    """The iterations for each thread, in a typical row whose length follows data."""
+    local_copy = 8192
+    """The longest private copy of a tensor that a group keeps in registers."""
+    edge_vectors = 128
+    """In a padded row of no more, so many warps meet an edge that an interior gains nothing."""
     peeled_vectors = 64
     """A row of more vectors than this is worth peeling to alignment."""
     exchange_bytes = 8 * 1024

@@ -11,7 +11,7 @@ from klc.lang.ir import ops
 from klc.lang.ir.ops import PLANE, KernelIR, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import contains, find, split_preamble, state, walk
-from klc.lang.ir.values import Cell
+from klc.lang.ir.values import Cell, Value
 from klc.lang.ir.verifier import Verifier, check_types, require
 
 _ON_HOST = (
@@ -21,8 +21,9 @@ _ON_HOST = (
 _IN_GRID = _ON_HOST | ops.Store | ops.Atomic | ops.Prefix | ops.Plane | ops.Print
 
 
-def verify_grids(kernel: KernelIR) -> None:
-    _GridVerifier().kernel(kernel)
+def verify_grids(kernel: KernelIR, *given: Value) -> None:
+    """`given` are the values that the host has beside the kernel's own."""
+    _GridVerifier(given).kernel(kernel)
 
 
 def verify_schedule(schedule: Schedule) -> None:

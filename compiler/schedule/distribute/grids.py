@@ -22,6 +22,7 @@ from klc.compiler.schedule.distribute.mapping import (
     legal_mappings,
     preferred_mapping,
 )
+from klc.compiler.schedule.distribute.owned_rows import with_row_owners
 from klc.compiler.schedule.distribute.partials import run_grid
 from klc.compiler.schedule.distribute.private_atomics import small_atomics, with_private_copies
 from klc.compiler.schedule.distribute.products.blocks import choose_blocking
@@ -92,6 +93,8 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if nest and (blocking := choose_blocking(nest, context)):
         before, launch, after = block_product(nest, blocking, context)
         return (*_spread(before, context), *launch, *_spread(after, context, splits))
+    if owners := with_row_owners(loop, context):
+        return _by_groups(owners, context)
     legal = legal_mappings(loop, context)
     if "lanes" in legal and (stages := transpose_operands(loop, context)):
         return _spread(stages, context, splits)

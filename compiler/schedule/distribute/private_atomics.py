@@ -37,7 +37,9 @@ def small_atomics(loop: Forall, context: Scheduling) -> tuple[list[Atomic], int]
         if size is not None and size * buffer.elem.size <= room:
             chosen.append(first)
             elements, room = elements + size, room - size * buffer.elem.size
-    return chosen, elements * context.policy.updates_per_element
+    copied = {op.buffer for op in chosen}
+    each_iteration = max(sum(op.buffer in copied for op in accesses), 1)
+    return chosen, elements * context.policy.updates_per_element // each_iteration
 
 
 def with_private_copies(grid: Grid, updates: list[Atomic], context: Scheduling) -> Grid:
@@ -48,9 +50,11 @@ def with_private_copies(grid: Grid, updates: list[Atomic], context: Scheduling) 
     for op in updates:
         buffer, access = op.buffer, Access(op.access.span)
         [identities[op]] = builtin(Opcode(op.kind), buffer.elem).identity
-        shape = (Poly.of(ways), *buffer.shape)
+        # Threads that update one column of different rows should meet different banks.
+        padding = int(len(buffer.shape) > 1 and builder.facts.divisor(buffer.shape[-1]) % 2 == 0)
+        shape = (Poly.of(ways), *buffer.shape[:-1], *(n + padding for n in buffer.shape[-1:]))
         copy = allocate(builder, buffer.name, buffer.elem, shape, access.span)
-        with new_lane_loop(builder, shape[1:], access.span) as indices:
+        with new_lane_loop(builder, buffer.shape, access.span) as indices:
             for way in range(ways):
                 index = (Poly.of(way), *map(Poly.of, indices))
                 builder.emit(Store(copy, index, identities[op], access))
@@ -59,7 +63,7 @@ def with_private_copies(grid: Grid, updates: list[Atomic], context: Scheduling) 
     privatiser.inline(grid.body)
     for op, identity in identities.items():
         copy = privatiser.copies[op.buffer]
-        with new_lane_loop(builder, copy.shape[1:], op.access.span, simd=1) as at:
+        with new_lane_loop(builder, op.buffer.shape, op.access.span, simd=1) as at:
             index = tuple(map(Poly.of, at))
             parts = (builder.load(copy, (Poly.of(way), *index), op.access) for way in range(ways))
             value = reduce(partial(builder.compute, Opcode(op.kind)), parts)

@@ -10,10 +10,11 @@ from collections import Counter
 from dataclasses import replace
 
 from klc.compiler.schedule.accumulator import RUN, corrected, drifts, two_sum
+from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import Partials
 from klc.compiler.schedule.extents import clipped, count_of, greater, lesser, powers_of_two
-from klc.compiler.schedule.loops import replace_loops, tiles_in, uses_planes
+from klc.compiler.schedule.loops import is_pinned, replace_loops, tiles_in, uses_planes
 from klc.lang.ir.ops import (
     Accumulate,
     AccumulateAt,
@@ -25,7 +26,7 @@ from klc.lang.ir.ops import (
     Store,
     While,
 )
-from klc.lang.ir.poly import ONE, Poly, product, unflatten
+from klc.lang.ir.poly import ONE, ZERO, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter, apply
 from klc.lang.ir.traverse import contains, find
 from klc.lang.ir.values import Buffer
@@ -125,17 +126,26 @@ class _TotalPrivatiser(Rewriter):
             if buffer in self._long:
                 self._errors[buffer] = Partials(builder, op.operator, shape, op.access.span)
         with self.like(loop, grid) as indices:
-            self._copy = tuple(map(Poly.of, indices))
+            own, kept = tuple(map(Poly.of, indices)), dict(self._copies)
+            is_local = in_device_scope and not self._errors and self._keeps_copies_local()
+            self._copy = () if is_local else own
             for buffer, op in self._updates.items():
+                if is_local:
+                    self._copies[buffer] = Partials(builder, op.operator, buffer.shape, loop.span)
                 with builder.forall(buffer.shape, op.access.span) as element:
                     index = (*self._copy, *map(Poly.of, element))
                     self._copies[buffer].store(index, op.operator.identity)
                     if buffer in self._errors:
                         self._errors[buffer].store(index, op.operator.identity)
-            with builder.loop(clipped(builder, each, self._copy[0], total)) as step:
-                position = self._copy[0] * each + Poly.of(step)
+            with builder.loop(clipped(builder, each, own[0], total)) as step:
+                position = own[0] * each + Poly.of(step)
                 self.bind(loop.indices, [*unflatten(position, loop.extents[:dealt]), *indices[1:]])
                 self.inline(loop.body)
+            for buffer in self._updates if is_local else ():
+                with builder.forall(buffer.shape, loop.span) as element:
+                    index = tuple(map(Poly.of, element))
+                    kept[buffer].store(own + index, self._copies[buffer].load(index))
+            self._copies = kept
         for op in self._updates.values():
             self._fold(op, grid)
         return tuple(builder.ops)
@@ -157,6 +167,17 @@ class _TotalPrivatiser(Rewriter):
         total, lost = two_sum(builder, copies.load(index)[0], term)
         copies.store(index, [total])
         errors.store(index, [lost])
+
+    def _keeps_copies_local(self) -> bool:
+        """A GPU's group can hold a row in registers, and write it out just once."""
+        context, shapes = self._context, [buffer.shape for buffer in self._updates]
+        if not context.target.is_gpu or is_pinned(self._loop) or any(len(s) != 1 for s in shapes):
+            return False
+        lengths = context.policy.short_column, context.policy.local_copy
+        fits = (
+            context.assumptions.magnitude(sum((s[0] for s in shapes), ZERO), lengths) == lengths[1]
+        )
+        return context.choose("local_copies", self._loop.span, SWITCH, fits)
 
     def _piece_count(self, total: Poly) -> Poly:
         builder, policy = self.builder, self._context.policy

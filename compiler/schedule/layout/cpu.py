@@ -16,11 +16,12 @@ from klc.compiler.schedule.layout.tiles import place_tiles
 from klc.compiler.schedule.loops import accesses_in, combines, uses_planes
 from klc.compiler.schedule.ops import Grid, LaneLoop, TileProduct
 from klc.compiler.schedule.widths import adjacent_accesses, legal_widths, preferred_width
+from klc.lang.analysis.places import axes
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Accessor, Forall, Load, Store
+from klc.lang.ir.ops import Accessor, Block, Forall, Load, Op, Store
 from klc.lang.ir.poly import ONE, ZERO, Poly, product
-from klc.lang.ir.traverse import defined_in, find
+from klc.lang.ir.traverse import blocks, defined_in, find
 from klc.lang.ir.values import Buffer, Value
 
 
@@ -65,17 +66,28 @@ def _groups_in_task(host: Builder, grid: Grid, prefetches: bool, context: Schedu
 
 
 def _group_cost(grid: Grid, context: Scheduling) -> Poly:
-    """With the real length of each lane loop that the host knows."""
-    local, work = {*grid.indices, *defined_in(grid.body)}, Poly.of(cost(grid.body))
-    for loop in find(grid.body, LaneLoop):
-        iterations = ONE
-        for extent in loop.extents:
-            if local.isdisjoint(extent.values()):
-                iterations *= extent
-            elif not context.assumptions.follows_data(extent):
-                iterations *= context.assumptions.facts.interval(extent)[1]
-        work += iterations * cost(loop.body)
-    return work
+    """With the real length of each loop that the host knows."""
+    assumptions, local = context.assumptions, {*grid.indices, *defined_in(grid.body)}
+
+    def length(extent: Poly, loop: Op) -> Poly | int:
+        if local.isdisjoint(extent.values()):
+            return extent
+        if isinstance(loop, LaneLoop) and not assumptions.follows_data(extent):
+            return assumptions.facts.interval(extent)[1]
+        return 1
+
+    def lane_work(block: Block) -> Poly:
+        work = ZERO
+        for op in block:
+            inner = (
+                Poly.of(cost(op.body))
+                if isinstance(op, LaneLoop)
+                else lane_work(sum(blocks(op), ()))
+            )
+            work += inner * product(Poly.of(length(each, op)) for each in axes(op).values())
+        return work
+
+    return lane_work(grid.body) + cost(grid.body)
 
 
 def _prefetches(grid: Grid, ahead: Value, context: Scheduling) -> dict[LaneLoop, tuple[Load, ...]]:
