@@ -31,7 +31,7 @@ from klc.lang.ir.ops import (
     While,
 )
 from klc.lang.ir.poly import Poly, product
-from klc.lang.ir.traverse import contains, find
+from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Cell
 
 _WIDEST = 64
@@ -57,6 +57,18 @@ def record_accesses(loop: Forall, context: Scheduling) -> dict[Accessor, int]:
     return context.geometry.packed_records(shared, loop.indices[-1])
 
 
+def row_accesses(loop: Forall, context: Scheduling) -> list[Accessor]:
+    """Those whose next element the same iteration accesses too, so that one vector may do both."""
+    offset, accesses = context.geometry.offset, accesses_in(loop.body)
+    places = {(op.buffer, offset(op)) for op in accesses}
+    return [
+        op
+        for op in accesses
+        if (op.buffer, offset(op) + op.buffer.elem.size) in places
+        and not context.geometry.is_adjacent(op, loop.indices[-1])
+    ]
+
+
 def shares_rows(loop: Forall, context: Scheduling) -> bool:
     """Whether neighbouring rows of `loop` read the same data, as a stencil's do."""
     if len(loop.indices) < 2:
@@ -64,6 +76,25 @@ def shares_rows(loop: Forall, context: Scheduling) -> bool:
     row, offset = loop.indices[-2], context.geometry.offset
     loads = {(op.buffer, offset(op)) for op in find(loop.body, Load) if offset(op).mentions(row)}
     return any((buffer, at.at({row: Poly.of(row) + 1})) in loads for buffer, at in loads)
+
+
+def typical_length(loop: Forall, grid: Forall, context: Scheduling) -> int | None:
+    """For a short loop whose length follows data, a power of two that bounds its likely mean.
+
+    Groups that each walk a stretch of one tensor, as a sparse matrix's rows do, most often share
+    that tensor out among them.
+    """
+    assumptions, local = context.assumptions, defined_in(grid.body) - set(loop.indices)
+    if len(loop.extents) > 1 or not assumptions.follows_data(loop.extents[0]):
+        return None
+    for op in adjacent_accesses(loop, context):
+        if len(op.index) == 1 and not local.isdisjoint(op.index[0].values()):
+            groups, lengths = product(grid.extents), powers_of_two(2, context.policy.block_threads)
+            fitting = (
+                n for n in lengths if assumptions.at_most(op.buffer.shape[0] - groups * n, 0)
+            )
+            return next(fitting, None)
+    return None
 
 
 def is_bulky(loop: Forall, context: Scheduling) -> bool:
@@ -129,11 +160,17 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
     serial = [access for each in inner for access in accesses_in(each.body)]
     if not accesses or (inner and not any(access in serial for access in accesses)):
         # There is nothing to widen, but more loads can be in flight.
-        is_strided = any(
-            context.geometry.step(op, loop.indices[-1]) != 0
+        moving = [
+            op
             for op in serial or accesses_in(loop.body)
+            if context.geometry.step(op, loop.indices[-1]) != 0
+        ]
+        if not moving or contains(loop.body, Atomic):
+            return 1
+        loaded = sum(op.buffer.elem.size for op in moving if isinstance(op, Load))
+        return max(
+            min(context.policy.strided_width, context.policy.thread_bytes // max(loaded, 1)), 1
         )
-        return context.policy.strided_width if is_strided and not contains(loop.body, Atomic) else 1
     sizes = [access.buffer.elem.size for access in accesses]
     is_stencil = shares_rows(loop, context)
     widest = context.target.vector_bytes * (2 if is_stencil else 1)

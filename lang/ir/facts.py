@@ -252,12 +252,23 @@ class Facts:
         return min(corners), max(corners)
 
     def _divisor(self, poly: Poly, depth: int) -> int:
+        if depth and any(isinstance(atom, Quotient) for atom in poly.atoms()):
+            poly = poly.map_atoms(lambda atom: self._congruent(atom, depth))
         return math.gcd(
             *(
                 factor * math.prod(self._atom_divisor(atom, depth) for atom in monomial)
                 for monomial, factor in poly.terms.items()
             )
         )
+
+    def _congruent(self, atom: Atom, depth: int) -> Poly:
+        """What `atom` equals, with itself for an unknown: `(16 * k - 1) // 2` is `8 * k - 1`."""
+        if isinstance(atom, Quotient) and not self._divisors.get(atom):
+            numerator, by = atom.numerator, atom.denominator.constant
+            step = self._divisor(numerator - numerator.offset, depth - 1)
+            if by and step % by == 0 and self.cannot_wrap(numerator):
+                return Poly.of(atom) * (step // by) + numerator.offset // by
+        return Poly.of(atom)
 
     def _atom_divisor(self, atom: Atom, depth: int) -> int:
         divisor = math.lcm(*self._divisors.get(atom, ()))

@@ -124,3 +124,8 @@ def test_each_iteration_gets_a_lane_and_no_memory(arch, source, extents):
 def test_only_a_long_loop_gets_code_for_one_size():
     assert find(planned(SWEEPS, GPU, B=100, K=20).launches[0].body, For)
     assert not find(planned(SWEEPS, GPU, B=1 << 20, K=20).launches[0].body, For)
+
+
+def test_a_gpu_thread_takes_one_matrix_in_whole_vectors():
+    [launch] = planned(PIVOTS, GPU, B=1 << 20).launches
+    assert [op.result.lanes for op in find(launch.body, lane.Read)] == [2] * 6

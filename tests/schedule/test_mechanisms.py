@@ -260,3 +260,9 @@ def test_a_block_takes_no_more_groups_than_have_room_for_their_tiles():
     }"""
     with_warps = pipeline.schedule(*example(source, GPU, B=100_000), preferring(threads=32))
     assert spaces(with_warps) == {"tile": "shared"}
+
+
+@pytest.mark.parametrize(("channels", "threads"), [(256, 1024), (4096, 256)])
+def test_few_groups_grow_to_fill_a_gpu(channels, threads):
+    source = "kernel k(x: f32[B, C, N]) -> (y: f32[C]) { y = sum(x, axis = (0, 2)) }"
+    assert chosen(scheduled(source, GPU, B=128, C=channels, N=3136), "threads") == [threads]

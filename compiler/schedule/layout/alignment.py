@@ -6,8 +6,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from klc.compiler.abi.targets import WARP
+from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.layout.layouts import Peel
+from klc.compiler.schedule.layout.windows import windowed_tensors
 from klc.compiler.schedule.loops import combines, is_ordered, tiles_in
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.compiler.schedule.widths import (
@@ -15,10 +18,12 @@ from klc.compiler.schedule.widths import (
     legal_widths,
     preferred_width,
     record_accesses,
+    row_accesses,
+    typical_length,
 )
-from klc.lang.ir.ops import Accessor
+from klc.lang.ir.ops import Accessor, Atomic, For
 from klc.lang.ir.poly import ZERO, Poly
-from klc.lang.ir.traverse import defined_in, find
+from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Buffer
 
 _Order = Literal["blocked", "peeled", "interleaved"]
@@ -33,6 +38,7 @@ class Vectors:
     """Iterations in a row that one thread takes: more than `width` if `simd` is too wide."""
     is_interleaved: bool = False
     peel: Peel | None = None
+    windowed: tuple[Buffer, ...] = ()
 
 
 def choose_vectors(
@@ -42,13 +48,26 @@ def choose_vectors(
     first, is_in_order = loops[0], any(map(is_ordered, loops))
     widths = min((legal_widths(loop, context) for loop in loops), key=len)
     width = min(max(preferred_width(loop, context) for loop in loops), widths[-1])
+    by_address = not any(map(combines, find(grid.body, LaneLoop)))
+    if (
+        by_address
+        and first.simd is None
+        and (vectors := _for_windows(loops, widths, width, grid, context))
+    ):
+        return vectors
     starts = _row_starts(loops, held, first.simd or width, context)
     records = [access for loop in loops for access in record_accesses(loop, context)]
-    for access in records:
+    for access in (access for loop in loops for access in row_accesses(loop, context)):
         context.geometry.learn_alignment(access, context.target.vector_bytes, context.assumptions)
     if first.simd is not None:
         width = context.choose("width", first.span, widths, width)
         return Vectors(width, width if is_in_order else first.simd)
+
+    if not is_in_order and any(_updates_a_row(loop, context) for loop in loops):
+        # Each atomic is one instruction, which is cheapest if a warp's fall in one line.
+        return _chosen(loops, widths, width, "interleaved", None, context)
+    if not is_in_order and (typical := typical_length(first, grid, context)):
+        width = min(width, max(typical // (2 * WARP), 1))
 
     tiles = tiles_in(grid.body)
     in_memory = [(access, start) for access, start in starts if access.buffer not in tiles]
@@ -57,7 +76,6 @@ def choose_vectors(
         order: _Order = "blocked" if starts or records else "interleaved"
         return _chosen(loops, widths, width, order, None, context)
 
-    by_address = not any(map(combines, find(grid.body, LaneLoop)))
     aligned = [_aligned_lanes(*each, loops, width, by_address, context) for each in in_memory]
     lanes, widest = min(aligned), context.target.vector_bytes
     access, start = in_memory[aligned.index(lanes)]
@@ -72,6 +90,26 @@ def choose_vectors(
         may_peel and width * size == widest and context.assumptions.exceeds(first.extents[0], long)
     )
     return _chosen(loops, widths, width, "peeled" if pays else "interleaved", peel, context)
+
+
+def _for_windows(
+    loops: list[LaneLoop], widths: list[int], width: int, grid: Grid, context: Scheduling
+) -> Vectors | None:
+    """Blocked vectors, if the loops read windows and all that else they access is aligned."""
+    windowed = [buffer for loop in loops for buffer in windowed_tensors(loop, grid, context)]
+    if not windowed or width == 1:
+        return None
+    if not any(contains(loop.body, For) for loop in loops):
+        whole = context.target.vector_bytes // min(buffer.elem.size for buffer in windowed)
+        width = min(max(width, whole), widths[-1])
+    starts = _row_starts(loops, [*windowed, *tiles_in(grid.body)], width, context)
+    lanes = min(
+        (_aligned_lanes(*each, loops, width, True, context) for each in starts), default=width
+    )
+    if not context.choose("windows", loops[0].span, SWITCH, 2 * lanes >= width and lanes > 1):
+        return None
+    width = context.choose("width", loops[0].span, widths, max(lanes, 1))
+    return Vectors(width, width, windowed=tuple(dict.fromkeys(windowed)))
 
 
 def _chosen(
@@ -91,6 +129,10 @@ def _chosen(
         legal.append("peeled")
     order = context.choose("order", span, legal, order)
     return Vectors(width, width, order == "interleaved", peel if order == "peeled" else None)
+
+
+def _updates_a_row(loop: LaneLoop, context: Scheduling) -> bool:
+    return any(context.geometry.is_adjacent(op, loop.indices[-1]) for op in find(loop.body, Atomic))
 
 
 def _row_starts(

@@ -21,6 +21,7 @@ from klc.compiler.schedule.layout.linear import COLUMN, ROW, blocked, fragment, 
 from klc.compiler.schedule.layout.loop_bodies import legal_unrolls
 from klc.compiler.schedule.loops import accesses_in, combines, tiles_in, uses_planes
 from klc.compiler.schedule.ops import Grid, LaneLoop
+from klc.compiler.schedule.widths import typical_length
 from klc.lang.ir.ops import Atomic, Compute, Load, Opcode
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, find
@@ -71,6 +72,7 @@ class Family:
         """`tiles` go in registers if there is room."""
         self.loops, self._tiles = loops, tiles
         self._most_threads, self._context = most_threads, context
+        self._groups, self._typical = product(grid.extents), typical_length(loops[0], grid, context)
         self._vectors = choose_vectors(loops, tiles, grid, context)
         self._length = loops[0].extents[-1] + (self._vectors.width - 1 if self._vectors.peel else 0)
         """With the lanes that peeling may put before the row."""
@@ -83,6 +85,8 @@ class Family:
             # The fewer rows are under way, the likelier that a second pass finds one in cache.
             is_reread = len(self.loops) > 1 and assumptions.is_known(self._length)
             most = self._context.target.block_threads if is_reread else policy.block_threads
+            if assumptions.is_known(self._length):
+                most = max(most, self._threads_to_fill_device())
 
         def capacity(threads: int) -> int:
             if not (self._tiles or any(map(combines, self.loops))):
@@ -96,6 +100,8 @@ class Family:
             threads = by_capacity[size]
         elif assumptions.exceeds(total, capacity(most)):
             threads = most
+        elif self._typical and not is_few:
+            threads = max(min(self._typical // policy.uneven_share, WARP), 1)
         else:
             threads = (
                 WARP if assumptions.follows_data(total) and not is_few else policy.block_threads
@@ -125,12 +131,20 @@ class Family:
             steps,
             unroll=self._unroll(layout) if steps is None else 1,
             peel=self._vectors.peel,
+            windowed=self._vectors.windowed,
             held=tuple(self._tiles) if is_straight else (),
         )
 
     def registers_held(self, layout: LoopLayout) -> int:
         elements = (layout.turns or 1) * (layout.steps or 0) * layout.width
         return elements * self._live_bytes // 4 if layout.held else 0
+
+    def _threads_to_fill_device(self) -> int:
+        """For each group, if only more than the usual number would keep memory busy."""
+        policy, largest = self._context.policy, self._context.target.block_threads
+        sizes = reversed(powers_of_two(2 * policy.block_threads, largest))
+        by_groups = {policy.busy_threads // threads: threads for threads in sizes}
+        return by_groups.get(self._context.assumptions.magnitude(self._groups, by_groups) or 0, 1)
 
     def _patch(self, threads: int) -> LoopLayout:
         context, loop, vectors = self._context, self.loops[0], self._vectors
@@ -180,7 +194,8 @@ class Family:
         if len(legal) == 1 or layout.vectors(COLUMN) > 1:
             return 1
         default, cheap = 1, context.policy.cheap_step
-        if all(contains(loop.body, Load) and cost(loop.body) <= cheap for loop in self.loops):
+        loading = [loop for loop in self.loops if contains(loop.body, Load)]
+        if loading and all(cost(loop.body) <= cheap for loop in self.loops):
             default = 2 if context.assumptions.at_most(self._length, 2 * span) else legal[-1]
         return context.choose("unroll", self.loops[0].span, legal, default)
 

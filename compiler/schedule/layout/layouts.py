@@ -55,6 +55,8 @@ class LoopLayout:
     """The same for the first half of a scan's step, which computes its terms."""
     overreads: bool = False
     """It only fills a held tile, and so may read past its row while it stays in the tensor."""
+    windowed: tuple[Buffer, ...] = ()
+    """Packed, read-only tensors whose taps are picked from the aligned vectors that hold them."""
     streamed: tuple[Buffer, ...] = ()
     """Buffers whose stores bypass the caches."""
     prefetched: tuple[Load, ...] = ()

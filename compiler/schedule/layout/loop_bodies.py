@@ -50,7 +50,9 @@ def legal_unrolls(loop: LaneLoop, context: Scheduling) -> list[int]:
 def _always_masks(part: Block, loop: LaneLoop, layout: LoopLayout, context: Scheduling) -> bool:
     """In registers a mask is cheap, and a warp on an edge would run both versions."""
     in_registers = bool(layout.held) and all(op.buffer in layout.held for op in accesses_in(part))
-    pays = in_registers or is_bulky(loop, context)
+    short = context.policy.edge_vectors * layout.width
+    is_all_edge = any(context.assumptions.at_most(x.shape[-1], short) for x in layout.windowed)
+    pays = in_registers or is_all_edge or is_bulky(loop, context)
     return layout.width > 1 and context.choose("always_mask", loop.span, SWITCH, pays, False)
 
 

@@ -98,6 +98,7 @@ def _describe(layout: LoopLayout) -> str:
         f"{layout.steps} steps, unrolled": (layout.steps or 1) > 1,
         "interleaved": layout.lane_stride > 1,
         "peeled to alignment": layout.peel is not None,
+        "taps picked from aligned vectors": bool(layout.windowed),
         "streaming stores": bool(layout.streamed),
     }
     return ", ".join(text for text, holds in parts.items() if holds)

@@ -77,7 +77,7 @@ class Steps:
         def edge() -> None:
             self._run(body, step, self._mask(step))
 
-        if not self._is_ragged():
+        if not self._is_ragged() and not (always_masks and self._expected):
             expected = partial(self._meets_expectations, step)
             builder.branch(
                 has_lanes, lambda: builder.branch(expected(), interior, edge, expected=True)
@@ -165,6 +165,7 @@ class Steps:
             registers=registers,
             anchor=anchor,
             streamed=layout.streamed if mask is TRUE else (),
+            windowed=layout.windowed,
             planes=self._planes(first) if uses_planes(self._loop) else None,
             is_typical=is_interior,
         )

@@ -20,6 +20,7 @@ from klc.compiler.schedule.lower.shared_divisor import divide_by_shared
 from klc.compiler.schedule.lower.storage import Anchor, Storage, locate
 from klc.compiler.schedule.lower.tiles import GroupNumbers, Tiles
 from klc.compiler.schedule.lower.vectors import any_lane, lane_numbers, pack, take
+from klc.compiler.schedule.lower.windows import in_range_by_runs, read_tap
 from klc.compiler.schedule.ops import MERGEABLE
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
@@ -36,6 +37,7 @@ from klc.lang.ir.ops import (
     Set,
     Store,
 )
+from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.values import TRUE, Buffer, Role, Value, constant
 
 _GUARDED_COST = 10
@@ -65,6 +67,7 @@ class StepFacts:
     anchor: Anchor | None = None
     streamed: tuple[Buffer, ...] = ()
     """Buffers whose stores should bypass the caches."""
+    windowed: tuple[Buffer, ...] = ()
     planes: Planes | None = None
     is_typical: bool = True
 
@@ -84,6 +87,10 @@ class Vectoriser(MaskedLowering):
         match op:
             case Compute() if op in self._step.granted:
                 self.replacements[op.result] = TRUE
+            case Compute(opcode=Opcode.IN_RANGE) if self._step.windowed and (
+                test := self._by_runs(op)
+            ):
+                self.replacements[op.result] = test
             case Compute(opcode=Opcode.DIV) if self._shares_divisor(op):
                 self.replacements[op.result] = divide_by_shared(self.builder, *self.mapped(op.args))
             case Allocate():
@@ -122,6 +129,14 @@ class Vectoriser(MaskedLowering):
         is_power_of_two = abs(math.frexp(divisor.constant or 0)[0]) == 0.5
         is_typical = self._step.is_typical and not op.fast and not is_power_of_two
         return is_typical and dividend.lanes > 1 and divisor.lanes == 1
+
+    def _by_runs(self, op: Compute) -> Value | None:
+        subscript, extent = map(Poly.of, self.mapped(op.args))
+        return (
+            in_range_by_runs(self.builder, subscript, extent, self._lane)
+            if subscript.lanes > 1
+            else None
+        )
 
     def _only_guards_a_load(self, op: If) -> bool:
         """As `padded` does. A CPU's scalar load has no mask, so there it keeps its branch."""
@@ -169,6 +184,15 @@ class Vectoriser(MaskedLowering):
         if guard is not TRUE:
             mask = self.builder.all_of(self.mask, guard)
             mask = mask if lanes > 1 else any_lane(self.builder, mask)
+
+        if op.buffer in self._step.windowed and lanes > 1:
+            size = self.mapped(self.context.geometry.packed_bytes(op.buffer) or ZERO)
+            is_safe, widest = (
+                mask is None and self._step.is_typical,
+                self.context.target.vector_bytes,
+            )
+            if tap := read_tap(self.builder, place, op.buffer.elem, lanes, size, widest, is_safe):
+                return tap
 
         def read() -> Value:
             result = Value(op.buffer.elem, op.buffer.name, lanes)

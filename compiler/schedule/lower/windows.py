@@ -1,0 +1,65 @@
+"""Reads the taps of a window from the aligned vectors that hold them, which taps then share."""
+
+from __future__ import annotations
+
+import math
+
+from klc.compiler.lane.ops import Global, Location, Read
+from klc.compiler.schedule.lower.vectors import pack, permute
+from klc.lang.elements import Elem
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Opcode
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import TRUE, Value
+
+
+def read_tap(
+    builder: Builder,
+    place: Location,
+    elem: Elem,
+    lanes: int,
+    size: Poly,
+    widest: int,
+    is_safe: bool,
+) -> Value | None:
+    """The `lanes` elements at `place`, in a tensor of `size` bytes. None if it is not aligned.
+
+    Unless `is_safe` says that all are in the tensor, any vector that lies outside it is skipped.
+    """
+    memory, first, stride = place.memory, Poly.of(place.offset), place.stride.constant
+    if not (isinstance(memory, Global) and first.lanes == 1 and stride):
+        return None
+    origin, divisor = first - first.offset, builder.facts.divisor
+    unit = math.gcd(divisor(Poly.of(memory.address)), divisor(origin), divisor(size), widest)
+    if unit <= elem.size:
+        return None
+
+    def vector(number: int) -> Value:
+        start = origin + number * unit
+        is_inside = TRUE if is_safe else builder.relate(Opcode.IN_RANGE, start, size)
+        whole = Location(memory, builder.index(start), builder.index(elem.size), unit)
+
+        def read() -> Value:
+            result = Value(elem, memory.name, unit // elem.size)
+            builder.emit(Read(result, whole, None if is_inside is TRUE else is_inside))
+            return result
+
+        return builder.remember((whole, is_inside), read)
+
+    places = [divmod(first.offset + lane * int(stride), unit) for lane in range(lanes)]
+    numbers = list(dict.fromkeys(number for number, _ in places))
+    pattern = ((numbers.index(number) * unit + within) // elem.size for number, within in places)
+    return permute(builder, [vector(number) for number in numbers], pattern)
+
+
+def in_range_by_runs(builder: Builder, subscript: Poly, extent: Poly, lane: Value) -> Value | None:
+    """`IN_RANGE` with one test for each aligned run of lanes, if the extent is whole runs."""
+    slope, first = subscript.split(lane)
+    origin = first - first.offset
+    if slope.constant is None or max(first.lanes, extent.lanes) > 1:
+        return None
+    common = math.gcd(builder.facts.divisor(origin), builder.facts.divisor(extent))
+    if (run := common & -common) <= 1:
+        return None
+    starts = ((first.offset + k * slope.constant) // run * run for k in range(lane.lanes))
+    return pack(builder, [builder.relate(Opcode.IN_RANGE, origin + at, extent) for at in starts])

@@ -1,0 +1,65 @@
+"""Windows, and rows whose length only data tells, still move whole vectors."""
+
+import numpy as np
+import pytest
+from schedule.examples import AVX512, GPU, chosen, example, planned, scheduled
+from schedule.test_shapes import integers
+
+import klc
+from klc.compiler import pipeline
+from klc.compiler.lane import ops as lane
+from klc.lang.elements import Elem
+from klc.lang.ir.traverse import find
+
+POOL = """kernel k[T: bf16 | i16 | f32](x: T[B, H, W]) -> (y: T[B, (H + 1) // 2, (W + 1) // 2]) {
+    elementwise (b, i, j) in y.shape {
+        y[b, i, j] = max(padded(x, -99)[b, 2 * i - 1 : 2 * i + 2, 2 * j - 1 : 2 * j + 2])
+    }
+}"""
+
+FILTER = """kernel k(x: i32[H, W]) -> (y: i32[H, W]) {
+    elementwise (i, j) in y.shape {
+        let p = padded(x, 5)
+        y[i, j] = p[i, j - 5] - 2 * p[i + 1, j - 1] + x[i, j] * p[i - 1, j + 2]
+    }
+}"""
+
+SPARSE = """kernel k(start: i32[M + 1], value: i64[Z]) -> (y: i64[M]) {
+    parallel i in M { y[i] = sum(value[start[i] : start[i + 1]]) }
+}"""
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(np.int16, 48), (np.int16, 24), (np.float32, 77)])
+def test_a_pool(device, dtype, length):
+    x = integers((3, 7, length)).astype(dtype)
+    padded = np.pad(x, ((0, 0), (1, 1), (1, 1)), constant_values=-99)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    np.testing.assert_equal(klc.compile(POOL).k(x, device=device), windows[:, ::2, ::2].max((3, 4)))
+
+
+@pytest.mark.parametrize("length", [12, 1032])
+def test_taps_to_either_side(device, length):
+    x = integers((5, length)).astype(np.int32)
+    p = np.pad(x, ((1, 1), (5, 2)), constant_values=5)
+    expected = p[1:-1, :-7] - 2 * p[2:, 4:-3] + x * p[:-2, 7:]
+    np.testing.assert_equal(klc.compile(FILTER).k(x, device=device), expected)
+
+
+def test_a_pool_reads_and_writes_whole_vectors():
+    [launch] = planned(POOL, GPU, Elem.BF16, B=4096, H=112, W=112).launches
+    accesses = [*find(launch.body, lane.Read), *find(launch.body, lane.Write)]
+    assert [op.place.align >= 16 for op in accesses] == [True] * 10
+    assert "gather" not in pipeline.emit(*example(POOL, AVX512, B=64, H=112, W=112), "llvm")
+
+
+def test_sparse_rows(device):
+    lengths = abs(integers((301,))) * (np.arange(301) % 100 == 0).choose([1, 30])
+    start = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    value = integers((int(start[-1]),))
+    expected = np.diff(np.concatenate([[0], value.cumsum()])[start])
+    np.testing.assert_equal(klc.compile(SPARSE).k(start, value, device=device), expected)
+
+
+@pytest.mark.parametrize(("mean", "threads"), [(9, 4), (50, 16), (5000, 32)])
+def test_a_group_suits_the_mean_row(mean, threads):
+    assert chosen(scheduled(SPARSE, GPU, M=100_000, Z=100_000 * mean), "threads") == [threads]
