@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,11 +12,13 @@ from rich.text import Text
 from klc.cli.building import ARCHS, Hardware, choose_archs
 from klc.cli.options import Defines, DeviceName, File, Includes, Words
 from klc.cli.terminal import show
+from klc.lang.advice import Option, spelled
 from klc.lang.source import Source, Span
 
 if TYPE_CHECKING:
     from klc.compiler.lane.ops import Note
     from klc.compiler.schedule.bottlenecks import Bottleneck
+    from klc.compiler.schedule.choices import Choice
 
 _MOST_BOTTLENECKS = 6
 
@@ -63,7 +65,7 @@ def inspect(
     body = program.written_out(signature.name)
     lines = range(body.line, body.source.position(body.end)[0] + 1)
     _show_bottlenecks(body.source, lines, bottlenecks(program, request, scheduled))
-    _show_annotated(body.source, lines, notes)
+    _show_annotated(body.source, lines, notes, scheduled.choices)
 
 
 def _own_line(span: Span, source: Source, lines: range) -> int:
@@ -85,10 +87,26 @@ def _show_bottlenecks(source: Source, lines: range, found: Iterable[Bottleneck])
     show("")
 
 
-def _show_annotated(source: Source, lines: range, notes: Iterable[Note]) -> None:
+def _settings(choices: Mapping[Choice, Option], lines: range) -> dict[int, list[str]]:
+    """For each line, in the words of `@schedule`. A line with several loops may differ in them."""
+    taken: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)
+    for choice, option in choices.items():
+        number = choice.site.line if choice.site.line in lines else lines[0]
+        taken[number, choice.site.name][spelled(option)] = None
+    settings = defaultdict(list)
+    for (number, name), options in taken.items():
+        settings[number].append(f"{name} = {' and '.join(options)}")
+    return settings
+
+
+def _show_annotated(
+    source: Source, lines: range, notes: Iterable[Note], choices: Mapping[Choice, Option]
+) -> None:
     by_line: dict[int, dict[str, None]] = defaultdict(dict)
     for note in notes:
         by_line[_own_line(note.span, source, lines)][note.text] = None
+    for number, settings in _settings(choices, lines).items():
+        by_line[number][f"choices: {', '.join(settings)}"] = None
 
     texts, width = source.text.split("\n"), len(str(lines[-1]))
     for number in lines:

@@ -108,6 +108,16 @@ def test_inspect_puts_remarks_under_their_line(klc, words):
     assert "gather" in below and "check" in below
 
 
+def test_inspect_prints_choices_as_a_schedule_takes_them(klc):
+    Path("rows.kl").write_text(COSTS)
+    shown = klc("inspect rows.kl plain --arch sm_90").stdout
+    [settings] = (line.partition("choices: ")[2] for line in shown.split("\n") if "choices" in line)
+    assert 'mapping = "groups"' in settings and "threads = " in settings
+    settings = ", ".join(each for each in settings.split(", ") if " and " not in each)
+    Path("rows.kl").write_text(COSTS.replace("    parallel", f"@schedule({settings})\nparallel"))
+    assert "ignored-schedule" not in klc("check rows.kl").output
+
+
 COSTS = """\
 kernel plain(x: f32[M, N]) -> (y: f32[M, N]) {
     parallel i in M { y[i] = exp(x[i] - max(x[i])) }
