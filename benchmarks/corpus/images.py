@@ -89,7 +89,7 @@ def demosaic(raw, H, W):
     i = i[:, None]
     red = torch.where(i, own.where(j, across), down.where(j, corners))
     blue = torch.where(i, corners.where(j, down), across.where(j, own))
-    return torch.stack((red, own.where(i != j, (across + down) / 2), blue), 2)
+    return torch.stack((red, own.where(i ^ j, (across + down) / 2), blue), 2)
 
 
 @case(H=(1024, 256, 2), W=(1024, 256, 3), numba=True)

@@ -532,7 +532,7 @@ def lattice_boltzmann(f, omega):
             np.zeros(w, f32),
         )
         for q in range(9):
-            row, x, y = f[q, (i - cy[q]) % h], f32(cx[q]), f32(cy[q])
+            row, x, y = f[q][(i - cy[q]) % h], f32(cx[q]), f32(cy[q])
             inner = row[1 - cx[q] :]
             for j in range(w - 2):
                 here[q, j + 1] = inner[j]
