@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
@@ -26,7 +26,7 @@ from klc.compiler.lane.verifier import verify_plan
 from klc.compiler.limits import check_limits
 from klc.compiler.passes.fuse import fuse
 from klc.compiler.passes.in_place import merge_aliases
-from klc.compiler.passes.sequence import PASSES
+from klc.compiler.passes.sequence import PASSES, REORDERING
 from klc.compiler.schedule.adviser import Adviser, is_meant_for
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.bottlenecks import Bottleneck, find_bottlenecks
@@ -73,10 +73,17 @@ def applying_advice(program: Program, request: Request) -> list[Advice]:
 
 def optimise(program: Program, request: Request) -> KernelIR:
     """Tensor IR as the scheduler gets it."""
+    try:
+        return _optimised(program, request, skipped=())
+    except AliasRefusedError:
+        return _optimised(program, request, skipped=REORDERING)
+
+
+def _optimised(program: Program, request: Request, skipped: Container[object]) -> KernelIR:
     kernel = checked(program, request)
     for name, run in PASSES:
         with _stage(name, request):
-            kernel = _verified(run(kernel), verify)
+            kernel = kernel if run in skipped else _verified(run(kernel), verify)
     if not request.aliases:
         return kernel
     with _stage("in place", request):

@@ -16,7 +16,7 @@ from klc.lang.analysis.touches import survey
 from klc.lang.ir.ops import Block, Compute, Forall, Index, Load, Op, Store
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import blocks, find, with_blocks
-from klc.lang.ir.values import Buffer, Role, Value
+from klc.lang.ir.values import Buffer, Value
 
 _REACH = 64
 """The most operations, arithmetic aside, between the two loops. It keeps the search linear."""
@@ -85,21 +85,21 @@ def may_interleave(producer: Forall, consumer: Forall, shared: list[Forall]) -> 
 
 
 class StoreForwarder(Rewriter):
-    """Copies two loops, giving each load of a temporary the value that was just stored there."""
+    """Copies two loops, giving each load the value that was just stored there."""
 
     def __init__(self, producer: Forall, consumer: Forall) -> None:
         super().__init__()
         self.has_forwarded = False
         counts = Counter(store.buffer for store in find(producer.body, Store))
         rewritten = effects((consumer,)).writes
-        self._temporaries = {
+        self._produced = {
             buffer
             for buffer in effects((producer,)).writes - effects((producer,)).reads - rewritten
-            if isinstance(buffer, Buffer) and buffer.role is Role.LOCAL and counts[buffer] == 1
+            if isinstance(buffer, Buffer) and counts[buffer] == 1
         }
 
     def visit(self, op: Op) -> None:
-        if isinstance(op, Load | Store) and op.buffer in self._temporaries:
+        if isinstance(op, Load | Store) and op.buffer in self._produced:
             stored = self._stored(op.buffer, self.mapped(op.index))
             if isinstance(op, Store):
                 stored.append(self.mapped(op.value))

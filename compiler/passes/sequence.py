@@ -13,6 +13,8 @@ from klc.compiler.passes.calls import drop_kernel_calls, inline_calls
 from klc.compiler.passes.copies import elide_copies
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.passes.fuse import fuse
+from klc.compiler.passes.parallel_loops import parallelise_loops
+from klc.compiler.passes.promotion import promote_elements
 from klc.compiler.passes.rows import nest_rows
 from klc.compiler.passes.scans import fuse_scans
 from klc.compiler.passes.selects import convert_branches
@@ -44,11 +46,16 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("find needed loads", _remove_dead_code),
     ("bounds", check_bounds),
     ("zero fill", fill_with_zeros),
+    ("parallel loops", parallelise_loops),
     ("scans", fuse_scans),
     ("rows", nest_rows),
     ("copies", elide_copies),
     ("statements", merge_statements),
+    ("promotion", promote_elements),
     ("dead code", _remove_dead_code),
     # After merging has made one loop of a swap, and its temporary is gone.
     ("swaps", rename_swaps),
 ]
+
+REORDERING = parallelise_loops, nest_rows
+"""These give up an order that a call in place may need."""

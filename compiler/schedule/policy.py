@@ -55,6 +55,8 @@ class Policy:
     task_cost = 1 << 18
     """The work of one CPU task: enough to hide handing it out."""
     largest_cpu_chunk = 1 << 15
+    short_row = 256
+    """A CPU would notice a division for each row this short."""
     block_threads = 256
     """The usual size of a GPU block."""
     reduction_steps = 16
@@ -117,6 +119,8 @@ class Policy:
     """A reduction this short is not split, and a row this short is not read in bands."""
     busy_lanes = _PerDevice(cpu=1 << 12, gpu=1 << 19)
     """How many lanes keep the device busy."""
+    cached_column = 512
+    """A lane makes several passes down a column this short, since the cache then holds it."""
     shortest_piece = 16
     band_rows = 8
     """How many rows a CPU reads side by side: few enough streams for its prefetcher."""

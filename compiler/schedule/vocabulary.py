@@ -58,6 +58,7 @@ CHOICES = {
     "mapping": _word("who takes an iteration", "groups", "lanes"),
     "flatten": _switch("nested loops run as one"),
     "merge_axes": _switch("packed axes run as one"),
+    "divide_axes": _switch("an axis is split where subscripts divide its index"),
     "lane_axis": _count("the axis that lanes lie along"),
     "serial_last_axis": _switch("each lane loops over the last axis"),
     "serial_unroll": _power("copies of the body of a lane's own loop", "whole"),
@@ -77,6 +78,7 @@ CHOICES = {
     "transpose": _switch("an operand that is read many times is stored transposed first"),
     # Reductions, scans and atomics
     "split": _word("how a reduced axis is cut", "none", "pieces", "bands", "bands_per_row"),
+    "nest_columns": _switch("a column is reduced and used in one loop"),
     "pieces": _power("the most pieces of a reduced axis"),
     "interleave_pieces": _switch("pieces take alternate rows"),
     "copies": _power("private copies of a tensor that is reduced into"),

@@ -20,7 +20,7 @@ from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.compiler.schedule.widths import preferred_width, shares_rows
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import PLANE, Forall, Index, While
-from klc.lang.ir.poly import ONE, Poly, unflatten
+from klc.lang.ir.poly import ONE, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains
 
@@ -46,6 +46,8 @@ def chunk(builder: Builder, loop: LaneLoop, size: int, context: Scheduling) -> G
 
     Long rows are cut; short ones are taken several at a time. Scalars go to `builder`.
     """
+    if whole := _whole_axes(loop, size, context):
+        return _chunk_of_slabs(builder, loop, size, whole)
     *leading, columns = loop.extents
     rows = count_of(builder, tuple(leading))
     rows_each, columns_each = _chunk_shape(builder, loop, size, context)
@@ -66,6 +68,35 @@ def chunk(builder: Builder, loop: LaneLoop, size: int, context: Scheduling) -> G
             copier.inline(loop.body)
         body = tuple(builder.ops)
     return Grid((row, column), grid, body, loop.span, label=loop.label)
+
+
+def _whole_axes(loop: LaneLoop, size: int, context: Scheduling) -> int:
+    """How many of the last axes a CPU's chunk takes whole, if several.
+
+    Nested loops then walk its short rows, where each row's number would have to be divided.
+    """
+    assumptions = context.assumptions
+    if context.target.is_gpu or len(loop.extents) < 3:
+        return 0
+    if not assumptions.at_most(loop.extents[-1], context.policy.short_row):
+        return 0
+    counts = range(len(loop.extents) - 1, 1, -1)
+    return next((n for n in counts if assumptions.at_most(product(loop.extents[-n:]), size)), 0)
+
+
+def _chunk_of_slabs(builder: Builder, loop: LaneLoop, size: int, whole: int) -> Grid:
+    leading, slab = loop.extents[:-whole], loop.extents[-whole:]
+    slabs = count_of(builder, leading)
+    each = greater(builder, Poly.of(size) // greater(builder, count_of(builder, slab), 1), 1)
+    grid, copier = (slabs.ceil_div(each),), Rewriter(builder)
+    with builder.block():
+        (piece,) = builder.indices(grid, ("chunk",))
+        with copier.like(loop, (clipped(builder, each, Poly.of(piece), slabs), *slab)) as indices:
+            position = Poly.of(piece) * each + Poly.of(indices[0])
+            copier.bind(loop.indices, [*unflatten(position, leading), *indices[1:]])
+            copier.inline(loop.body)
+        body = tuple(builder.ops)
+    return Grid((piece,), grid, body, loop.span, label=loop.label)
 
 
 def _chunk_shape(

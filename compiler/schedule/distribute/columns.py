@@ -87,7 +87,10 @@ class _ReductionSplitter(Rewriter):
         if len(operator.elems) == 1 and operator.commutative:
             legal.append("bands")
         default: _Split = "none"
-        if not assumptions.at_most(self._length, policy.short_column):
+        # Bands would read all of the input before any later pass down a column could start.
+        is_reread = contains(self._after, Forall)
+        short = policy.cached_column if is_reread and self._is_busy() else policy.short_column
+        if not assumptions.at_most(self._length, short):
             if "bands" in legal and not self._context.target.is_gpu and self._has_long_rows():
                 if self._reads_once():
                     default = "bands"
@@ -95,10 +98,15 @@ class _ReductionSplitter(Rewriter):
                     self._length, [_LONGEST_BANDED_ROW]
                 ):
                     legal.append(default := "bands_per_row")
-            lanes = product(self._loop.extents)
-            if default == "none" and not assumptions.exceeds(lanes, policy.busy_lanes // 2):
+            if default == "none" and not self._is_busy():
                 default = "pieces"
         return self._context.choose("split", self._loop.span, legal, default)
+
+    def _is_busy(self) -> bool:
+        context = self._context
+        return context.assumptions.exceeds(
+            product(self._loop.extents), context.policy.busy_lanes // 2
+        )
 
     def _has_long_rows(self) -> bool:
         """Whether each step of the reduction moves to another long row of some input."""

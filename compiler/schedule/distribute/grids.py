@@ -7,14 +7,17 @@ is a lane loop.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from klc.compiler.passes.dead_code import remove_dead_code
+from klc.compiler.passes.rows import nest_reductions
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.chained_scan import chained_scan
 from klc.compiler.schedule.distribute.chunks import chunk, chunk_size
 from klc.compiler.schedule.distribute.columns import split_columns
 from klc.compiler.schedule.distribute.contractions import implicit_product
+from klc.compiler.schedule.distribute.divided_axes import split_divided_axes
 from klc.compiler.schedule.distribute.mapping import (
     flatten_nest,
     group_body,
@@ -54,7 +57,8 @@ _REACH = 1 << 62
 
 def distribute(context: Scheduling) -> KernelIR:
     kernel = context.kernel
-    body = replace_loops(kernel.body, lambda loop: _within_reach(loop, context))
+    body = nest_reductions(kernel.body, partial(_nests_columns, context=context))
+    body = replace_loops(body, lambda loop: _within_reach(loop, context))
     body = privatise_tensors(compensate_serial_sums(body), context)
     body = place_scalars(
         remove_dead_code(_spread(body, context)),
@@ -62,6 +66,20 @@ def distribute(context: Scheduling) -> KernelIR:
         launches_stop_at_failure=not context.target.is_gpu,
     )
     return replace(kernel, body=body)
+
+
+def _nests_columns(producer: Forall, consumer: Forall, context: Scheduling) -> bool:
+    """Whether each lane should reduce a column and then use it, while it is still in cache."""
+    assumptions, policy = context.assumptions, context.policy
+    if producer.extents[-1] != consumer.extents[-1]:
+        return False
+    lengths = (product(each.extents) for each in find(producer.body, Forall))
+    pays = (
+        assumptions.exceeds(product(producer.extents), policy.busy_lanes // 2)
+        and assumptions.exceeds(producer.extents[-1], policy.short_column)
+        and all(assumptions.at_most(each, policy.cached_column) for each in lengths)
+    )
+    return context.choose("nest_columns", consumer.span, SWITCH, pays)
 
 
 def _within_reach(loop: Forall, context: Scheduling) -> Block:
@@ -95,6 +113,7 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
         return (*_spread(before, context), *launch, *_spread(after, context, splits))
     if owners := with_row_owners(loop, context):
         return _by_groups(owners, context)
+    loop = split_divided_axes(loop, context)
     legal = legal_mappings(loop, context)
     if "lanes" in legal and (stages := transpose_operands(loop, context)):
         return _spread(stages, context, splits)

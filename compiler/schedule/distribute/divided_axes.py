@@ -1,0 +1,69 @@
+"""Splits an axis in two where subscripts divide its index, as those of a reshaped view do.
+
+With `k` as `8 * a + b`, `x[k // 8]` is `x[a]`: lanes share a load or make a wide one, where they
+would have gathered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.loops import accesses_in, is_ordered, is_pinned
+from klc.lang.ir.ops import AccumulateAt, Forall
+from klc.lang.ir.poly import Poly, Quotient
+from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.traverse import contains
+
+_MOST_AXES = 8
+
+
+def split_divided_axes(loop: Forall, context: Scheduling) -> Forall:
+    if is_pinned(loop) or is_ordered(loop) or contains(loop.body, AccumulateAt):
+        return loop
+    split = _next_split(loop, context)
+    if split is None or not context.choose("divide_axes", loop.span, SWITCH, True):
+        return loop
+    while split is not None and len(loop.indices) < _MOST_AXES:
+        loop = _split(loop, *split)
+        split = _next_split(loop, context)
+    return loop
+
+
+def _next_split(loop: Forall, context: Scheduling) -> tuple[int, Poly, Poly] | None:
+    """An axis, and the two extents whose product it is."""
+    subscripts = (at for op in accesses_in(loop.body) for at in op.index)
+    quotients = dict.fromkeys(each for at in subscripts for each in _quotients(at))
+    facts = context.assumptions.facts
+    for axis in reversed(range(len(loop.indices))):
+        for quotient in quotients:
+            inner = quotient.denominator
+            outer, rest = loop.extents[axis].divide(inner)
+            if (
+                quotient.numerator.slope(loop.indices[axis]) == 1
+                and rest == 0
+                and 1 not in (outer, inner)
+                and all(map(facts.nonnegative, (outer, inner)))
+            ):
+                return axis, outer, inner
+    return None
+
+
+def _quotients(poly: Poly) -> Iterator[Quotient]:
+    """Inner ones first, since they may decide those around them."""
+    for atom in poly.atoms():
+        if isinstance(atom, Quotient):
+            yield from _quotients(atom.numerator)
+            yield atom
+
+
+def _split(loop: Forall, axis: int, outer: Poly, inner: Poly) -> Forall:
+    copier = Rewriter()
+    with copier.like(loop, (*loop.extents[:axis], outer, inner, *loop.extents[axis + 1 :])) as new:
+        whole = Poly.of(new[axis]) * inner + Poly.of(new[axis + 1])
+        copier.bind(loop.indices, [*new[:axis], whole, *new[axis + 2 :]])
+        copier.inline(loop.body)
+    [split] = copier.builder.ops
+    assert isinstance(split, Forall)
+    return split

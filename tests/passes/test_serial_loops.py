@@ -1,0 +1,72 @@
+"""A `for` becomes parallel, or keeps its elements in cells, only where nothing can tell."""
+
+import numpy as np
+import pytest
+from passes.lowering import lowered, nest
+
+import klc
+from klc.lang.ir.ops import For, Store
+from klc.lang.ir.traverse import find
+
+
+def writing(body):
+    return lowered(f"kernel f(x: i64[M, N], mut y: i64[M, N]) requires N > 1 {{\n{body}\n}}")
+
+
+@pytest.mark.parametrize(
+    ("body", "loops"),
+    [
+        ("for i in M { for j in N { y[i, j] += x[i, j] } }", "M(N)"),
+        ("for i in M { y[i] = x[i] - max(x[i]) }", "M(N N)"),
+        ("elementwise i in M { for j in N { y[i, N - 1 - j] = x[i, j] } }", "M(N)"),
+        ("for i in M { for j in N - 1 { y[i, j + 1] += y[i, j] } }", "M"),
+        ("for j in N { for i in M { y[i, 0] = 2 * y[i, 0] + x[i, j] } }", "M"),
+        ("elementwise i in M { for j in N - 1 { y[i, j] = y[i, j + 1] } }", "M"),
+        ("elementwise i in M { var s = 0; for j in N { s += 1; y[i, j] = s } }", "M"),
+        ("elementwise i in M { for j in N { if x[i, j] > 3 { break }; y[i, j] = 1 } }", "M"),
+        ("elementwise i in M { for j in N { y[i, j] = x[i, x[i, j] // 2] } }", "M"),
+    ],
+)
+def test_which_loops_become_parallel(body, loops):
+    assert nest(writing(body).body) == loops
+
+
+@pytest.mark.parametrize(
+    ("body", "stores"),
+    [
+        ("for j in N { y[i, 0] = 3 * y[i, 0] + x[i, j] }", 0),
+        ("for j in N { if x[i, j] > 2 { y[i, 0] += y[i, 1]; y[i, 1] = j } }", 0),
+        ("for k in M { for j in N { y[i, 0] += j }; y[i, 0] *= 2 }", 0),
+        ("for j in N { y[i, 0] += y[i, j] }", 1),
+        ("for j in N { y[i, 0] += 1; y[i, N - 2] *= 2 }", 2),
+        ("for j in N { y[i, 0] += sum(y[i]) }", 1),
+    ],
+)
+def test_which_elements_stay_in_cells(body, stores):
+    kernel = writing(f"elementwise i in M {{ {body} }}")
+    assert len({op for loop in find(kernel.body, For) for op in find(loop.body, Store)}) == stores
+
+
+def test_an_element_that_another_iteration_may_own_stays_in_memory():
+    kernel = writing(
+        "elementwise i in N { for j in M { if i % 2 == 0 { y[j * 0, i // 2 * 2] += x[j, i] } } }"
+    )
+    assert find(find(kernel.body, For)[0].body, Store)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (
+            "for i in N - 1 { y[i] = x[i + 1] }\ny[N - 1] = 0",
+            lambda x: np.vstack([x[1:], 0 * x[0]]),
+        ),
+        ("s = sum(x, axis = 0)\ny = x + s[:, None]", lambda x: x + x.sum(0)[:, None]),
+    ],
+)
+def test_a_call_in_place_keeps_the_order_that_it_needs(device, body, expected):
+    header = "kernel k(x: i64[N, N]) -> (y: i64[N, N], s: i64[N]) requires N > 0"
+    x = np.arange(37 * 37).reshape(37, 37)
+    wanted = expected(x)
+    klc.compile(f"{header} {{\n{body}\n}}").k(x, out=(x, np.zeros(37, np.int64)), device=device)
+    np.testing.assert_equal(x, wanted)

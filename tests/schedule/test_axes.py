@@ -1,0 +1,60 @@
+"""Axes that are split, nested across a reduction, or taken whole by a chunk."""
+
+import numpy as np
+import pytest
+from schedule.examples import AVX512, GPU, compiled_with, planned, preferring
+from schedule.test_shapes import integers
+
+PATCHES = """kernel k(x: i64[C, 4 * H, 4 * W]) -> (y: i64[H * W, 16 * C]) {
+    y = reshape(permute(reshape(x, (C, H, 4, W, 4)), (1, 3, 0, 2, 4)), y.shape)
+}"""
+
+BITS = """kernel k(x: i64[M, W]) -> (y: i64[2 * M, 32 * W], total: i64) {
+    elementwise (i, j) in y.shape {
+        y[i, j] = x[i // 2, j // 32] >> j % 32 & 1
+        total += y[i, j] * j
+    }
+}"""
+
+CENTRED = """kernel k(x: i64[B, C, S]) -> (y: i64[B, C, S], top: i64[B, S]) {
+    top = max(x, axis = 1)
+    let c = x - top[:, None]
+    y = c * sum(c, axis = 1, keepdims = true)
+}"""
+
+
+@pytest.mark.parametrize(("h", "w"), [(3, 5), (2, 0)])
+def test_patches(device, h, w):
+    x = integers((3, 4 * h, 4 * w))
+    expected = x.reshape(3, h, 4, w, 4).transpose(1, 3, 0, 2, 4).reshape(h * w, 48)
+    with compiled_with(preferring(), PATCHES) as kernels:
+        np.testing.assert_equal(kernels.k(x, device=device), expected)
+
+
+def test_packed_bits(device):
+    x = integers((5, 3))[::-1]
+    bits = (x[..., None] >> np.arange(32) & 1).reshape(5, -1).repeat(2, 0)
+    with compiled_with(preferring(), BITS) as kernels:
+        np.testing.assert_equal(
+            tuple(kernels.k(x, device=device)), (bits, (bits * range(96)).sum())
+        )
+
+
+@pytest.mark.parametrize("arch", [AVX512, GPU])
+def test_packed_bits_are_not_gathered(arch):
+    assert not any("gather" in note.text for note in planned(BITS, arch, M=512, W=512).notes)
+
+
+def test_columns_are_reduced_and_used_in_one_loop(device):
+    x = integers((3, 5, 37)) % 100
+    c = x - x.max(1, keepdims=True)
+    with compiled_with(preferring(nest_columns=True), CENTRED) as kernels:
+        results = tuple(kernels.k(x, device=device))
+    np.testing.assert_equal(results, (c * c.sum(1, keepdims=True), x.max(1)))
+
+
+@pytest.mark.parametrize("arch", [AVX512, GPU])
+@pytest.mark.parametrize(("columns", "is_one_launch"), [(4096, True), (4, False)])
+def test_only_many_columns_are_nested(arch, columns, is_one_launch):
+    plan = planned(CENTRED, arch, B=256, C=96, S=columns)
+    assert (len(plan.launches) == 1) == is_one_launch
