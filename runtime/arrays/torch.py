@@ -7,7 +7,7 @@ import math
 import mmap
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -37,6 +37,15 @@ TRANSFORM_PROBES: tuple[Callable[[], object], ...] = (
 
 They are for the fast entry, and run no Python.
 """
+_PLAIN_KEYS = reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+        for device in ("CPU", "CUDA")
+        for name in (device, f"Autograd{device}", f"Autocast{device}", "ADInplaceOrView")
+    ),
+)
+"""Any other dispatch key of a tensor asks for more, as to batch it or to negate it first."""
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 _FOLLOWS_ONLY = (
     "but PyTorch can follow a call only if its arrays are all tensors, its scalars are all "
@@ -58,6 +67,17 @@ def is_followed(tensors: Sequence[Any]) -> bool:
         (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         or any(tensor.is_meta or _is_wrapper(tensor) for tensor in tensors)
         or torch._C._are_functorch_transforms_active()
+        or _is_traced()
+    )
+
+
+def is_eager(tensors: Sequence[Any]) -> bool:
+    """Whether nothing but autograd's reverse mode could tell an operator from a plain call."""
+    return not (
+        any(torch._C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_KEYS for tensor in tensors)
+        or torch.overrides.has_torch_function(tensors)
+        or torch._C._are_functorch_transforms_active()
+        or any(probe() for probe in TRANSFORM_PROBES)
         or _is_traced()
     )
 

@@ -16,12 +16,12 @@ def followed_call(
     """The results, or None if the call is the runtime's to make or to refuse."""
     values = (*args, *kwargs.values())
     if tensors := _instances(values, "torch", "Tensor"):
-        from klc.runtime.arrays.torch import is_followed
+        from klc.runtime.arrays.torch import is_eager, is_followed
 
         if is_followed(tensors):
             from klc.runtime.transforms.torch_call import call_operator
 
-            return call_operator(kernel, args, kwargs)
+            return call_operator(kernel, args, kwargs, is_eager(tensors))
     elif _instances(values, "jax.core", "Tracer"):
         from klc.runtime.transforms.jax_call import call_traced
 

@@ -61,14 +61,24 @@ class AutogradRule:
         # Each transform of `torch.func` comes back to this layer, and needs the mode to be on.
         with torch.set_grad_enabled(torch._C._are_functorch_transforms_active()):
             returned = self._below(keys, args, generics)
-        results = as_tuple(returned)
-        if not any(map(_is_continuous, results)):
-            return returned
-        forward = _ForwardCall(self._recipe(*wrt), generics, results)
         # `Function.apply` would pass through all those transforms by itself.
         with enable_single_level_autograd_function():
-            single_level: Any = super(torch.autograd.Function, self._node)
-            results = single_level.apply(forward, *given)
+            return self._linked(returned, wrt, given, generics)
+
+    def linked(self, returned: Any, args: Sequence[Any], generics: Mapping[str, object]) -> Any:
+        """The results of a call that was made without the operator, as part of autograd's graph."""
+        pairs = zip(self._signature.parameters, args, strict=False)
+        wrt = [each.name for each, value in pairs if getattr(value, "requires_grad", False)]
+        return self._linked(returned, wrt, args, generics)
+
+    def _linked(
+        self, returned: Any, wrt: list[str], args: Sequence[Any], generics: Mapping[str, object]
+    ) -> Any:
+        results = as_tuple(returned)
+        if not (wrt and any(map(_is_continuous, results))):
+            return returned
+        single_level: Any = super(torch.autograd.Function, self._node)
+        results = single_level.apply(_ForwardCall(self._recipe(*wrt), generics, results), *args)
         return results if len(results) > 1 else results[0]
 
     def _below(self, keys: Any, args: Sequence[object], generics: Mapping[str, object]) -> Any:

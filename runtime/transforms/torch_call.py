@@ -24,7 +24,7 @@ from klc.runtime.call.generics import choose_types, given_generics, scalar_types
 from klc.runtime.errors import Misfit, about, argument_error
 from klc.runtime.python.kernel import KERNELS, Kernel, internals
 from klc.runtime.transforms.torch_autograd import as_tuple
-from klc.runtime.transforms.torch_op import operator_for
+from klc.runtime.transforms.torch_op import OPERATORS, operator_for
 
 _Kind = tuple[str, Any]
 """("tensor", its dtype), ("number", its type), ("option", the value) or ("other", None)."""
@@ -41,7 +41,7 @@ skip_code(Kernel.__call__.__code__)
 
 
 def call_operator(
-    kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any]
+    kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any], is_eager: bool = False
 ) -> tuple[Any, ...] | None:
     """The results, or None if no operator takes these arguments."""
     values = [*args, *kwargs.values()]
@@ -49,7 +49,8 @@ def call_operator(
     if route is None:
         return None
     name, arguments, generics = route
-    results = getattr(torch.ops.klc, name).default(
+    operator = OPERATORS[name].call_eagerly if is_eager else getattr(torch.ops.klc, name).default
+    results = operator(
         *[_argument(source, values) for source in arguments],
         **{generic: _argument(source, values) for generic, source in generics},
     )

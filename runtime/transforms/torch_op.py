@@ -17,7 +17,7 @@ from torch._library.autograd import make_autograd_impl
 from klc.compiler.abi.build import COMPILING
 from klc.lang.elements import Elem
 from klc.lang.signature import ConstGeneric, Parameter, Signature
-from klc.runtime.arrays.torch import dtype_name, dtype_of
+from klc.runtime.arrays.torch import dtype_name, dtype_of, is_eager
 from klc.runtime.cache import digest
 from klc.runtime.errors import argument_error
 from klc.runtime.python.kernel import Kernel, internals, unit_of
@@ -25,7 +25,7 @@ from klc.runtime.transforms.abstract import AbstractCall, abstract_call
 from klc.runtime.transforms.batching import joined_shapes
 from klc.runtime.transforms.torch_autograd import AutogradRule, as_tuple
 
-_operators: dict[str, TorchOperator] = {}
+OPERATORS: dict[str, TorchOperator] = {}
 _library = torch.library.Library("klc", "FRAGMENT")
 
 
@@ -35,9 +35,9 @@ def operator_for(kernel: Kernel, device: str | None = None) -> TorchOperator:
     identity = digest(unit_of(kernel).bundle.fingerprint, kernel.__name__, device)
     name = f"{re.sub(r'[^A-Za-z0-9]+', '_', kernel.__name__)}_{identity[:12]}"
     with COMPILING:
-        if name not in _operators:
-            _operators[name] = TorchOperator(kernel, device, name)
-    return _operators[name]
+        if name not in OPERATORS:
+            OPERATORS[name] = TorchOperator(kernel, device, name)
+    return OPERATORS[name]
 
 
 class TorchOperator:
@@ -49,9 +49,9 @@ class TorchOperator:
         self._options = {"device": device} if device else {}
         self._has_tensors = any(each.shape is not None for each in self._signature.parameters)
 
-        mutated = [each.name for each in self._signature.parameters if each.mutable]
+        self._mutated = [each.name for each in self._signature.parameters if each.mutable]
         definition = torch.library.custom_op(
-            f"klc::{name}", self._run, mutates_args=mutated, schema=_schema(self._signature)
+            f"klc::{name}", self._run, mutates_args=self._mutated, schema=_schema(self._signature)
         )
         definition.register_fake(self._empty_results)
         definition.register_vmap(self._mapped)
@@ -60,10 +60,26 @@ class TorchOperator:
         self.definition: Callable[..., Any] = definition
         self._overload = getattr(torch.ops.klc, name).default
         self._autograd = AutogradRule(
-            kernel, self._overload, lambda gradient: operator_for(gradient, device).definition
+            kernel, self._overload, lambda gradient: operator_for(gradient, device).call
         )
         for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
             _library.impl(name, self._autograd.call, key, with_keyset=True)
+
+    def call(self, *args: object, **generics: object) -> object:
+        """As the operator does. PyTorch's dispatcher would take most of a small call's time."""
+        if torch.compiler.is_compiling() or not is_eager([*filter(torch.is_tensor, args)]):
+            return self.definition(*args, **generics)
+        return self.call_eagerly(*args, **generics)
+
+    def call_eagerly(self, *args: object, **generics: object) -> object:
+        """The same, for a caller who knows that the call `is_eager`."""
+        if not torch.is_grad_enabled():
+            return self._run(*args, **generics)
+        if self._mutated or self._autograd.replacement:
+            return self._overload(*args, **generics)
+        with torch.no_grad():
+            returned = self._run(*args, **generics)
+        return self._autograd.linked(returned, args, generics)
 
     def _run(self, *args: object, **generics: object) -> object:
         arguments = self._by_name(args)

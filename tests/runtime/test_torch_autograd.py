@@ -201,3 +201,14 @@ def test_an_exported_program_can_be_trained(kernels, strict):
     y = (layer := exported.module())(torch.tensor([1.0, 2.0, 4.0]))
     y.sum().backward()
     assert (y.tolist(), layer.weight.grad.item()) == ([9, 18, 36], 42)
+
+
+def test_seeds_that_only_the_dispatcher_can_read(leaf):
+    x = leaf(2, 5)
+    y, seeds = nn.softmax(x), leaf(3, 2, 5).detach()
+    grad = partial(torch.autograd.grad, inputs=x, retain_graph=True)
+    expected = grad(x.softmax(-1), grad_outputs=seeds, is_grads_batched=True)[0]
+    assert_close(grad(y, grad_outputs=seeds, is_grads_batched=True)[0], expected)
+    negated = torch.complex(seeds[0], seeds[0]).conj().imag
+    assert negated.is_neg()
+    assert_close(grad(y, grad_outputs=negated)[0], -expected[0])
