@@ -5,7 +5,21 @@ from __future__ import annotations
 import math
 
 from klc.lang.analysis.places import Loop, axes
-from klc.lang.ir.ops import Assume, Block, Call, Compute, Declare, Get, Op, Opcode, Set, While
+from klc.lang.ir.ops import (
+    Accumulate,
+    AccumulateAt,
+    Assume,
+    Block,
+    Call,
+    Compute,
+    Declare,
+    Get,
+    Op,
+    Opcode,
+    Prefix,
+    Set,
+    While,
+)
 from klc.lang.ir.traverse import blocks
 
 UNKNOWN_TRIPS = 64
@@ -32,6 +46,8 @@ def _cost(op: Op) -> int:
         return _WEIGHTS.get(op.opcode, 1)
     if isinstance(op, Call):
         return cost(op.function.body)
+    if isinstance(op, Accumulate | AccumulateAt | Prefix):
+        return max(cost(op.operator.body), 1)
     if isinstance(op, Declare | Get | Set | Assume):
         return 0
     inside = sum(map(cost, blocks(op)))

@@ -52,6 +52,10 @@ kernel k(x: f32[M, 8, 3]) -> (y: f32[M, 8, 3]) {
 """
 
 
+def test_a_costly_operator_is_not_copied_for_each_element():
+    assert pipeline.emit(*example(SCAN_OF_SINES, AVX2, M=77), "grids").count("\n") < 2000
+
+
 def test_a_bulky_loop_is_offered_no_unrolling():
     choices = scheduled(SCAN_OF_SINES, AVX2, M=77).choices
     assert not [choice for choice in choices if choice.site.name == "unroll"]
