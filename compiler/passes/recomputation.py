@@ -15,7 +15,7 @@ from klc.lang.analysis.places import Loop
 from klc.lang.ir.ops import Block, Element, Forall, Generate, Index, Load
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import find, walk
-from klc.lang.ir.values import Lazy, Value
+from klc.lang.ir.values import Dimension, Lazy, Value
 
 _MAX_COPIES = 32
 _MAX_COPIES_PER_USE = 4
@@ -31,6 +31,8 @@ _CHEAP_LOOP = 256
 _LONG_AXIS = 8
 _COSTLY_ELEMENT = 20
 """An element that costs about an `exp` is not computed again all along a long axis."""
+_COSTLY_GATHER = 8
+"""Nor is one that costs a division, or two reads, for each edge of a graph."""
 _TRIP_THROUGH_MEMORY = 128
 """About the instructions that a core runs while one element is written out and read back.
 
@@ -56,6 +58,7 @@ class Recomputation:
         is_wasteful = (
             _repeats_a_loop(op, copies)
             or self._repeats_arithmetic(op, copies)
+            or self._is_gathered_often(op, copies)
             or self._work_repeated_by_windows(op, copies) >= _TRIP_THROUGH_MEMORY
         )
         return self._multiplies_code(op, copies) or (is_wasteful and self._has_room(op))
@@ -73,6 +76,20 @@ class Recomputation:
         shape = op.tensor.shape
         is_repeated = any(_is_broadcast_outwards(copy) and copy.is_total(shape) for copy in copies)
         return is_repeated and self._costs[op.tensor] >= _COSTLY_ELEMENT
+
+    def _is_gathered_often(self, op: Generate, copies: list[Demand]) -> bool:
+        """Whether as many iterations as it has elements each gather from it in a loop."""
+        reads = sum(isinstance(each, Load | Element) for each in walk(op.body))
+        if rank(op.tensor.shape) != 1 or (reads < 2 and self._costs[op.tensor] < _COSTLY_GATHER):
+            return False
+
+        def is_by_data(copy: Demand) -> bool:
+            values = (value for subscript in copy.index for value in subscript.values())
+            return not all(isinstance(value, Dimension) or value in copy.axes for value in values)
+
+        size = product(op.tensor.shape)
+        repeats = (list(copy.ignored_axes.values()) for copy in copies if is_by_data(copy))
+        return any(len(extents) > 1 and size in extents for extents in repeats)
 
     def _work_repeated_by_windows(self, op: Generate, copies: list[Demand]) -> float:
         """For each element, in instructions."""

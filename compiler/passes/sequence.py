@@ -15,6 +15,7 @@ from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.passes.fuse import fuse
 from klc.compiler.passes.parallel_loops import parallelise_loops
 from klc.compiler.passes.promotion import promote_elements
+from klc.compiler.passes.periodic import open_periods
 from klc.compiler.passes.rows import nest_rows
 from klc.compiler.passes.scans import fuse_scans
 from klc.compiler.passes.selects import convert_branches
@@ -52,6 +53,8 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("copies", elide_copies),
     ("statements", merge_statements),
     ("promotion", promote_elements),
+    # After the proofs, which can read a remainder but not a select.
+    ("periods", open_periods),
     ("dead code", _remove_dead_code),
     # After merging has made one loop of a swap, and its temporary is gone.
     ("swaps", rename_swaps),

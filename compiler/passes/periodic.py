@@ -1,0 +1,58 @@
+"""Gives a periodic subscript such as `(j - 1) % N` an interior, where it is simply `j - 1`.
+
+That is the form of `wrapped`, which the scheduler reads as whole vectors away from the edges.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from klc.lang.ir.ops import Forall, KernelIR, Load, Op, Opcode
+from klc.lang.ir.poly import Poly, Quotient
+from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.traverse import find
+from klc.lang.ir.values import Value
+
+
+def open_periods(kernel: KernelIR) -> KernelIR:
+    atoms = (atom for op in find(kernel.body, Load) for at in op.index for atom in at.atoms())
+    if not any(isinstance(atom, Quotient) for atom in atoms):
+        return kernel
+    return _PeriodOpener().kernel(kernel)
+
+
+class _PeriodOpener(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._periods: dict[Value, Poly] = {}
+        """The extent of each parallel loop's last axis."""
+
+    def visit(self, op: Op) -> None:
+        if isinstance(op, Forall):
+            self._periods[op.indices[-1]] = op.extents[-1]
+        elif isinstance(op, Load):
+            op = replace(op, index=tuple(map(self._opened, op.index)))
+        self.copy(op)
+
+    def _opened(self, subscript: Poly) -> Poly:
+        builder = self.builder
+        for atom in subscript.atoms():
+            if isinstance(atom, Quotient) and self._is_a_remainder(atom, subscript):
+                dividend, period = self.mapped((atom.numerator, atom.denominator))
+                near, remainder = dividend.divide(period)[1], atom.numerator % atom.denominator
+                is_inside = builder.relate(Opcode.IN_RANGE, near, period)
+                sides = builder.index(near), builder.relate(Opcode.MOD, near, period)
+                return subscript - remainder + Poly.of(builder.select(is_inside, *sides))
+        return subscript
+
+    def _is_a_remainder(self, quotient: Quotient, subscript: Poly) -> bool:
+        """Of an index that goes once around the period, and of no more than a constant shift."""
+        dividend, period = quotient.numerator, quotient.denominator
+        near = dividend.divide(period)[1]
+        index = (near - near.offset).atom
+        return (
+            isinstance(index, Value)
+            and self._periods.get(index) == period
+            and subscript.split(quotient)[0] == -period
+            and self.builder.facts.cannot_wrap(self.mapped(dividend))
+        )
