@@ -127,9 +127,17 @@ def _records(accesses: list[Read | Write], target: Target) -> Iterator[_RecordAc
             is_packed = 0 < stride <= min(len(rest), MOST_PACKED_FIELDS) * size
             longest = min(1 << len(rest).bit_length() - 1, target.vector_bytes // size)
             count = stride // size if is_packed else longest
+            if not is_packed and len(rest) == 3 and _reads_three_as_four(accesses[0], target):
+                count = 4
             taken, rest = rest[:count], rest[count:]
             members = [op for op in accesses if _displacement(op) in taken]
             yield _RecordAccess(members, taken[0], count, is_packed)
+
+
+def _reads_three_as_four(op: Read | Write, target: Target) -> bool:
+    """With the last masked off, as for a pixel. That is one instruction only on x86."""
+    is_plain = isinstance(op, Read) and op.mask is None
+    return is_plain and target.family == "x86_64" and _elem(op).size >= 4
 
 
 class _RecordMover:
@@ -149,9 +157,12 @@ class _RecordMover:
 
     def read(self) -> list[Op]:
         pieces = []
+        taken = set(map(self._field, self._record.accesses))
+        flags = [constant(Elem.BOOL, field in taken) for field in range(self._record.fields)]
+        present = self._permute(flags, range(len(flags))) if len(taken) < len(flags) else None
         for place, mask in self._pieces():
             pieces.append(Value(self._elem, place.memory.name, self._piece_lanes()))
-            self._ops.append(Read(pieces[-1], place, mask, self._anchor.cache))
+            self._ops.append(Read(pieces[-1], place, present or mask, self._anchor.cache))
         fields = self._unzipped(self._recut(pieces, self._width))
         for op in self._record.accesses:
             assert isinstance(op, Read)

@@ -14,8 +14,8 @@ from klc.compiler.passes.copies import elide_copies
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.passes.fuse import fuse
 from klc.compiler.passes.parallel_loops import parallelise_loops
-from klc.compiler.passes.promotion import promote_elements
 from klc.compiler.passes.periodic import open_periods
+from klc.compiler.passes.promotion import promote_elements
 from klc.compiler.passes.rows import nest_rows
 from klc.compiler.passes.scans import fuse_scans
 from klc.compiler.passes.selects import convert_branches

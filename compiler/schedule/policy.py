@@ -92,6 +92,15 @@ class Policy:
     """Lanes up to so many elements apart are shuffled, which is cheaper than a gather."""
     thread_bytes = 64
     """The most that a GPU thread loads, if it takes several iterations that are not adjacent."""
+    record_bytes = _PerDevice(cpu=64, gpu=32)
+    longest_record = 16
+    """How much a lane takes at once, in bytes and in elements, as it walks a long row."""
+    unrolled_walk = 768
+    """The most that the body of such a walk may cost, once it is unrolled."""
+    many_gathers = 4
+    """With so many, a CPU's registers are full of addresses, and a wider vector would spill."""
+    work_per_gather = 10
+    """With less in a loop of uneven length, a CPU does better one iteration at a time."""
 
     # Reuse in all-pairs work
 

@@ -71,6 +71,7 @@ CHOICES = {
     # Small tensors
     "fix_extents": _switch("small dimensions are compiled as constants"),
     "hold_rows": _switch("a lane moves its own short rows whole"),
+    "row_unroll": _power("neighbours that a lane takes at once from a long row of its own"),
     "lane_registers": _switch("a lane's small tiles become registers"),
     # Reuse
     "jam": _count("iterations that run side by side, and share what they load"),

@@ -187,6 +187,8 @@ def _vector_width(loop: Forall, context: Scheduling) -> int:
         contains(loop.body, Atomic) and len(loop.body) < context.policy.mostly_atomic
     ):
         return 1
+    if _chases_data(loop, context):
+        return 1
     # An `i64` is most often a subscript, which takes no vector register.
     computed = [op.result.elem for op in find(loop.body, Compute) if op.result.elem is not Elem.I64]
     stored = [access.buffer.elem for access in adjacent_accesses(loop, context)]
@@ -195,6 +197,7 @@ def _vector_width(loop: Forall, context: Scheduling) -> int:
     assumptions, length = context.assumptions, loop.extents[-1]
     if (
         is_bulky(loop, context)
+        or len(_scattered_accesses(loop, context)) >= context.policy.many_gathers
         or assumptions.follows_data(length)
         or assumptions.at_most(length, register)
     ):
@@ -205,3 +208,31 @@ def _vector_width(loop: Forall, context: Scheduling) -> int:
     if is_coupled or is_quick or assumptions.at_most(length, 16 * register):
         return 2 * register
     return 4 * register
+
+
+def _chases_data(loop: Forall, context: Scheduling) -> bool:
+    """Whether lanes would do little but gather, in loops of unequal length, as along edges."""
+    serial = find(loop.body, For)
+    if not serial:
+        return False
+    differing = varying(loop.body, loop.indices[-1:])
+    by_data = varying(
+        loop.body, [op.result for op in find(loop.body, Load) if op.result in differing]
+    )
+    uneven = tuple(op for each in serial if each.count in by_data for op in each.body)
+    gathers = set(_scattered_accesses(loop, context)) & set(accesses_in(uneven)) if uneven else ()
+    return len(gathers) * context.policy.work_per_gather > cost(uneven)
+
+
+def _scattered_accesses(loop: Forall, context: Scheduling) -> list[Accessor]:
+    """Those whose lanes lie far apart, or wherever data says."""
+    index, near = loop.indices[-1], context.policy.shuffled_stride
+    by_data = varying(loop.body, [index]) - {index}
+
+    def is_scattered(op: Accessor) -> bool:
+        step = context.geometry.step(op, index)
+        apart = None if step is None else step.constant
+        is_near = apart is not None and abs(apart) <= near * op.buffer.elem.size
+        return not is_near or not by_data.isdisjoint(context.geometry.offset(op).values())
+
+    return list(filter(is_scattered, accesses_in(loop.body)))

@@ -129,3 +129,41 @@ def test_only_a_long_loop_gets_code_for_one_size():
 def test_a_gpu_thread_takes_one_matrix_in_whole_vectors():
     [launch] = planned(PIVOTS, GPU, B=1 << 20).launches
     assert [op.result.lanes for op in find(launch.body, lane.Read)] == [2] * 6
+
+
+LONG_ROWS = """kernel k(x: i32[B, N]) -> (y: i32[B, N]) {
+    elementwise b in B {
+        var last = i32(0)
+        for n in N - 1..-1 step -1 {
+            last = x[b, n] - 2 * last
+            y[b, n] = last
+        }
+    }
+}"""
+
+
+@pytest.mark.parametrize("length", [48, 77])
+def test_walks_along_long_rows(device, length):
+    x = integers((37, length)).astype(np.int32)
+    expected = x.copy()
+    for n in reversed(range(length - 1)):
+        expected[:, n] -= 2 * expected[:, n + 1]
+    np.testing.assert_equal(klc.compile(LONG_ROWS).k(x, device=device), expected)
+
+
+@pytest.mark.parametrize(("arch", "lanes"), [(GPU, 4), (AVX512, 16)])
+def test_a_walk_moves_whole_vectors(arch, lanes):
+    [launch] = planned(LONG_ROWS, arch, B=1 << 18, N=1024).launches
+    walk = next(op for op in find(launch.body, For) if not find(op.body, For))
+    moves = [*find(walk.body, lane.Read), *find(walk.body, lane.Write)]
+    assert {op.place.stride.constant for op in moves} == {4}
+    assert {op.result.lanes for op in find(walk.body, lane.Read)} == {lanes}
+
+
+def test_pixels_that_data_picks(device):
+    source = """kernel k(x: f32[M, 3], at: i64[N]) -> (y: f32[N]) {
+        elementwise i in N { y[i] = x[at[i], 0] - x[at[i], 1] * x[at[i], 2] }
+    }"""
+    x, at = integers((19, 3)).astype(np.float32), integers((131,)) + 9
+    expected = x[at, 0] - x[at, 1] * x[at, 2]
+    np.testing.assert_equal(klc.compile(source).k(x, at, device=device), expected)

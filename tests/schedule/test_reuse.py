@@ -5,6 +5,7 @@ import pytest
 from schedule.examples import AVX512, GPU, chosen, compiled_with, planned, preferring, scheduled
 from schedule.test_shapes import integers
 
+import klc
 from klc.compiler.schedule.ops import TileProduct
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Compute, Opcode
@@ -92,3 +93,24 @@ def test_only_a_fast_convolution_is_a_product(arch):
     strict, fast = (scheduled(m + CONVOLUTION, arch, Elem.BF16, **extents) for m in ("", "@fast\n"))
     assert chosen(strict, "jam") == [8] and not find(strict.kernel.body, TileProduct)
     assert find(fast.kernel.body, TileProduct)
+
+
+def test_rows_that_lie_across_their_results(device):
+    source = """kernel k(x: f32[M, N]) -> (y: f32[N, M]) {
+        parallel j in N { y[j] = x[:, j] - max(x[:, j]) }
+    }"""
+    x = floats(45, 70)
+    np.testing.assert_equal(klc.compile(source).k(x, device=device), (x - x.max(0)).T)
+    assert chosen(scheduled(source, AVX512, M=4096, N=4096), "transpose") == [True]
+
+
+def test_a_quotient_is_not_taken_again_for_each_edge(device):
+    source = """kernel k(start: i64[N + 1], to: i64[E], a: f32[N], b: f32[N]) -> (y: f32[N]) {
+        let share = a / b
+        elementwise v in N { for e in start[v]..start[v + 1] { y[v] += share[to[e]] } }
+    }"""
+    a, b, to = floats(19), np.full(19, 4, np.float32), integers((57,)) + 9
+    y = klc.compile(source).k(np.arange(0, 58, 3), to, a, b, device=device)
+    np.testing.assert_equal(y, (a / b)[to].reshape(19, 3).sum(1))
+    *_, edges = planned(source, GPU, N=1 << 20, E=1 << 24).launches
+    assert Opcode.DIV not in [op.opcode for op in find(edges.body, Compute)]

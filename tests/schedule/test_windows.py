@@ -24,6 +24,13 @@ FILTER = """kernel k(x: i32[H, W]) -> (y: i32[H, W]) {
     }
 }"""
 
+PERIODIC = """kernel k(x: i16[H, W]) -> (y: i32[H, W]) {
+    elementwise (i, j) in (H, W) {
+        let far = x[(i + 1) % H, (j + W - 3) % W] + clamped(x)[i - 1, j + 2]
+        y[i, j] = x[i, (j - 1) % W] - 3 * x[i, (j + 1) % W] + 9 * far
+    }
+}"""
+
 SPARSE = """kernel k(start: i32[M + 1], value: i64[Z]) -> (y: i64[M]) {
     parallel i in M { y[i] = sum(value[start[i] : start[i + 1]]) }
 }"""
@@ -50,6 +57,21 @@ def test_a_pool_reads_and_writes_whole_vectors():
     accesses = [*find(launch.body, lane.Read), *find(launch.body, lane.Write)]
     assert [op.place.align >= 16 for op in accesses] == [True] * 10
     assert "gather" not in pipeline.emit(*example(POOL, AVX512, B=64, H=112, W=112), "llvm")
+
+
+def test_periodic_subscripts(device):
+    kernel = klc.compile(PERIODIC).k
+    for shape in (3, 201), (4, 2), (1, 1):
+        x = integers(shape).astype(np.int16)
+        far = np.roll(x, (-1, 3), (0, 1)) + np.pad(x, ((1, 0), (0, 2)), "edge")[:-1, 2:]
+        expected = np.roll(x, 1, 1) - 3 * np.roll(x, -1, 1) + 9 * far
+        np.testing.assert_equal(kernel(x, device=device), expected)
+
+
+def test_a_period_has_an_interior():
+    [launch] = planned(PERIODIC, AVX512, H=4096, W=4096).launches
+    plain = [op for op in find(launch.body, lane.Read) if op.mask is None]
+    assert [op.place.stride.constant for op in plain] == [2] * 4
 
 
 def test_sparse_rows(device):

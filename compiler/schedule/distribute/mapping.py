@@ -17,6 +17,7 @@ from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.lane_tensors import keep_in_registers, lane_rows
 from klc.compiler.schedule.distribute.register_blocks import block_in_registers
+from klc.compiler.schedule.distribute.row_walks import unroll_row_walks
 from klc.compiler.schedule.distribute.serialise import in_order, serialise
 from klc.compiler.schedule.distribute.trips import Trips
 from klc.compiler.schedule.lane_tiles import lane_tile_shape, tile_too_large
@@ -175,7 +176,7 @@ def lane_loop(loop: Forall, context: Scheduling) -> LaneLoop:
         last = replace(loop, indices=loop.indices[-1:], extents=loop.extents[-1:])
         body = in_order(last, context)
         loop = replace(loop, indices=loop.indices[:-1], extents=loop.extents[:-1], body=body)
-    loop = keep_in_registers(loop, context)
+    loop = unroll_row_walks(keep_in_registers(loop, context), context)
     return LaneLoop(
         loop.indices, loop.extents, loop.body, loop.span, simd=loop.simd, label=loop.label
     )

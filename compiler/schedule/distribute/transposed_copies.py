@@ -1,7 +1,8 @@
-"""Stores an operand transposed, when lanes would each walk a long row of it many times over.
+"""Stores an operand transposed, where lanes would otherwise gather from it in an inner loop.
 
 In all-pairs work such as `sum(abs(x[i] - y[j]))`, the copy costs next to nothing. Lanes can then
-lie along `j`, with no gather and nothing to combine.
+lie along `j`, with no gather and nothing to combine. A row that lies across its results, as in a
+softmax of a transposed view, costs one more pass this way rather than a cache line an element.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ def transpose_operands(loop: Forall, context: Scheduling) -> Block | None:
     if is_fixed or not contains(loop.body, Forall, For):
         return None
     operands = _Operands(loop, context)
-    wanted = operands.wanted()
+    wanted = operands.wanted() or operands.against_results()
     if not (wanted and context.choose("transpose", loop.span, SWITCH, operands.pays(wanted))):
         return None
     redirector = _Redirector(wanted)
@@ -82,21 +83,41 @@ class _Operands:
             is_shared = all(differing.isdisjoint(at.values()) for at in op.index)
             if is_shared or self._context.geometry.is_adjacent(op, index):
                 continue
-            is_read_whole = tuple(map(self._extents.get, op.index)) == op.buffer.shape
-            if not (is_read_whole and op.index.count(Poly.of(index)) == 1 and self._repeats(op)):
-                return None
-            if op.buffer in written:
+            if op.buffer in written or not (self._is_read_whole(op, index) and self._repeats(op)):
                 return None
             wanted[op] = _Transposition(op.buffer, op.index.index(Poly.of(index)))
         return wanted
 
+    def against_results(self) -> dict[Accessor, _Transposition]:
+        """Where inner loops store along their rows, the copies that let them load that way too."""
+        is_adjacent, written = self._context.geometry.is_adjacent, effects(self._loop.body).writes
+        rows = {op: self._around[op][-1] for op in self._inner}
+        if not any(isinstance(op, Store) and is_adjacent(op, row) for op, row in rows.items()):
+            return {}
+        return {
+            op: _Transposition(op.buffer, op.index.index(Poly.of(row)))
+            for op, row in rows.items()
+            if self._is_read_whole(op, row)
+            and op.buffer not in written
+            and not is_adjacent(op, row)
+            and any(is_adjacent(op, index) for index in self._loop.indices)
+        }
+
+    def _is_read_whole(self, op: Accessor, index: Value) -> bool:
+        """By bare indices, of which `index` is just one."""
+        is_whole = tuple(map(self._extents.get, op.index)) == op.buffer.shape
+        return is_whole and op.index.count(Poly.of(index)) == 1
+
     def pays(self, wanted: dict[Accessor, _Transposition]) -> bool:
         exceeds, policy = self._context.assumptions.exceeds, self._context.policy
-        return all(
-            exceeds(source.shape[axis], policy.shortest_transposed_row)
-            and any(exceeds(extent, policy.transposed_reuse) for extent in self._repeats(op))
-            for op, (source, axis) in wanted.items()
-        )
+
+        def is_worth_copying(op: Accessor) -> bool:
+            source, axis = wanted[op]
+            others = self._repeats(op) or self._loop.extents
+            is_long = exceeds(source.shape[axis], policy.shortest_transposed_row)
+            return is_long and any(exceeds(extent, policy.transposed_reuse) for extent in others)
+
+        return all(map(is_worth_copying, wanted))
 
     def _repeats(self, op: Accessor) -> list[Poly]:
         """The extents of the loops around `op` that it ignores."""

@@ -194,6 +194,9 @@ class Vectoriser(MaskedLowering):
             if tap := read_tap(self.builder, place, op.buffer.elem, lanes, size, widest, is_safe):
                 return tap
 
+        if place.offset.lanes > 1 and (value := self._load_mostly_adjacent(op, place, mask)):
+            return value
+
         def read() -> Value:
             result = Value(op.buffer.elem, op.buffer.name, lanes)
             self.builder.emit(Read(result, place, mask, op.access.cache))
@@ -202,6 +205,32 @@ class Vectoriser(MaskedLowering):
         if isinstance(place.memory, Global) and place.memory.read_only:
             return self.builder.remember((place, mask, lanes), read)
         return read()
+
+    def _load_mostly_adjacent(self, op: Load, place: Location, mask: Value | None) -> Value | None:
+        """On the edge of `clamped` or `wrapped`, a CPU gathers only the lanes that lie outside."""
+        builder, offset, elem = self.builder, Poly.of(place.offset), op.buffer.elem
+        vectors = [value for value in dict.fromkeys(offset.values()) if value.lanes > 1]
+        choice = vectors[0].definition if len(vectors) == 1 else None
+        if self.context.target.is_gpu or choice is None or choice.opcode is not Opcode.SELECT:
+            return None
+        is_inside, plain, _ = choice.args
+        plain_offset = offset.at({choice.result: Poly.of(plain)})
+        near = locate(builder, place.memory, plain_offset, elem.size, self._lane)
+        if near.stride.constant != elem.size or place.unordered:
+            return None
+
+        def read(where: Location, lanes: Value) -> Value:
+            result = Value(elem, op.buffer.name, self.width)
+            builder.emit(Read(result, where, builder.all_of(mask or TRUE, lanes), op.access.cache))
+            return result
+
+        inner, is_outside = read(near, is_inside), builder.compute(Opcode.NOT, is_inside)
+        cell = builder.declare(inner)
+        builder.branch(
+            any_lane(builder, is_outside),
+            lambda: builder.set(cell, builder.select(is_inside, inner, read(place, is_outside))),
+        )
+        return builder.get(cell)
 
     def _store(self, op: Store) -> None:
         place, lanes = self._locate(op)
