@@ -28,6 +28,8 @@ class Grid(Forall):
 
     looks_back: bool = False
     """An iteration may wait for an earlier one, so they must start in order."""
+    longest: Value | None = None
+    """If it was measured, the longest extent that data gives a tile of several axes."""
 
 
 @dataclass(frozen=True, eq=False)

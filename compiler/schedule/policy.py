@@ -231,6 +231,8 @@ class Policy:
     """What a thread reads ahead. More would cost registers, and memory is busy enough by then."""
     scratch_bytes = 1 << 28
     """Fewer groups run at once rather than take more than this for their tiles."""
+    unmeasured_bytes = _PerDevice(cpu=1 << 24, gpu=1 << 28)
+    """If data could make a tile larger, it is measured first. The host waits for a GPU's answer."""
 
     # Matrix products
 

@@ -100,6 +100,7 @@ CHOICES = {
     "keep_rows": _switch("a row is kept between passes over it"),
     "hold_tiles": _switch("tiles stay in registers"),
     "space": _word("where a tile lives", "shared", "private", "scratch"),
+    "measure_tiles": _switch("tiles whose shape follows data are measured before they get room"),
     "stage": _switch("crosswise loads go through a tile"),
     "stage_side": _power("the side of that tile"),
     "prefetch": _switch("the next row is fetched early"),

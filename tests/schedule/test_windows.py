@@ -85,3 +85,19 @@ def test_sparse_rows(device):
 @pytest.mark.parametrize(("mean", "threads"), [(9, 4), (50, 16), (5000, 32)])
 def test_a_group_suits_the_mean_row(mean, threads):
     assert chosen(scheduled(SPARSE, GPU, M=100_000, Z=100_000 * mean), "threads") == [threads]
+
+
+def test_scratch_follows_the_tiles_that_a_call_has(device):
+    source = """kernel k(x: i64[S], start: i64[B + 1]) -> (y: i64[B]) {
+        parallel b in B {
+            let row = x[start[b] : start[b + 1]]
+            var pairs = row[:, None] * row[None, 1:]
+            pairs[0] -= 1
+            y[b] = sum(pairs)
+        }
+    }"""
+    # Room for the square of this length would be 32 TiB.
+    x, start = np.broadcast_to(3, (1 << 21,)), np.array([0, 5, 45, 47, 60])
+    lengths = np.diff(start)
+    y = klc.compile(source).k(x, start, device=device)
+    np.testing.assert_equal(y, (9 * lengths - 1) * (lengths - 1))

@@ -25,6 +25,7 @@ from klc.compiler.schedule.distribute.mapping import (
     legal_mappings,
     preferred_mapping,
 )
+from klc.compiler.schedule.distribute.measured_tiles import measure_tiles
 from klc.compiler.schedule.distribute.owned_rows import with_row_owners
 from klc.compiler.schedule.distribute.partials import run_grid
 from klc.compiler.schedule.distribute.private_atomics import small_atomics, with_private_copies
@@ -132,8 +133,9 @@ def _by_groups(loop: Forall, context: Scheduling) -> Block:
         return _spread(in_order(loop, context), context)
     builder, loop = Builder(), block_in_registers(loop, None, context)
     grid = Grid(loop.indices, loop.extents, group_body(loop, context), loop.span, label=loop.label)
-    folds = run_grid(builder, grid)
-    return (*builder.ops, *_spread(tuple(folds), context))
+    measuring = Builder()
+    folds = run_grid(builder, replace(grid, longest=measure_tiles(measuring, grid, context)))
+    return (*_spread(tuple(measuring.ops), context), *builder.ops, *_spread(tuple(folds), context))
 
 
 def _by_lanes(outer: Forall, context: Scheduling) -> Block:

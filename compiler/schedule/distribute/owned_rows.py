@@ -10,22 +10,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from klc.compiler.passes.cost import cost
-from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.serialise import in_order
+from klc.compiler.schedule.distribute.slices import backward_slice
 from klc.compiler.schedule.loops import accesses_in, combines, is_pinned
 from klc.compiler.schedule.ops import MERGEABLE
-from klc.lang.analysis.effects import effects
-from klc.lang.analysis.places import axes
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.facts import Facts
-from klc.lang.ir.ops import Atomic, Block, Compute, Forall, Index, Load, Op, Opcode, Store
+from klc.lang.ir.ops import Atomic, Block, Forall, Index, Op, Opcode, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import contains, defined_in, find, free_values, operands, walk
+from klc.lang.ir.traverse import contains, find, operands, walk
 from klc.lang.ir.values import Value, constant
 
 _GOLDEN_RATIO = constant(Elem.U64, 0x9E3779B97F4A7C15)
@@ -45,7 +42,8 @@ def with_row_owners(loop: Forall, context: Scheduling) -> Forall | None:
             key = tuple(at for at in update.index if not at.mentions(row.indices[-1]))
             if not (key and _is_row_update(update, row, loop, context)):
                 continue
-            if (finder := _finder(key, loop, context)) is None:
+            finder = backward_slice(loop, key)
+            if finder is None or cost(finder) > context.policy.cheap_prelude:
                 continue
             is_long = context.assumptions.exceeds(row.extents[0], context.policy.short_loop)
             if context.choose("own_rows", loop.span, SWITCH, is_long):
@@ -67,25 +65,6 @@ def _is_row_update(update: Atomic, row: Forall, loop: Forall, context: Schedulin
         and context.geometry.is_adjacent(update, index)
         and all(differing.isdisjoint(at.values()) for at in update.index)
     )
-
-
-def _finder(key: Index, loop: Forall, context: Scheduling) -> Block | None:
-    """Cheap code that finds `key` from the indices of `loop` alone, and is safe for any of them."""
-    facts, written = Facts(), effects(loop.body).writes
-    for index, extent in axes(loop).items():
-        facts.assume_index(Poly.of(index), extent)
-
-    def is_safe(op: Op) -> bool:
-        if not isinstance(op, Load):
-            return isinstance(op, Compute)
-        is_outside = op.buffer.is_read_only or op.buffer in context.geometry.addresses
-        is_inside = all(map(facts.in_range, op.index, op.buffer.shape))
-        return is_outside and is_inside and op.buffer not in written
-
-    needed = [value for at in key for value in at.values()]
-    finder = remove_dead_code(tuple(filter(is_safe, walk(loop.body))), needed)
-    missing = {*needed, *free_values(finder)} & defined_in(loop.body) - defined_in(finder)
-    return None if missing or cost(finder) > context.policy.cheap_prelude else finder
 
 
 def _for_each_owner(

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from klc.compiler.passes.dead_code import remove_dead_code
@@ -140,7 +141,10 @@ class _Placer(Rewriter):
                 self._loop_while_resident(op, running)
             case Grid():
                 self._fetch(needed)
-                self._launch(op, lambda copier: copier.inline(op.body))
+                self._launch(
+                    replace(op, longest=self.mapped(op.longest)),
+                    lambda copier: copier.inline(op.body),
+                )
             case _:
                 self._fetch(needed)
                 self.copy(op)

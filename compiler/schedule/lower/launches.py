@@ -13,7 +13,7 @@ from typing import Any
 from klc.compiler.lane.ops import Global, Launch, Release, Reserve, Run
 from klc.compiler.lane.passes import finish_body
 from klc.compiler.passes.dead_code import remove_dead_code
-from klc.compiler.schedule.extents import count_of
+from klc.compiler.schedule.extents import count_of, lesser
 from klc.compiler.schedule.layout.layouts import Blocks
 from klc.compiler.schedule.loops import accesses_in
 from klc.compiler.schedule.lower.context import Lowering
@@ -23,11 +23,11 @@ from klc.compiler.schedule.lower.products.producer import Producer
 from klc.compiler.schedule.lower.scratch import bytes_for
 from klc.compiler.schedule.lower.storage import Storage
 from klc.compiler.schedule.lower.team import Team
-from klc.compiler.schedule.lower.tiles import GroupNumbers, Tiles
+from klc.compiler.schedule.lower.tiles import GroupNumbers, ScratchTile, Tiles
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
 from klc.compiler.schedule.ops import Grid
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Load, Opcode
+from klc.lang.ir.ops import Index, Load, Opcode
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import free_values, walk
@@ -130,13 +130,22 @@ class GridLowering(ABC):
     def _reserve_scratch(self) -> Poly:
         """Gives how many tasks or blocks to run, which the size of their scratch may limit."""
         builder, tiles = self.builder, self._tiles.scratch.values()
-        pitches = [bytes_for(builder, tile.shape, tile.elem.size) for tile in tiles]
+        pitches = [bytes_for(builder, self._room(tile), tile.elem.size) for tile in tiles]
         count, in_flight = self.finish(pitches)
         for tile, pitch in zip(tiles, pitches, strict=True):
             self.late[tile.pitch], self.late[tile.address] = pitch, Value(Elem.I64)
             size = bytes_for(builder, (in_flight, Poly.of(pitch)), 1)
             builder.emit(Reserve(self.late[tile.address], size))
         return count
+
+    def _room(self, tile: ScratchTile) -> Index:
+        if self.grid.longest is None or len(tile.shape) == 1:
+            return tile.shape
+        longest = Poly.of(self.host.rewriter.mapped(self.grid.longest))
+        return tuple(
+            lesser(self.builder, extent, longest) if axis in tile.open_axes else extent
+            for axis, extent in enumerate(tile.shape)
+        )
 
     def _host_values(self) -> set[Value]:
         """The integers that the grid can mention, and the host knows."""

@@ -47,6 +47,8 @@ class ScratchTile:
     address: Value
     pitch: Value
     """The bytes from one slot to the next. The host supplies this and `address`."""
+    open_axes: tuple[int, ...] = ()
+    """Where `shape` is only a bound."""
 
 
 class Tiles:
@@ -74,7 +76,8 @@ class Tiles:
         origin, checks, is_private = ZERO, [], not self._context.target.is_gpu
         if layout.size is None:
             room = tuple(self._room(builder.facts, extent) for extent in shape)
-            memory, origin = self._in_scratch(builder, tile, room, group)
+            open_axes = tuple(axis for axis, extent in enumerate(shape) if extent != room[axis])
+            memory, origin = self._in_scratch(builder, tile, room, group, open_axes)
             checks = [_fits(builder, tile, *pair) for pair in zip(shape, room, strict=True)]
         elif layout.space == "staged":
             memory, origin = self.staged, Poly.of(self._staged_origins[tile])
@@ -100,9 +103,14 @@ class Tiles:
         return Storage(memory, strides, origin + Poly.of(lane) * size, is_private=True)
 
     def _in_scratch(
-        self, builder: Builder, tile: Buffer, room: Index, group: GroupNumbers
+        self,
+        builder: Builder,
+        tile: Buffer,
+        room: Index,
+        group: GroupNumbers,
+        open_axes: tuple[int, ...] = (),
     ) -> tuple[Global, Poly]:
-        fresh = ScratchTile(tile.elem, room, Value(Elem.I64), Value(Elem.I64))
+        fresh = ScratchTile(tile.elem, room, Value(Elem.I64), Value(Elem.I64), open_axes)
         scratch = self.scratch.setdefault(tile, fresh)
         for value in scratch.address, scratch.pitch:
             builder.facts.assume_multiple(value, SCRATCH_ALIGNMENT)
