@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from klc.compiler.abi.entry import ContextField, Status
 from klc.compiler.lane import ops as lane
 from klc.compiler.lane.engine import MapTensor
-from klc.compiler.llvm import cpu_memory, engine, printing, representation
+from klc.compiler.llvm import cpu_memory, engine, masks, printing, representation
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.worker import Worker
 from klc.compiler.llvm.writer import (
@@ -29,6 +29,8 @@ from klc.lang.signature import EXTENT_LIMIT
 _CONTEXT = Reg(POINTER, "%context")
 _FIELDS = Reg(POINTER, "%fields")
 _STANDARD_OUTPUT = literal(I32, 1)
+_NO_WORKER = 1 << 30
+"""No worker has this number, but LLVM cannot know that."""
 
 _ATTRIBUTES = (
     '"min-legal-vector-width"="512" '
@@ -45,6 +47,9 @@ def write_task(module: LLVMModule, launch: lane.Launch) -> Reg:
     task = _Task(module, launch.captures, launch.ordered)
     for value, name in (launch.number, "%number"), (launch.worker, "%worker"):
         task.values[value] = Reg(I64, name)
+    if module.target.vector_bytes == 64:
+        with task.code.when(task.code.compare("eq", task.values[launch.worker], _NO_WORKER), True):
+            masks.use_every_register(task.code)
     count = f"i64 range(i64 0, {1 << 62})"
     parameters = f"{_CONTEXT}, {_FIELDS}, {count} %number, {count} %worker"
     task.write_function(f"internal void {address.text}({parameters}) {_ATTRIBUTES}", launch.body)

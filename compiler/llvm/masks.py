@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import partial, reduce
 
 from klc.compiler.llvm import vectors
-from klc.compiler.llvm.writer import Code, Reg, Type
+from klc.compiler.llvm.writer import VOID, Code, Reg, Type, literal
 from klc.lang.elements import Elem
 from klc.lang.ir.values import Value
 
@@ -45,3 +45,13 @@ def merge_registers(code: Code, instruction: str, source: Value, mask: Reg) -> R
     widened = code.resize(mask, 8 * source.elem.size, signed=True)
     merged = reduce(partial(code.op, instruction), vectors.split(code, widened, lanes))
     return code.compare("slt", merged, 0)
+
+
+def use_every_register(code: Code) -> None:
+    """Stops LLVM 22 from fusing `vpmovd2m` and `kmov`, if this is in a block of its own.
+
+    The `vmovmskps` that it makes cannot name the upper 16 vector registers, and reads a lower one.
+    It leaves alone any mask register that another block uses.
+    """
+    nothing = literal(Type("i1", 16), False)
+    code.asm(VOID, "", ",".join(f"{{k{n}}}" for n in range(8)), *[nothing] * 8, pure=False)

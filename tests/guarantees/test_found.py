@@ -72,3 +72,14 @@ def test_a_loop_may_vanish_as_its_axes_merge():
     x, z = np.ones((31, 17, 17)), np.zeros((31, 19))
     d_x, d_z = klc.compile(DEAD_BRANCH).k.gradient()(x, x, False, z)
     assert (d_x == 1).all() and not d_z.any()
+
+
+SHIFTED_PAIRS = "kernel k(a: i64[N, 4], b: u64[N, 2]) -> (y: u64[N, 2]) { y = b >> a[:, 2:4] }"
+
+
+def test_a_mask_is_not_taken_from_a_register_that_the_instruction_cannot_name():
+    """With AVX-512, the last rows were then left unwritten."""
+    a = np.arange(4 * 4099).reshape(-1, 4) % 9
+    b = np.broadcast_to(np.arange(2 * 4099, dtype=np.uint64)[::2, None], (4099, 2))
+    y = klc.compile(SHIFTED_PAIRS).k(a, b, out=np.ones(b.shape, np.uint64))
+    np.testing.assert_array_equal(y, b >> a[:, 2:].astype(np.uint64))
