@@ -9,6 +9,7 @@ from fuzz import elements
 from fuzz.elements import BINARY, COMPARISONS, FLOATS, INTEGERS, STORED, WORDS, WORKING, cast, wide
 from fuzz.generator.erased import Erased
 from fuzz.generator.folds import Folds
+from fuzz.generator.idioms import Idioms
 from fuzz.generator.orders import Orders
 from fuzz.generator.scope import BUDGET, merged, place_of, stretched
 from fuzz.generator.views import Views, length
@@ -46,7 +47,7 @@ def _working_in(elem, function):
     return lambda *values: function(*(cast(elem, each) for each in values))
 
 
-class Expressions(Views, Folds, Orders, Erased):
+class Expressions(Views, Folds, Orders, Erased, Idioms):
     def __init__(self, scope):
         self.scope, self.draft = scope, scope.draft
 
@@ -66,7 +67,7 @@ class Expressions(Views, Folds, Orders, Erased):
             if shape:
                 forms |= {self.rearrangement: 1.5, self.comprehension: 1}
                 forms |= {self.reordering: 1, self.paired_gather: 0.2, self.sorting: 0.2}
-                forms |= {self.optional_tensor: 0.2}
+                forms |= {self.optional_tensor: 0.2, self.special_loop: 0.4, self.convenience: 0.6}
             if elem == wide(elem):
                 forms |= {self.reduction: 1.5 if self.scope.level == "lane" else 4}
                 forms |= {self.scan: 2, self.product: 0.4, self.ragged_reduction: 0.5}
