@@ -9,8 +9,8 @@ from collections import defaultdict
 from typing import TypeVar, cast
 
 from klc.lang.analysis.effects import effects
-from klc.lang.ir.ops import Allocate, Block, Forall, KernelIR, Load, Op, Store
-from klc.lang.ir.poly import Poly
+from klc.lang.ir.ops import Allocate, Block, Forall, Index, KernelIR, Load, Op, Store
+from klc.lang.ir.poly import ONE, ZERO, Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import blocks, contains
 from klc.lang.ir.values import Buffer
@@ -28,15 +28,23 @@ def elide_copies(kernel: KernelIR) -> KernelIR:
 
 def whole_copy(op: Op) -> tuple[Buffer, Buffer] | None:
     """The source and the target, if `op` does nothing but copy one buffer to another."""
+    moves: dict[Index, tuple[Load, Store]]
+    last_axis: Index
     match op:
-        case Forall(body=(Load() as load, Store() as store)) if (
-            store.value is load.result
-            and load.index == store.index == tuple(map(Poly.of, op.indices))
-            and load.buffer.shape == store.buffer.shape == op.extents
-            and load.buffer is not store.buffer
-        ):
-            return load.buffer, store.buffer
-    return None
+        case Forall(body=(Load() as load, Store() as store)):
+            moves, last_axis = {(): (load, store)}, ()
+        case Forall(body=(Load() as load, Load() as im, Store() as store, Store() as im_store)):
+            # The two parts of complex numbers.
+            moves, last_axis = {(ZERO,): (load, store), (ONE,): (im, im_store)}, (Poly.of(2),)
+        case _:
+            return None
+    source, target, index = load.buffer, store.buffer, tuple(map(Poly.of, op.indices))
+    is_whole = source.shape == target.shape == (*op.extents, *last_axis) and all(
+        (read.buffer, write.buffer, write.value) == (source, target, read.result)
+        and read.index == write.index == (*index, *part)
+        for part, (read, write) in moves.items()
+    )
+    return (source, target) if is_whole and source is not target else None
 
 
 class _CopyElider(Rewriter):
