@@ -29,6 +29,7 @@ from klc.lang.gradient.writing import allocate, as_index, copy_into, loops, zero
 from klc.lang.ir import ops
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Block, Forall, Index, KernelIR, Op, Opcode
+from klc.lang.ir.poly import ONE, ZERO
 from klc.lang.ir.traverse import find, split_preamble, state, walk
 from klc.lang.ir.values import Buffer, Role, Value
 
@@ -161,13 +162,15 @@ class _Derivation:
             if source := _whole_buffer(terms, result, tuple(builder.ops)):
                 direct[source] = result
             else:
-                by_shape[result.shape][result] = terms
+                by_shape[result.shape[:-1] if result.holds_parts else result.shape][result] = terms
         for shape, group in by_shape.items():
             with loops(builder, shape, span) as index:
                 for result, terms in group.items():
-                    total = gather(builder, terms, index, shape, wide(result.elem))
-                    value = builder.cast(total, result.elem)
-                    builder.emit(ops.Store(result, index, value, Access(span)))
+                    # The parts of a complex number share most of their work.
+                    for at in [(*index, ZERO), (*index, ONE)] if result.holds_parts else [index]:
+                        total = gather(builder, terms, at, result.shape, wide(result.elem))
+                        value = builder.cast(total, result.elem)
+                        builder.emit(ops.Store(result, at, value, Access(span)))
         return direct
 
 

@@ -17,7 +17,7 @@ from klc.lang.ir.ops import Block, Index, KernelIR, Op, Opcode, Operator, Qualif
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import assigned_cells, operands, state, walk
-from klc.lang.ir.values import Buffer, Cell, Lazy, Value, constant
+from klc.lang.ir.values import Buffer, Cell, Lazy, Role, Value, constant
 
 PART_NAMES = "re", "im"
 _SIDES = 0, 1
@@ -32,6 +32,18 @@ def split_complex(kernel: KernelIR) -> KernelIR:
     parameters = tuple(part for each in kernel.parameters for part in splitter.parameter(each))
     results = tuple(map(splitter.buffer, kernel.results))
     return replace(splitter.kernel(kernel), parameters=parameters, results=results)
+
+
+def with_complex_scalars_as_tensors(kernel: KernelIR) -> KernelIR:
+    """These have no axes. Splitting then leaves every parameter in its position."""
+    tensors = {
+        each: Buffer(each.name, each.elem, (), Role.INPUT, kernel.span)
+        for each in kernel.parameters
+        if isinstance(each, Value) and each.elem.is_complex
+    }
+    loads = (ops.Load(each, tensors[each], (), ops.Access(kernel.span)) for each in tensors)
+    parameters = (tensors.get(p, p) if isinstance(p, Value) else p for p in kernel.parameters)
+    return replace(kernel, parameters=tuple(parameters), body=(*loads, *kernel.body))
 
 
 def split_inside(body: Block, results: Sequence[Value]) -> tuple[Block, tuple[Value, ...]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from klc.lang.elements import Elem
+from klc.lang.elements import Elem, real
 from klc.lang.signature import Parameter, Signature, TypeGeneric, concrete
 from klc.runtime.python.kernel import Kernel, internals
 
@@ -40,7 +40,7 @@ def backward_of(kernel: Kernel, wrt: Sequence[str]) -> Backward:
 
 def _may_be_float(signature: Signature, result: Parameter) -> bool:
     if isinstance(result.elem, Elem):
-        return result.elem.is_float
+        return real(result.elem).is_float
     name = result.elem.name
     allowed = {g.name: g.allowed for g in signature.generics if isinstance(g, TypeGeneric)}
-    return any(concrete(result.elem, {name: elem}).is_float for elem in allowed[name])
+    return any(real(concrete(result.elem, {name: elem})).is_float for elem in allowed[name])

@@ -103,6 +103,7 @@ def _forward(call: StaticCall, *primals: Any) -> tuple[Any, Any]:
 
 
 def _backward(call: StaticCall, saved: Any, adjoints: Sequence[Any]) -> tuple[Any, ...]:
+    """A complex cotangent of JAX's is the conjugate of a kernel's."""
     if saved is None:
         return (None,) * len(call.operands)
     needed, kept, operands = saved
@@ -110,8 +111,8 @@ def _backward(call: StaticCall, saved: Any, adjoints: Sequence[Any]) -> tuple[An
     backward = backward_of(call.kernel, wrt)
     seeds = [
         jax.numpy.zeros(shape, elem.dtype)
-        if isinstance(adjoint, SymbolicZero) or not elem.is_float
-        else adjoint
+        if isinstance(adjoint, SymbolicZero) or not real(elem).is_float
+        else adjoint.conj()
         for adjoint, (elem, shape) in zip(adjoints, call.on(operands).results, strict=True)
     ]
     gradient = StaticCall(backward.kernel, call.scalars, call.generics)
@@ -119,7 +120,7 @@ def _backward(call: StaticCall, saved: Any, adjoints: Sequence[Any]) -> tuple[An
         zip(wrt, _apply(gradient, [*backward.seeded(seeds), *kept, *operands]), strict=True)
     )
     return tuple(
-        _summed_to(found[name], operand.shape) if name in found else None
+        _summed_to(found[name], operand.shape).conj() if name in found else None
         for name, operand in zip(call.operands, operands, strict=True)
     )
 
@@ -128,7 +129,6 @@ _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _is_continuous(array: Any) -> bool:
-    """Complex ones count, so that their gradient is refused and is not silently zero."""
     return real(elem_named(array.dtype.name)).is_float
 
 

@@ -145,7 +145,6 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _is_continuous(tensor: Any) -> bool:
-    """Complex ones count, so that their gradient is refused and is not silently dropped."""
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 

@@ -26,7 +26,17 @@ kernel wave(re: f64[N], im: f64[N]) -> (y: f64[N]) {
     y = ((1 + 2j) * (exp(z) + log(z) + sqrt(z) + 1j / z)).re
 }
 
-kernel whole(x: f64[N], z: c128[N]) -> (y: f64[N]) { y = x * z.re }
+kernel whole[T: complex](x: real(T)[N], z: T[N], a: T) -> (y: T[N], total: T) {
+    y = x * z * a
+    total = sum(z * z)
+}
+
+kernel turn(z: c128[N]) -> (y: c128[N]) { y = z * 1j }
+
+@gradient(of = turn)
+kernel turn_back(d_y: c128[N], z: c128[N]) -> (d_z: c128[N]) { d_z = d_y * 3 + z }
+
+kernel turned(z: c128[N]) -> (y: c128[N]) { y = turn(z) }
 """
 X, W, ONES = np.linspace(-1, 1, 5), np.array([0.5, 2.0]), np.ones(5)
 
@@ -56,6 +66,15 @@ def test_complex_functions_on_the_axes_and_diagonals(module):
     np.testing.assert_allclose(got.d_re - 1j * got.d_im, slope, rtol=1e-13)
 
 
-def test_a_complex_parameter_is_refused(module):
-    with pytest.raises(klc.CompileError, match="no gradient, since `z` is complex"):
-        module.whole.gradient()
+def test_complex_parameters_and_results(module, device):
+    z, seed, a = X + 2j * X**2, X[::-1] - 1j, 3 - 1j
+    got = module.whole.gradient(("x", "z", "a"))(seed, 2 + 1j, X, z, a, device=device)
+    np.testing.assert_allclose(got.d_x, (seed * np.conj(z * a)).real)
+    np.testing.assert_allclose(got.d_z, seed * np.conj(X * a) + (2 + 1j) * np.conj(2 * z))
+    np.testing.assert_allclose(got.d_a, seed @ np.conj(X * z))
+
+
+def test_a_complex_rule_is_followed_or_refused(module):
+    np.testing.assert_array_equal(module.turn.gradient()(X * 1j, X + 0j), 3j * X + X)
+    with pytest.raises(klc.CompileError, match="cannot serve a kernel that calls it"):
+        module.turned.gradient()

@@ -153,3 +153,10 @@ def test_shard_map_sums_the_gradient_of_what_devices_share(python):
         JAX_NUM_CPU_DEVICES="2",
     )
     assert printed == "54.0 36.0"
+
+
+def test_complex_gradients_follow_jaxs_convention(random):
+    square = klc.compile("kernel k(z: c64[N]) -> (y: c64[N]) { y = z * z }").k
+    slope = jax.grad(lambda z, f: (f(z) * (2 + 1j)).imag.sum())
+    z = random(3) + 1j * random(3)
+    assert_close(slope(z, square), slope(z, jnp.square))

@@ -212,3 +212,9 @@ def test_seeds_that_only_the_dispatcher_can_read(leaf):
     negated = torch.complex(seeds[0], seeds[0]).conj().imag
     assert negated.is_neg()
     assert_close(grad(y, grad_outputs=negated)[0], -expected[0])
+
+
+def test_complex_gradients_follow_pytorchs_convention(leaf):
+    square = klc.compile("kernel k(z: c128[N]) -> (y: c128[N]) { y = z * z }").k
+    z = torch.complex(leaf(3), leaf(3)).detach().requires_grad_()
+    assert gradcheck(square, [z]) and gradgradcheck(square, [z])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from klc.lang.diagnostics import Diagnostic, Label
-from klc.lang.elements import ELEMS
+from klc.lang.elements import ELEMS, real
 from klc.lang.errors import CompileError
 from klc.lang.ir.ops import GradientLayout
 from klc.lang.phrases import listed
@@ -16,7 +16,7 @@ from klc.lang.syntax import ast
 if TYPE_CHECKING:
     from klc.lang.check.model.modules import Namespace
 
-_CLASSES_WITH_FLOATS = "float", "number", "any"
+_CLASSES_WITH_FLOATS = "float", "complex", "number", "any"
 
 
 class GradientSource(NamedTuple):
@@ -35,25 +35,21 @@ class DerivedKernel(ast.Kernel):
 
 
 def may_be_float(owner: ast.Function | ast.Kernel, written: ast.Type) -> bool:
-    """Whether the elements are floats for some choice of generics."""
-    of_parts = False
+    """Whether the elements are floats, or complex, for some choice of generics."""
     while isinstance(written, ast.TensorType | ast.DerivedType | ast.AtomicType):
-        of_parts |= isinstance(written, ast.DerivedType) and written.function == "real"
         written = written.element
     generics = {g.name.name: g.choices for g in owner.generics if isinstance(g, ast.TypeParameter)}
     choices = generics.get(written.name, (written,)) if isinstance(written, ast.Name) else [written]
-    return any(_has_floats(each, of_parts) for each in choices)
+    return any(map(_has_floats, choices))
 
 
-def _has_floats(choice: ast.Node, of_parts: bool) -> bool:
+def _has_floats(choice: ast.Node) -> bool:
     if isinstance(choice, ast.Quoted):
-        return _has_floats(choice.inner, of_parts)
+        return _has_floats(choice.inner)
     if isinstance(choice, ast.DerivedType):
-        return _has_floats(choice.element, of_parts or choice.function == "real")
+        return _has_floats(choice.element)
     name = choice.name if isinstance(choice, ast.Name) else ""
-    if of_parts and name in ("complex", "c64", "c128"):
-        return True
-    return name in _CLASSES_WITH_FLOATS or (name in ELEMS and ELEMS[name].is_float)
+    return name in _CLASSES_WITH_FLOATS or (name in ELEMS and real(ELEMS[name]).is_float)
 
 
 def derive(module: Namespace, forward: ast.Kernel, declared: ast.Gradient) -> DerivedKernel:

@@ -19,7 +19,7 @@ from klc.lang.check.walk import headers, names, types
 from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.errors import CompileError
 from klc.lang.ir import ops
-from klc.lang.ir.complex_splitting import split_complex
+from klc.lang.ir.complex_splitting import split_complex, with_complex_scalars_as_tensors
 from klc.lang.machine import Machine
 from klc.lang.signature import Generics
 from klc.lang.source import Span
@@ -65,13 +65,7 @@ class Elaborator:
             kernel, faults = inner.elaborate(node, generics)
         if kernel is None or faults:
             raise CompileError(faults)
-        for each in (*kernel.parameters, *kernel.results):
-            if each.elem.is_complex:
-                message = f"`{node.name.name}` has no gradient, since `{each.name}` is complex"
-                hint = "pass its real and imaginary parts as floats, and join them inside"
-                labels = (Label(node.name.span),)
-                raise CompileError([Diagnostic("not-differentiable", message, labels, hint)])
-        return split_complex(kernel)
+        return split_complex(with_complex_scalars_as_tensors(kernel))
 
     @contextmanager
     def context(self, node: ast.Node, faults: list[Diagnostic]) -> Iterator[Context]:

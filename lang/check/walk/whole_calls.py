@@ -21,7 +21,7 @@ from klc.lang.check.model.items import (
 )
 from klc.lang.check.operands import tensors, views
 from klc.lang.check.walk import bodies, gradients, optionals
-from klc.lang.elements import Elem
+from klc.lang.elements import Elem, real
 from klc.lang.ir.complex_splitting import split_inside
 from klc.lang.ir.ops import Compute, Function, GenericValue, KernelCall, QualifiedName
 from klc.lang.ir.poly import Poly
@@ -98,10 +98,16 @@ def record_kernel_call(
         for each in results
         if isinstance(each, Variable | Tensor)
     )
-    if any(each.mutable for each in node.parameters) or not any(h.elem.is_float for h in holders):
+    if any(each.mutable for each in node.parameters):
+        return
+    if not any(real(holder.elem).is_float for holder in holders):
         return
     args = tuple(argument(cx, optionals.passed(cx, each), each) for each in node.parameters)
     if any(each.elem.is_complex for each in (*args, *holders)):
+        if cx.is_for_gradient and callee.module.has_rule(node):
+            message = f"the `@gradient` of `{node.name.name}` cannot serve a kernel that calls it"
+            hint = "pass complex numbers as two floats, or give the caller a `@gradient` too"
+            raise cx.error("not-differentiable", message, node.name, hint=hint)
         return
     name, generics, span = (
         callee.qualified_name,
