@@ -131,6 +131,8 @@ class Policy:
     cached_column = 512
     """A lane makes several passes down a column this short, since the cache then holds it."""
     shortest_piece = 16
+    scan_pieces = _PerDevice(cpu=16, gpu=64)
+    """The most in a scan down columns. Each piece adds up the totals of all before it."""
     band_rows = 8
     """How many rows a CPU reads side by side: few enough streams for its prefetcher."""
     tensor_copies = _PerDevice(cpu=64, gpu=1024)

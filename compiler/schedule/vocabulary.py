@@ -80,7 +80,7 @@ CHOICES = {
     # Reductions, scans and atomics
     "split": _word("how a reduced axis is cut", "none", "pieces", "bands", "bands_per_row"),
     "nest_columns": _switch("a column is reduced and used in one loop"),
-    "pieces": _power("the most pieces of a reduced axis"),
+    "pieces": _power("the most pieces of a reduced or scanned axis"),
     "interleave_pieces": _switch("pieces take alternate rows"),
     "copies": _power("private copies of a tensor that is reduced into"),
     "radix": _power("chunks in a band of a scan"),

@@ -266,3 +266,24 @@ def test_a_block_takes_no_more_groups_than_have_room_for_their_tiles():
 def test_few_groups_grow_to_fill_a_gpu(channels, threads):
     source = "kernel k(x: f32[B, C, N]) -> (y: f32[C]) { y = sum(x, axis = (0, 2)) }"
     assert chosen(scheduled(source, GPU, B=128, C=channels, N=3136), "threads") == [threads]
+
+
+def test_a_scan_down_few_columns_runs_in_pieces(device):
+    source = """@associative(identity = 0)
+    fn later(a: i64, b: i64) -> i64 { return a if b == 0 else b }
+    kernel k(x: i64[H, W]) -> (y: i64[H, W], z: i64[H, W]) {
+        y = cumsum(x, axis = 0, exclusive = true)
+        z = scan(later, x, axis = 0)
+    }"""
+    x = np.random.default_rng(0).integers(-40, 3, (601, 37)).clip(0)
+    latest = np.maximum.accumulate(np.where(x != 0, np.arange(601)[:, None], 0))
+    y, z = klc.compile(source).k(x, device=device)
+    np.testing.assert_equal((y, z), (x.cumsum(0) - x, np.take_along_axis(x, latest, 0)))
+    assert chosen(scheduled(source, GPU, H=8192, W=8192), "pieces") == [64, 64]
+
+
+def test_few_long_lanes_spread_over_the_multiprocessors():
+    source = """kernel k(x: f32[N, B]) -> (y: f32[B]) {
+        elementwise b in B { for n in N { y[b] = y[b] * y[b] + x[n, b] } }
+    }"""
+    assert chosen(scheduled(source, GPU, N=4096, B=8192), "chunk")[-1] == 64

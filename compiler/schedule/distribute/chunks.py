@@ -19,7 +19,7 @@ from klc.compiler.schedule.loops import is_pinned, ordered_step, reductions, use
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.compiler.schedule.widths import preferred_width, shares_rows
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import PLANE, Forall, Index, While
+from klc.lang.ir.ops import PLANE, For, Forall, Index, While
 from klc.lang.ir.poly import ONE, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains
@@ -38,7 +38,20 @@ def chunk_size(loop: LaneLoop, context: Scheduling) -> int:
     else:
         steps = policy.reduction_steps if reductions(loop) else 1
         size = policy.block_threads * width * (policy.uneven_steps if _is_uneven(loop) else steps)
+        if loop.simd == 1 and contains(loop.body, For):
+            size = min(size, _spreading_size(loop, context))
     return context.choose("chunk", loop.span, powers_of_two(PLANE, _LARGEST_CHUNK), size)
+
+
+def _spreading_size(loop: LaneLoop, context: Scheduling) -> int:
+    """Few long iterations go in small blocks, so that every multiprocessor gets some."""
+    policy = context.policy
+    sizes = {
+        size * policy.busy_blocks: size for size in powers_of_two(PLANE, policy.block_threads // 2)
+    }
+    return sizes.get(
+        context.assumptions.magnitude(product(loop.extents), sizes) or 0, _LARGEST_CHUNK
+    )
 
 
 def chunk(builder: Builder, loop: LaneLoop, size: int, context: Scheduling) -> Grid:

@@ -15,6 +15,7 @@ from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.chained_scan import chained_scan
 from klc.compiler.schedule.distribute.chunks import chunk, chunk_size
+from klc.compiler.schedule.distribute.column_scans import split_column_scan
 from klc.compiler.schedule.distribute.columns import split_columns
 from klc.compiler.schedule.distribute.contractions import implicit_product
 from klc.compiler.schedule.distribute.divided_axes import split_divided_axes
@@ -122,6 +123,8 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if preferred == "lanes":
         if splits < context.policy.column_splits and (stages := split_columns(loop, context)):
             return _spread(stages, context, splits + 1)
+        if not splits and (stages := split_column_scan(loop, context)):
+            return _spread(stages, context, context.policy.column_splits)
         if "groups" in legal and _starves_lanes(loop, context):
             preferred = "groups"
     mapping = context.choose("mapping", loop.span, legal, preferred)
