@@ -2,7 +2,16 @@
 
 import numpy as np
 import pytest
-from schedule.examples import AVX512, GPU, chosen, example, planned, scheduled
+from schedule.examples import (
+    AVX512,
+    GPU,
+    chosen,
+    compiled_with,
+    example,
+    planned,
+    preferring,
+    scheduled,
+)
 from schedule.test_shapes import integers
 
 import klc
@@ -50,6 +59,20 @@ def test_taps_to_either_side(device, length):
     p = np.pad(x, ((1, 1), (5, 2)), constant_values=5)
     expected = p[1:-1, :-7] - 2 * p[2:, 4:-3] + x * p[:-2, 7:]
     np.testing.assert_equal(klc.compile(FILTER).k(x, device=device), expected)
+
+
+def test_a_window_on_a_small_temporary(device):
+    source = """kernel k(x: i32[8, 64]) -> (y: i32[8, 64]) {
+        var (a, b) = (x + 1, x * x)
+        elementwise (i, j) in y.shape {
+            y[i, j] = i32(sum(padded(a)[i, j - 1 : j + 2] - padded(b)[i + 1, j - 1 : j + 2]))
+        }
+    }"""
+    x = integers((8, 64)).astype(np.int32)
+    terms = np.pad(x + 1, ((0, 0), (1, 1))) - np.pad(x * x, 1)[2:]
+    with compiled_with(preferring(one_group=False, always_mask=True), source) as kernels:
+        y = kernels.k(x, device=device)
+    np.testing.assert_equal(y, terms[:, :-2] + terms[:, 1:-1] + terms[:, 2:])
 
 
 def test_a_pool_reads_and_writes_whole_vectors():

@@ -27,6 +27,17 @@ class Anchor:
 
 
 @dataclass(frozen=True)
+class ByteRange:
+    """Where a packed tensor lies in its memory."""
+
+    start: Poly
+    size: Poly
+
+    def holds(self, builder: Builder, offset: Poly) -> Value:
+        return builder.relate(Opcode.IN_RANGE, offset - self.start, self.size)
+
+
+@dataclass(frozen=True)
 class Storage:
     memory: Memory
     strides: Index

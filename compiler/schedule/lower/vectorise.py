@@ -14,10 +14,11 @@ from klc.compiler.lane.ops import Global, Location, Prefetch, Read, Table, Updat
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.geometry import packed_strides
 from klc.compiler.schedule.lower.context import Lowering
+from klc.compiler.schedule.lower.edges import read_mostly_adjacent, read_past_mask
 from klc.compiler.schedule.lower.masks import MaskedLowering
 from klc.compiler.schedule.lower.planes import Planes
 from klc.compiler.schedule.lower.shared_divisor import divide_by_shared
-from klc.compiler.schedule.lower.storage import Anchor, Storage, locate
+from klc.compiler.schedule.lower.storage import Anchor, ByteRange, Storage, locate
 from klc.compiler.schedule.lower.tiles import GroupNumbers, Tiles
 from klc.compiler.schedule.lower.vectors import any_lane, lane_numbers, pack, take
 from klc.compiler.schedule.lower.windows import in_range_by_runs, read_tap
@@ -37,7 +38,7 @@ from klc.lang.ir.ops import (
     Set,
     Store,
 )
-from klc.lang.ir.poly import ZERO, Poly
+from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.values import TRUE, Buffer, Role, Value, constant
 
 _GUARDED_COST = 10
@@ -145,7 +146,7 @@ class Vectoriser(MaskedLowering):
                 condition = self.builder.decided(self.mapped(op.condition))
                 is_vector = condition.lanes > 1 and load.result in self.varying
                 is_cheap = is_vector or (self.context.target.is_gpu and condition.constant is None)
-                return is_cheap and load.buffer in self.context.geometry.addresses
+                return is_cheap and isinstance(self.storage_of(load.buffer).memory, Global)
         return False
 
     def _predicate(self, op: If) -> None:
@@ -185,52 +186,33 @@ class Vectoriser(MaskedLowering):
             mask = self.builder.all_of(self.mask, guard)
             mask = mask if lanes > 1 else any_lane(self.builder, mask)
 
-        if op.buffer in self._step.windowed and lanes > 1:
-            size = self.mapped(self.context.geometry.packed_bytes(op.buffer) or ZERO)
-            is_safe, widest = (
-                mask is None and self._step.is_typical,
-                self.context.target.vector_bytes,
-            )
-            if tap := read_tap(self.builder, place, op.buffer.elem, lanes, size, widest, is_safe):
-                return tap
-
-        if place.offset.lanes > 1 and (value := self._load_mostly_adjacent(op, place, mask)):
-            return value
+        plain = Read(Value(op.buffer.elem, op.buffer.name, lanes), place, mask, op.access.cache)
 
         def read() -> Value:
-            result = Value(op.buffer.elem, op.buffer.name, lanes)
-            self.builder.emit(Read(result, place, mask, op.access.cache))
-            return result
+            if lanes > 1 and not place.unordered and (value := self._read_better(op, plain, guard)):
+                return value
+            self.builder.emit(plain)
+            return plain.result
 
-        if isinstance(place.memory, Global) and place.memory.read_only:
-            return self.builder.remember((place, mask, lanes), read)
-        return read()
+        return self.builder.remember((place, mask, lanes), read) if _is_read_only(place) else read()
 
-    def _load_mostly_adjacent(self, op: Load, place: Location, mask: Value | None) -> Value | None:
-        """On the edge of `clamped` or `wrapped`, a CPU gathers only the lanes that lie outside."""
-        builder, offset, elem = self.builder, Poly.of(place.offset), op.buffer.elem
-        vectors = [value for value in dict.fromkeys(offset.values()) if value.lanes > 1]
-        choice = vectors[0].definition if len(vectors) == 1 else None
-        if self.context.target.is_gpu or choice is None or choice.opcode is not Opcode.SELECT:
-            return None
-        is_inside, plain, _ = choice.args
-        plain_offset = offset.at({choice.result: Poly.of(plain)})
-        near = locate(builder, place.memory, plain_offset, elem.size, self._lane)
-        if near.stride.constant != elem.size or place.unordered:
-            return None
+    def _read_better(self, op: Load, plain: Read, guard: Value) -> Value | None:
+        """Another way to read a tap or an edge, if there is one. Idle lanes may hold anything."""
+        builder, target = self.builder, self.context.target
+        if plain.place.offset.lanes > 1:
+            return None if target.is_gpu else read_mostly_adjacent(builder, plain, self._lane)
+        if op.buffer in self._step.windowed:
+            is_safe = plain.mask is None and self._step.is_typical
+            return read_tap(builder, plain, self._bytes_of(op.buffer), target, is_safe)
+        is_tap = guard is not TRUE or plain.place.stride.constant != op.buffer.elem.size
+        is_packed = self.context.geometry.packed_bytes(op.buffer) is not None
+        if not target.is_gpu and is_tap and is_packed and _is_read_only(plain.place):
+            return read_past_mask(builder, plain, self._bytes_of(op.buffer), target)
+        return None
 
-        def read(where: Location, lanes: Value) -> Value:
-            result = Value(elem, op.buffer.name, self.width)
-            builder.emit(Read(result, where, builder.all_of(mask or TRUE, lanes), op.access.cache))
-            return result
-
-        inner, is_outside = read(near, is_inside), builder.compute(Opcode.NOT, is_inside)
-        cell = builder.declare(inner)
-        builder.branch(
-            any_lane(builder, is_outside),
-            lambda: builder.set(cell, builder.select(is_inside, inner, read(place, is_outside))),
-        )
-        return builder.get(cell)
+    def _bytes_of(self, packed: Buffer) -> ByteRange:
+        size = self.mapped(product(packed.shape) * packed.elem.size)
+        return ByteRange(self.storage_of(packed).origin, size)
 
     def _store(self, op: Store) -> None:
         place, lanes = self._locate(op)
@@ -268,6 +250,10 @@ class Vectoriser(MaskedLowering):
 
         self.each_lane(update)
         return pack(builder, [builder.get(old) for old in olds])
+
+
+def _is_read_only(place: Location) -> bool:
+    return isinstance(place.memory, Global) and place.memory.read_only
 
 
 def _describe(op: Accessor, place: Location, lanes: int) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
+from klc.compiler.abi.targets import Target
 from klc.compiler.lane.ops import Global, Location, Read
+from klc.compiler.schedule.lower.storage import ByteRange
 from klc.compiler.schedule.lower.vectors import pack, permute
-from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.poly import Poly
@@ -14,29 +15,26 @@ from klc.lang.ir.values import TRUE, Value
 
 
 def read_tap(
-    builder: Builder,
-    place: Location,
-    elem: Elem,
-    lanes: int,
-    size: Poly,
-    widest: int,
-    is_safe: bool,
+    builder: Builder, tap: Read, tensor: ByteRange, target: Target, is_safe: bool
 ) -> Value | None:
-    """The `lanes` elements at `place`, in a tensor of `size` bytes. None if it is not aligned.
+    """What `tap` reads from `tensor`. None if that is not aligned.
 
-    Unless `is_safe` says that all are in the tensor, any vector that lies outside it is skipped.
+    Unless `is_safe` says that all its lanes are in the tensor, a vector outside it is skipped.
     """
-    memory, first, stride = place.memory, Poly.of(place.offset), place.stride.constant
-    if not (isinstance(memory, Global) and first.lanes == 1 and stride):
+    memory, first, stride = tap.place.memory, Poly.of(tap.place.offset), tap.place.stride.constant
+    elem, lanes, widest = tap.result.elem, tap.result.lanes, target.vector_bytes
+    if not (isinstance(memory, Global) and stride):
         return None
     origin, divisor = first - first.offset, builder.facts.divisor
-    unit = math.gcd(divisor(Poly.of(memory.address)), divisor(origin), divisor(size), widest)
+    unit = math.gcd(
+        widest, *map(divisor, (Poly.of(memory.address), origin, tensor.start, tensor.size))
+    )
     if unit <= elem.size:
         return None
 
     def vector(number: int) -> Value:
         start = origin + number * unit
-        is_inside = TRUE if is_safe else builder.relate(Opcode.IN_RANGE, start, size)
+        is_inside = TRUE if is_safe else tensor.holds(builder, start)
         whole = Location(memory, builder.index(start), builder.index(elem.size), unit)
 
         def read() -> Value:
