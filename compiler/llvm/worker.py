@@ -10,6 +10,7 @@ from klc.compiler.abi.entry import FailureField
 from klc.compiler.lane import ops as lane
 from klc.compiler.llvm import atomics, masks, representation, vectors
 from klc.compiler.llvm.compute import compute
+from klc.compiler.llvm.narrow_integers import NarrowIntegers
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.writer import I64, SHARED_SPACE, Code, LLVMModule, Reg, literal
 from klc.lang.errors import InternalError
@@ -29,6 +30,7 @@ class Worker(ABC):
         self.values: dict[Value, Reg] = {}
         self.is_cold = False
         """Whether the code being written is seldom run."""
+        self._narrow = NarrowIntegers(self.code)
         self._cells: dict[Cell, Reg] = {}
         self._assigned: dict[ops.Set, Reg] = {}
         self._memories: dict[lane.Memory, Reg] = {}
@@ -86,7 +88,7 @@ class Worker(ABC):
         match op:
             case ops.Compute():
                 args = [self.operand(arg, op.result.lanes) for arg in op.args]
-                self.values[op.result] = compute(code, op, args)
+                self.values[op.result] = self._narrow.compute(op, args) or compute(code, op, args)
             case ops.Declare():
                 self._set(op.cell, op.initial)
             case ops.Set():

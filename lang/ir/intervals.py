@@ -30,13 +30,14 @@ def interval_of(value: Value, depth: int = _DEPTH) -> Interval:
     least, greatest = (0, 1) if value.elem is Elem.BOOL else int_range(value.elem)
     op = value.definition
     if op is not None and depth and not any(arg.elem.is_float for arg in op.args):
-        exact = _unwrapped(op.opcode, [interval_of(arg, depth - 1) for arg in op.args])
+        exact = unwrapped_interval(op.opcode, [interval_of(arg, depth - 1) for arg in op.args])
         if exact and least <= exact[0] and exact[1] <= greatest and value.elem is not Elem.BOOL:
             return exact
     return least, greatest
 
 
-def _unwrapped(opcode: Opcode, args: list[Interval]) -> Interval | None:
+def unwrapped_interval(opcode: Opcode, args: list[Interval]) -> Interval | None:
+    """Bounds of the result if no type limited it."""
     match opcode, args:
         case Opcode.CAST, [source]:
             return source
@@ -50,6 +51,8 @@ def _unwrapped(opcode: Opcode, args: list[Interval]) -> Interval | None:
             return min(a, c), min(b, d)
         case Opcode.MAX, [(a, b), (c, d)]:
             return max(a, c), max(b, d)
+        case Opcode.ABS, [(a, b)]:
+            return max(a, -b, 0), max(-a, b)
         case Opcode.SELECT, [_, (a, b), (c, d)]:
             return min(a, c), max(b, d)
         case Opcode.AND, [(a, b), (c, d)] if a >= 0 or c >= 0:
