@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from klc.compiler.passes.borders import merge_borders
 from klc.compiler.passes.bounds import check_bounds
 from klc.compiler.passes.calls import drop_kernel_calls, inline_calls
 from klc.compiler.passes.copies import elide_copies
@@ -52,6 +53,7 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("rows", nest_rows),
     ("copies", elide_copies),
     ("statements", merge_statements),
+    ("borders", merge_borders),
     ("promotion", promote_elements),
     # After the proofs, which can read a remainder but not a select.
     ("periods", open_periods),
@@ -60,5 +62,5 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("swaps", rename_swaps),
 ]
 
-REORDERING = parallelise_loops, nest_rows
+REORDERING = parallelise_loops, nest_rows, merge_borders
 """These give up an order that a call in place may need."""

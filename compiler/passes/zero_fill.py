@@ -1,6 +1,7 @@
 """Drops each `Clear` whose zeros nothing can see, and writes the others as loops.
 
 Where a loop writes some rows whole and skips others, only those that it skips are cleared.
+One that adds to its rows clears each just before.
 A user's own fill, as in `var t = zeros(f32, (M, N))`, is dropped on the same terms. Afterwards
 the kernel has no `Clear`.
 """
@@ -29,9 +30,11 @@ from klc.lang.ir.ops import (
     Prefix,
     Store,
 )
-from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import blocks, contains, state, walk, with_blocks
+from klc.lang.ir.poly import Poly, product
+from klc.lang.ir.traverse import blocks, contains, find, state, walk, with_blocks
 from klc.lang.ir.values import Buffer, Role, constant
+
+_SMALL_ROW = 16
 
 
 def fill_with_zeros(kernel: KernelIR) -> KernelIR:
@@ -58,7 +61,7 @@ def _filled(block: Block, facts: Facts) -> Block:
 
 
 def _with_rows_cleared(buffer: Buffer, block: Block, facts: Facts) -> Block | None:
-    """`block` with its first loop over `buffer` clearing rows, if some of its paths need not."""
+    """`block` with its first loop over `buffer` clearing rows, if that saves a pass."""
     loop = next((op for op in block if _touches((op,), buffer)), None)
     if not isinstance(loop, Forall) or contains(loop.body, Prefix, Plane):
         return None
@@ -87,7 +90,17 @@ def _with_rows_cleared(buffer: Buffer, block: Block, facts: Facts) -> Block | No
         return *body[:at], with_blocks(branch, list(filled)), *body[at + 1 :]
 
     [body] = [cleared(each) for each in enter(facts, loop)]
+    if body is None and _sweeps_rows(loop, row, accesses):
+        body = *_fill(buffer, prefix), *loop.body
     return body and tuple(replace(loop, body=body) if op is loop else op for op in block)
+
+
+def _sweeps_rows(loop: Forall, row: Buffer, accesses: list[Load | Store]) -> bool:
+    """Whether `loop` updates rows that are small, or takes them whole, and so may as well clear."""
+    size = product(row.shape).constant
+    is_swept = any(inner.extents == row.shape for inner in find(loop.body, Forall))
+    is_small = size is not None and size <= _SMALL_ROW
+    return (is_small or is_swept) and any(isinstance(op, Load) for op in accesses)
 
 
 def _touches(block: Block, buffer: Buffer) -> bool:

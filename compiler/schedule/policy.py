@@ -55,8 +55,8 @@ class Policy:
     task_cost = 1 << 18
     """The work of one CPU task: enough to hide handing it out."""
     largest_cpu_chunk = 1 << 15
-    short_row = 256
-    """A CPU would notice a division for each row this short."""
+    short_row = 512
+    """A CPU takes such rows whole, and would notice a division or a slow edge in each."""
     block_threads = 256
     """The usual size of a GPU block."""
     reduction_steps = 16
@@ -160,6 +160,8 @@ class Policy:
 
     quick_body = 40
     """A costlier body has long chains of operations, and needs more vectors to fill their gaps."""
+    many_streams = 10
+    """A body that moves more vectors than this has no registers for four copies of itself."""
     mostly_atomic = 16
     """Atomics go lane by lane, so a body of fewer operations around one is not vectorised."""
     strided_width = 8

@@ -59,6 +59,7 @@ CHOICES = {
     "flatten": _switch("nested loops run as one"),
     "merge_axes": _switch("packed axes run as one"),
     "divide_axes": _switch("an axis is split where subscripts divide its index"),
+    "interchange": _switch("a serial loop moves inside the parallel one that it repeats"),
     "lane_axis": _count("the axis that lanes lie along"),
     "serial_last_axis": _switch("each lane loops over the last axis"),
     "serial_unroll": _power("copies of the body of a lane's own loop", "whole"),

@@ -23,10 +23,12 @@ from klc.lang.ir.ops import (
     Accessor,
     Allocate,
     Atomic,
+    Check,
     Compute,
     For,
     Forall,
     Load,
+    Opcode,
     Print,
     While,
 )
@@ -193,6 +195,9 @@ def _vector_width(loop: Forall, context: Scheduling) -> int:
     computed = [op.result.elem for op in find(loop.body, Compute) if op.result.elem is not Elem.I64]
     stored = [access.buffer.elem for access in adjacent_accesses(loop, context)]
     size = max([4, *(elem.size for elem in computed + stored)])
+    if stored and all(elem.is_int or elem is Elem.BOOL for elem in computed + stored):
+        # Arithmetic on narrow integers mostly stays narrow.
+        size = min(size, 2 * max(op.buffer.elem.size for op in accesses_in(loop.body)))
     register = context.target.vector_bytes // size
     assumptions, length = context.assumptions, loop.extents[-1]
     if (
@@ -200,14 +205,45 @@ def _vector_width(loop: Forall, context: Scheduling) -> int:
         or len(_scattered_accesses(loop, context)) >= context.policy.many_gathers
         or assumptions.follows_data(length)
         or assumptions.at_most(length, register)
+        or (
+            _has_costly_edges(loop, context)
+            and assumptions.at_most(length, context.policy.short_row)
+        )
     ):
         return register
     # Lanes wait for the slowest in a `while`, and for each other in a scan.
     is_coupled = is_ordered(loop) or contains(loop.body, While)
     is_quick = not reductions(loop) and cost(loop.body) <= context.policy.quick_body
-    if is_coupled or is_quick or assumptions.at_most(length, 16 * register):
+    moving = [
+        op for op in accesses_in(loop.body) if context.geometry.step(op, loop.indices[-1]) != 0
+    ]
+    if not is_coupled and _carries_whole_rows(loop, 4 * register, context):
+        return 4 * register
+    is_crowded = sum(op.buffer.elem.size for op in moving) > context.policy.many_streams * size
+    if is_coupled or is_quick or is_crowded or assumptions.at_most(length, 16 * register):
         return 2 * register
     return 4 * register
+
+
+def _has_costly_edges(loop: Forall, context: Scheduling) -> bool:
+    """Whether its padding or its strides make the steps at the ends of a row far slower."""
+    index = loop.indices[-1]
+    is_padded = any(
+        op.opcode is Opcode.IN_RANGE and Poly.of(op.args[0]).mentions(index)
+        for op in find(loop.body, Compute)
+    )
+    is_strided = bool(record_accesses(loop, context))
+    return ((is_padded and not contains(loop.body, Check)) or is_strided) and not contains(
+        loop.body, For
+    )
+
+
+def _carries_whole_rows(loop: Forall, width: int, context: Scheduling) -> bool:
+    """Whether an inner loop reads whole vectors so wide, so that fewer steps repeat it."""
+    serial = {op for each in find(loop.body, For) for op in accesses_in(each.body)}
+    return not serial.isdisjoint(adjacent_accesses(loop, context)) and context.assumptions.at_most(
+        loop.extents[-1] % width, 0
+    )
 
 
 def _chases_data(loop: Forall, context: Scheduling) -> bool:

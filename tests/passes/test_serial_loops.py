@@ -70,3 +70,27 @@ def test_a_call_in_place_keeps_the_order_that_it_needs(device, body, expected):
     wanted = expected(x)
     klc.compile(f"{header} {{\n{body}\n}}").k(x, out=(x, np.zeros(37, np.int64)), device=device)
     np.testing.assert_equal(x, wanted)
+
+
+@pytest.mark.parametrize(
+    ("body", "loops"),
+    [
+        ("y[1:-1, 2:] = x[2:, 2:] - x[:-2, :-2]", "M,N"),
+        ("y = x\nelementwise (i, j) in (1..M - 1, 1..N) { y[i, j] = x[i + 1, j - 1] }", "M,N"),
+        ("y = x\ny[1:, 1:] += 1", "M,N M - 1,N - 1"),
+        (
+            "y = x\nelementwise (i, j) in (1..M, N) { if x[i, j] > 1 { y[i, j] = 9 } }",
+            "M,N M - 1,N",
+        ),
+        ("y = z\nelementwise (i, j) in (1..M, N) { y[i, j] = 9; z[i - 1, j] = 7 }", "M,N M - 1,N"),
+    ],
+)
+@pytest.mark.parametrize("rows", [2, 5])
+def test_a_fill_merges_with_the_loop_over_its_interior(body, loops, rows):
+    header = "kernel f(x: i64[M, N], mut z: i64[M, N]) -> (y: i64[M, N]) requires M > 1, N > 1"
+    assert nest(lowered(f"{header} {{\n{body}\n}}", {"M": rows, "N": 4}).body) == loops
+
+
+def test_a_row_is_cleared_just_before_it_is_added_to():
+    body = "parallel i in M { for k in M { y[i] += k * x[k] } }"
+    assert nest(lowered(f"kernel f(x: i64[M, N]) -> (y: i64[M, N]) {{ {body} }}").body) == "M(N N)"

@@ -5,6 +5,9 @@ import pytest
 from schedule.examples import AVX512, GPU, compiled_with, planned, preferring
 from schedule.test_shapes import integers
 
+from klc.lang.ir.ops import For
+from klc.lang.ir.traverse import contains
+
 PATCHES = """kernel k(x: i64[C, 4 * H, 4 * W]) -> (y: i64[H * W, 16 * C]) {
     y = reshape(permute(reshape(x, (C, H, 4, W, 4)), (1, 3, 0, 2, 4)), y.shape)
 }"""
@@ -58,3 +61,42 @@ def test_columns_are_reduced_and_used_in_one_loop(device):
 def test_only_many_columns_are_nested(arch, columns, is_one_launch):
     plan = planned(CENTRED, arch, B=256, C=96, S=columns)
     assert (len(plan.launches) == 1) == is_one_launch
+
+
+RECURRENCE = """kernel k(x: i64[T, N], a: i64[T], mut h: i64[N]) -> (y: i64[T, N]) {
+    for t in T {
+        h = a[t] * h + x[t]
+        y[t] = h
+    }
+}"""
+
+EDGES = """kernel k(start: i64[V + 1], source: i64[E], x: i64[V, D]) -> (y: i64[V, D]) {
+    parallel v in V {
+        for e in start[v]..start[v + 1] { y[v] += e * x[source[e]] }
+    }
+}"""
+
+
+def test_a_recurrence_over_whole_tensors(device):
+    x, a, h = integers((5, 37)), integers((5,)) % 3, np.arange(37)
+    expected = [h.copy()]
+    for t in range(5):
+        expected.append(a[t] * expected[-1] + x[t])
+    with compiled_with(preferring(interchange=True), RECURRENCE) as kernels:
+        np.testing.assert_equal(kernels.k(x, a, h, device=device), expected[1:])
+    np.testing.assert_equal(h, expected[-1])
+
+
+@pytest.mark.parametrize(("carried", "is_repeated"), [("h", False), ("flip(h)", True)])
+def test_a_recurrence_is_one_launch_if_lanes_keep_to_themselves(carried, is_repeated):
+    plan = planned(RECURRENCE.replace("* h", f"* {carried}"), GPU, T=100, N=4096)
+    assert contains(plan.body, For) == is_repeated
+
+
+@pytest.mark.parametrize("length", [0, 37, 64])
+def test_rows_added_along_edges(device, length):
+    start, source, x = np.array([0, 3, 3, 5]), np.array([2, 0, 2, 1, 1]), integers((3, length))
+    terms = np.arange(5)[:, None] * x[source]
+    with compiled_with(preferring(), EDGES) as kernels:
+        y = kernels.k(start, source, x, device=device)
+    np.testing.assert_equal(y, [each.sum(0) for each in np.split(terms, start[1:-1])])

@@ -178,7 +178,7 @@ def test_padding_costs_nothing_in_the_interior():
 def test_only_control_flow_waits_for_a_gpu():
     header = "kernel k(x: f32[N]) -> (y: f32[N]) "
     assert not find(planned(header + "{ y = x - max(x) }", GPU, N=1 << 20).body, lane.Fetch)
-    assert find(planned(header + "{ if x[0] > 0 { y = x } }", GPU, N=1 << 20).body, lane.Fetch)
+    assert find(planned(header + "{ if x[0] > 0 { y += x } }", GPU, N=1 << 20).body, lane.Fetch)
 
 
 def test_a_block_finds_its_row_without_dividing():

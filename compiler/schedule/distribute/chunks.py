@@ -121,7 +121,8 @@ def _chunk_shape(
         return ONE, size
     if not context.target.is_gpu:
         length = greater(builder, columns, 1)
-        return greater(builder, Poly.of(size) // length, 1), size
+        is_short = context.assumptions.at_most(columns, min(size, context.policy.short_row))
+        return greater(builder, Poly.of(size) // length, 1), None if is_short else size
     policy = context.policy
     widest = size // policy.halo_rows if shares_rows(loop, context) else size
     if _is_uneven(loop):

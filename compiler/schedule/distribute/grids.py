@@ -19,6 +19,7 @@ from klc.compiler.schedule.distribute.column_scans import split_column_scan
 from klc.compiler.schedule.distribute.columns import split_columns
 from klc.compiler.schedule.distribute.contractions import implicit_product
 from klc.compiler.schedule.distribute.divided_axes import split_divided_axes
+from klc.compiler.schedule.distribute.interchange import interchange_loops
 from klc.compiler.schedule.distribute.mapping import (
     flatten_nest,
     group_body,
@@ -58,7 +59,7 @@ _REACH = 1 << 62
 
 
 def distribute(context: Scheduling) -> KernelIR:
-    kernel = context.kernel
+    kernel = interchange_loops(context.kernel, context)
     body = nest_reductions(kernel.body, partial(_nests_columns, context=context))
     body = replace_loops(body, lambda loop: _within_reach(loop, context))
     body = privatise_tensors(compensate_serial_sums(body), context)

@@ -11,7 +11,7 @@ from klc.compiler.schedule.accumulator import Accumulator, flush_after_each_run,
 from klc.compiler.schedule.extents import count_of
 from klc.compiler.schedule.layout.layouts import LoopLayout
 from klc.compiler.schedule.layout.linear import ROW
-from klc.compiler.schedule.loops import ordered_step, reductions
+from klc.compiler.schedule.loops import accesses_in, ordered_step, reductions
 from klc.compiler.schedule.lower.positions import thread_position, vector_position
 from klc.compiler.schedule.lower.steps import Steps
 from klc.compiler.schedule.lower.team import Team, Values
@@ -26,7 +26,8 @@ from klc.lang.ir.ops import (
     Prefix,
     Set,
 )
-from klc.lang.ir.poly import ZERO, Poly, unflatten
+from klc.lang.ir.poly import ZERO, Poly, Quotient, unflatten
+from klc.lang.ir.traverse import defined_in
 from klc.lang.ir.values import Cell
 
 
@@ -94,6 +95,7 @@ class LaneLoopLowering:
     def _row(self, index: tuple[Poly, ...], turn: Poly) -> None:
         layout = self._layout
         self._scalar.bind(self._loop.indices[:-1], index)
+        self._hoist_quotients()
         steps = Steps(self._scope, self._loop, layout, self._team.rank, turn, self._vector_cells)
         if layout.steps is None:
             self._rounds(steps)
@@ -105,6 +107,15 @@ class LaneLoopLowering:
                 self._advance(steps, Poly.of(step))
         if index:
             flush_all(self._accumulators)
+
+    def _hoist_quotients(self) -> None:
+        """LLVM leaves a division under a step's branches, though the whole row shares it."""
+        loop, builder = self._loop, self._builder
+        moving = {loop.indices[-1], *defined_in(loop.body)}
+        subscripts = (at for op in accesses_in(loop.body) for at in op.index)
+        for atom in dict.fromkeys(atom for at in subscripts for atom in at.atoms()):
+            if isinstance(atom, Quotient) and moving.isdisjoint(Poly.of(atom).values()):
+                builder.index(self._scalar.mapped(Poly.of(atom)))
 
     def _rounds(self, steps: Steps) -> None:
         builder, unroll = self._builder, self._layout.unroll
