@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from benchmarks.attention_rows import ATTENTION
 from benchmarks.corpus.section import corpus
 from benchmarks.peers import COMPILING, takes_on
 from benchmarks.product_rows import GPU_ONLY, PRODUCTS
@@ -74,6 +75,22 @@ def products(session: Session) -> Iterator[ResultLine]:
                 for side in (KL, *(peer for peer in peers if peer in session.peers))
             }
             yield ResultLine(row.name, sides, row.target, operations=row.operations)
+
+
+def attention(session: Session) -> Iterator[ResultLine]:
+    """A backward pass stands beside FlashAttention-2, and so does any row on a CPU."""
+    device = session.device
+    fitted = (row.fitted(device, session.shrink) for row in ATTENTION)
+    for row in {row.name: row for row in fitted if session.wants(row.name)}.values():
+        peers = ["flash"] if row.is_backward or device == "cpu" else ["cudnn", "flash"]
+        if row.window:
+            peers = ["flex"] * (device == "cuda" and "compile" in session.peers)
+        sides = {
+            side: session.measure("attention:checked_time", row, side, device, session.seconds)
+            for side in (KL, *peers)
+        }
+        target = row.target if device == "cuda" else 1
+        yield ResultLine(row.name, sides, target, operations=row.operations)
 
 
 def calls(session: Session) -> Iterator[ResultLine]:
@@ -185,6 +202,7 @@ SECTIONS: dict[str, Callable[[Session], Iterator[ResultLine]]] = {
     "suite": partial(throughput, SUITE),
     "backward": backward,
     "products": products,
+    "attention": attention,
     "calls": calls,
     "startup": startup,
     "threads": threads,

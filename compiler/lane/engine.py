@@ -97,5 +97,15 @@ class AwaitPhase(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class TradeRegisters(Op):
+    """Each thread of this warpgroup keeps `count` registers: fewer than it had, or then more."""
+
+    count: int
+    gains: bool
+
+    effect = Effect(communicates=True)
+
+
+@dataclass(frozen=True, eq=False)
 class Fork(If):
     """An `If` whose sides are taken by different warps, and may wait for each other."""

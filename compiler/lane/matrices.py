@@ -18,6 +18,8 @@ UNIT_BYTES = 16
 """What one thread copies at once, and what a swizzle moves."""
 DEPTH_BYTES = 32
 """Of each row of an operand, one instruction takes this much."""
+FRAGMENT_ROWS, ROW_THREADS = 16, 4
+"""The rows of totals that a warp's product gives, and how many threads share each."""
 PANEL_BYTES = 128
 """A row of a swizzled panel is at most this long: once across the banks of shared memory."""
 
@@ -117,8 +119,10 @@ class WarpProduct(Op):
 class PanelOperand(Compound):
     """A matrix in swizzled panels of `PANEL_BYTES`, as a warpgroup product reads it."""
 
-    starts: tuple[Location, ...]
-    """Of each instruction's share of the depth, in a row whose number is a multiple of 8."""
+    start: Location
+    """In a row whose number is a multiple of 8."""
+    shares: tuple[int, ...]
+    """The bytes from there to each instruction's share of the depth."""
     panel_stride: int | None = None
     """If the depth runs across the rows, the bytes from one panel to the next."""
 
@@ -132,8 +136,11 @@ class StartProduct(Op):
 
     totals: Private
     instruction: MatrixInstruction
-    left: PanelOperand
+    left: PanelOperand | tuple[Value, ...]
+    """In registers, each instruction's share of the depth is four words, as for `WarpProduct`."""
     right: PanelOperand
+    adds: bool = True
+    """If false, it overwrites the totals."""
 
     effect = Effect(reads=True, writes=True, communicates=True)
 

@@ -171,6 +171,16 @@ class Vote(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Opaque(Op):
+    """The `i32` `value`. What is computed from it stays here, and holds no register elsewhere."""
+
+    result: Value
+    value: Value
+
+    effect = PURE
+
+
+@dataclass(frozen=True, eq=False)
 class Shuffle(Op):
     """The scalar `value`, of any type, of the member at `lane`, an `i32` from 0 to 31."""
 

@@ -77,6 +77,10 @@ def await_phase(code: Code, barrier: Reg, parity: Reg) -> None:
         only_while(code.op("xor", has_ended, True))
 
 
+def trade_registers(code: Code, count: int, gains: bool) -> None:
+    _do(code, f"setmaxnreg.{'inc' if gains else 'dec'}.sync.aligned.u32 {count};")
+
+
 def _coordinates(first: int, corner: Sequence[Reg]) -> str:
     return f"{{{listed([f'${first + axis}' for axis in range(len(corner))])}}}"
 

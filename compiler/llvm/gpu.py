@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from klc.compiler.lane import ops as lane
+from klc.compiler.lane.engine import TradeRegisters
 from klc.compiler.llvm import engine, gpu_memory, printing, representation, vectors
 from klc.compiler.llvm.clusters import Mailboxes
 from klc.compiler.llvm.products import ProductWorker
@@ -35,7 +36,8 @@ _MAX_PRINTED = 32
 
 def write_kernel(module: LLVMModule, launch: lane.Launch) -> None:
     attributes = ["convergent", f'"nvvm.reqntid"="{launch.threads}"']
-    if launch.resident > 1:
+    # Registers can be traded only if the assembler is told how many there are.
+    if launch.resident > 1 or contains(launch.body, TradeRegisters):
         attributes.append(f'"nvvm.minctasm"="{launch.resident}"')
     if launch.cluster > 1:
         attributes.append(f'"nvvm.cluster_dim"="{launch.cluster},1,1"')
@@ -106,6 +108,9 @@ class _Thread(ProductWorker):
                 op.result not in self._used
             ):
                 self._add_blindly(op.place, op.args[0])
+            case lane.Opaque():
+                value = self.operand(op.value)
+                self.values[op.result] = code.asm(I32, "", "=r,0", value, pure=False)
             case lane.Shuffle():
                 self.values[op.result] = self._shuffle(op)
             case lane.Ballot():

@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from klc.compiler.lane.matrices import PANEL_BYTES, UNIT_BYTES, MatrixInstruction, StartProduct
+from klc.compiler.lane.matrices import (
+    PANEL_BYTES,
+    UNIT_BYTES,
+    MatrixInstruction,
+    PanelOperand,
+    StartProduct,
+)
 from klc.compiler.llvm import vectors
 from klc.compiler.llvm.writer import I32, VOID, Code, Reg, Type, listed
 
@@ -44,26 +50,29 @@ def warp_product(
 
 
 def start_product(
-    code: Code, op: StartProduct, lefts: Sequence[Reg], rights: Sequence[Reg], totals: Sequence[Reg]
+    code: Code,
+    op: StartProduct,
+    lefts: Sequence[Sequence[Reg]],
+    rights: Sequence[Sequence[Reg]],
+    totals: Sequence[Reg],
 ) -> list[Reg]:
     """Gives the totals, which mean nothing until they have passed through `await_products`."""
     instruction, count = op.instruction, len(totals)
     operand, total = instruction.operand_name, instruction.total_name
     shape = f"m64n{op.columns}k{instruction.depth}"
     name = f"wgmma.mma_async.sync.aligned.{shape}.{total}.{operand}.{operand} {_group(0, count)}"
-    # After whether to add come the operands' signs, and whether each is transposed.
-    across = [int(side.panel_stride is not None) for side in (op.left, op.right)]
-    flags = listed([1, 1, 1, *across] if instruction.can_transpose else [1])
-    descriptors = [
-        _descriptor(code, start, side.panel_stride)
-        for pair in zip(lefts, rights, strict=True)
-        for start, side in zip(pair, (op.left, op.right), strict=True)
-    ]
-    steps = (
-        f"{name}, ${at}, ${at + 1}, {flags};" for at in range(count, count + 2 * len(lefts), 2)
-    )
+    # After whether to add come the operands' signs, and whether each in memory is transposed.
+    panels = [side for side in (op.left, op.right) if isinstance(side, PanelOperand)]
+    across = [int(side.panel_stride is not None) for side in panels]
+    flags = [1, 1, *across] if instruction.can_transpose else []
+    steps, args = list[str](), list[Reg]()
+    for left, right in zip(lefts, rights, strict=True):
+        at, adds = count + len(args), int(op.adds or bool(steps))
+        sides = _group(at, len(left)) if len(left) > 1 else f"${at}", f"${at + len(left)}"
+        steps.append(f"{name}, {listed([*sides, adds, *flags])};")
+        args += [*left, *right]
     text = " ".join(["wgmma.fence.sync.aligned;", *steps, "wgmma.commit_group.sync.aligned;"])
-    return _asm(code, text, [each.type for each in totals], descriptors, totals)
+    return _asm(code, text, [each.type for each in totals], args, totals if op.adds else ())
 
 
 def await_products(code: Code, pending: int, totals: Sequence[Reg]) -> list[Reg]:
@@ -72,7 +81,7 @@ def await_products(code: Code, pending: int, totals: Sequence[Reg]) -> list[Reg]
     return _asm(code, text, [each.type for each in totals], [], totals)
 
 
-def _descriptor(code: Code, start: Reg, panel_stride: int | None) -> Reg:
+def descriptor(code: Code, start: Reg, panel_stride: int | None) -> Reg:
     """Addresses and strides count units. Shared memory is too small to carry out of a field."""
     panels, rows = (panel_stride or UNIT_BYTES) // UNIT_BYTES, _EIGHT_ROWS // UNIT_BYTES
     units = code.op("lshr", code.op("and", shared_address(code, start), 0x3FFFF), 4)

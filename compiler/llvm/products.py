@@ -8,11 +8,12 @@ from functools import partial
 from klc.compiler.lane import engine as engine_ops
 from klc.compiler.lane import matrices as matrix_ops
 from klc.compiler.lane import ops as lane
-from klc.compiler.llvm import engine, matrices, representation
+from klc.compiler.llvm import engine, matrices, representation, vectors
 from klc.compiler.llvm.worker import Worker
 from klc.compiler.llvm.writer import Reg
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Op
+from klc.lang.ir.values import Value
 
 
 class ProductWorker(Worker):
@@ -36,8 +37,8 @@ class ProductWorker(Worker):
                     code, op.instruction, left, right, totals
                 )
             case matrix_ops.StartProduct():
-                starts = ([*map(self.address, side.starts)] for side in (op.left, op.right))
-                start = partial(matrices.start_product, code, op, *starts)
+                lefts, rights = self._shares(op.left), self._shares(op.right)
+                start = partial(matrices.start_product, code, op, lefts, rights)
                 self._update_registers([op.totals], op.instruction.total, start)
             case matrix_ops.AwaitProducts():
                 wait = partial(matrices.await_products, code, op.pending)
@@ -58,8 +59,17 @@ class ProductWorker(Worker):
                 engine.arrive(code, self.address(op.barrier), op.announced)
             case engine_ops.AwaitPhase():
                 engine.await_phase(code, self.address(op.barrier), self.operand(op.parity))
+            case engine_ops.TradeRegisters():
+                engine.trade_registers(code, op.count, op.gains)
             case _:
                 super().statement(op)
+
+    def _shares(self, side: matrix_ops.PanelOperand | tuple[Value, ...]) -> list[list[Reg]]:
+        """What each instruction of a warpgroup's product takes for one operand."""
+        if isinstance(side, tuple):
+            return [vectors.unpack(self.code, self.operand(words)) for words in side]
+        first = matrices.descriptor(self.code, self.address(side.start), side.panel_stride)
+        return [[self.code.op("add", first, each // matrix_ops.UNIT_BYTES)] for each in side.shares]
 
     def _update_registers(
         self, memories: Sequence[lane.Private], elem: Elem, update: Callable[[list[Reg]], list[Reg]]

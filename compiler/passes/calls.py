@@ -1,7 +1,8 @@
 """Takes calls out of the IR, once the passes that need to see them have run.
 
 A `KernelCall` only describes code that is already there, and is dropped. A `Call` gives way to the
-body of its function, in operators too. Afterwards the kernel has neither.
+body of its function, in operators too. Afterwards the kernel has neither, but for the
+exponentials that the scheduler must see to make one pass of a softmax between two products.
 """
 
 from __future__ import annotations
@@ -21,14 +22,17 @@ from klc.lang.ir.ops import (
     KernelIR,
     Load,
     Op,
+    Opcode,
     Operator,
     Prefix,
+    QualifiedName,
 )
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import contains, walk
+from klc.lang.ir.traverse import contains, find, walk
 from klc.lang.ir.values import Value
 
 _Combining = Accumulate | AccumulateAt | Prefix
+_EXP = QualifiedName("math", "exp")
 
 
 def drop_kernel_calls(kernel: KernelIR) -> KernelIR:
@@ -42,9 +46,24 @@ class _Dropper(Rewriter):
 
 
 def inline_calls(kernel: KernelIR) -> KernelIR:
+    has_products = any(op.factors for op in find(kernel.body, Accumulate))
+    return _inlined(kernel, keeps_exponentials=has_products)
+
+
+def inline_exponentials(kernel: KernelIR) -> KernelIR:
+    return _inlined(kernel, keeps_exponentials=False)
+
+
+def is_shifted_exponential(op: Call) -> bool:
+    """Whether it is `exp(x - m)`."""
+    difference = op.args[0].definition if op.function.name == _EXP else None
+    return difference is not None and difference.opcode is Opcode.SUB
+
+
+def _inlined(kernel: KernelIR, keeps_exponentials: bool) -> KernelIR:
     if not any(isinstance(op, Call) or _combines_by_calls(op) for op in walk(kernel.body)):
         return kernel
-    return _Inliner(_Definitions()).kernel(kernel)
+    return _Inliner(_Definitions(), keeps_exponentials).kernel(kernel)
 
 
 def _combines_by_calls(op: Op) -> bool:
@@ -76,14 +95,16 @@ class _Definitions:
 
 
 class _Inliner(Rewriter):
-    def __init__(self, definitions: _Definitions) -> None:
+    def __init__(self, definitions: _Definitions, keeps_exponentials: bool = False) -> None:
         super().__init__()
-        self._definitions = definitions
+        self._definitions, self._keeps_exponentials = definitions, keeps_exponentials
         self._call: Call | None = None
         """The one whose function is being copied."""
 
     def visit(self, op: Op) -> None:
-        if isinstance(op, Call):
+        if isinstance(op, Call) and self._keeps_exponentials and is_shifted_exponential(op):
+            self.copy(op)
+        elif isinstance(op, Call):
             function, self._call = self._definitions.function(op.function), op
             self.bind(function.parameters, self.mapped(op.args))
             self.replacements[op.result] = self.evaluate(function.body, function.result)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from functools import cached_property
+from itertools import dropwhile
 
 from klc.compiler.passes.cost import cost, trips
 from klc.compiler.passes.demand import Demand, Demands
 from klc.lang.analysis.places import Loop
-from klc.lang.ir.ops import Block, Element, Forall, Generate, Index, Load
+from klc.lang.ir.ops import Accumulate, Block, Element, Forall, Generate, If, Index, Load
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import find, walk
 from klc.lang.ir.values import Dimension, Lazy, Value
@@ -57,6 +58,7 @@ class Recomputation:
         copies = self._demands.copies[op.tensor]
         is_wasteful = (
             _repeats_a_loop(op, copies)
+            or _hides_a_product(op, copies)
             or self._repeats_arithmetic(op, copies)
             or self._is_gathered_often(op, copies)
             or self._work_repeated_by_windows(op, copies) >= _TRIP_THROUGH_MEMORY
@@ -156,6 +158,15 @@ def _repeats_a_loop(op: Generate, copies: list[Demand]) -> bool:
     if len(copies) <= _FEW_ELEMENTS and not any(copy.loops for copy in copies):
         return False
     return len(copies) > 1 or any(copy.repeats for copy in copies)
+
+
+def _hides_a_product(op: Generate, copies: list[Demand]) -> bool:
+    """Only a product that every iteration of its loop takes can be cut into blocks."""
+    loops = tuple(each for each in op.body if isinstance(each, Forall))
+    if not (any(each.factors for each in find(loops, Accumulate)) and _holds_a_long_loop(loops)):
+        return False
+    inside = (dropwhile(lambda entry: not isinstance(entry.op, Loop), copy.path) for copy in copies)
+    return any(isinstance(entry.op, If) for path in inside for entry in path)
 
 
 def _holds_a_long_loop(block: Block) -> bool:

@@ -1,6 +1,7 @@
 """The passes, in order.
 
-After them a kernel has no `Call`, `KernelCall`, `Generate`, `Element`, `Clear` or `Bounds`.
+After them a kernel has no `KernelCall`, `Generate`, `Element`, `Clear` or `Bounds`, and no `Call`
+but those that `calls` leaves to the scheduler.
 """
 
 from __future__ import annotations

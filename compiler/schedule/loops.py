@@ -5,18 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from klc.compiler.schedule.ops import LaneLoop
+from klc.lang.analysis.places import axes
+from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import (
     Accessor,
     Accumulate,
     Allocate,
     Block,
     Declare,
+    For,
     Forall,
     Op,
     Operator,
     Plane,
     Prefix,
 )
+from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks, contains, find, walk, with_blocks
 from klc.lang.ir.values import Buffer, Cell
 
@@ -28,6 +32,15 @@ def accesses_in(block: Block) -> list[Accessor]:
 def tiles_in(block: Block) -> list[Buffer]:
     """The buffers that `block` allocates, at any depth."""
     return [op.buffer for op in find(block, Allocate)]
+
+
+def index_facts(block: Block) -> Facts:
+    """The ranges of the indices of all the loops in `block`."""
+    facts = Facts()
+    for loop in walk(block):
+        for index, extent in axes(loop).items() if isinstance(loop, For | Forall) else ():
+            facts.assume_index(Poly.of(index), extent)
+    return facts
 
 
 def reductions(loop: Forall) -> dict[tuple[Cell, ...], Operator]:

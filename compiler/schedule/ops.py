@@ -1,6 +1,6 @@
 """The operations that scheduling adds to tensor IR.
 
-Once a kernel is distributed, each `Forall` in it is a `Grid` or a `LaneLoop`.
+Once a kernel is distributed, each `Forall` in it is a `Grid`, a `LaneLoop` or a `RowLoop`.
 """
 
 from __future__ import annotations
@@ -10,8 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
+from klc.compiler.lane.matrices import FRAGMENT_ROWS
+from klc.compiler.schedule.assumptions import Assumptions
+from klc.compiler.schedule.extents import powers_of_two, round_up_to_power_of_two
 from klc.lang.ir.builder import EVERY_CELL, Builder
 from klc.lang.ir.ops import Effect, Forall, Index, Op
+from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Value
 from klc.lang.source import Span
 
@@ -49,17 +53,41 @@ class TileCopy(LaneLoop):
     """
 
 
+@dataclass(frozen=True, eq=False)
+class RowLoop(Forall):
+    """Gives each row of a GPU's products to the few threads that hold that row's totals.
+
+    It has one axis. They run its body as a group would, and the lane loops there have one axis.
+    """
+
+
 ProductUnit = Literal["fma", "mma", "wgmma"]
 """What multiplies: each thread or SIMD lane, a warp's tensor cores, or a warpgroup's."""
 LEAST_STAGES: dict[ProductUnit, int] = {"fma": 2, "mma": 2, "wgmma": 3}
 """Copies of each operand on a GPU: one to fill, one to multiply, and one still being multiplied."""
 
 
+LONGEST_SIDE = 256
+"""Of a tile of totals."""
+
+
+def tile_side(extent: int) -> int:
+    """What a GPU pads a side of a product's tile to."""
+    return max(round_up_to_power_of_two(extent), FRAGMENT_ROWS)
+
+
+def side_bound(extent: Poly, assumptions: Assumptions) -> int | None:
+    """The side of a tile that is sure to hold `extent`. If it is exactly that, a guard says so."""
+    sides = powers_of_two(FRAGMENT_ROWS, LONGEST_SIDE)
+    bound = assumptions.bound(extent, [n for side in sides for n in (side - 1, side)])
+    return None if bound is None else tile_side(bound)
+
+
 @dataclass(frozen=True, eq=False)
 class TileProduct(Op):
     """`totals += left @ right`, by the whole group, on tiles of constant shape.
 
-    It stands directly in a `For` that first fills its operands, which nothing else reads.
+    A loop of its own fills each operand, and only products read it.
     """
 
     totals: Buffer
@@ -75,6 +103,8 @@ class TileProduct(Op):
     unit: ProductUnit
     patch: tuple[int, int]
     """The rows and columns of totals that one `unit` holds in registers."""
+    adds: bool = True
+    """If false, it overwrites the totals."""
 
     effect = Effect(reads=True, writes=True)
 
@@ -84,6 +114,20 @@ class TileProduct(Op):
         extents = *self.totals.shape, self.left.shape[self.depth_axes[0]]
         rows, columns, depth = (extent.constant or 0 for extent in extents)
         return rows, columns, depth
+
+    @property
+    def takes_left_in_registers(self) -> bool:
+        """Whether it could: tensor cores want 16-bit operands just as they leave their totals."""
+        return self.unit != "fma" and self.left.elem.size == 2 and self.depth_axes[0] == 1
+
+
+@dataclass(frozen=True, eq=False)
+class ReleaseTile(Op):
+    """No later product needs what the copy engine last put in `tile`."""
+
+    tile: Buffer
+
+    effect = Effect(communicates=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -268,6 +268,24 @@ class Policy:
     bulky_epilogue = 400
     """With more operations, it runs in a launch of its own rather than once for each register."""
 
+    straight_fill_rows = 16
+    """A thread that computes more rows of an operand than this takes them in a loop."""
+    narrow_tile = 64
+    """With no more columns than this in any product, a warp has registers for twice the rows."""
+    smallest_tile_product = 2047
+    """A product in a group is left to loops unless it has more multiplications than this."""
+
+    # Blocks of rows
+
+    cpu_row_block = (192, 128)
+    """Rows and keys. A step's tiles fit the second-level cache, and many rows share its packing."""
+    streamed_keys = 32
+    """A step of a block with a single warp, so that several such fit in shared memory."""
+    least_steps = 4
+    """Of a piece of the keys."""
+    row_band = 8
+    """So many members of a batch take their longest blocks first, and still share the cache."""
+
     # Interruption
 
     brief_work = 1 << 24

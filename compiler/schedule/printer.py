@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from klc.compiler.schedule.layout.layouts import GridLayout, Schedule
 from klc.compiler.schedule.layout.linear import Basis, LinearLayout
-from klc.compiler.schedule.ops import Grid, GroupBarrier, LaneLoop, TileCopy
-from klc.lang.ir.ops import Allocate, KernelIR, Load, Op
+from klc.compiler.schedule.ops import Grid, GroupBarrier, LaneLoop, RowLoop, TileCopy
+from klc.lang.ir.ops import Allocate, For, KernelIR, Load, Op
 from klc.lang.ir.printer import Printer
 
 
@@ -33,6 +33,8 @@ class _GridPrinter(Printer):
                 simd = f" simd {op.simd}" if op.simd else ""
                 name = "copy" if isinstance(op, TileCopy) else "lanes"
                 return f"{name} {self.text(op.indices)} in {self.text(op.extents)}{simd}"
+            case RowLoop():
+                return f"rows {self.text(op.indices)} in {self.text(op.extents)}"
             case GroupBarrier():
                 return "barrier"
         return super().heading(op)
@@ -49,10 +51,13 @@ class _SchedulePrinter(_GridPrinter):
         if isinstance(op, Grid):
             self._layout = self._schedule.layouts[op]
             return f"{text} as {self.text(self._layout.workers)}"
+        if self._layout and isinstance(op, RowLoop):
+            return f"{text} as {self.text(self._layout.rows[op])}"
         if self._layout and isinstance(op, LaneLoop):
-            return f"{text} as {self.text(self._layout.loops[op])}"
-        if self._layout and op in self._layout.pipelines:
-            return f"{text} as {self.text(self._layout.pipelines[op])}"
+            view = self._layout.views.get(op) if isinstance(op, TileCopy) else None
+            return f"{text} as {self.text(view or self._layout.loops[op])}"
+        if self._layout and isinstance(op, For) and op.index in self._layout.pipelines:
+            return f"{text} fills {self.text(self._layout.pipelines[op.index].tiles)} ahead"
         if self._layout and isinstance(op, Allocate) and op.buffer in self._layout.tiles:
             return f"{text} as {self.text(self._layout.tiles[op.buffer])}"
         return text

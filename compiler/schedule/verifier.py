@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from klc.compiler.abi.targets import WARP, Target
+from klc.compiler.lane.matrices import ROW_THREADS
 from klc.compiler.schedule.layout.layouts import Blocks, GridLayout, LoopLayout, Schedule
 from klc.compiler.schedule.layout.linear import COLUMN, ROW, Basis, blocked
 from klc.compiler.schedule.loops import accesses_in, is_ordered, tiles_in, uses_planes
-from klc.compiler.schedule.ops import Grid, GroupBarrier, LaneLoop, TileProduct
+from klc.compiler.schedule.ops import (
+    Grid,
+    GroupBarrier,
+    LaneLoop,
+    ReleaseTile,
+    RowLoop,
+    TileProduct,
+)
 from klc.lang.ir import ops
 from klc.lang.ir.ops import PLANE, KernelIR, Op
 from klc.lang.ir.poly import Poly
@@ -46,7 +54,7 @@ class _GridVerifier(Verifier):
         check_types(op)
         if op not in self._in_grid:
             require(isinstance(op, _ON_HOST), "the host cannot run this", op)
-        elif not isinstance(op, LaneLoop | GroupBarrier | TileProduct):
+        elif not isinstance(op, LaneLoop | RowLoop | GroupBarrier | TileProduct | ReleaseTile):
             require(isinstance(op, _IN_GRID) and not isinstance(op, Grid), "not for a group", op)
         match op:
             case Grid():
@@ -57,8 +65,9 @@ class _GridVerifier(Verifier):
             case LaneLoop():
                 waits = contains(op.body, ops.Forall, GroupBarrier, TileProduct)
                 require(not waits, "a lane holds a parallel loop or a barrier", op)
-            case TileProduct():
-                require(isinstance(parent, ops.For), "a product outside the loop that feeds it", op)
+            case RowLoop():
+                is_flat = all(len(each.indices) == 1 for each in find((op,), ops.Forall))
+                require(is_flat and not contains(op.body, RowLoop, TileProduct), "not a row", op)
             case ops.Prefix():
                 has_one_axis = isinstance(parent, LaneLoop) and len(parent.indices) == 1
                 require(has_one_axis, "a scan outside a lane loop with one axis", op)
@@ -79,11 +88,16 @@ def _check_grid(grid: Grid, layout: GridLayout, target: Target) -> None:
     shared += sum(tile.size or 0 for tile in layout.tiles.values() if tile.space == "staged")
     require(shared <= target.dynamic_shared_bytes, "operands overfill shared memory", grid)
 
-    loops = find(grid.body, LaneLoop)
-    require(layout.loops.keys() == set(loops), "a lane loop has no layout", grid)
+    loops, rows = find(grid.body, LaneLoop), find(grid.body, RowLoop)
+    require({*layout.loops, *layout.rows} == {*loops, *rows}, "a loop has no layout", grid)
+    in_rows = {loop for row in rows for loop in find(row.body, LaneLoop)}
     for loop in loops:
-        _check_loop(loop, layout.loops[loop], blocks.threads, target)
-    for tile in (tile for tile, home in layout.tiles.items() if home.space == "registers"):
+        threads = ROW_THREADS if loop in in_rows else blocks.threads
+        _check_loop(loop, layout.loops[loop], threads, target)
+    registers = {tile for tile, home in layout.tiles.items() if home.space == "registers"}
+    totals = {op.totals for op in layout.products}
+    require(totals <= registers, "totals are not in registers", grid)
+    for tile in registers - {tile for row in rows for tile in layout.rows[row].held}:
         own = [
             (layout.loops[loop], access)
             for loop in loops

@@ -126,6 +126,12 @@ CHOICES = {
     "copy": _switch("an operand is copied in whole units"),
     "engine": _switch("the copy engine fetches operands"),
     "stages": _count("copies of each operand in flight"),
+    "persist": _switch("resident blocks take all groups in turn"),
+    "block_keys": _switch("rows that share their keys go in blocks"),
+    "step_keys": _power("keys that a block of rows takes at once"),
+    "split_keys": _switch("several groups share a block's keys"),
+    "tiles": _switch("a group's products are products of tiles"),
+    "warps": _power("warps that share a group's products"),
     "stage_output": _switch("results leave by the copy engine"),
 }
 

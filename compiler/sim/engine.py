@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from klc.compiler.abi.targets import WARPGROUP
 from klc.compiler.lane import engine
 from klc.compiler.lane import ops as lane
 from klc.compiler.lane.matrices import PANEL_BYTES, UNIT_BYTES
@@ -74,7 +75,7 @@ class EngineThreads(MatrixThreads):
     ) -> None:
         super().__init__(launch, range(block, block + 1), captures, scratch_around)
         self._maps = maps
-        self._barriers: dict[int, _PhaseBarrier] = {}
+        self._barriers: dict[tuple[lane.Memory, int], _PhaseBarrier] = {}
         self._stores: list[tuple[int, _Box]] = []
         """Each with the thread that started it."""
         self._turn = Condition()
@@ -90,19 +91,22 @@ class EngineThreads(MatrixThreads):
         match op:
             case engine.Fork():
                 self._fork(op)
+            case engine.TradeRegisters():
+                self.require_whole(WARPGROUP)
             case engine.InitBarrier():
                 for offset in self.scalars(op.barrier.offset):
-                    self._barriers[offset] = _PhaseBarrier(op.arrivals)
+                    self._barriers[op.barrier.memory, offset] = _PhaseBarrier(op.arrivals)
             case engine.Arrive():
                 for offset in self.scalars(op.barrier.offset):
-                    self._arrive(self._barriers[offset], op.announced)
+                    self._arrive(self._barriers[op.barrier.memory, offset], op.announced)
             case engine.AwaitPhase():
                 waits = zip(self.scalars(op.barrier.offset), self.scalars(op.parity), strict=True)
                 for offset, parity in set(waits):
-                    self._await_phase(self._barriers[offset], parity)
+                    self._await_phase(self._barriers[op.barrier.memory, offset], parity)
             case engine.LoadBox():
                 for thread in np.flatnonzero(self.active).tolist():
-                    barrier = self._barriers[self.spread(op.barrier.offset)[0, thread]]
+                    offset = self.spread(op.barrier.offset)[0, thread]
+                    barrier = self._barriers[op.barrier.memory, offset]
                     barrier.boxes.append(self._start(op, thread))
             case engine.StoreBox():
                 threads = np.flatnonzero(self.active).tolist()

@@ -38,8 +38,8 @@ class _Copy(NamedTuple):
 class _Product(NamedTuple):
     threads: Array
     op: matrices.StartProduct
-    starts: list[list[Array]]
-    """For each operand and instruction, the offset that each thread named."""
+    shares: list[list[Array]]
+    """For each operand and instruction, the offset that each thread named, or its words."""
 
 
 class MatrixThreads(Threads):
@@ -74,13 +74,12 @@ class MatrixThreads(Threads):
             case matrices.WarpProduct():
                 self.values[op.result] = self._warp_product(op)
             case matrices.StartProduct():
-                self._require_whole(WARPGROUP)
-                sides = op.left.starts, op.right.starts
-                starts = [[self.spread(each.offset)[0] for each in side] for side in sides]
-                self._products.append(_Product(self.active, op, starts))
+                self.require_whole(WARPGROUP)
+                shares = [self._shares(op.left), self._shares(op.right)]
+                self._products.append(_Product(self.active, op, shares))
                 self._operands(self._products[-1])
             case matrices.AwaitProducts():
-                self._require_whole(WARPGROUP)
+                self.require_whole(WARPGROUP)
                 while len(self._products) > op.pending:
                     self._finish_product(self._products.popleft())
             case lane.Read() | lane.Write() if any(
@@ -115,7 +114,7 @@ class MatrixThreads(Threads):
         self._copies[-1].append(copy)
 
     def _await_copies(self, pending: int) -> None:
-        self._require_whole(WARP)
+        self.require_whole(WARP)
         while len(self._copies) > pending:
             for copy in self._copies.popleft():
                 self._mark(copy, False)
@@ -150,32 +149,41 @@ class MatrixThreads(Threads):
     # A warp's products
 
     def _read_matrices(self, op: matrices.ReadMatrices) -> Array:
-        self._require_whole(WARP)
+        self.require_whole(WARP)
         rows = self._read_units(op.place.memory, self.spread(op.place.offset)[0])
         found = rows.view(np.uint16).reshape(-1, 4, 8, 8)
         found = np.ascontiguousarray(found.swapaxes(2, 3)) if op.by_columns else found
         return found.view(np.uint32).reshape(-1, 4, WARP).swapaxes(0, 1).reshape(4, -1)
 
     def _warp_product(self, op: matrices.WarpProduct) -> Array:
-        self._require_whole(WARP)
-
-        def matrix(words: Value, across: int) -> Array:
-            """For each warp, the bytes of its rows, given how many matrices lie down them."""
-            parts = self.spread(words).reshape(2, across, -1, 8, 4).transpose(2, 1, 3, 0, 4)
-            return np.ascontiguousarray(parts).view(np.uint8).reshape(-1, 8 * across, DEPTH_BYTES)
-
-        found = _multiply(op.instruction, matrix(op.left, 2), matrix(op.right, 1))
+        self.require_whole(WARP)
+        found = _multiply(
+            op.instruction, *(_rows(self.spread(each)) for each in (op.left, op.right))
+        )
         return _add(op.instruction.total, self.spread(op.totals, 4), _as_fragments(found))
 
     # A warpgroup's products
 
+    def _shares(self, side: matrices.PanelOperand | tuple[Value, ...]) -> list[Array]:
+        if isinstance(side, tuple):
+            return [self.spread(words) for words in side]
+        return [self.spread(side.start.offset)[0] + each for each in side.shares]
+
     def _operands(self, product: _Product) -> tuple[Array, Array]:
         """For each warpgroup, the bytes of the left operand's rows and the right one's columns."""
         op = product.op
+
+        def read(
+            side: matrices.PanelOperand | tuple[Value, ...], share: Array, count: int
+        ) -> Array:
+            if isinstance(side, tuple):
+                return _rows(share[:, self.active]).reshape(-1, count, DEPTH_BYTES)
+            return self._panels(side, share, count)
+
         left, right = (
-            np.concatenate([self._panels(side, offsets, count) for offsets in starts], axis=2)
-            for side, starts, count in zip(
-                (op.left, op.right), product.starts, (64, op.columns), strict=True
+            np.concatenate([read(side, share, count) for share in shares], axis=2)
+            for side, shares, count in zip(
+                (op.left, op.right), product.shares, (64, op.columns), strict=True
             )
         )
         return left, right
@@ -197,7 +205,7 @@ class MatrixThreads(Threads):
         for part in offsets.reshape(-1, WARPGROUP):
             plain = np.zeros(self.workers, np.int64)
             plain[self.active] = (by_group + part).ravel()
-            found = self._read_units(side.starts[0].memory, swizzled(plain))
+            found = self._read_units(side.start.memory, swizzled(plain))
             parts.append(found[self.active].reshape(len(by_group), -1))
         data = np.concatenate(parts, axis=1)
         if side.panel_stride is not None:
@@ -213,11 +221,13 @@ class MatrixThreads(Threads):
         start = lane.Location(op.totals, constant(Elem.I64, 0), constant(Elem.I64, elem.size), 4)
         count = op.totals.size // elem.size
         addresses = self.locate(lane.Read(Value(elem, lanes=count), start), "read", count)[1]
-        totals = memory.load(addresses, elem).reshape(-1, count).T
-        memory.store(addresses, _add(elem, totals, _as_fragments(found)).T.ravel(), elem)
+        totals = _as_fragments(found)
+        if op.adds:
+            totals = _add(elem, memory.load(addresses, elem).reshape(-1, count).T, totals)
+        memory.store(addresses, totals.T.ravel(), elem)
         self.active = before
 
-    def _require_whole(self, threads: int) -> None:
+    def require_whole(self, threads: int) -> None:
         arrivals = np.pad(self.active, (0, -self.workers % threads)).reshape(-1, threads)
         if (arrivals.any(axis=1) != arrivals.all(axis=1)).any():
             raise FaultError(f"some of {threads} threads do not reach an operation that they share")
@@ -226,6 +236,13 @@ class MatrixThreads(Threads):
 def swizzled(offsets: Array) -> Array:
     """Where the hardware keeps the bytes at `offsets` in a panel."""
     return np.asarray(offsets ^ offsets // PANEL_BYTES % 8 * UNIT_BYTES)
+
+
+def _rows(words: Array) -> Array:
+    """For each warp, the bytes of the rows of an operand in registers."""
+    across = len(words) // 2
+    parts = words.reshape(2, across, -1, 8, 4).transpose(2, 1, 3, 0, 4)
+    return np.ascontiguousarray(parts).view(np.uint8).reshape(-1, 8 * across, DEPTH_BYTES)
 
 
 def _multiply(instruction: matrices.MatrixInstruction, rows: Array, columns: Array) -> Array:

@@ -125,6 +125,8 @@ class Threads(Interpreter):
                 box.is_full(self.active) for box in self._mailboxes.values()
             ):
                 raise FaultError("a thread fails while its cluster may be waiting for it")
+            case lane.Opaque():
+                self.values[op.result] = self.spread(op.value)
             case lane.Shuffle():
                 self.values[op.result] = self._shuffle(op)
             case lane.Ballot():

@@ -45,6 +45,17 @@ def example(kernel, arch, elem=Elem.F32, **extents):
     return program, Request(kernel, generics, device, arch, AVX2, example=slots)
 
 
+def request_for(source, kernel, arch, elem, generics=(), **extents):
+    """The same for any kernel of `source`, with some of its `const` generics given."""
+    program = Program(source_from_text(source), search_path([]))
+    signature = program.signatures[kernel]
+    defaults = {each.name: getattr(each, "default", elem) for each in signature.generics}
+    slots = packed_slots(signature, elem, extents)
+    device = "cuda" if arch.startswith("sm") else "cpu"
+    chosen = defaults | dict(generics)
+    return program, Request(kernel, chosen, device, arch, AVX2, example=slots)
+
+
 def planned(*call, **extents):
     return pipeline.plan(*example(*call, **extents))
 

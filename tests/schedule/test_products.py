@@ -3,50 +3,29 @@
 Operands are small integers, so any order of adding gives the same bits as NumPy's `float64`.
 """
 
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
 import pytest
 from backend.rig import assemble
 from schedule.examples import AVX2, at_random, chosen, compiled_with, example, preferring, scheduled
+from schedule.units import BF16, PRODUCTS, UNITS, integers, select
 
 import klc
 from klc.compiler import pipeline
 from klc.compiler.abi.targets import TARGETS
 from klc.lang.elements import Elem
 
-PRODUCTS = (Path(__file__).parents[2] / "benchmarks" / "products.kl").read_text()
 MATMUL = "kernel k[T: float](a: T[M, K], b: T[K, N]) -> (c: T[M, N]) { c = a @ b }"
-BF16 = ml_dtypes.bfloat16
-UNITS = [
-    "cpu",
-    "sim:sm_90a",
-    "sim:sm_80",
-    pytest.param("cuda", marks=pytest.mark.gpu),
-    pytest.param("cuda:sm_80", marks=pytest.mark.gpu),
-]
+
+
+@pytest.fixture(params=UNITS)
+def device(request, monkeypatch):
+    return select(request.param, monkeypatch)
 
 
 @pytest.fixture(scope="module")
 def kernels():
     return klc.compile(PRODUCTS)
-
-
-@pytest.fixture(params=UNITS)
-def device(request, monkeypatch):
-    device, _, arch = request.param.partition(":")
-    if device == "cuda":
-        from klc.runtime.devices import cuda
-
-        monkeypatch.setattr(cuda.gpu(0), "arch", arch or cuda.gpu(0).arch)
-    elif arch:
-        monkeypatch.setenv("KLC_CUDA_ARCH", arch)
-    return device
-
-
-def integers(shape, dtype=BF16):
-    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
 
 
 def exact(a, b):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from klc.compiler.passes.calls import inline_exponentials
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.passes.rows import nest_reductions
 from klc.compiler.schedule.choices import SWITCH
@@ -33,9 +34,11 @@ from klc.compiler.schedule.distribute.partials import run_grid
 from klc.compiler.schedule.distribute.private_atomics import small_atomics, with_private_copies
 from klc.compiler.schedule.distribute.products.blocks import choose_blocking
 from klc.compiler.schedule.distribute.products.nests import product_nest
+from klc.compiler.schedule.distribute.products.tile_programs import tile_program
 from klc.compiler.schedule.distribute.products.tiling import block_product
 from klc.compiler.schedule.distribute.register_blocks import block_in_registers
 from klc.compiler.schedule.distribute.residency import place_scalars
+from klc.compiler.schedule.distribute.rows.blocking import block_rows
 from klc.compiler.schedule.distribute.serial_sums import compensate_serial_sums
 from klc.compiler.schedule.distribute.serialise import in_order
 from klc.compiler.schedule.distribute.staging import stage_crosswise_loads
@@ -59,7 +62,8 @@ _REACH = 1 << 62
 
 
 def distribute(context: Scheduling) -> KernelIR:
-    kernel = interchange_loops(context.kernel, context)
+    body = replace_loops(context.kernel.body, lambda loop: block_rows(loop, context))
+    kernel = interchange_loops(inline_exponentials(replace(context.kernel, body=body)), context)
     body = nest_reductions(kernel.body, partial(_nests_columns, context=context))
     body = replace_loops(body, lambda loop: _within_reach(loop, context))
     body = privatise_tensors(compensate_serial_sums(body), context)
@@ -114,6 +118,8 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if nest and (blocking := choose_blocking(nest, context)):
         before, launch, after = block_product(nest, blocking, context)
         return (*_spread(before, context), *launch, *_spread(after, context, splits))
+    if grid := tile_program(loop, context):
+        return _launched(grid, context)
     if owners := with_row_owners(loop, context):
         return _by_groups(owners, context)
     loop = split_divided_axes(loop, context)
@@ -135,9 +141,14 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
 def _by_groups(loop: Forall, context: Scheduling) -> Block:
     if is_ordered(loop) or _takes_rows_in_turn(loop, context):
         return _spread(in_order(loop, context), context)
-    builder, loop = Builder(), block_in_registers(loop, None, context)
+    loop = block_in_registers(loop, None, context)
     grid = Grid(loop.indices, loop.extents, group_body(loop, context), loop.span, label=loop.label)
-    measuring = Builder()
+    return _launched(grid, context)
+
+
+def _launched(grid: Grid, context: Scheduling) -> Block:
+    """`grid`, between the loops that measure its tiles and those that finish its reductions."""
+    measuring, builder = Builder(), Builder()
     folds = run_grid(builder, replace(grid, longest=measure_tiles(measuring, grid, context)))
     return (*_spread(tuple(measuring.ops), context), *builder.ops, *_spread(tuple(folds), context))
 

@@ -2,41 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 
+from klc.compiler.schedule.layout.layouts import Pipeline
 from klc.compiler.schedule.loops import accesses_in
-from klc.compiler.schedule.ops import GroupBarrier
-from klc.lang.ir.ops import Block, Forall, If, Op
-from klc.lang.ir.traverse import blocks, with_blocks
-from klc.lang.ir.values import Buffer
+from klc.compiler.schedule.ops import GroupBarrier, RowLoop, TileProduct
+from klc.lang.ir.ops import Block, For, Forall, If, Op
+from klc.lang.ir.traverse import blocks, find, with_blocks
+from klc.lang.ir.values import Buffer, Value
 
 _Uses = frozenset[tuple[Buffer, bool]]
 """Buffers, each with whether it is written."""
 
 
-def insert_barriers(block: Block, private: Set[Buffer], repeats: bool) -> Block:
-    """A barrier between any two statements that touch one buffer, if either writes it."""
+def insert_barriers(
+    block: Block,
+    private: Set[Buffer],
+    repeats: bool,
+    pipelines: Mapping[Value, Pipeline] | None = None,
+) -> Block:
+    """A barrier between any two statements that touch one buffer, if either writes it.
 
-    def accesses(block: Block) -> _Uses:
-        return frozenset(
-            (op.buffer, op.effect.writes) for op in accesses_in(block) if op.buffer not in private
-        )
+    Once a pipeline has started, it keeps its own tiles in order.
+    """
 
-    def insert(block: Block, pending: _Uses) -> Block:
+    def insert(block: Block, pending: _Uses, private: Set[Buffer]) -> Block:
         ops: list[Op] = []
         for op in block:
-            own = accesses((op,))
-            if isinstance(op, Forall) or not blocks(op):
-                if any(
-                    (b, True) in pending or (writes and (b, False) in pending) for b, writes in own
-                ):
-                    ops.append(GroupBarrier())
-                    pending = frozenset()
-            else:
+            own, is_compound = _uses((op,), private), blocks(op) and not isinstance(op, Forall)
+            pipeline = (pipelines or {}).get(op.index) if isinstance(op, For) else None
+            if (pipeline or not is_compound) and _conflicts(own, pending):
+                ops.append(GroupBarrier())
+                pending = frozenset()
+            if isinstance(op, RowLoop):
+                op = with_blocks(op, [insert(op.body, frozenset(), private)])
+            elif is_compound:
                 entry = pending if isinstance(op, If) else pending | own
-                op = with_blocks(op, [insert(inner, entry) for inner in blocks(op)])
+                unseen = private | {*pipeline.tiles} if pipeline else private
+                op = with_blocks(op, [insert(inner, entry, unseen) for inner in blocks(op)])
             ops.append(op)
             pending |= own
         return tuple(ops)
 
-    return insert(block, accesses(block) if repeats else frozenset())
+    return insert(block, _uses(block, private) if repeats else frozenset(), private)
+
+
+def _uses(block: Block, private: Set[Buffer]) -> _Uses:
+    uses = {(op.buffer, op.effect.writes) for op in accesses_in(block)}
+    uses.update((tile, False) for op in find(block, TileProduct) for tile in (op.left, op.right))
+    return frozenset(use for use in uses if use[0] not in private)
+
+
+def _conflicts(uses: _Uses, earlier: _Uses) -> bool:
+    return any((b, True) in earlier or (writes and (b, False) in earlier) for b, writes in uses)

@@ -2,36 +2,107 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from klc.compiler.lane.engine import MAX_EXTENT, MAX_RANK, MAX_STRIDE
-from klc.compiler.lane.matrices import UNIT_BYTES
+from klc.compiler.lane.matrices import FRAGMENT_ROWS, UNIT_BYTES
 from klc.compiler.schedule.context import Scheduling
-from klc.compiler.schedule.layout.layouts import EngineView
-from klc.compiler.schedule.loops import accesses_in, replace_loops
-from klc.compiler.schedule.ops import Grid, LaneLoop, TileCopy, TileProduct
-from klc.lang.ir.ops import Access, Accessor, Allocate, Block, Forall, Index, Load, Store
+from klc.compiler.schedule.geometry import dot
+from klc.compiler.schedule.layout.layouts import EngineView, Pipeline
+from klc.compiler.schedule.layout.pipelines import filled_by
+from klc.compiler.schedule.loops import (
+    accesses_in,
+    combines,
+    index_facts,
+    outermost_loops,
+    replace_loops,
+)
+from klc.compiler.schedule.ops import Grid, LaneLoop, ReleaseTile, TileCopy, TileProduct
+from klc.lang.ir.ops import (
+    Access,
+    Accessor,
+    Allocate,
+    Atomic,
+    Block,
+    Check,
+    For,
+    Forall,
+    Index,
+    Load,
+    Op,
+    Store,
+)
 from klc.lang.ir.poly import ZERO, Poly
-from klc.lang.ir.traverse import defined_in, find
+from klc.lang.ir.traverse import blocks, contains, defined_in, find, state, walk, with_blocks
 from klc.lang.ir.values import Buffer, Role, Value
 
-Views = tuple[tuple[Buffer, EngineView], ...]
 
-
-def operand_views(grid: Grid, operands: int, context: Scheduling) -> Views:
-    """A view for each of the grid's `operands` tiles, or none unless all have one."""
-    views = []
-    for copy in find(grid.body, TileCopy):
+def operand_views(
+    grid: Grid, operands: Container[Buffer], context: Scheduling
+) -> dict[TileCopy, EngineView]:
+    """A view for each loop that fills one of `operands`, or none unless all have one."""
+    fills = [loop for loop in find(grid.body, LaneLoop) if filled_by(loop, operands)]
+    copies = [loop for loop in fills if isinstance(loop, TileCopy)]
+    if len(copies) < len(fills) or not _can_run_ahead(grid):
+        return {}
+    views = {}
+    for copy in copies:
         [load], [store] = find(copy.body, Load), find(copy.body, Store)
-        if view := _view(load, copy.indices, copy.extents, grid, context):
-            views.append((store.buffer, view))
-    return tuple(views) if len(views) == operands else ()
+        rows = store.buffer.shape[0].constant or 0
+        if view := _view(load, copy.indices, copy.extents, rows, grid, context):
+            views[copy] = view
+    return views if len(views) == len(copies) else {}
+
+
+def _can_run_ahead(grid: Grid) -> bool:
+    """Whether a producer can follow group scope by itself, and stops only if all threads do."""
+    loops = tuple(outermost_loops(grid.body))
+    scalars = replace_loops(grid.body, lambda loop: ())
+    sources = (*scalars, *find(grid.body, TileCopy))
+    read = {op.buffer for op in accesses_in(sources) if op.effect.reads}
+    return (
+        read.isdisjoint(op.buffer for op in accesses_in(grid.body) if op.effect.writes)
+        and not any(op.access.unordered for op in accesses_in(scalars))
+        and not contains(scalars, Atomic)
+        and not contains(loops, Check)
+        and not any(map(combines, loops))
+    )
+
+
+def with_releases(block: Block, pipelines: Mapping[Value, Pipeline]) -> Block:
+    """`block` with each copied tile released once the last product of it is done."""
+    ops: list[Op] = []
+    copied: set[Buffer] = set()
+    for at, op in enumerate(block):
+        pipeline = pipelines.get(op.index) if isinstance(op, For) else None
+        if isinstance(op, TileCopy):
+            copied.update(store.buffer for store in find(op.body, Store))
+        elif not (isinstance(op, Forall) or (pipeline and pipeline.only_multiplies)):
+            op = with_blocks(op, [with_releases(inner, pipelines) for inner in blocks(op)])
+        done = [tile for tile in _multiplied((op,)) if tile in copied]
+        done = [tile for tile in done if not _is_needed(tile, block[at + 1 :])]
+        ops += op, *map(ReleaseTile, done)
+        copied -= {*done}
+    return tuple(ops)
+
+
+def _multiplied(block: Block) -> dict[Buffer, None]:
+    return dict.fromkeys(tile for op in find(block, TileProduct) for tile in (op.left, op.right))
+
+
+def _is_needed(tile: Buffer, block: Block) -> bool:
+    """Whether `block` multiplies it before it fills it again."""
+    users = (op for op in walk(block) if tile in state(op))
+    return isinstance(next(users, None), TileProduct)
 
 
 def with_staged_output(
     grid: Grid, op: TileProduct, context: Scheduling
 ) -> tuple[Grid, Buffer, EngineView] | None:
     """The grid with its one result stored in a tile instead, and where that tile must then go."""
+    if contains(grid.body, Check):
+        return None
     users = [loop for loop in find(grid.body, LaneLoop) if _reads(loop, op.totals)]
     writes = [[each for each in accesses_in(loop.body) if each.effect.writes] for loop in users]
     if any(
@@ -41,7 +112,7 @@ def with_staged_output(
     [store], reads = writes[-1], {each.buffer for each in find(grid.body, Load)}
     if not isinstance(store, Store) or store.buffer in reads or store.access.unordered:
         return None
-    view = _view(store, users[-1].indices, op.rest[:2], grid, context)
+    view = _view(store, users[-1].indices, op.rest[:2], FRAGMENT_ROWS, grid, context)
     if view is None:
         return None
     tile = Buffer(store.buffer.name, store.buffer.elem, op.totals.shape, Role.LOCAL, grid.span)
@@ -63,7 +134,12 @@ def _reads(loop: LaneLoop, tile: Buffer) -> bool:
 
 
 def _view(
-    access: Accessor, indices: tuple[Value, ...], rest: Index, grid: Grid, context: Scheduling
+    access: Accessor,
+    indices: tuple[Value, ...],
+    rest: Index,
+    rows: int,
+    grid: Grid,
+    context: Scheduling,
 ) -> EngineView | None:
     """For an access by a loop over a tile. `rest` leads from there to the tensor's far corner."""
     local, size = {*grid.indices, *defined_in(grid.body)}, access.buffer.elem.size
@@ -73,24 +149,30 @@ def _view(
             {m: f for m, f in poly.terms.items() if local.isdisjoint(Poly({m: 1}).values())}
         )
 
+    def corner_along(index: Value, rest: Poly) -> Poly | None:
+        """Counted from a place that the host knows, and that no tile lies before."""
+        if index_facts((grid,)).nonnegative(corner := host_part(rest) - rest):
+            return corner
+        match [each for each in access.index if each.mentions(index)]:
+            case [subscript] if subscript.slope(index) == 1:
+                return subscript.at({index: ZERO})
+        return None
+
     offset, (row, column) = context.geometry.offset(access), indices
-    if offset.slope(column) != size or (pitch := offset.slope(row)) is None:
+    left, top = corner_along(column, rest[1]), corner_along(row, rest[0])
+    pitch = offset.slope(row)
+    if offset.slope(column) != size or pitch is None or left is None or top is None:
         return None
-    extents = [host_part(each) for each in reversed(rest)]
-    corner = [extent - each for extent, each in zip(extents, reversed(rest), strict=True)]
-    offset = offset.at({row: ZERO, column: ZERO}) - corner[0] * size - corner[1] * pitch
-    strides = [pitch]
-    for index, extent in zip(grid.indices, grid.extents, strict=True):
-        if (stride := offset.slope(index)) is not None and stride != 0:
-            offset = offset.at({index: ZERO})
-            extents, strides, corner = (
-                [*extents, extent],
-                [*strides, stride],
-                [*corner, Poly.of(index)],
-            )
-    if len(extents) > MAX_RANK or any(each != host_part(each) for each in (offset, *strides)):
+    axes = [(left + rest[1], Poly.of(size), left), (top + rest[0], pitch, top)]
+    strides = context.geometry.strides(access.buffer)
+    for extent, stride, subscript in zip(access.buffer.shape, strides, access.index, strict=True):
+        is_batch = not any(map(subscript.mentions, indices)) and subscript != host_part(subscript)
+        axes += [(extent, stride, subscript)] * (is_batch and stride != 0)
+    extents, strides, corner = zip(*axes, strict=True)
+    offset = offset.at({row: ZERO, column: ZERO}) - dot(corner, strides)
+    if len(axes) > MAX_RANK or any(n != host_part(n) for n in (offset, *extents, *strides)):
         return None
-    view = EngineView(access.buffer, offset, tuple(extents), tuple(strides), tuple(corner))
+    view = EngineView(access.buffer, offset, extents, strides[1:], corner, rows)
     return view if _is_in_reach(view, access, context) else None
 
 

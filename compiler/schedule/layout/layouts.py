@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from klc.compiler.abi.targets import WARP, Target
+from klc.compiler.abi.targets import Target
 from klc.compiler.lane.ops import Note
 from klc.compiler.schedule.choices import Choice, Option
 from klc.compiler.schedule.geometry import Geometry
 from klc.compiler.schedule.guards import Guards
 from klc.compiler.schedule.layout.linear import LinearLayout, count_along
-from klc.compiler.schedule.ops import Grid, LaneLoop
-from klc.lang.ir.ops import Index, KernelIR, Load, Op
+from klc.compiler.schedule.ops import Grid, LaneLoop, RowLoop, TileCopy, TileProduct
+from klc.lang.ir.ops import Block, Index, KernelIR, Load, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Value
 
@@ -23,7 +23,7 @@ class Peel:
     """Vectors start early, with the lanes before the row masked off, so that they are aligned."""
 
     start: Poly
-    """The address or offset, in bytes, that the first iteration accesses_in."""
+    """The address or offset, in bytes, that the first iteration accesses."""
     size: int
     """Of an element there."""
 
@@ -86,13 +86,14 @@ class Panels:
 @dataclass(frozen=True)
 class TileLayout:
     space: Literal["registers", "private", "shared", "staged", "scratch"]
-    """Private memory is a CPU thread's stack, or a GPU thread's local memory. A staged tile has a
-    copy in shared memory for each stage of a `Pipeline`."""
+    """Private memory is a CPU thread's stack, or a GPU thread's local memory. A staged tile is an
+    operand of products, with `stages` copies in shared memory."""
     size: int | None = None
     """The bytes that a thread or a group needs. In scratch, only the call may tell."""
     lane_shape: tuple[int, ...] | None = None
     """For a tile that each lane has its own of, extents that hold it."""
     panels: Panels | None = None
+    stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -106,16 +107,19 @@ class EngineView:
     """In bytes, for all axes but the first. The host knows these, the extents and the offset."""
     corner: Index
     """Where a tile's first element lies."""
+    rows: int
+    """How many the engine moves at once."""
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """How a GPU runs a loop of products: it fills later trips' operands while it multiplies."""
+    """How a GPU runs a loop with products: it fills later trips' operands while it works."""
 
-    stages: int
-    totals: LoopLayout
-    views: tuple[tuple[Buffer, EngineView], ...] = ()
-    """Where each operand comes from, if a warp of its own has the copy engine fetch them all."""
+    tiles: tuple[Buffer, ...]
+    ahead: Block
+    """The part of the loop's body that fills them."""
+    only_multiplies: bool
+    """The rest is products, so their totals need not return to their tiles between trips."""
 
 
 @dataclass(frozen=True)
@@ -144,16 +148,19 @@ class Blocks:
     """How much each thread reads ahead of its arithmetic."""
     scratch_bytes: int | None = None
     """If set, groups take turns at their tiles in scratch, which fill no more than this."""
-    has_producer: bool = False
-    """One more warp fetches operands. The blocks that are resident then take all groups in turn."""
+    producers: int = 0
+    """Further threads, of which the first has the copy engine fetch operands. If they are a whole
+    warpgroup, they hand most of their registers to the others."""
+    persists: bool = False
+    """The blocks that are resident take all groups in turn."""
 
     @property
     def block_threads(self) -> int:
-        return self.threads // self.cluster * self.groups + WARP * self.has_producer
+        return self.threads // self.cluster * self.groups + self.producers
 
     @property
     def takes_turns(self) -> bool:
-        return self.has_producer or self.scratch_bytes is not None
+        return self.persists or self.scratch_bytes is not None
 
 
 @dataclass(frozen=True)
@@ -161,7 +168,13 @@ class GridLayout:
     workers: Tasks | Blocks
     loops: Mapping[LaneLoop, LoopLayout]
     tiles: Mapping[Buffer, TileLayout]
-    pipelines: Mapping[Op, Pipeline] = field(default_factory=dict)
+    rows: Mapping[RowLoop, LoopLayout] = field(default_factory=dict)
+    products: Mapping[TileProduct, LoopLayout] = field(default_factory=dict)
+    """On a GPU, how each one's totals lie in registers."""
+    pipelines: Mapping[Value, Pipeline] = field(default_factory=dict)
+    """By the index of their loop."""
+    views: Mapping[TileCopy, EngineView] = field(default_factory=dict)
+    """What each copy reads, if there are producers."""
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,13 @@ class LinearLayout:
     def extent(self, axis: int) -> int:
         return count_along(axis, self.registers + self.threads)
 
+    def run(self, axis: int) -> int:
+        """How many neighbours along `axis` one thread holds."""
+        length = 1
+        while Basis(axis, length) in self.registers:
+            length *= 2
+        return length
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(self.extent, range(self.rank)))

@@ -1,8 +1,8 @@
-"""Layouts for a GPU's grid of products: totals in registers, and operands in swizzled stages."""
+"""Layouts for a GPU's grid with products: totals in registers, and operands in swizzled stages."""
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Iterable
 from dataclasses import replace
 
 from klc.compiler.abi.targets import WARP, WARPGROUP
@@ -10,135 +10,219 @@ from klc.compiler.lane.matrices import PANEL_BYTES, UNIT_BYTES
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.layout.barriers import insert_barriers
-from klc.compiler.schedule.layout.engine import Views, operand_views, with_staged_output
+from klc.compiler.schedule.layout.engine import operand_views, with_releases, with_staged_output
+from klc.compiler.schedule.layout.families import Family
+from klc.compiler.schedule.layout.fragments import HeldRows, totals_layout
 from klc.compiler.schedule.layout.layouts import (
     Blocks,
+    EngineView,
     GridLayout,
     LoopLayout,
     Panels,
-    Pipeline,
     TileLayout,
 )
-from klc.compiler.schedule.layout.linear import (
-    COLUMN,
-    ROW,
-    LinearLayout,
-    blocked,
-    fragment,
-    interleaved,
-)
+from klc.compiler.schedule.layout.linear import COLUMN, ROW, blocked, interleaved
 from klc.compiler.schedule.layout.loop_bodies import fitted
+from klc.compiler.schedule.layout.pipelines import filled_by, pipelines_of
 from klc.compiler.schedule.layout.tiles import place_tiles
-from klc.compiler.schedule.loops import accesses_in, combines, tiles_in
-from klc.compiler.schedule.ops import LEAST_STAGES, Grid, LaneLoop, TileCopy, TileProduct
+from klc.compiler.schedule.loops import accesses_in, outermost_loops, tiles_in
+from klc.compiler.schedule.ops import (
+    LEAST_STAGES,
+    Grid,
+    GroupBarrier,
+    LaneLoop,
+    RowLoop,
+    TileCopy,
+    TileProduct,
+)
 from klc.compiler.schedule.widths import adjacent_accesses
 from klc.lang.ir.ops import Check, For, Load
-from klc.lang.ir.poly import product
-from klc.lang.ir.traverse import contains, find
+from klc.lang.ir.poly import Poly, product
+from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Buffer
 
 
 def lay_out_products(grid: Grid, context: Scheduling) -> tuple[Grid, GridLayout]:
-    """The grid with its barriers, and its layout. All its products have one shape and unit."""
-    products = find(grid.body, TileProduct)
-    totals = replace(_totals_layout(products[0]), held=tuple(op.totals for op in products))
-    operands = dict.fromkeys(tile for op in products for tile in (op.left, op.right))
-    stage, least = sum(map(_bytes, operands)), LEAST_STAGES[products[0].unit]
-    views = _engine_views(grid, products[0], len(operands), context)
-    blocks = Blocks(1 << len(totals.patch.threads), has_producer=bool(views))
-    blocks = replace(blocks, resident=_resident(blocks, totals, 3 * stage, context))
-    room = (
-        context.target.dynamic_shared_bytes // blocks.resident - context.policy.product_spare_bytes
-    )
+    """The grid with its barriers, and its layout."""
+    return _ProductGrid(grid, context).lay_out()
 
-    outputs: Views = ()
-    if views and (found := with_staged_output(grid, products[0], context)):
-        staging, tile, view = found
-        fits = (
-            least * stage + _bytes(tile) <= room
-            and tile.elem.size * products[0].shape[1] >= PANEL_BYTES
+
+class _ProductGrid:
+    def __init__(self, grid: Grid, context: Scheduling) -> None:
+        self._grid, self._context = grid, context
+        self._totals = {op: totals_layout(op) for op in find(grid.body, TileProduct)}
+        self._first = next(iter(self._totals))
+        self._threads = 1 << len(self._totals[self._first].patch.threads)
+        self._rows = HeldRows(grid, self._threads, context)
+        self._has_rows = contains(grid.body, RowLoop)
+        """If not, it is one block of a larger product, and its lane loops lie as its totals do."""
+        operands = (tile for op in self._totals for tile in (op.left, op.right))
+        self._stages = {tile: 1 for tile in operands if tile not in self._rows.tiles}
+        self._pipelines = pipelines_of(grid)
+        self._outputs: dict[Buffer, EngineView] = {}
+
+    def lay_out(self) -> tuple[Grid, GridLayout]:
+        target, policy = self._context.target, self._context.policy
+        room = target.dynamic_shared_bytes - policy.product_spare_bytes - _bytes(self._stages)
+        loops = self._loop_layouts()
+        placed = self._rows.tiles | {tile: TileLayout("staged") for tile in self._stages}
+        static = min(target.shared_bytes - policy.exchange_bytes, room)
+        tiles = place_tiles(self._grid, loops, static, self._context, placed)
+        shared = sum(each.size or 0 for each in tiles.values() if each.space == "shared")
+        self._fit_pipelines(room - shared)
+
+        private = {tile for tile, each in tiles.items() if each.space in ("registers", "private")}
+        views = self._engine_views(private)
+        blocks = self._blocks(bool(views), shared)
+        if any(each.space == "scratch" for each in tiles.values()):
+            blocks = replace(blocks, scratch_bytes=policy.scratch_bytes)
+        room = target.dynamic_shared_bytes // blocks.resident - policy.product_spare_bytes - shared
+        if views and not self._has_rows and self._stage_output(room):
+            loops = self._loop_layouts(loops)
+        self._choose_stages(blocks, room)
+        for tile, stages in self._stages.items():
+            size = stages * _bytes([tile])
+            tiles[tile] = TileLayout("staged", size, panels=_panels(tile), stages=stages)
+
+        body = self._grid.body
+        if views:
+            body = with_releases(body, self._pipelines)
+        else:
+            body = insert_barriers(body, private, blocks.takes_turns, self._pipelines)
+        rows = {loop: self._rows.row_layout(loop) for loop in find(body, RowLoop)}
+        layout = GridLayout(blocks, loops, tiles, rows, self._totals, self._pipelines, views)
+        return replace(self._grid, body=body), layout
+
+    # Stages
+
+    @property
+    def _pipelined(self) -> set[Buffer]:
+        return {tile for each in self._pipelines.values() for tile in each.tiles}
+
+    @property
+    def _only_multiplies(self) -> bool:
+        return all(each.only_multiplies for each in self._pipelines.values())
+
+    @property
+    def _least_stages(self) -> int:
+        overlaps = any(each.only_multiplies for each in self._pipelines.values())
+        return LEAST_STAGES[self._first.unit] if overlaps else 2
+
+    def _fit_pipelines(self, room: int) -> None:
+        """`room` is what one stage of each operand leaves."""
+        if (self._least_stages - 1) * _bytes(self._pipelined) > room:
+            self._pipelines = {}
+
+    def _choose_stages(self, blocks: Blocks, room: int) -> None:
+        if not self._pipelines:
+            return
+        policy, least, stage = self._context.policy, self._least_stages, _bytes(self._pipelined)
+        others = self._stages.keys() - self._pipelined - self._outputs.keys()
+        room -= _bytes(self._stages) - stage
+        # With a second stage of these, the producer can begin on the next group.
+        if blocks.persists and least * stage + _bytes(others) <= room:
+            self._stages |= dict.fromkeys(others, 2)
+            room -= _bytes(others)
+        legal = range(least, min(room // stage, 2 * policy.most_stages) + 1)
+        default = min(legal[-1], policy.most_stages if self._only_multiplies else least + 1)
+        stages = self._context.choose("stages", self._grid.span, legal, default, regroups=False)
+        self._stages |= dict.fromkeys(self._pipelined, stages)
+
+    def _stage_output(self, room: int) -> bool:
+        if not (found := with_staged_output(self._grid, self._first, self._context)):
+            return False
+        grid, tile, view = found
+        fits = self._least_stages * _bytes(self._stages) + _bytes([tile]) <= room
+        fits &= tile.elem.size * self._first.shape[1] >= PANEL_BYTES
+        if not (fits and self._context.choose("stage_output", grid.span, SWITCH, True, False)):
+            return False
+        self._grid, self._outputs[tile], self._stages[tile] = grid, view, 1
+        return True
+
+    # Blocks
+
+    def _engine_views(self, private: set[Buffer]) -> dict[TileCopy, EngineView]:
+        """With a producer, the other threads can never wait for the whole block."""
+        grid, context = self._grid, self._context
+        unordered = private | self._stages.keys()
+        is_possible = (
+            self._first.unit == "wgmma"
+            and unordered.issuperset(tiles_in(grid.body))
+            and not contains(insert_barriers(grid.body, unordered, False), GroupBarrier)
         )
-        if fits and context.choose("stage_output", grid.span, SWITCH, True, regroups=False):
-            grid, outputs, room = staging, ((tile, view),), room - _bytes(tile)
-    legal = range(least, min(room // stage, 2 * context.policy.most_stages) + 1)
-    default = min(legal[-1], context.policy.most_stages)
-    stages = context.choose("stages", grid.span, legal, default, regroups=False)
+        views = operand_views(grid, self._stages, context) if is_possible else {}
+        return views if views and context.choose("engine", grid.span, SWITCH, True, False) else {}
 
-    loops = {
-        loop: _loop_layout(loop, operands, totals, outputs, context)
-        for loop in find(grid.body, LaneLoop)
-    }
-    tiles = place_tiles(grid, loops, 0, context)
-    for tile, copies in (
-        *((each, stages) for each in operands),
-        *((each, 1) for each, _ in outputs),
-    ):
-        tiles[tile] = TileLayout("staged", copies * _bytes(tile), panels=_panels(tile))
-    grid = replace(grid, body=insert_barriers(grid.body, tiles.keys(), repeats=False))
-    [trips] = (each for each in find(grid.body, For) if products[0] in each.body)
-    return grid, GridLayout(blocks, loops, tiles, {trips: Pipeline(stages, totals, views)})
+    def _blocks(self, has_producer: bool, shared: int) -> Blocks:
+        blocks = Blocks(self._threads)
+        if has_producer:
+            # A third warpgroup's worth of registers is set aside for even one more warp.
+            trades = self._has_rows and self._threads == 2 * WARPGROUP
+            blocks = Blocks(self._threads, producers=WARPGROUP if trades else WARP)
+            blocks = replace(blocks, persists=not self._has_rows or self._persists())
+        return replace(blocks, resident=self._resident(blocks, shared))
 
+    def _persists(self) -> bool:
+        """Groups of uneven length are better dealt out by the hardware."""
+        grid = self._grid
+        local = {*grid.indices, *defined_in(grid.body)}
+        loops = (each for each in find(grid.body, For) if contains(each.body, TileProduct))
+        counts = (Poly.of(loop.count) for loop in loops)
+        is_even = all(local.isdisjoint(count.values()) for count in counts)
+        if contains(grid.body, Check):
+            return False
+        return self._context.choose("persist", grid.span, SWITCH, is_even, regroups=False)
 
-def _engine_views(grid: Grid, op: TileProduct, operands: int, context: Scheduling) -> Views:
-    """With a producer, no thread may stop early or wait for the whole block."""
-    touched = [each for each in accesses_in(grid.body) if each.buffer not in tiles_in(grid.body)]
-    written = {each.buffer for each in touched if each.effect.writes}
-    sources = {load.buffer for copy in find(grid.body, TileCopy) for load in find(copy.body, Load)}
-    is_possible = (
-        op.unit == "wgmma"
-        and not contains(grid.body, Check)
-        and not any(map(combines, find(grid.body, LaneLoop)))
-        and written.isdisjoint(sources)
-    )
-    views = operand_views(grid, operands, context) if is_possible else ()
-    return views if views and context.choose("engine", grid.span, SWITCH, True, False) else ()
+    def _resident(self, blocks: Blocks, shared: int) -> int:
+        """Several if there is room, since they hide each other's first loads and epilogues."""
+        target, policy = self._context.target, self._context.policy
+        held = max(
+            sum(op.totals.elem.size // 4 << len(self._totals[op].patch.registers) for op in ops)
+            for ops in (find((each,), TileProduct) for each in self._grid.body)
+        )
+        # Without copies to address, a thread needs few registers beside its totals.
+        each = held + (policy.roomy_registers if blocks.producers and not self._has_rows else held)
+        further = 2 if self._only_multiplies else 1
+        shared += _bytes(self._stages) + further * _bytes(self._pipelined)
+        fitting = min(
+            target.dynamic_shared_bytes // (shared + policy.product_spare_bytes),
+            target.registers // (blocks.block_threads * each),
+            4 if self._threads == WARP else 1 if blocks.producers == WARPGROUP else 2,
+        )
+        return max(fitting, 1)
 
+    # Loops
 
-def _loop_layout(
-    loop: LaneLoop,
-    operands: Container[Buffer],
-    totals: LoopLayout,
-    outputs: Views,
-    context: Scheduling,
-) -> LoopLayout:
-    touched = [op.buffer for op in accesses_in(loop.body)]
-    if filled := [tile for tile in touched if tile in operands]:
-        layout = _fill_layout(loop, filled[0], 1 << len(totals.patch.threads), context)
-    else:
-        layout = replace(totals, outputs=tuple(each for each in outputs if each[0] in touched))
-    for access in adjacent_accesses(loop, context):
-        vector = min(layout.width * access.buffer.elem.size, context.target.vector_bytes)
-        context.geometry.learn_alignment(access, vector, context.assumptions)
-    layout = fitted(layout, loop, context)
-    # Only a block on the edge is ragged, and its code is long enough as it is.
-    return layout if filled else replace(layout, always_masks=True)
+    def _loop_layouts(
+        self, known: dict[LaneLoop, LoopLayout] | None = None
+    ) -> dict[LaneLoop, LoopLayout]:
+        outermost, known = set(outermost_loops(self._grid.body)), known or {}
+        return {
+            loop: known.get(loop) or self._loop_layout(loop, loop in outermost)
+            for loop in find(self._grid.body, LaneLoop)
+        }
 
-
-def _totals_layout(op: TileProduct) -> LoopLayout:
-    (rows, columns, _), (height, width) = op.shape, op.patch
-    if op.unit == "fma":
-        patch, vector = _fma_patch(op)
-    else:
-        warps = WARPGROUP // WARP if op.unit == "wgmma" else 1
-        patch, vector = fragment(warps).in_registers(COLUMN, width // 8), 2
-        patch = patch.in_registers(ROW, height // patch.extent(ROW))
-        patch = patch.in_threads(COLUMN, columns // width).in_threads(ROW, rows // height)
-    layout = LoopLayout(patch, vector)
-    return replace(layout, turns=layout.vectors(ROW), steps=layout.vectors(COLUMN))
-
-
-def _fma_patch(op: TileProduct) -> tuple[LinearLayout, int]:
-    """A thread holds neighbours only along a side whose tile has them side by side, so that it
-    reads whole units, and a warp's reads fall in different banks."""
-    (rows, columns, _), (height, width) = op.shape, op.patch
-    unit = UNIT_BYTES // op.left.elem.size
-    down, across = (
-        1 if axis else min(unit, n) for axis, n in zip(op.depth_axes, op.patch, strict=True)
-    )
-    patch = LinearLayout(2).in_registers(COLUMN, across).in_registers(ROW, down)
-    patch = patch.in_threads(COLUMN, 8).in_threads(ROW, 4)
-    patch = patch.in_threads(COLUMN, columns // width // 8).in_threads(ROW, rows // height // 4)
-    return patch.in_registers(COLUMN, width // across).in_registers(ROW, height // down), across
+    def _loop_layout(self, loop: LaneLoop, is_outermost: bool) -> LoopLayout:
+        context, filled = self._context, filled_by(loop, self._stages.keys() - self._outputs.keys())
+        if not is_outermost:
+            layout = self._rows.lane_layout(loop)
+        elif filled:
+            layout = _fill_layout(loop, filled, self._threads, context)
+        elif self._has_rows:
+            layout = Family([loop], [], self._grid, self._threads, context).layout(self._threads)
+        else:
+            touched = {op.buffer for op in accesses_in(loop.body)}
+            layout = replace(
+                self._totals[self._first],
+                held=tuple(op.totals for op in self._totals),
+                outputs=tuple(each for each in self._outputs.items() if each[0] in touched),
+            )
+        for access in adjacent_accesses(loop, context):
+            vector = min(layout.width * access.buffer.elem.size, context.target.vector_bytes)
+            context.geometry.learn_alignment(access, vector, context.assumptions)
+        layout = fitted(layout, loop, context)
+        # Only a block on the edge is ragged, and its code is long enough as it is.
+        return replace(layout, always_masks=True) if layout.held else layout
 
 
 def _fill_layout(loop: LaneLoop, tile: Buffer, threads: int, context: Scheduling) -> LoopLayout:
@@ -150,9 +234,11 @@ def _fill_layout(loop: LaneLoop, tile: Buffer, threads: int, context: Scheduling
     patch = blocked(width, columns, threads // columns)
     if not is_copy and not _has_aligned_loads(loop, context):
         width = min(width, max(length // WARP, 1))
-        patch = interleaved(width, length // width, max(threads * width // length, 1))
+        columns = min(length // width, threads)
+        patch = interleaved(width, columns, threads // columns)
     turns = -(-rows // patch.extent(ROW))
-    return LoopLayout(patch, width, turns, steps=length // patch.extent(COLUMN))
+    is_straight = is_copy or turns <= context.policy.straight_fill_rows
+    return LoopLayout(patch, width, turns if is_straight else None, length // patch.extent(COLUMN))
 
 
 def _has_aligned_loads(loop: LaneLoop, context: Scheduling) -> bool:
@@ -165,18 +251,9 @@ def _has_aligned_loads(loop: LaneLoop, context: Scheduling) -> bool:
     return all(context.assumptions.facts.divisor(start) % UNIT_BYTES == 0 for start in starts)
 
 
-def _resident(blocks: Blocks, totals: LoopLayout, shared: int, context: Scheduling) -> int:
-    """Two if there is room, since they hide each other's first loads and epilogues."""
-    target, policy = context.target, context.policy
-    held = sum(tile.elem.size // 4 for tile in totals.held) << len(totals.patch.registers)
-    # Without copies to address, a thread needs few registers beside its totals.
-    each = held + (policy.roomy_registers if blocks.has_producer else held)
-    has_room = 2 * (shared + policy.product_spare_bytes) <= target.dynamic_shared_bytes
-    return 2 if has_room and 2 * blocks.block_threads * each <= target.registers else 1
-
-
-def _bytes(tile: Buffer) -> int:
-    return (product(tile.shape).constant or 0) * tile.elem.size
+def _bytes(tiles: Iterable[Buffer]) -> int:
+    """Of one stage of each."""
+    return sum((product(tile.shape).constant or 0) * tile.elem.size for tile in tiles)
 
 
 def _panels(tile: Buffer) -> Panels:

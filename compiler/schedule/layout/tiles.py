@@ -18,14 +18,18 @@ _ALIGNMENT = 16
 
 
 def place_tiles(
-    grid: Grid, loops: Mapping[LaneLoop, LoopLayout], room: int, context: Scheduling
+    grid: Grid,
+    loops: Mapping[LaneLoop, LoopLayout],
+    room: int,
+    context: Scheduling,
+    settled: Mapping[Buffer, TileLayout] | None = None,
 ) -> dict[Buffer, TileLayout]:
     """`room` is the shared memory of one group, or the stack of one CPU thread."""
-    on_gpu, placed = context.target.is_gpu, {}
+    on_gpu, placed = context.target.is_gpu, dict(settled or {})
     for loop, layout in loops.items():
         elements = (layout.turns or 1) * (layout.steps or 1) * layout.width
         for tile in layout.held:
-            placed[tile] = TileLayout("registers", elements * tile.elem.size)
+            placed.setdefault(tile, TileLayout("registers", elements * tile.elem.size))
         for tile in tiles_in(loop.body):
             shape = lane_tile_shape(tile, context.assumptions)
             assert shape is not None, "the mapping gives large tiles to groups"

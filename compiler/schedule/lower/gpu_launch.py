@@ -52,13 +52,15 @@ class GpuLaunch(GridLowering):
             with builder.loop((self.total - first).ceil_div(in_flight), "turn") as turn:
                 write(first + Poly.of(turn) * in_flight)
 
-        if self.producer:
-            self.producer.fork(worker, blocks.threads, take_turns)
-        elif blocks.takes_turns:
-            take_turns()
-        else:
+        def take_one() -> None:
             exists = builder.relate(Opcode.LT, first, self.total) if blocks.groups > 1 else TRUE
             builder.branch(exists, lambda: write(first))
+
+        take = take_turns if blocks.takes_turns else take_one
+        if self.producer:
+            self.producer.fork(worker, take)
+        else:
+            take()
 
     def finish(self, pitches: list[Value]) -> tuple[Poly, Poly]:
         builder, blocks = self.builder, self.blocks
@@ -68,7 +70,7 @@ class GpuLaunch(GridLowering):
             affordable = greater(builder, Poly.of(blocks.scratch_bytes) // each, 1)
             useful = self.workers * (self.context.target.resident_threads // blocks.block_threads)
             clusters = lesser(builder, clusters, lesser(builder, affordable, useful))
-        elif blocks.has_producer:
+        elif blocks.persists:
             clusters = lesser(builder, clusters, self.workers * blocks.resident)
         if blocks.takes_turns:
             self.late[self._in_flight] = builder.index(clusters * blocks.groups)

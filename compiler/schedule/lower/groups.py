@@ -2,66 +2,85 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from contextlib import nullcontext
 
+from klc.compiler.lane.matrices import AwaitCopies, FenceShared
 from klc.compiler.schedule.layout.layouts import GridLayout, LoopLayout
 from klc.compiler.schedule.layout.linear import ROW
 from klc.compiler.schedule.lower.lane_loops import LaneLoopLowering
+from klc.compiler.schedule.lower.products.copies import start_copy
 from klc.compiler.schedule.lower.products.cpu import multiply_on_cpu
 from klc.compiler.schedule.lower.products.pipeline import PipelineLowering
 from klc.compiler.schedule.lower.products.producer import Producer
+from klc.compiler.schedule.lower.products.units import MULTIPLIERS
+from klc.compiler.schedule.lower.row_loops import lower_rows
 from klc.compiler.schedule.lower.team import Team
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
-from klc.compiler.schedule.ops import GroupBarrier, LaneLoop, TileProduct
-from klc.lang.ir.ops import Allocate, Atomic, Block, Compute, For, Load, Op, Print, Store, While
-from klc.lang.ir.traverse import operands, walk
-from klc.lang.ir.values import constant
+from klc.compiler.schedule.ops import (
+    GroupBarrier,
+    LaneLoop,
+    ReleaseTile,
+    RowLoop,
+    TileCopy,
+    TileProduct,
+)
+from klc.lang.ir.ops import Allocate, Atomic, Block, For, Forall, Load, Op, Print, Store, While
+from klc.lang.ir.values import Cell, Value, constant
 
 
 class GroupLowering(Vectoriser):
     def __init__(
-        self, scope: GroupScope, team: Team, layout: GridLayout, producer: Producer | None
+        self,
+        scope: GroupScope,
+        team: Team,
+        layout: GridLayout,
+        used: Container[Value],
+        producer: Producer | None = None,
     ) -> None:
+        """`used` has the values that any operation of the grid takes."""
         super().__init__(scope)
-        self._team, self._layout, self._producer = team, layout, producer
-
-    def lower(self, body: Block) -> None:
-        self._used = {value for op in walk(body) for value in operands(op)}
-        self.inline(body)
+        self._team, self._layout, self._used, self._producer = team, layout, used, producer
 
     def visit(self, op: Op) -> None:
-        scope, producer, thread = self._scope, self._producer, self._team.rank
+        scope, layout, producer, thread = self._scope, self._layout, self._producer, self._team.rank
+        is_producing = producer is not None and producer.is_producing
+        pipeline = layout.pipelines.get(op.index) if isinstance(op, For) else None
         match op:
-            case For() if producer and op in self._layout.pipelines:
-                if producer.is_producing:
-                    producer.produce(scope, op)
-                else:
-                    producer.consume(scope, op, thread)
-            case _ if producer and producer.is_producing and not isinstance(op, Compute | Allocate):
+            case TileCopy() if producer:
+                (producer.fetch if is_producing else producer.receive)(scope, op)
+            case Forall() | TileProduct() | ReleaseTile() | Store() | Print() if is_producing:
                 pass
+            case ReleaseTile() if producer:
+                producer.release(op.tile, thread)
+            case For() if pipeline and not producer:
+                PipelineLowering(scope, self._team, op, layout, self.visit).lower()
+            case For() if pipeline and pipeline.only_multiplies and producer and not is_producing:
+                producer.multiply_in_loop(scope, op, thread)
+            case TileCopy():
+                start_copy(scope, op, layout.loops[op], thread)
+                self.builder.emit(AwaitCopies(0))
             case LaneLoop():
-                layout = self._layout.loops[op]
-                self.context.note(op.span, _describe(layout))
-                with (
-                    producer.storing(scope, layout, thread)
-                    if producer and layout.outputs
-                    else nullcontext()
-                ):
-                    LaneLoopLowering(scope, self._team, op, layout).lower()
+                self._lane_loop(op, layout.loops[op])
+            case RowLoop():
+                lower_rows(scope, self._team, op, layout, self._in_part)
             case Allocate():
                 shape = self.mapped(op.buffer.shape)
                 storage, checks = scope.tiles.of_group(self.builder, op.buffer, shape, scope.group)
                 scope.storage[op.buffer] = storage
                 self.inline(checks)
-            case For() if op in self._layout.pipelines:
-                pipeline = self._layout.pipelines[op]
-                PipelineLowering(
-                    self._scope, self._team, op, pipeline, self._layout, self.visit
-                ).lower()
+            case TileProduct() if op in layout.products:
+                multiplier = MULTIPLIERS[op.unit](scope, [op], layout.products[op], thread)
+                multiplier.multiply()
+                multiplier.finish()
             case TileProduct():
-                multiply_on_cpu(self._scope, op)
+                multiply_on_cpu(scope, op)
             case GroupBarrier():
+                if any(each.unit == "wgmma" for each in layout.products):
+                    self.builder.emit(FenceShared())
                 self._team.barrier()
+            case Store() if self.storage_of(op.buffer).is_private:
+                super().visit(op)
             case Store() | Print():
                 self._team.once(lambda: Vectoriser.visit(self, op))
             case Atomic():
@@ -74,6 +93,18 @@ class GroupLowering(Vectoriser):
     def loop(self, op: For | While) -> None:
         with self._team.repeating():
             super().loop(op)
+
+    def clobbers(self, body: Block) -> set[Cell]:
+        return super().clobbers(body) | (self._producer.cells if self._producer else set())
+
+    def _lane_loop(self, op: LaneLoop, layout: LoopLayout) -> None:
+        scope, producer = self._scope, self._producer if layout.outputs else None
+        self.context.note(op.span, _describe(layout))
+        with producer.storing(scope, layout, self._team.rank) if producer else nullcontext():
+            LaneLoopLowering(scope, self._team, op, layout).lower()
+
+    def _in_part(self, team: Team, op: Op) -> None:
+        GroupLowering(self._scope, team, self._layout, self._used).visit(op)
 
     def _read_once(self, op: Atomic | Load) -> None:
         """Threads that each read for themselves could see different values."""

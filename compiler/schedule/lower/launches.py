@@ -30,7 +30,7 @@ from klc.lang.elements import Elem
 from klc.lang.ir.ops import Index, Load, Opcode
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import free_values, walk
+from klc.lang.ir.traverse import free_values, operands, walk
 from klc.lang.ir.values import Buffer, Value
 
 
@@ -57,7 +57,7 @@ class GridLowering(ABC):
         self.workers = Poly.of(context.schedule.workers)
         self._tiles = Tiles(self.layout.tiles, blocks.groups, self._host_values(), context)
         self.producer = (
-            Producer(host.rewriter, host.storage, self.layout) if blocks.has_producer else None
+            Producer(host.rewriter, host.storage, self.layout, blocks) if blocks.producers else None
         )
         self.late: dict[Value, Value] = {}
         """Captures that the host can work out only once the body is written."""
@@ -82,7 +82,7 @@ class GridLowering(ABC):
         if target.is_gpu:
             hosts = set(free_values(body)) - {number, worker, *self.late}
             body = multiply_by_reciprocals(body, hosts, builder)
-        maps = tuple(self.producer.maps.values()) if self.producer else ()
+        maps = self.producer.maps if self.producer else ()
         captures = [value for value in free_values(body) if value not in (number, worker, *maps)]
         if target.is_gpu and any(op.effect.stops for op in walk(body)):
             captures.insert(0, self.host.failure)
@@ -122,10 +122,11 @@ class GridLowering(ABC):
         team = Team(
             builder, Vectoriser(scope).combine, blocks.threads, blocks.cluster, rank, thread
         )
-        lowering = GroupLowering(scope, team, self.layout, self.producer)
+        used = {value for op in walk(body) for value in operands(op)}
+        lowering = GroupLowering(scope, team, self.layout, used, self.producer)
         lowering.bind(self.grid.indices, self._coordinates(group))
         with team.repeating() if blocks.takes_turns else nullcontext():
-            lowering.lower(body)
+            lowering.inline(body)
 
     def _reserve_scratch(self) -> Poly:
         """Gives how many tasks or blocks to run, which the size of their scratch may limit."""

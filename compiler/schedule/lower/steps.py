@@ -48,7 +48,7 @@ class Steps:
         self._builder, self._scalar = scope.builder, Vectoriser(scope)
         self._length = self._scalar.mapped(loop.extents[-1])
         self._column = thread_position(self._builder, layout, COLUMN, thread)
-        self._held = [tile for tile in layout.held if tile in scope.storage]
+        self._held = {tile: scope.storage[tile] for tile in layout.held if tile in scope.storage}
         self._expected = _expected_ranges(loop) if layout.width > 1 else []
         self._head = ZERO
         """How many lanes lie before the row."""
@@ -155,10 +155,8 @@ class Steps:
             anchor = Anchor(position, layout.width * layout.peel.size)
         slot = (self._turn * (layout.steps or 1) + step) * layout.width + lane
         registers = {
-            tile: Storage(
-                self._scope.storage[tile].memory, (ZERO,) * len(tile.shape), slot * tile.elem.size
-            )
-            for tile in self._held
+            tile: Storage(row.memory, (ZERO,) * len(tile.shape), row.origin + slot * tile.elem.size)
+            for tile, row in self._held.items()
         }
         known = StepFacts(
             granted=frozenset(self._expected if is_interior else ()),

@@ -9,8 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from klc.compiler.abi.targets import WARP
-from klc.compiler.lane.ops import Barrier, Location, Read, Receive, Send, Shared, Shuffle, Write
-from klc.compiler.schedule.extents import high_part
+from klc.compiler.lane.ops import (
+    Barrier,
+    Location,
+    Read,
+    Receive,
+    Send,
+    Shared,
+    Shuffle,
+    Write,
+)
+from klc.compiler.schedule.extents import high_part, low_part
 from klc.lang.elements import Elem, wide
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode, Operator, QualifiedName
@@ -39,6 +48,15 @@ class Team:
             builder.cast(self._first_lane, Elem.U32),
         )
         self._warp = high_part(builder, rank, WARP)
+
+    def part(self, size: int, rank: Poly, moves_with_warp: bool) -> Team:
+        """The `size` neighbours that thread `rank` is among. Shuffles are cheaper if the whole warp
+        is known to make them together."""
+        own = low_part(self._builder, rank, size)
+        team = Team(self._builder, self._apply, size, 1, own, self.rank)
+        if moves_with_warp:
+            team._members = constant(Elem.U32, (1 << WARP) - 1)
+        return team
 
     @contextmanager
     def repeating(self) -> Iterator[None]:

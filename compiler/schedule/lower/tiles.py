@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from klc.compiler.lane.matrices import PANEL_BYTES
 from klc.compiler.lane.ops import Global, Memory, Private, Shared
 from klc.compiler.schedule.extents import MODEST_EXTENT
 from klc.compiler.schedule.geometry import SCRATCH_ALIGNMENT, packed_strides
@@ -63,6 +64,8 @@ class Tiles:
         self._layouts, self._groups_in_block = layouts, groups_in_block
         self._host_values, self._context = host_values, context
         sizes = {tile: each.size or 0 for tile, each in layouts.items() if each.space == "staged"}
+        # A swizzle repeats after so many bytes, and each tile must start where it does.
+        sizes = {tile: size + -size % (8 * PANEL_BYTES) for tile, size in sizes.items()}
         self._staged_origins = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
         self.staged = Shared("operands", sum(sizes.values()), is_dynamic=True)
 
@@ -80,7 +83,7 @@ class Tiles:
             memory, origin = self._in_scratch(builder, tile, room, group, open_axes)
             checks = [_fits(builder, tile, *pair) for pair in zip(shape, room, strict=True)]
         elif layout.space == "staged":
-            memory, origin = self.staged, Poly.of(self._staged_origins[tile])
+            memory, origin = self.staged, self.stage_origin(tile, ZERO)
         elif layout.space == "shared":
             memory = Shared(tile.name, layout.size * self._groups_in_block)
             origin = group.in_block * layout.size
@@ -89,6 +92,11 @@ class Tiles:
         panels = layout.panels
         strides = panel_strides(tile, panels) if panels else packed_strides(shape, tile.elem.size)
         return Storage(memory, strides, origin, is_private, panels), checks
+
+    def stage_origin(self, tile: Buffer, stage: Poly) -> Poly:
+        """Where one of the copies of a staged tile starts."""
+        layout = self._layouts[tile]
+        return stage * ((layout.size or 0) // layout.stages) + self._staged_origins[tile]
 
     def of_lanes(self, builder: Builder, tile: Buffer, lane: Value, group: GroupNumbers) -> Storage:
         """The lanes' copies are interleaved, so a subscript that they share is one wide access."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from klc.compiler.abi.targets import WARP, WARPGROUP
+from klc.compiler.abi.targets import WARP, WARPGROUP, Target
 from klc.compiler.lane.matrices import DEPTH_BYTES, MATRIX_INSTRUCTIONS, PANEL_BYTES
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.choices import SWITCH
@@ -14,10 +14,12 @@ from klc.compiler.schedule.extents import powers_of_two
 from klc.compiler.schedule.ops import LEAST_STAGES, ProductUnit
 from klc.lang.elements import Elem
 from klc.lang.ir.poly import Poly, product
+from klc.lang.source import Span
 
 _WIDENED = {Elem.F8E4M3: Elem.F16, Elem.F8E5M2: Elem.F16}
 """Operands that tensor cores take in a type that holds them exactly."""
 _LEAST_SIDE = {"fma": 16, "mma": 16, "wgmma": 64}
+_UNIT_NAMES = {"fma": "multiply-adds", "mma": "tensor cores (mma)", "wgmma": "tensor cores (wgmma)"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Blocking:
 
 def choose_blocking(nest: ProductNest, context: Scheduling) -> Blocking | None:
     """None if the product is better left as loops."""
-    span, narrow = nest.loop.span, _tensor_core_operand(nest, context)
+    span, narrow = nest.loop.span, tensor_core_operand(*nest.contractions[0].elems, context.target)
     if not context.choose("block", span, SWITCH, _is_worth_blocking(nest, narrow, context)):
         return None
     [total] = nest.contractions[0].update.operator.elems
@@ -57,16 +59,27 @@ def choose_blocking(nest: ProductNest, context: Scheduling) -> Blocking | None:
     return _for_gpu(nest, unit, narrow if narrow and unit != "fma" else total, context)
 
 
-def why_not_tensor_cores(nest: ProductNest) -> str:
-    left, right = nest.contractions[0].left.value.elem, nest.contractions[0].right.value.elem
-    return f"tensor cores need two operands of one narrow type, and these are {left} and {right}"
+def describe(nest: ProductNest, blocking: Blocking, span: Span, context: Scheduling) -> None:
+    """Notes the unit and the blocks, for `klc inspect`."""
+    size = f"{blocking.rows} x {blocking.columns} x {blocking.depth}"
+    context.note(span, f"product on {_UNIT_NAMES[blocking.unit]}, in blocks of {size}")
+    if context.target.is_gpu and blocking.unit == "fma":
+        left, right = nest.contractions[0].elems
+        reason = "tensor cores need two operands of one narrow type"
+        context.note(span, f"{reason}, and these are {left} and {right}")
 
 
-def _tensor_core_operand(nest: ProductNest, context: Scheduling) -> Elem | None:
-    first = nest.contractions[0]
-    left, right = (_WIDENED.get(s.value.elem, s.value.elem) for s in (first.left, first.right))
-    is_taken = left is right and left in MATRIX_INSTRUCTIONS
-    return left if context.target.is_gpu and is_taken else None
+def tensor_core_operand(left: Elem, right: Elem, target: Target) -> Elem | None:
+    left, right = _WIDENED.get(left, left), _WIDENED.get(right, right)
+    return left if target.is_gpu and left is right and left in MATRIX_INSTRUCTIONS else None
+
+
+def cpu_patch(elem: Elem, context: Scheduling) -> tuple[int, int]:
+    """It fills the vector registers, but for one row of the right operand and a spare."""
+    target = context.target
+    vectors = 2 if target.vector_bytes > 16 else 4
+    height = min((target.vector_registers - vectors - 2) // vectors, context.policy.cpu_patch_rows)
+    return height, vectors * target.vector_bytes // elem.size
 
 
 def _is_worth_blocking(nest: ProductNest, narrow: Elem | None, context: Scheduling) -> bool:
@@ -80,11 +93,7 @@ def _is_worth_blocking(nest: ProductNest, narrow: Elem | None, context: Scheduli
 
 
 def _for_cpu(nest: ProductNest, elem: Elem, context: Scheduling) -> Blocking:
-    """The patch fills the vector registers, but for one row of the right operand and a spare."""
-    target, policy, span = context.target, context.policy, nest.loop.span
-    vectors = 2 if target.vector_bytes > 16 else 4
-    width = vectors * target.vector_bytes // elem.size
-    height = min((target.vector_registers - vectors - 2) // vectors, policy.cpu_patch_rows)
+    policy, span, (height, width) = context.policy, nest.loop.span, cpu_patch(elem, context)
     if context.assumptions.at_most(nest.shape[0], 16):
         height = height * 2 // 3
     row_sizes = [height * count for count in powers_of_two(1, policy.cpu_block[0] // height)]

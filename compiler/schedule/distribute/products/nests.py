@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.geometry import Geometry
 from klc.compiler.schedule.loops import is_ordered, is_pinned
+from klc.compiler.schedule.slices import checks_in, slice_for
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Accumulate, Block, Check, Forall, Index, Op, Store
@@ -34,6 +36,10 @@ class Contraction:
     update: Accumulate
     left: Factor
     right: Factor
+
+    @property
+    def elems(self) -> tuple[Elem, Elem]:
+        return self.left.value.elem, self.right.value.elem
 
 
 @dataclass(frozen=True)
@@ -69,35 +75,40 @@ class ProductNest:
 
 
 def product_nest(loop: Forall, geometry: Geometry) -> ProductNest | None:
-    """The products of `loop`, if it has any. The columns are the side that its stores run on."""
+    """The first product of `loop`, with those that can share a loop over their depth."""
+    nests = list(product_nests(loop, geometry))
+    alike = tuple(nest.contractions[0] for nest in nests if _kind(nest) == _kind(nests[0]))
+    return replace(nests[0], contractions=alike) if nests else None
+
+
+def product_nests(loop: Forall, geometry: Geometry) -> Iterator[ProductNest]:
+    """A nest for each product of `loop`. The columns are the side that its stores run on."""
     if is_pinned(loop) or is_ordered(loop) or not any(map(_product_update, loop.body)):
-        return None
+        return
     by_axis = [varying(loop.body, [index]) for index in loop.indices]
 
     def axes_of(value: Value) -> set[int]:
         return {axis for axis, dependent in enumerate(by_axis) if value in dependent}
 
     nest: ProductNest | None = None
-    for at, inner in enumerate(loop.body):
-        if not (isinstance(inner, Forall) and (update := _product_update(inner))):
-            continue
-        sides = _factors(loop, at, update)
-        if sides is None:
-            continue
-        first, second = (axes_of(side.value) for side in sides)
+    for each in contractions_in(loop):
+        first, second = axes_of(each.left.value), axes_of(each.right.value)
         rows, columns = tuple(sorted(first - second)), tuple(sorted(second - first))
         if (rows == nest.columns) if nest else _stores_run_along(loop, rows, geometry):
-            sides, rows, columns = sides[::-1], columns, rows
+            each, rows, columns = replace(each, left=each.right, right=each.left), columns, rows
         # Filling a tile checks each row against one column, and each column against one row.
-        checked = (axes_of(op.condition) for op in find(sides[0].body, Check))
-        if not (rows and columns) or any(each & {*rows} and each & {*columns} for each in checked):
-            continue
-        found = ProductNest(loop, (Contraction(inner, update, *sides),), rows, columns)
-        if nest is None:
-            nest = found
-        elif _kind(found) == _kind(nest):
-            nest = ProductNest(loop, nest.contractions + found.contractions, rows, columns)
-    return nest
+        checked = (axes_of(op.condition) for op in find(each.left.body, Check))
+        if rows and columns and not any(axes & {*rows} and axes & {*columns} for axes in checked):
+            nest = ProductNest(loop, (each,), rows, columns)
+            yield nest
+
+
+def contractions_in(loop: Forall) -> Iterator[Contraction]:
+    """Those directly in `loop`, with their factors in the order that the source has them."""
+    for at, inner in enumerate(loop.body):
+        if isinstance(inner, Forall) and (update := _product_update(inner)):
+            sides = _factors(loop, at, update)
+            yield from () if sides is None else (Contraction(inner, update, *sides),)
 
 
 def _stores_run_along(loop: Forall, axes: Axes, geometry: Geometry) -> bool:
@@ -107,8 +118,7 @@ def _stores_run_along(loop: Forall, axes: Axes, geometry: Geometry) -> bool:
 
 def _kind(nest: ProductNest) -> object:
     """Equal for products that can share a loop over their depth."""
-    first = nest.contractions[0]
-    return nest.rows, nest.columns, nest.shape, first.left.value.elem, first.right.value.elem
+    return nest.rows, nest.columns, nest.shape, nest.contractions[0].elems
 
 
 def _product_update(op: Op) -> Accumulate | None:
@@ -126,14 +136,21 @@ def _factors(outer: Forall, at: int, update: Accumulate) -> tuple[Factor, Factor
     if not local.isdisjoint(operands(inner)):
         return None
     before = outer.body[:at] + inner.body[:-1]
+    if not only_reads(remove_dead_code(before, update.factors)):
+        return None
+    # A check inside the code of one operand is no business of the other's.
+    inside = set(slice_for(before, update.factors))
+    checks = [op for op in checks_in(before) if op not in inside]
     left, right = (
-        Factor(remove_dead_code(before, [value]), value, inner.indices[0])
+        Factor(
+            remove_dead_code(slice_for(before, [value], checks), [value]), value, inner.indices[0]
+        )
         for value in update.factors
     )
-    return (left, right) if _only_computes(left.body) and _only_computes(right.body) else None
+    return left, right
 
 
-def _only_computes(block: Block) -> bool:
+def only_reads(block: Block) -> bool:
     """Whether it may be run any number of times: it at most reads, and checks."""
     own = {each for op in walk(block) if op.effect.declares for each in state(op)}
     return all(

@@ -14,12 +14,12 @@ from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import Partials, allocate, run_grid
-from klc.compiler.schedule.distribute.products.blocks import Blocking, why_not_tensor_cores
+from klc.compiler.schedule.distribute.products.blocks import Blocking, describe
 from klc.compiler.schedule.distribute.products.nests import Contraction, Factor, ProductNest
 from klc.compiler.schedule.distribute.products.operands import OperandTile
 from klc.compiler.schedule.distribute.products.packing import pack_operands
 from klc.compiler.schedule.distribute.products.views import OperandView
-from klc.compiler.schedule.extents import clipped, count_of, greater, lesser
+from klc.compiler.schedule.extents import banded, clipped, count_of, greater, lesser
 from klc.compiler.schedule.ops import Grid, TileProduct, new_lane_loop
 from klc.lang.ir.builder import EVERY_CELL, Builder
 from klc.lang.ir.ops import Access, Accumulate, Allocate, Block, Forall, Index, Op, Opcode, Store
@@ -27,8 +27,6 @@ from klc.lang.ir.poly import ONE, Poly, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, walk
 from klc.lang.ir.values import FALSE, Buffer, Value
-
-_UNIT_NAMES = {"fma": "multiply-adds", "mma": "tensor cores (mma)", "wgmma": "tensor cores (wgmma)"}
 
 
 def block_product(
@@ -38,10 +36,7 @@ def block_product(
     span, builder = nest.loop.span, Builder()
     packing, nest = pack_operands(nest, blocking, context)
     pieces = _pieces(builder, nest, blocking, context)
-    size = f"{blocking.rows} x {blocking.columns} x {blocking.depth}"
-    context.note(span, f"product on {_UNIT_NAMES[blocking.unit]}, in blocks of {size}")
-    if context.target.is_gpu and blocking.unit == "fma":
-        context.note(span, why_not_tensor_cores(nest))
+    describe(nest, blocking, span, context)
     tiler = _Tiler(builder, nest, blocking, context)
     if pieces is None:
         folds = run_grid(builder, tiler.grid(ONE, tiler.run_epilogue))
@@ -116,7 +111,7 @@ class _Tiler:
         with builder.block(EVERY_CELL) as body:
             indices = builder.indices(extents, [*["batch"] * len(nest.batch), "piece", "block"])
             *batch, piece, block = map(Poly.of, indices)
-            row, column = self._position(block, down, across)
+            row, column = banded(builder, block, down, across, self._context.policy.block_band)
             corner = row * blocking.rows, column * blocking.columns
             live = (
                 clipped(builder, blocking.rows, row, rows),
@@ -149,18 +144,6 @@ class _Tiler:
         copier.bind(self._nest.loop.indices, index)
         copier.inline(updates.get(op, op) for op in self._nest.loop.body)
 
-    def _position(self, block: Poly, down: Poly, across: Poly) -> tuple[Poly, Poly]:
-        """The row and column of a block. Neighbours go down a band of rows, and then across."""
-        builder, band = self._builder, self._context.policy.block_band
-        first = block // (across * band) * band
-        height, within = lesser(builder, down - first, band), block - first * across
-        # Each becomes an atom, so that the prover can be told its range.
-        row = greater(builder, first + within % height, 0)
-        column = greater(builder, within // height, 0)
-        builder.facts.assume_index(row, down)
-        builder.facts.assume_index(column, across)
-        return row, column
-
     def _multiply(
         self, batch: Index, corner: Index, live: Index, steps: Poly, first_step: Poly
     ) -> dict[Contraction, Buffer]:
@@ -172,16 +155,17 @@ class _Tiler:
         def tile_of(factor: Factor, is_left: bool) -> OperandTile:
             view = OperandView(factor, nest, is_left, blocking, self._context)
             if view.identity not in tiles:
-                tiles[view.identity] = OperandTile(
-                    builder, view, blocking, nest.loop.span, self._context
-                )
+                tiles[view.identity] = OperandTile(view, blocking, nest.loop.span, self._context)
+                builder.emit(Allocate(tiles[view.identity].tile))
             return tiles[view.identity]
 
         pairs = {each: (tile_of(each.left, True), tile_of(each.right, False)) for each in totals}
         with builder.loop(steps, "step") as step:
             at = first_step + Poly.of(step)
             for operand in tiles.values():
-                operand.fill(batch, (corner[not operand.view.is_left], at * blocking.depth))
+                operand.fill(
+                    builder, batch, (corner[not operand.view.is_left], at * blocking.depth)
+                )
             first = (*corner, at * blocking.depth)
             rest = tuple(whole - done for whole, done in zip(nest.shape, first, strict=True))
             for each, (left, right) in pairs.items():

@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import partial, reduce
+from typing import NamedTuple
 
 from klc.compiler.lane.matrices import MATRIX_INSTRUCTIONS, UNIT_BYTES
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.products.blocks import Blocking
 from klc.compiler.schedule.distribute.products.nests import Factor, ProductNest
+from klc.compiler.schedule.extents import lesser
+from klc.compiler.schedule.loops import index_facts, tiles_in
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Compute, Index, Load
-from klc.lang.ir.poly import ZERO, Poly, product, unflatten
+from klc.lang.ir.facts import conjuncts
+from klc.lang.ir.ops import Block, Compute, Declare, Get, If, Index, Load, Op, Opcode, Set
+from klc.lang.ir.poly import ONE, ZERO, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import defined_in, find
-from klc.lang.ir.values import Value
+from klc.lang.ir.values import Value, constant
 
 _ALONG, _DOWN = Value(Elem.I64), Value(Elem.I64)
 """Stand for any position along the side, and any along the depth."""
+
+Limit = tuple[Poly, Poly]
+"""A subscript, and what it must stay below."""
+
+
+class PlainRead(NamedTuple):
+    load: Load
+    limits: tuple[Compute, ...] = ()
+    """Comparisons that must hold, or the element is zero."""
 
 
 class OperandView:
@@ -30,12 +44,15 @@ class OperandView:
         is_left: bool,
         blocking: Blocking,
         context: Scheduling,
+        around: Block = (),
     ) -> None:
+        """`around` is the loop of the group that `nest` stands in, if it does."""
+        self._tiles, self._facts = tiles_in(around), index_facts(around)
         self.factor, self.is_left, self.elem = factor, is_left, blocking.operand
         self._nest, self._context = nest, context
         self.axes = nest.rows if is_left else nest.columns
         self.shape = product(nest.extents(self.axes)), nest.shape[2]
-        self.load = _plain_load(factor)
+        self.plain = plain_read(factor)
         self.reads_along_depth = self._runs_along_depth()
         """Whether its memory is better read along the depth than along the side."""
         self.is_depth_last = self.reads_along_depth
@@ -48,9 +65,9 @@ class OperandView:
     @property
     def identity(self) -> Hashable:
         """Equal for views on one side that are known to hold the same elements."""
-        if self.load is None:
+        if self.plain is None or self.plain.limits:
             return self.factor
-        return self.is_left, self.load.buffer, self._offset(self.load)
+        return self.is_left, self.plain.load.buffer, self._offset(self.plain.load)
 
     def element(self, builder: Builder, batch: Index, position: Poly, depth: Poly) -> Value:
         """Writes the code for one element, in the type that is multiplied."""
@@ -60,8 +77,10 @@ class OperandView:
 
     def is_copyable(self) -> bool:
         """Whether the rows of its tile are aligned runs of memory, already of the right type."""
-        context, load = self._context, self.load
-        if load is None or load.result.elem is not self.elem:
+        context, plain = self._context, self.plain
+        if plain is None or plain.load.result.elem is not self.elem or self._limits() is None:
+            return False
+        if (load := plain.load).buffer in self._tiles:
             return False
         offset, last = self._offset(load), _DOWN if self.is_depth_last else _ALONG
         if offset.slope(last) != self.elem.size:
@@ -69,6 +88,56 @@ class OperandView:
         context.geometry.learn_alignment(load, UNIT_BYTES, context.assumptions)
         start = offset.at({last: ZERO}) + Poly.of(context.geometry.addresses.get(load.buffer, 0))
         return context.assumptions.facts.divisor(start) % UNIT_BYTES == 0
+
+    def copy(self, builder: Builder, batch: Index, position: Poly, depth: Poly) -> Value:
+        """Writes the load of one element of a copyable view, which must lie inside it."""
+        assert self.plain is not None
+        load, bindings = self.plain.load, self._bindings(batch, position, depth)
+        return builder.load(load.buffer, tuple(at.at(bindings) for at in load.index), load.access)
+
+    def ends(self, builder: Builder, batch: Index, tile: Index) -> tuple[Poly, Poly]:
+        """Where a copyable view turns to zeros, along the side and the depth.
+
+        If tiles of this shape fit it exactly, that is as far as its tensor goes, which suits the
+        copy engine.
+        """
+        assert self.plain is not None
+        load, ends = self.plain.load, []
+        origin = self._bindings(batch, ZERO, ZERO)
+        subscripts = list(zip(load.index, load.buffer.shape, strict=True))
+        for axis, limits in enumerate(self._limits() or ()):
+            edges = [limit for limit in subscripts if self._axis_of(limit[0]) == axis]
+            is_exact = self.shape[axis] % tile[axis] == 0 and bool(limits or edges)
+            found = [end - start.at(origin) for start, end in limits or edges[:is_exact]]
+            ends.append(
+                reduce(partial(lesser, builder), found + [self.shape[axis]] * (not is_exact))
+            )
+        return ends[0], ends[1]
+
+    def _limits(self) -> tuple[list[Limit], list[Limit]] | None:
+        """Those of the side and of the depth. None unless each cuts off the far end of one."""
+        assert self.plain is not None
+        limits: tuple[list[Limit], list[Limit]] = [], []
+        local = {*self._nest.loop.indices, self.factor.depth_index}
+        for test in self.plain.limits:
+            subscript, end = map(Poly.of, test.args)
+            start = subscript.at(dict.fromkeys(local, ZERO))
+            cuts_start = test.opcode is Opcode.IN_RANGE and not self._facts.nonnegative(start)
+            axis = self._axis_of(subscript)
+            if axis is None or cuts_start or not local.isdisjoint(end.values()):
+                return None
+            limits[axis].append((subscript, end))
+        return limits
+
+    def _axis_of(self, subscript: Poly) -> int | None:
+        """0 if it follows the side step for step and ignores the depth, and 1 for the reverse."""
+        moved = subscript.at(self._anywhere())
+        slopes = moved.slope(_ALONG), moved.slope(_DOWN)
+        return {(ONE, ZERO): 0, (ZERO, ONE): 1}.get(slopes)  # type: ignore[arg-type]
+
+    def _anywhere(self) -> dict[Value, Poly]:
+        batch = tuple(Poly.of(self._nest.loop.indices[axis]) for axis in self._nest.batch)
+        return self._bindings(batch, Poly.of(_ALONG), Poly.of(_DOWN))
 
     def _bindings(self, batch: Index, position: Poly, depth: Poly) -> dict[Value, Poly]:
         """The other side's axes matter only to checks, which hold for one index if for any."""
@@ -79,9 +148,7 @@ class OperandView:
         return bindings | {self.factor.depth_index: depth}
 
     def _offset(self, load: Load) -> Poly:
-        batch = tuple(Poly.of(self._nest.loop.indices[axis]) for axis in self._nest.batch)
-        bindings = self._bindings(batch, Poly.of(_ALONG), Poly.of(_DOWN))
-        return self._context.geometry.offset(load).at(bindings)
+        return self._context.geometry.offset(load).at(self._anywhere())
 
     def _runs_along_depth(self) -> bool:
         across, loads = self._nest.loop.indices[self.axes[-1]], find(self.factor.body, Load)
@@ -90,13 +157,39 @@ class OperandView:
         return not any(self._context.geometry.is_adjacent(op, across) for op in loads)
 
 
-def _plain_load(factor: Factor) -> Load | None:
-    """The load that is all of `factor`, if its subscripts follow directly from the indices."""
-    loads = [op for op in factor.body if not isinstance(op, Compute)]
-    if len(loads) != 1 or not isinstance(load := loads[0], Load) or load.result is not factor.value:
-        return None
-    used = (value for subscript in load.index for value in subscript.values())
-    return load if defined_in(factor.body).isdisjoint(used) else None
+def plain_read(factor: Factor) -> PlainRead | None:
+    """The load that is all of `factor` but for padding, if the indices give its subscripts."""
+    match _besides_arithmetic(factor.body):
+        case [Load() as load] if load.result is factor.value:
+            found = PlainRead(load)
+        case [Declare() as zero, If(otherwise=()) as branch, Get() as get] if (
+            get.result is factor.value and zero.initial is constant(zero.cell.elem, 0)
+        ):
+            match _besides_arithmetic(branch.then), _limits_in(branch.condition):
+                case [Load() as load, Set() as kept], [*limits] if kept.value is load.result:
+                    found = PlainRead(load, tuple(limits))
+                case _:
+                    return None
+        case _:
+            return None
+    polys = (*found.load.index, *(Poly.of(arg) for test in found.limits for arg in test.args))
+    used = (value for poly in polys for value in poly.values())
+    return found if defined_in(factor.body).isdisjoint(used) else None
+
+
+def _besides_arithmetic(block: Block) -> list[Op]:
+    return [op for op in block if not isinstance(op, Compute)]
+
+
+def _limits_in(condition: Value) -> list[Compute] | None:
+    """The comparisons of subscripts that make up `condition`, if nothing else does."""
+    limits = []
+    for part, truth in conjuncts(condition, True):
+        test = part.definition
+        if not (truth and test and test.opcode in (Opcode.LT, Opcode.IN_RANGE)):
+            return None
+        limits.append(test)
+    return limits if all(test.args[0].elem is Elem.I64 for test in limits) else None
 
 
 def oriented(side: Poly, depth: Poly, is_depth_last: bool) -> tuple[Poly, Poly]:

@@ -56,7 +56,9 @@ class _Patch:
         with builder.loop(depth % _UNROLL) as rest:
             self._step(depth // _UNROLL * _UNROLL + Poly.of(rest))
         for index, cell in self._sums.items():
-            total = builder.compute(Opcode.ADD, self._read(totals, index), builder.get(cell))
+            total = builder.get(cell)
+            if self._op.adds:
+                total = builder.compute(Opcode.ADD, self._read(totals, index), total)
             builder.emit(Write(self._locate(totals, index), total, self._lanes))
 
     def _step(self, depth: Poly) -> None:

@@ -1,4 +1,4 @@
-"""Lowers a GPU's loop of products, with the operands of later trips on their way meanwhile.
+"""Lowers a GPU's loop with products, with the operands of later trips on their way meanwhile.
 
 Each operand has several stages in shared memory. A trip waits for its own, and one barrier then
 both publishes that stage and frees the oldest, which the trip fills again.
@@ -6,24 +6,18 @@ both publishes that stage and frees the oldest, which the trip fills again.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
-from functools import partial
 
-from klc.compiler.lane.matrices import UNIT_BYTES, AwaitCopies, CopyAsync, FenceShared
-from klc.compiler.lane.ops import Location
-from klc.compiler.schedule.extents import greater, lesser
-from klc.compiler.schedule.layout.layouts import GridLayout, Pipeline
-from klc.compiler.schedule.layout.linear import COLUMN, ROW
-from klc.compiler.schedule.lower.positions import thread_position, vector_position
-from klc.compiler.schedule.lower.products.stages import RingPosition, Stages
-from klc.compiler.schedule.lower.products.units import MULTIPLIERS
+from klc.compiler.lane.matrices import AwaitCopies, FenceShared
+from klc.compiler.schedule.layout.layouts import GridLayout
+from klc.compiler.schedule.lower.products.copies import start_copy
+from klc.compiler.schedule.lower.products.stages import RingPosition, select_stage
+from klc.compiler.schedule.lower.products.units import MULTIPLIERS, Multiplier
 from klc.compiler.schedule.lower.team import Team
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
 from klc.compiler.schedule.ops import TileCopy, TileProduct
-from klc.lang.elements import Elem
-from klc.lang.ir.ops import For, Load, Op, Opcode, Store
-from klc.lang.ir.poly import Poly
+from klc.lang.ir.ops import Compute, For, Op, Opcode
+from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import find
 
 
@@ -33,85 +27,63 @@ class PipelineLowering:
         scope: GroupScope,
         team: Team,
         loop: For,
-        pipeline: Pipeline,
         layout: GridLayout,
         lower: Callable[[Op], None],
     ) -> None:
         """`lower` lowers any other operation of group scope."""
         self._scope, self._builder, self._team, self._lower = scope, scope.builder, team, lower
-        self._loop, self._pipeline, self._layout = loop, pipeline, layout
+        self._loop, self._pipeline, self._layout = loop, layout.pipelines[loop.index], layout
         self._scalar = Vectoriser(scope)
+        self._count = Poly.of(self._scalar.mapped(loop.count))
         self._products = find(loop.body, TileProduct)
-        self._stages = Stages(scope, self._products)
 
     def lower(self) -> None:
-        builder, stages, rank = self._builder, self._pipeline.stages, self._team.rank
-        count = Poly.of(self._scalar.mapped(self._loop.count))
-        multiplier = MULTIPLIERS[self._products[0].unit](
-            self._scope, self._products, self._pipeline.totals, rank
-        )
-        ahead = stages - 1 - multiplier.lag
+        builder, tiles, first = self._builder, self._pipeline.tiles, self._products[0]
+        multiplier = None
+        if self._pipeline.only_multiplies:
+            totals, rank = self._layout.products[first], self._team.rank
+            multiplier = MULTIPLIERS[first.unit](self._scope, self._products, totals, rank)
+        stages, lag = self._layout.tiles[tiles[0]].stages, multiplier.lag if multiplier else 0
+        ahead = stages - 1 - lag
         with builder.loop(ahead) as trip:
             builder.emit(AwaitCopies(ahead))
-            self._fill(Poly.of(trip), count, stage=Poly.of(trip))
-        used, filled = (RingPosition(builder, stages, first) for first in (0, ahead))
-        with builder.loop(count, "step") as trip:
+            self._fill(Poly.of(trip), stage=Poly.of(trip))
+        used, filled = (RingPosition(builder, stages, start) for start in (0, ahead))
+        with builder.loop(self._count, "step") as trip, self._team.repeating():
             builder.emit(AwaitCopies(ahead - 1))
-            if multiplier.lag:
+            if first.unit == "wgmma":
                 builder.emit(FenceShared())
             self._team.barrier()
             # A product that runs by itself is started first, and any other as late as it can be.
-            if multiplier.lag:
-                self._stages.select(used.advance())
-                multiplier.multiply()
-            self._fill(Poly.of(trip) + ahead, count, filled.advance())
-            if not multiplier.lag:
-                self._stages.select(used.advance())
-                multiplier.multiply()
-            multiplier.end_trip()
-        multiplier.finish()
+            if lag:
+                self._work(Poly.of(trip), used.advance(), multiplier)
+            self._fill(Poly.of(trip) + ahead, filled.advance())
+            if not lag:
+                self._work(Poly.of(trip), used.advance(), multiplier)
+            if multiplier:
+                multiplier.end_trip()
+        if multiplier:
+            multiplier.finish()
+        select_stage(self._scope, tiles, ZERO)
 
-    def _fill(self, trip: Poly, count: Poly, stage: Poly) -> None:
+    def _work(self, trip: Poly, stage: Poly, multiplier: Multiplier | None) -> None:
+        select_stage(self._scope, self._pipeline.tiles, stage)
+        if multiplier:
+            multiplier.multiply()
+            return
+        self._scalar.bind([self._loop.index], [trip])
+        for op in self._loop.body:
+            if isinstance(op, Compute) or op not in self._pipeline.ahead:
+                self._lower(op)
+
+    def _fill(self, trip: Poly, stage: Poly) -> None:
         def fill() -> None:
-            self._stages.select(stage)
+            select_stage(self._scope, self._pipeline.tiles, stage)
             self._scalar.bind([self._loop.index], [trip])
-            for op in self._loop.body:
+            for op in self._pipeline.ahead:
                 if isinstance(op, TileCopy):
-                    self._copy(op)
-                elif not isinstance(op, TileProduct):
+                    start_copy(self._scope, op, self._layout.loops[op], self._team.rank)
+                else:
                     self._lower(op)
 
-        self._builder.branch(self._builder.relate(Opcode.LT, trip, count), fill)
-
-    def _copy(self, op: TileCopy) -> None:
-        builder, layout, scalar = self._builder, self._layout.loops[op], self._scalar
-        [load], [store] = find(op.body, Load), find(op.body, Store)
-        (rows, columns), (height, width) = scalar.mapped(op.extents), store.buffer.shape
-        own = [thread_position(builder, layout, axis, self._team.rank) for axis in (ROW, COLUMN)]
-
-        def start(row: Poly, column: Poly, is_whole: bool) -> None:
-            scalar.bind(op.indices, [row, column])
-            size = builder.index(UNIT_BYTES)
-            if not is_whole:
-                left = lesser(builder, (columns - column) * load.buffer.elem.size, UNIT_BYTES)
-                sizes = builder.index(greater(builder, left, 0)), builder.index(0)
-                size = builder.select(builder.relate(Opcode.LT, row, rows), *sizes)
-            builder.emit(
-                CopyAsync(self._unit(store), self._unit(load), builder.cast(size, Elem.I32))
-            )
-
-        def start_all(is_whole: bool) -> None:
-            for turn, step in itertools.product(range(layout.turns or 0), range(layout.steps or 0)):
-                row = own[ROW] + vector_position(builder, layout, ROW, Poly.of(turn))
-                column = own[COLUMN] + vector_position(builder, layout, COLUMN, Poly.of(step))
-                in_tile = builder.relate(Opcode.LT, row, height)
-                builder.branch(in_tile, partial(start, row, column, is_whole))
-
-        fits = builder.relate(Opcode.LE, height, rows), builder.relate(Opcode.LE, width, columns)
-        sides = partial(start_all, True), partial(start_all, False)
-        builder.branch(builder.all_of(*fits), *sides, expected=True)
-
-    def _unit(self, access: Load | Store) -> Location:
-        builder, storage = self._builder, self._scalar.storage_of(access.buffer)
-        offset = storage.offset(builder, self._scalar.mapped(access.index))
-        return Location(storage.memory, builder.index(offset), builder.index(0), UNIT_BYTES)
+        self._builder.branch(self._builder.relate(Opcode.LT, trip, self._count), fill)

@@ -1,8 +1,9 @@
-"""Lowers a loop of products whose operands a *producer* warp has the copy engine fetch.
+"""Lowers a grid whose operands a *producer* thread has the copy engine fetch.
 
-Each stage has two barriers: *full*, which ends a phase when its bytes have landed, and *empty*,
-when every other warp has done with it. The ring runs on from one group into the next, so the
-producer fetches the next block's operands while the others are in their epilogue.
+The producer follows group scope by itself, and does nothing but the copies. Each operand has a ring
+of stages, and each stage two barriers: *full*, which ends a phase when its bytes have landed, and
+*empty*, when every other warp has done with it. The rings run on from one group into the next, so
+the next block's operands arrive during the epilogue.
 """
 
 from __future__ import annotations
@@ -10,9 +11,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from klc.compiler.abi.targets import WARP
+from klc.compiler.abi.targets import WARP, WARPGROUP
 from klc.compiler.lane.engine import (
     BARRIER_BYTES,
+    MAX_EXTENT,
     Arrive,
     AwaitPhase,
     AwaitStores,
@@ -21,117 +23,145 @@ from klc.compiler.lane.engine import (
     LoadBox,
     MapTensor,
     StoreBox,
+    TradeRegisters,
 )
-from klc.compiler.lane.matrices import UNIT_BYTES, FenceShared
+from klc.compiler.lane.matrices import FRAGMENT_ROWS, UNIT_BYTES, FenceShared
 from klc.compiler.lane.ops import Barrier, Global, Location, Shared
-from klc.compiler.schedule.extents import high_part, low_part
-from klc.compiler.schedule.layout.layouts import EngineView, GridLayout, LoopLayout
-from klc.compiler.schedule.lower.products.stages import RingPosition, Stages
+from klc.compiler.schedule.extents import high_part, lesser, low_part
+from klc.compiler.schedule.layout.layouts import Blocks, EngineView, GridLayout, LoopLayout
+from klc.compiler.schedule.lower.products.stages import RingPosition, select_stage
 from klc.compiler.schedule.lower.products.units import MULTIPLIERS
 from klc.compiler.schedule.lower.storage import Storage
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
-from klc.compiler.schedule.ops import TileProduct
+from klc.compiler.schedule.ops import TileCopy, TileProduct
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Compute, For, If, Opcode
+from klc.lang.ir.ops import Declare, For, If, Opcode, Store
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import find
-from klc.lang.ir.values import Buffer, Value, constant
+from klc.lang.ir.values import Buffer, Cell, Value, constant
 
-_WARP_ROWS = 16
-"""Of the totals of a warpgroup's product."""
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+"""One warpgroup of the first and two of the second fill a multiprocessor."""
+
+
+class _Ring:
+    def __init__(self, builder: Builder, stages: int, barriers: Shared) -> None:
+        self._builder, self._stages, self._barriers = builder, stages, barriers
+        self.position = RingPosition(builder, stages)
+        self.last = builder.declare(builder.index(0), "last")
+        """The stage that was received last."""
+
+    def full(self, stage: Poly) -> Location:
+        return _barrier(self._builder, self._barriers, stage)
+
+    def empty(self, stage: Poly) -> Location:
+        return self.full(stage + self._stages)
 
 
 class Producer:
     """The two roles of one launch. It is made where the host will run that."""
 
     def __init__(
-        self, host: Rewriter, storage: Mapping[Buffer, Storage], layout: GridLayout
+        self, host: Rewriter, storage: Mapping[Buffer, Storage], layout: GridLayout, blocks: Blocks
     ) -> None:
         self._builder: Builder = host.builder
-        [self._pipeline] = layout.pipelines.values()
-        self._barriers = Shared("barriers", 2 * self._pipeline.stages * BARRIER_BYTES)
-        outputs = {tile: view for each in layout.loops.values() for tile, view in each.outputs}
-        rows = {tile: tile.shape[0].constant or 0 for tile, _ in self._pipeline.views}
-        self.maps = {
-            tile: _map(host, storage[view.buffer], view, rows.get(tile, _WARP_ROWS))
-            for tile, view in (*self._pipeline.views, *outputs.items())
+        self._layout, self._blocks = layout, blocks
+        self._stages = {_tile_of(op): layout.tiles[_tile_of(op)].stages for op in layout.views}
+        self._barriers = {
+            tile: Shared("barriers", 2 * n * BARRIER_BYTES) for tile, n in self._stages.items()
         }
+        outputs = [view for each in layout.loops.values() for _, view in each.outputs]
+        views = dict.fromkeys((*layout.views.values(), *outputs))
+        self._maps = {view: _map(host, storage[view.buffer], view) for view in views}
+        self.maps = tuple(self._maps.values())
         self.is_producing = False
         """Which role is being written."""
+        self.cells: set[Cell] = set()
+        """That role's own, which any loop of the grid may change."""
 
-    def fork(self, thread: Poly, consumers: int, write: Callable[[], None]) -> None:
+    def fork(self, thread: Poly, write: Callable[[], None]) -> None:
         """Writes a whole thread, with `write` once for each role."""
-        builder = self._builder
+        builder, consumers = self._builder, self._blocks.threads
 
         def prepare() -> None:
-            for stage in map(Poly.of, range(self._pipeline.stages)):
-                builder.emit(InitBarrier(self._full(stage), 1))
-                builder.emit(InitBarrier(self._empty(stage), consumers // WARP))
+            for tile, stages in self._stages.items():
+                for number in range(2 * stages):
+                    place = _barrier(builder, self._barriers[tile], Poly.of(number))
+                    builder.emit(InitBarrier(place, 1 if number < stages else consumers // WARP))
             builder.emit(FenceShared())
 
         def role(is_producing: bool) -> None:
             self.is_producing = is_producing
-            self._ring = RingPosition(builder, self._pipeline.stages)
+            start = builder.bookmark()
+            self._rings = {t: _Ring(builder, n, self._barriers[t]) for t, n in self._stages.items()}
+            self.cells = {op.cell for op in find(builder.written_since(start), Declare)}
             write()
 
+        def trade(count: int) -> None:
+            if self._blocks.producers == WARPGROUP:
+                builder.emit(TradeRegisters(count, gains=count == _CONSUMER_REGISTERS))
+
         def consume() -> None:
+            trade(_CONSUMER_REGISTERS)
             role(False)
             self._in_first_lane(thread, lambda: builder.emit(AwaitStores()))
+
+        def produce() -> None:
+            trade(_PRODUCER_REGISTERS)
+            builder.branch(is_producer, lambda: role(True))
 
         is_producer = builder.relate(Opcode.EQ, thread, consumers)
         builder.branch(is_producer, prepare)
         builder.emit(Barrier("block"))
-        builder.branch(
-            builder.relate(Opcode.LT, thread, consumers),
-            consume,
-            lambda: builder.branch(is_producer, lambda: role(True)),
-        )
+        builder.branch(builder.relate(Opcode.LT, thread, consumers), consume, produce)
         roles = builder.ops.pop()
         assert isinstance(roles, If)
         builder.emit(Fork(roles.condition, roles.then, roles.otherwise))
 
-    def produce(self, scope: GroupScope, loop: For) -> None:
-        builder, scalar, views = self._builder, Vectoriser(scope), self._pipeline.views
-        stages = Stages(scope, find(loop.body, TileProduct))
-        size = sum((product(tile.shape).constant or 0) * tile.elem.size for tile, _ in views)
-        with builder.loop(Poly.of(scalar.mapped(loop.count)), "step") as trip:
-            scalar.bind([loop.index], [trip])
-            scalar.inline(op for op in loop.body if isinstance(op, Compute))
-            # The phase before the first counts as ended, so the first round does not wait.
-            earlier = builder.compute(Opcode.XOR, self._ring.parity, constant(Elem.I32, 1))
-            stages.select(stage := self._ring.advance())
-            builder.emit(AwaitPhase(self._empty(stage), earlier))
-            builder.emit(Arrive(self._full(stage), size))
-            for tile, view in views:
-                for box, corner in _boxes(scope, tile, view, ZERO):
-                    builder.emit(LoadBox(box, self.maps[tile], corner, self._full(stage)))
+    def fetch(self, scope: GroupScope, copy: TileCopy) -> None:
+        builder, tile, view = self._builder, _tile_of(copy), self._layout.views[copy]
+        ring = self._rings[tile]
+        # The phase before the first counts as ended, so the first round does not wait.
+        earlier = builder.compute(Opcode.XOR, ring.position.parity, constant(Elem.I32, 1))
+        select_stage(scope, [tile], stage := ring.position.advance())
+        builder.emit(AwaitPhase(ring.empty(stage), earlier))
+        builder.emit(Arrive(ring.full(stage), (product(tile.shape).constant or 0) * tile.elem.size))
+        for box, corner in _boxes(scope, tile, view, ZERO):
+            builder.emit(LoadBox(box, self._maps[view], corner, ring.full(stage)))
 
-    def consume(self, scope: GroupScope, loop: For, thread: Poly) -> None:
+    def receive(self, scope: GroupScope, copy: TileCopy) -> None:
+        builder, ring = self._builder, self._rings[_tile_of(copy)]
+        parity = ring.position.parity
+        select_stage(scope, [_tile_of(copy)], stage := ring.position.advance())
+        builder.emit(AwaitPhase(ring.full(stage), parity))
+        builder.set(ring.last, builder.index(stage))
+
+    def release(self, tile: Buffer, thread: Poly) -> None:
+        self._arrive(self._last_stages([tile]), thread)
+
+    def multiply_in_loop(self, scope: GroupScope, loop: For, thread: Poly) -> None:
+        """For a loop that only multiplies. A trip's products end during the next."""
         builder, products = self._builder, find(loop.body, TileProduct)
-        stages = Stages(scope, products)
-        multiplier = MULTIPLIERS[products[0].unit](scope, products, self._pipeline.totals, thread)
-        last = builder.declare(builder.index(-1), "last")
+        tiles, totals = self._layout.pipelines[loop.index].tiles, self._layout.products[products[0]]
+        multiplier = MULTIPLIERS[products[0].unit](scope, products, totals, thread)
+        count = Poly.of(Vectoriser(scope).mapped(loop.count))
 
-        def release_last() -> None:
-            stage = Poly.of(builder.get(last))
-            arrive = Arrive(self._empty(stage))
-            is_due = builder.relate(Opcode.LE, 0, stage)
+        def release(trips: Poly, stages: list[Location]) -> None:
             builder.branch(
-                is_due, lambda: self._in_first_lane(thread, lambda: builder.emit(arrive))
+                builder.relate(Opcode.LT, 0, trips), lambda: self._arrive(stages, thread)
             )
 
-        with builder.loop(Poly.of(Vectoriser(scope).mapped(loop.count)), "step"):
-            parity = self._ring.parity
-            stages.select(stage := self._ring.advance())
-            builder.emit(AwaitPhase(self._full(stage), parity))
+        with builder.loop(count, "step") as trip:
+            earlier = self._last_stages(tiles)
+            for copy in find(loop.body, TileCopy):
+                self.receive(scope, copy)
             multiplier.multiply()
             multiplier.end_trip()
-            release_last()
-            builder.set(last, builder.index(stage))
+            release(Poly.of(trip), earlier)
         multiplier.finish()
-        release_last()
+        release(count, self._last_stages(tiles))
 
     @contextmanager
     def storing(self, scope: GroupScope, layout: LoopLayout, thread: Poly) -> Iterator[None]:
@@ -144,10 +174,10 @@ class Producer:
         builder.emit(Barrier("warp"))
 
         def store() -> None:
-            row = high_part(builder, thread, WARP) * _WARP_ROWS
+            row = high_part(builder, thread, WARP) * FRAGMENT_ROWS
             for tile, view in layout.outputs:
                 for box, corner in _boxes(scope, tile, view, row):
-                    builder.emit(StoreBox(box, self.maps[tile], corner))
+                    builder.emit(StoreBox(box, self._maps[view], corner))
 
         self._in_first_lane(thread, store)
 
@@ -155,24 +185,34 @@ class Producer:
         builder = self._builder
         builder.branch(builder.relate(Opcode.EQ, low_part(builder, thread, WARP), 0), write)
 
-    def _full(self, stage: Poly) -> Location:
-        index = self._builder.index
-        return Location(self._barriers, index(stage * BARRIER_BYTES), index(0), BARRIER_BYTES)
+    def _last_stages(self, tiles: Iterable[Buffer]) -> list[Location]:
+        """The barriers that free them."""
+        rings = (self._rings[tile] for tile in tiles)
+        return [ring.empty(Poly.of(self._builder.get(ring.last))) for ring in rings]
 
-    def _empty(self, stage: Poly) -> Location:
-        return self._full(stage + self._pipeline.stages)
+    def _arrive(self, barriers: list[Location], thread: Poly) -> None:
+        self._in_first_lane(thread, lambda: self._builder.splice(map(Arrive, barriers)))
 
 
-def _map(host: Rewriter, storage: Storage, view: EngineView, rows: int) -> Value:
+def _tile_of(copy: TileCopy) -> Buffer:
+    [store] = find(copy.body, Store)
+    return store.buffer
+
+
+def _barrier(builder: Builder, barriers: Shared, number: Poly) -> Location:
+    offset = builder.index(number * BARRIER_BYTES)
+    return Location(barriers, offset, builder.index(0), BARRIER_BYTES)
+
+
+def _map(host: Rewriter, storage: Storage, view: EngineView) -> Value:
     assert isinstance(storage.memory, Global)
     builder, result = host.builder, Value(Elem.I64, f"{view.buffer.name}.map")
     address = Poly.of(storage.memory.address) + storage.origin + host.mapped(view.offset)
     extents, strides = (
         tuple(map(builder.index, host.mapped(each))) for each in (view.extents, view.strides)
     )
-    builder.emit(
-        MapTensor(result, builder.index(address), view.buffer.elem.size, extents, strides, rows)
-    )
+    size = view.buffer.elem.size
+    builder.emit(MapTensor(result, builder.index(address), size, extents, strides, view.rows))
     return result
 
 
@@ -181,7 +221,9 @@ def _boxes(
 ) -> Iterable[tuple[Location, tuple[Value, ...]]]:
     """For each panel of `tile`, where its `row` lies, and where that is in the tensor."""
     builder, storage = scope.builder, scope.storage[tile]
-    first_column, first_row, *batch = Vectoriser(scope).mapped(view.corner)
+    within = Vectoriser(scope).mapped(view.corner)
+    # A padded tile may lie so far out that its place would wrap.
+    first_column, first_row, *batch = (lesser(builder, each, MAX_EXTENT) for each in within)
     assert storage.panels is not None
     for column in range(0, tile.shape[1].constant or 0, storage.panels.width):
         offset = builder.index(storage.offset(builder, (row, Poly.of(column))))

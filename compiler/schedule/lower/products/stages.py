@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from klc.compiler.schedule.lower.vectorise import GroupScope
-from klc.compiler.schedule.ops import TileProduct
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode
-from klc.lang.ir.poly import Poly, product
-from klc.lang.ir.values import Value, constant
+from klc.lang.ir.poly import Poly
+from klc.lang.ir.values import Buffer, Value, constant
 
 
 class RingPosition:
@@ -38,14 +37,8 @@ class RingPosition:
         return Poly.of(builder.cast(stage, Elem.I64))
 
 
-class Stages:
-    """Points the storage of each operand at one of its copies."""
-
-    def __init__(self, scope: GroupScope, products: Iterable[TileProduct]) -> None:
-        self._storage = scope.storage
-        self._first = {tile: scope.storage[tile] for op in products for tile in (op.left, op.right)}
-
-    def select(self, stage: Poly) -> None:
-        for tile, first in self._first.items():
-            origin = first.origin + stage * product(tile.shape) * tile.elem.size
-            self._storage[tile] = replace(first, origin=origin)
+def select_stage(scope: GroupScope, tiles: Iterable[Buffer], stage: Poly) -> None:
+    """Points the storage of each of `tiles` at one of its copies."""
+    for tile in tiles:
+        origin = scope.tiles.stage_origin(tile, stage)
+        scope.storage[tile] = replace(scope.storage[tile], origin=origin)

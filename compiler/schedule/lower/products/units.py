@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 from klc.compiler.abi.targets import WARP, WARPGROUP
 from klc.compiler.lane.matrices import (
@@ -27,8 +28,11 @@ from klc.compiler.schedule.lower.vectors import pack, take
 from klc.compiler.schedule.ops import ProductUnit, TileProduct
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Opcode
-from klc.lang.ir.poly import Poly
-from klc.lang.ir.values import Value
+from klc.lang.ir.poly import ZERO, Poly
+from klc.lang.ir.values import Value, constant
+
+_STRAIGHT_BYTES = 64
+"""Multiply-adds go through this much of the depth without a loop."""
 
 
 class Multiplier(ABC):
@@ -63,7 +67,17 @@ class Multiplier(ABC):
 
     def read_totals(self, op: TileProduct, turn: int, step: int) -> Value:
         elem, width = op.totals.elem, self.layout.width
-        return self.read(self._held(op, turn, step), elem, width)
+        return self.read(self._held(op, turn, step), elem, width) if op.adds else constant(elem, 0)
+
+    def holds_left(self, op: TileProduct) -> bool:
+        return self.scope.storage[op.left].is_private
+
+    def held_left(self, op: TileProduct, turn: int, depth: int) -> Value:
+        """The four words that an instruction takes, for two turns' rows. Each is a step's pair."""
+        memory, steps, first = self.scope.storage[op.left].memory, op.shape[2] // 8, depth // 8
+        slots = [(turn + down) * steps + first + across for across in (0, 1) for down in (0, 1)]
+        words = [self.read(self.at(memory, 4 * slot, Elem.U32, 4), Elem.U32) for slot in slots]
+        return pack(self.builder, words)
 
     def write_totals(self, op: TileProduct, turn: int, step: int, value: Value) -> None:
         self.builder.emit(Write(self._held(op, turn, step), value, self.layout.width))
@@ -102,43 +116,49 @@ class _ThreadMultiplier(Multiplier):
 
     def start(self) -> None:
         self._sums = {
-            place: self.builder.declare(self.read_totals(*place)) for place in self.places()
+            place: self.builder.declare(self.read_totals(*place), lanes=self.layout.width)
+            for place in self.places()
         }
 
     def multiply(self) -> None:
-        builder, width = self.builder, self.layout.width
         for op in self.products:
-            for depth in range(op.shape[2]):
-                rights = [
-                    pack(
-                        builder,
-                        [self._element(op, COLUMN, step, lane, depth) for lane in range(width)],
-                    )
-                    for step in range(self.steps)
-                ]
-                for turn in range(self.turns):
-                    left = self._element(op, ROW, turn, 0, depth)
-                    for step, right in enumerate(rights):
-                        cell = self._sums[op, turn, step]
-                        builder.set(cell, multiply_add(builder, left, right, builder.get(cell)))
+            run = min(op.shape[2], _STRAIGHT_BYTES // op.left.elem.size)
+            trips = op.shape[2] // run
+            with self.builder.loop(trips) if trips > 1 else nullcontext(ZERO) as trip:
+                for depth in range(run):
+                    self._step(op, Poly.of(trip) * run, depth)
+
+    def _step(self, op: TileProduct, start: Poly, depth: int) -> None:
+        builder, lanes = self.builder, range(self.layout.width)
+        rights = [
+            pack(builder, [self._element(op, COLUMN, step, lane, start, depth) for lane in lanes])
+            for step in range(self.steps)
+        ]
+        for turn in range(self.turns):
+            left = self._element(op, ROW, turn, 0, start, depth)
+            for step, right in enumerate(rights):
+                cell = self._sums[op, turn, step]
+                builder.set(cell, multiply_add(builder, left, right, builder.get(cell)))
 
     def finish(self) -> None:
         for place, cell in self._sums.items():
             self.write_totals(*place, self.builder.get(cell))
 
-    def _element(self, op: TileProduct, side: int, number: int, lane: int, depth: int) -> Value:
+    def _element(
+        self, op: TileProduct, side: int, number: int, lane: int, start: Poly, depth: int
+    ) -> Value:
         """From the widest vector that holds it and only what this thread needs."""
         elem, position = op.left.elem, self.position(side, number, self.thread)
         lanes = UNIT_BYTES // elem.size
         if op.depth_axes[side]:
-            lane = depth % lanes
+            position, lane = position + lane, depth % lanes
             depth -= lane
         else:
-            lanes = min(lanes, op.patch[side])
+            lanes = min(lanes, self.layout.patch.run(side))
             lane = lane if side == COLUMN else number % lanes
             position -= lane if side == ROW else 0
-        place = self.in_operand(op, side, position, Poly.of(depth), lanes * elem.size)
-        vector = self.builder.remember((place, lanes), lambda: self.read(place, elem, lanes))
+        place = self.in_operand(op, side, position, start + depth, lanes * elem.size)
+        vector = self.builder.remember((self, place, lanes), lambda: self.read(place, elem, lanes))
         return take(self.builder, vector, [lane])
 
 
@@ -158,9 +178,13 @@ class _WarpMultiplier(Multiplier):
         depths = range(0, self.products[0].shape[2], instruction.depth)
         for depth, op in itertools.product(depths, self.products):
             pairs = [self._matrices(op, COLUMN, step, depth) for step in range(0, self.steps, 2)]
-            rights = [take(builder, pair, half) for pair in pairs for half in ((0, 2), (1, 3))]
+            rights = [take(builder, pair, half) for pair in pairs for half in ((0, 1), (2, 3))]
             for turn in range(0, self.turns, 2):
-                left = self._matrices(op, ROW, turn, depth)
+                left = (
+                    self.held_left(op, turn, depth)
+                    if self.holds_left(op)
+                    else self._matrices(op, ROW, turn, depth)
+                )
                 for step, right in enumerate(rights):
                     cells = self._sums[op, turn, step] + self._sums[op, turn + 1, step]
                     totals = pack(builder, [*map(builder.get, cells)])
@@ -176,15 +200,16 @@ class _WarpMultiplier(Multiplier):
     def _matrices(self, op: TileProduct, side: int, number: int, depth: int) -> Value:
         """Sixteen rows or columns, from those of turn or step `number`, by an instruction's depth.
 
-        The four matrices are the two halves of the side, at the first half of the depth and then
-        at the second.
+        The four matrices are the halves of the side at the halves of the depth, in the order that
+        an instruction takes them. In any other, each would be moved to another register.
         """
         builder, half = self.builder, UNIT_BYTES // op.left.elem.size
         lane = low_part(builder, self.thread, WARP)
         row, matrix = low_part(builder, lane, 8), high_part(builder, lane, 8)
+        bits = low_part(builder, matrix, 2), high_part(builder, matrix, 2)
+        along, down = bits if side == ROW else reversed(bits)
         first = Poly.of(builder.relate(Opcode.AND, self.thread, -WARP))
-        position = self.position(side, number, first) + 8 * low_part(builder, matrix, 2)
-        deep = depth + half * high_part(builder, matrix, 2)
+        position, deep = self.position(side, number, first) + 8 * along, depth + half * down
         by_columns = not op.depth_axes[side]
         place = self.in_operand(
             op, side, position + row * (not by_columns), deep + row * by_columns
@@ -195,7 +220,7 @@ class _WarpMultiplier(Multiplier):
             builder.emit(ReadMatrices(result, place, by_columns))
             return result
 
-        return builder.remember((place, by_columns), read)
+        return builder.remember((self, place, by_columns), read)
 
 
 class _WarpgroupMultiplier(Multiplier):
@@ -210,7 +235,7 @@ class _WarpgroupMultiplier(Multiplier):
         self._sums = {op: Private("sums", size) for op in self.products}
         for op, turn, step in self.places():
             pair = self.read_totals(op, turn, step)
-            for lane in 0, 1:
+            for lane in (0, 1) if op.adds else ():
                 self.builder.emit(
                     Write(self._register(op, turn, step, lane), take(self.builder, pair, [lane]), 1)
                 )
@@ -218,8 +243,15 @@ class _WarpgroupMultiplier(Multiplier):
     def multiply(self) -> None:
         first = high_part(self.builder, self.thread, WARPGROUP) * self.products[0].patch[0]
         for op, sums in self._sums.items():
-            left, right = self._operand(op, ROW, first), self._operand(op, COLUMN, Poly.of(0))
-            self.builder.emit(StartProduct(sums, MATRIX_INSTRUCTIONS[op.left.elem], left, right))
+            instruction = MATRIX_INSTRUCTIONS[op.left.elem]
+            depths = range(0, op.shape[2], instruction.depth)
+            left = (
+                tuple(self.held_left(op, 0, depth) for depth in depths)
+                if self.holds_left(op)
+                else self._operand(op, ROW, first, depths)
+            )
+            right = self._operand(op, COLUMN, ZERO, depths)
+            self.builder.emit(StartProduct(sums, instruction, left, right, op.adds))
 
     def end_trip(self) -> None:
         self.builder.emit(AwaitProducts(len(self._sums), tuple(self._sums.values()), self._elem))
@@ -234,12 +266,14 @@ class _WarpgroupMultiplier(Multiplier):
         size = self._elem.size
         return self.at(self._sums[op], (4 * step + 2 * turn + lane) * size, self._elem, size)
 
-    def _operand(self, op: TileProduct, side: int, first: Poly) -> PanelOperand:
+    def _operand(self, op: TileProduct, side: int, first: Poly, depths: range) -> PanelOperand:
         tile = (op.left, op.right)[side]
-        depths = range(0, op.shape[2], MATRIX_INSTRUCTIONS[tile.elem].depth)
-        starts = tuple(self.in_operand(op, side, first, Poly.of(depth)) for depth in depths)
-        panel_stride = self.scope.storage[tile].strides[2].constant
-        return PanelOperand(starts, None if op.depth_axes[side] else panel_stride)
+        start, storage = self.in_operand(op, side, first, ZERO), self.scope.storage[tile]
+        places = (operand_index(op, side, ZERO, Poly.of(depth)) for depth in depths)
+        shares = ((storage.offset(self.builder, at) - storage.origin).offset for at in places)
+        return PanelOperand(
+            start, tuple(shares), None if op.depth_axes[side] else storage.strides[2].constant
+        )
 
 
 MULTIPLIERS: dict[ProductUnit, type[Multiplier]] = {

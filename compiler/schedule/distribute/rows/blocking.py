@@ -1,0 +1,142 @@
+"""Decides whether and how to block a loop's rows, and writes the loop over the blocks.
+
+If the blocks are too few to fill the device, their keys are split into pieces. Each leaves its
+results in scratch, and the original loop then folds those in order.
+"""
+
+from __future__ import annotations
+
+from klc.compiler.passes.dead_code import remove_dead_code
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.distribute.partials import allocate
+from klc.compiler.schedule.distribute.rows.blocks import RowBlock
+from klc.compiler.schedule.distribute.rows.hulls import Hull, KeyRange, hull_of
+from klc.compiler.schedule.distribute.rows.passes import KeyPass
+from klc.compiler.schedule.distribute.rows.positions import short_positions
+from klc.compiler.schedule.distribute.rows.programs import RowProgram, row_programs
+from klc.compiler.schedule.distribute.rows.results import Kept, Results, RowCopier
+from klc.compiler.schedule.distribute.rows.sizes import (
+    Sizes,
+    choose_program,
+    choose_sizes,
+    pieces_of,
+)
+from klc.compiler.schedule.extents import banded, clipped, count_of, greater, lesser
+from klc.compiler.schedule.slices import slice_for
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Block, Forall, Index, Store
+from klc.lang.ir.poly import ONE, ZERO, Poly, unflatten
+from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.values import Value
+
+
+def block_rows(loop: Forall, context: Scheduling) -> Block:
+    """`loop`, or loops over tiles that do the same."""
+    program = choose_program(row_programs(loop, context.assumptions), context)
+    if program is None:
+        return (loop,)
+    program.short_positions = short_positions(program.loop, context.assumptions)
+    return remove_dead_code(_Blocker(program, choose_sizes(program, context), context).write())
+
+
+class _Blocker:
+    def __init__(self, program: RowProgram, sizes: Sizes, context: Scheduling) -> None:
+        self._program, self._sizes, self._context = program, sizes, context
+        self._loop, self._builder = program.loop, Builder()
+        self._rows = program.loop.extents[program.axis]
+        self._axes = [axis for axis in range(len(self._loop.indices)) if axis != program.axis]
+
+    def write(self) -> Block:
+        builder, program, loop, sizes = self._builder, self._program, self._loop, self._sizes
+        passes = f"{len(program.passes)} pass{'es' * (len(program.passes) > 1)}"
+        self._context.note(
+            loop.span,
+            f"blocks of {sizes.rows} rows take {passes} over their keys, {sizes.keys} at a time",
+        )
+        pieces = pieces_of(builder, program, sizes, self._context)
+        partials = (
+            None if pieces is None else Results(program, Rewriter(builder), (pieces, *loop.extents))
+        )
+        batch = tuple(loop.extents[axis] for axis in self._axes)
+        blocks = self._rows.ceil_div(sizes.rows)
+        extents = (
+            (count_of(builder, (*batch, blocks)),) if program.has_own_keys else (*batch, blocks)
+        )
+        with builder.forall(
+            (pieces or ONE, *extents), loop.span, construct="parallel", label=loop.label
+        ) as indices:
+            piece, *index = map(Poly.of, indices)
+            if program.has_own_keys:
+                # Later rows tend to have more keys, and so go first.
+                down, band = count_of(builder, batch), self._context.policy.row_band
+                member, number = banded(builder, index[0], down, blocks, band, leftwards=True)
+                index = [*unflatten(member, batch), number]
+            block, hull = self._block(tuple(index))
+            keys = hull.outer if pieces is None else self._piece_of(hull.outer, piece, pieces)
+            for sinks in program.passes:
+                KeyPass(block, sinks, hull, sizes.keys, self._context.target.is_gpu).write(keys)
+            with block.each_row(only_live=True) as row:
+                if partials is None:
+                    row.inline(program.body)
+                else:
+                    self._leave(row, block.kept.results, partials, piece)
+        if partials is not None:
+            self._fold(Kept(partials, pieces=pieces))
+        return tuple(builder.ops)
+
+    def _block(self, index: Index) -> tuple[RowBlock, Hull]:
+        builder, program, size = self._builder, self._program, self._sizes.rows
+        uniform, top = Rewriter(builder), index[-1] * size
+        uniform.bind((self._loop.indices[axis] for axis in self._axes), index[:-1])
+        live = clipped(builder, size, index[-1], self._rows)
+
+        def at(place: Poly) -> Rewriter:
+            copier = Rewriter(builder)
+            copier.replacements.update(uniform.replacements)
+            copier.bind([program.row], [top + place])
+            return copier
+
+        hull = hull_of(program, builder, live, at, self._context)
+        needs = program.needs(program.sinks)
+        shapes = [*(n for tile in program.tiles for n in tile.shape), *program.product_sides]
+        wanted = [*needs, *(value for extent in shapes for value in extent.values())]
+        settled = slice_for(program.body, (each for each in wanted if program.is_uniform([each])))
+        copier = at(ZERO)
+        copier.inline(settled)
+        uniform.replacements.update(
+            (v, copier.mapped(v)) for v in program.outer(wanted) if program.is_uniform([v])
+        )
+
+        shape, span = (Poly.of(size),), self._loop.span
+        kept = Kept(Results(program, uniform, shape))
+        for each in needs:
+            if isinstance(each, Value) and not program.is_cheap([each]):
+                kept.values[each] = allocate(builder, each.name or "kept", each.elem, shape, span)
+        for tile in program.tiles:
+            whole = *shape, *uniform.mapped(tile.shape)
+            kept.tiles[tile] = allocate(builder, tile.name, tile.elem, whole, tile.span)
+        height = Poly.of(size) if self._context.target.is_gpu else live
+        return RowBlock(program, uniform, kept, top, live, size, height), hull
+
+    def _piece_of(self, keys: KeyRange, piece: Poly, pieces: Poly) -> KeyRange:
+        builder, (start, end), size = self._builder, keys, self._sizes.keys
+        each = greater(builder, (end - start).ceil_div(size).ceil_div(pieces), 0) * size
+        start += piece * each
+        return KeyRange(start, lesser(builder, start + each, end))
+
+    def _leave(self, row: RowCopier, results: Results, partials: Results, piece: Poly) -> None:
+        index = piece, *row.mapped(tuple(map(Poly.of, self._loop.indices)))
+        for tile, tensor in zip(results.tensors, partials.tensors, strict=True):
+            with self._builder.forall(tile.shape[1:], self._loop.span) as indices:
+                column = tuple(map(Poly.of, indices))
+                self._builder.emit(
+                    Store(tensor, index + column, row.read(tile, *column), row.access)
+                )
+
+    def _fold(self, kept: Kept) -> None:
+        outer = Rewriter(self._builder)
+        with outer.like(self._loop, self._loop.extents) as indices:
+            outer.bind(self._loop.indices, indices)
+            RowCopier(self._program, outer, kept, tuple(map(Poly.of, indices))).inline(
+                self._loop.body
+            )

@@ -1,0 +1,49 @@
+"""Finds the operands that a GPU's loop can fill some trips before it multiplies them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container
+
+from klc.compiler.schedule.layout.layouts import Pipeline
+from klc.compiler.schedule.ops import Grid, LaneLoop, TileProduct
+from klc.lang.analysis.effects import State, effects
+from klc.lang.ir.ops import Check, Compute, For, Op, Store
+from klc.lang.ir.traverse import contains, defined_in, find, free_values
+from klc.lang.ir.values import Buffer, Value
+
+
+def pipelines_of(grid: Grid) -> dict[Value, Pipeline]:
+    """By the index of their loop."""
+    operands = {tile for op in find(grid.body, TileProduct) for tile in (op.left, op.right)}
+    changed = {op.buffer for op in find(grid.body, Store)} | {*effects(grid.body).writes}
+    found = {loop.index: _pipeline(loop, operands, changed) for loop in find(grid.body, For)}
+    return {index: each for index, each in found.items() if each.tiles}
+
+
+def filled_by(loop: LaneLoop, operands: Container[Buffer]) -> Buffer | None:
+    return next((op.buffer for op in find(loop.body, Store) if op.buffer in operands), None)
+
+
+def _pipeline(loop: For, operands: set[Buffer], changed: set[State]) -> Pipeline:
+    fills = Counter(op.buffer for op in find(loop.body, Store))
+    late: set[Value] = set()
+    ahead: list[Op] = []
+    tiles = []
+    for op in () if loop.running else loop.body:
+        is_ready = late.isdisjoint(free_values((op,))) and changed.isdisjoint(effects((op,)).reads)
+        tile = filled_by(op, operands) if isinstance(op, LaneLoop) else None
+        if is_ready and tile and fills[tile] == 1:
+            tiles.append(tile)
+        elif not (is_ready and isinstance(op, Compute)):
+            if contains((op,), Check):
+                break  # Later loads may rely on it.
+            late |= defined_in((op,))
+            continue
+        ahead.append(op)
+    rest = [op for op in loop.body if op not in ahead]
+    only_multiplies = all(
+        isinstance(op, TileProduct) and op.adds and {op.left, op.right} <= {*tiles} for op in rest
+    )
+    is_alike = only_multiplies and len({op.shape for op in find(loop.body, TileProduct)}) == 1
+    return Pipeline(tuple(tiles), tuple(ahead), is_alike)
