@@ -10,6 +10,7 @@ PRODUCTS_SOURCE = Path(__file__).with_name("products.kl")
 
 MOST_CPU_TERMS = 2**34
 """Keeps a CPU's product to tens of milliseconds."""
+IMAGE_SIDE = 56
 GPU_ONLY = ("scaled_f8", "integer")
 
 
@@ -43,6 +44,10 @@ class ProductRow:
         while device == "cpu" and math.prod(self.shape) > MOST_CPU_TERMS * divisor**3:
             divisor *= 2
         rows, columns, depth = (max(extent // divisor, 1) for extent in self.shape)
+        if self.kernel == "convolve":
+            rows, columns, depth = max(rows // IMAGE_SIDE**2, 1) * IMAGE_SIDE**2, *self.shape[1:]
+        elif self.kernel == "linear_i4":
+            depth = max(depth // 128, 1) * 128
         elem = usual if self.elem == "T" else self.elem
         return replace(self, shape=(rows, columns, depth), elem=elem)
 
@@ -59,5 +64,8 @@ PRODUCTS = (
     *(ProductRow("matmul", (4096,) * 3, 0.8, elem, "NN") for elem in ("f32", "f64")),
     *(ProductRow(kernel, shape, 1) for kernel in ("linear_gelu", "gated") for shape in _LAYERS),
     ProductRow("scaled_f8", (8192,) * 3, 0.85, "f8e4m3"),
+    *(ProductRow("linear_i4", (rows, 28672, 8192), 2) for rows in (1, 16)),
+    ProductRow("convolve", (64 * IMAGE_SIDE**2, 128, 9 * 128), 0.7),
+    ProductRow("experts", (32768, 4096, 4096), 0.85),
     ProductRow("integer", (8192,) * 3, 0.85, "i8"),
 )

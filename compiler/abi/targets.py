@@ -53,6 +53,11 @@ class Target:
     def has_warpgroups(self) -> bool:
         return self.portable_arch is not None
 
+    @property
+    def multiplies_f64(self) -> bool:
+        """Whether its tensor cores take `f64` in the shape of other types, and gain by it."""
+        return self.is_gpu and self.capability in (90, 100)
+
 
 def _gpu(arch: str, resident_threads: int, shared_kib: int, cluster_blocks: int = 1) -> Target:
     return Target(

@@ -40,7 +40,12 @@ class MatrixInstruction:
     @property
     def can_transpose(self) -> bool:
         """Whether an operand may lie with its depth across the rows of its tile."""
-        return self.operand.size == 2
+        return self.operand.size >= 2
+
+    @property
+    def drops_low_bits(self) -> bool:
+        """Whether its own totals are less precise than their type."""
+        return self.operand.size == 1 and self.total.is_float
 
 
 MATRIX_INSTRUCTIONS = {
@@ -48,6 +53,9 @@ MATRIX_INSTRUCTIONS = {
     for row in (
         MatrixInstruction(Elem.BF16, Elem.F32, "bf16", "f32"),
         MatrixInstruction(Elem.F16, Elem.F32, "f16", "f32"),
+        MatrixInstruction(Elem.F64, Elem.F64, "f64", "f64"),
+        MatrixInstruction(Elem.F8E4M3, Elem.F32, "e4m3", "f32"),
+        MatrixInstruction(Elem.F8E5M2, Elem.F32, "e5m2", "f32"),
         MatrixInstruction(Elem.I8, Elem.I32, "s8", "s32"),
         MatrixInstruction(Elem.U8, Elem.I32, "u8", "s32"),
     )
@@ -104,6 +112,7 @@ class WarpProduct(Op):
 
     The totals lie as `linear.fragment` says. Each word of an operand is a matrix of `ReadMatrices`,
     whose rows run along the depth. `left` has four, rows before depth, and `right` two.
+    In `f64` they have two elements and one instead: thread `4 r + c` has depth `c` of line `r`.
     """
 
     result: Value

@@ -42,8 +42,9 @@ def warp_product(
 ) -> Reg:
     operand, total = instruction.operand_name, instruction.total_name
     name = f"mma.sync.aligned.m16n8k{instruction.depth}.row.col.{total}.{operand}.{operand}.{total}"
-    text = f"{name} {_group(0, 4)}, {_group(4, 4)}, {_group(8, 2)}, {_group(0, 4)};"
-    args = [word for each in (left, right) for word in vectors.unpack(code, each)]
+    lefts, rights = (vectors.unpack(code, each) for each in (left, right))
+    sides = f"{_group(4, len(lefts))}, {_group(4 + len(lefts), len(rights))}"
+    text, args = f"{name} {_group(0, 4)}, {sides}, {_group(0, 4)};", [*lefts, *rights]
     return vectors.pack(
         code, _asm(code, text, [totals.type.by(1)] * 4, args, vectors.unpack(code, totals))
     )
@@ -64,7 +65,7 @@ def start_product(
     # After whether to add come the operands' signs, and whether each in memory is transposed.
     panels = [side for side in (op.left, op.right) if isinstance(side, PanelOperand)]
     across = [int(side.panel_stride is not None) for side in panels]
-    flags = [1, 1, *across] if instruction.can_transpose else []
+    flags = [1, 1] * instruction.total.is_float + across * instruction.can_transpose
     steps, args = list[str](), list[Reg]()
     for left, right in zip(lefts, rights, strict=True):
         at, adds = count + len(args), int(op.adds or bool(steps))

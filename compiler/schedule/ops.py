@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from klc.compiler.lane.matrices import FRAGMENT_ROWS
+from klc.compiler.lane.matrices import FRAGMENT_ROWS, MATRIX_INSTRUCTIONS
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.extents import powers_of_two, round_up_to_power_of_two
 from klc.lang.ir.builder import EVERY_CELL, Builder
@@ -50,6 +50,15 @@ class TileCopy(LaneLoop):
 
     Those reach to the end of the source, and iterations beyond the tile are left out. Its body
     only works out an address, loads, and stores at the loop's own indices.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class TileGather(LaneLoop):
+    """Fills a tile of two axes with whole units of aligned memory, each from a place of its own.
+
+    Its body stores at the loop's own indices what its last load gave, or zero if it skipped that.
+    Nothing but the load's last subscript tells the elements of one unit apart.
     """
 
 
@@ -114,6 +123,11 @@ class TileProduct(Op):
         extents = *self.totals.shape, self.left.shape[self.depth_axes[0]]
         rows, columns, depth = (extent.constant or 0 for extent in extents)
         return rows, columns, depth
+
+    @property
+    def promotes(self) -> bool:
+        """Whether the unit's own totals drop low bits, and so must be added into these at once."""
+        return self.unit != "fma" and MATRIX_INSTRUCTIONS[self.left.elem].drops_low_bits
 
     @property
     def takes_left_in_registers(self) -> bool:

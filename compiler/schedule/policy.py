@@ -248,6 +248,8 @@ class Policy:
     busy_blocks = _PerDevice(cpu=32, gpu=128)
     """With fewer blocks of totals, a product takes smaller ones, and then splits its depth."""
     shallowest_piece = 512
+    ragged_groups = 4096
+    """Share products whose sizes come from data. Each costs a load, even if it gets no block."""
     cpu_block = (384, 512)
     """The most rows and columns. Each operand is packed again for each block of the other."""
     cpu_depth_bytes = 1024

@@ -240,6 +240,9 @@ def swizzled(offsets: Array) -> Array:
 
 def _rows(words: Array) -> Array:
     """For each warp, the bytes of the rows of an operand in registers."""
+    if words.dtype == np.float64:
+        lines = words.reshape(len(words), -1, 8, 4).swapaxes(0, 1)
+        return np.ascontiguousarray(lines).view(np.uint8).reshape(-1, 8 * len(words), DEPTH_BYTES)
     across = len(words) // 2
     parts = words.reshape(2, across, -1, 8, 4).transpose(2, 1, 3, 0, 4)
     return np.ascontiguousarray(parts).view(np.uint8).reshape(-1, 8 * across, DEPTH_BYTES)

@@ -3,17 +3,30 @@
 Operands are small integers, so any order of adding gives the same bits as NumPy's `float64`.
 """
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
 from backend.rig import assemble
-from schedule.examples import AVX2, at_random, chosen, compiled_with, example, preferring, scheduled
+from schedule.examples import (
+    AVX2,
+    at_random,
+    chosen,
+    compiled_with,
+    example,
+    preferring,
+    request_for,
+    scheduled,
+)
 from schedule.units import BF16, PRODUCTS, UNITS, integers, select
 
 import klc
 from klc.compiler import pipeline
 from klc.compiler.abi.targets import TARGETS
+from klc.compiler.schedule.ops import TileGather
 from klc.lang.elements import Elem
+from klc.lang.ir.traverse import find
 
 MATMUL = "kernel k[T: float](a: T[M, K], b: T[K, N]) -> (c: T[M, N]) { c = a @ b }"
 
@@ -135,6 +148,38 @@ def test_an_operand_of_patches(kernels, device):
     patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(1, 2))
     patches = patches.transpose(0, 1, 2, 4, 5, 3).reshape(2, 5, 7, 72)
     assert_product(kernels.convolve(x, w, device=device), patches, w.reshape(24, 72).T)
+
+
+def test_runs_of_rows_that_data_bounds(kernels, device):
+    x, w, start = integers((300, 72)), integers((4, 40, 72)), np.array([2, 2, 150, 151, 290])
+    x[[0, 1, 290]] = np.nan
+    expected = np.zeros((300, 40), BF16)
+    for each, (first, last) in enumerate(itertools.pairwise(start)):
+        expected[first:last] = exact(x[first:last], w[each].T)
+    np.testing.assert_array_equal(kernels.experts(x, w, start, device=device), expected)
+    with pytest.raises(klc.Error, match="outside"):
+        kernels.experts(x, w, start + 11, device=device)
+
+
+def test_rows_that_data_picks(device):
+    source = (
+        "kernel k(x: bf16[R, K], at: i64[M], w: bf16[K, N]) -> (y: bf16[M, N]) { y = x[at] @ w }"
+    )
+    x, at, w = integers((50, 88)), np.arange(70) * 7 % 50, integers((88, 40))
+    kernel = klc.compile(source).k
+    assert_product(kernel(x, at, w, device=device), x[at], w)
+    with pytest.raises(klc.Error, match="outside"):
+        kernel(x, at + 1, w, device=device)
+
+
+def test_a_product_under_a_condition_is_still_blocked():
+    source = MATMUL.replace("a @ b", "where(arange(N) < 9, a @ b, 0)")
+    assert chosen(scheduled(source, "sm_90a", Elem.BF16, M=512, N=512, K=512), "unit") == ["wgmma"]
+
+
+def test_patches_are_gathered_in_whole_units():
+    call = request_for(PRODUCTS, "convolve", "sm_90a", Elem.BF16, B=8, H=56, W=56, C=64, F=128)
+    assert len(find(pipeline.schedule(*call).kernel.body, TileGather)) == 1
 
 
 def test_a_split_depth_gives_the_same_bits_each_time(device):

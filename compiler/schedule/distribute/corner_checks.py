@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 
 from klc.compiler.passes.dead_code import remove_dead_code
-from klc.compiler.schedule.loops import replace_loops
 from klc.lang.analysis.places import axes
 from klc.lang.ir.facts import conjuncts
 from klc.lang.ir.ops import Block, Check, Compute, Forall, Opcode
@@ -20,7 +19,7 @@ from klc.lang.ir.traverse import defined_in, find, free_values
 from klc.lang.ir.values import Value
 
 
-def check_at_corners(loop: Forall) -> Block:
+def check_at_corners(loop: Forall) -> tuple[Block, Forall]:
     """Such checks, and then `loop` without them."""
     copier, local, moved = Rewriter(), defined_in((loop,)), set[Check]()
     builder = copier.builder
@@ -32,11 +31,13 @@ def check_at_corners(loop: Forall) -> Block:
             builder.branch(runs, partial(_check_corners, copier, code, extents))
             moved.add(check)
 
-    def without_moved(inner: Forall) -> Block:
-        body = replace_loops(tuple(op for op in inner.body if op not in moved), without_moved)
-        return (replace(inner, body=body),)
+    def without_moved(outer: Forall) -> Forall:
+        kept = (op for op in outer.body if op not in moved)
+        return replace(
+            outer, body=tuple(without_moved(op) if isinstance(op, Forall) else op for op in kept)
+        )
 
-    return (*builder.ops, *without_moved(loop)) if moved else (loop,)
+    return tuple(builder.ops), without_moved(loop) if moved else loop
 
 
 def _check_corners(copier: Rewriter, code: Block, extents: dict[Value, Poly]) -> None:

@@ -19,6 +19,7 @@ from klc.compiler.schedule.distribute.chunks import chunk, chunk_size
 from klc.compiler.schedule.distribute.column_scans import split_column_scan
 from klc.compiler.schedule.distribute.columns import split_columns
 from klc.compiler.schedule.distribute.contractions import implicit_product
+from klc.compiler.schedule.distribute.corner_checks import check_at_corners
 from klc.compiler.schedule.distribute.divided_axes import split_divided_axes
 from klc.compiler.schedule.distribute.interchange import interchange_loops
 from klc.compiler.schedule.distribute.mapping import (
@@ -35,7 +36,7 @@ from klc.compiler.schedule.distribute.private_atomics import small_atomics, with
 from klc.compiler.schedule.distribute.products.blocks import choose_blocking
 from klc.compiler.schedule.distribute.products.nests import product_nest
 from klc.compiler.schedule.distribute.products.tile_programs import tile_program
-from klc.compiler.schedule.distribute.products.tiling import block_product
+from klc.compiler.schedule.distribute.products.tiling import block_product, block_ragged_product
 from klc.compiler.schedule.distribute.register_blocks import block_in_registers
 from klc.compiler.schedule.distribute.residency import place_scalars
 from klc.compiler.schedule.distribute.rows.blocking import block_rows
@@ -66,6 +67,8 @@ def distribute(context: Scheduling) -> KernelIR:
     kernel = interchange_loops(inline_exponentials(replace(context.kernel, body=body)), context)
     body = nest_reductions(kernel.body, partial(_nests_columns, context=context))
     body = replace_loops(body, lambda loop: _within_reach(loop, context))
+    for loop in find(body, For):
+        context.assumptions.facts.assume_nonnegative(Poly.of(loop.index))
     body = privatise_tensors(compensate_serial_sums(body), context)
     body = place_scalars(
         remove_dead_code(_spread(body, context)),
@@ -114,12 +117,15 @@ def _spread(block: Block, context: Scheduling, splits: int = 0) -> Block:
 def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if len(loop.extents) > 1 and context.assumptions.bound(product(loop.extents), [0]) is not None:
         return ()  # However many empty rows there are, they take no time.
-    nest = product_nest(loop, context.geometry) or implicit_product(loop, context)
+    checks, unchecked = check_at_corners(loop)
+    nest = product_nest(unchecked, context.geometry) or implicit_product(unchecked, context)
     if nest and (blocking := choose_blocking(nest, context)):
         before, launch, after = block_product(nest, blocking, context)
-        return (*_spread(before, context), *launch, *_spread(after, context, splits))
+        return (*checks, *_spread(before, context), *launch, *_spread(after, context, splits))
     if grid := tile_program(loop, context):
         return _launched(grid, context)
+    if ragged := block_ragged_product(loop, context):
+        return ragged
     if owners := with_row_owners(loop, context):
         return _by_groups(owners, context)
     loop = split_divided_axes(loop, context)

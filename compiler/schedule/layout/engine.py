@@ -18,7 +18,7 @@ from klc.compiler.schedule.loops import (
     outermost_loops,
     replace_loops,
 )
-from klc.compiler.schedule.ops import Grid, LaneLoop, ReleaseTile, TileCopy, TileProduct
+from klc.compiler.schedule.ops import Grid, LaneLoop, ReleaseTile, RowLoop, TileCopy, TileProduct
 from klc.lang.ir.ops import (
     Access,
     Accessor,
@@ -173,20 +173,20 @@ def _view(
     if len(axes) > MAX_RANK or any(n != host_part(n) for n in (offset, *extents, *strides)):
         return None
     view = EngineView(access.buffer, offset, extents, strides[1:], corner, rows)
-    return view if _is_in_reach(view, access, context) else None
+    return view if _is_in_reach(view, access, grid, context) else None
 
 
-def _is_in_reach(view: EngineView, access: Accessor, context: Scheduling) -> bool:
+def _is_in_reach(view: EngineView, access: Accessor, grid: Grid, context: Scheduling) -> bool:
     """Whether its numbers are aligned, positive and small enough. If so, guards keep them so."""
     geometry, assumptions = context.geometry, context.assumptions
     geometry.learn_alignment(access, UNIT_BYTES, assumptions)
     start = view.offset + Poly.of(geometry.addresses.get(view.buffer, 0))
     limits = [(each, MAX_EXTENT) for each in view.extents]
     limits += [(each, MAX_STRIDE) for each in view.strides]
-    return all(
-        assumptions.facts.divisor(each) % UNIT_BYTES == 0 for each in (start, *view.strides)
-    ) and all(
-        assumptions.bound(-number, [-1]) is not None
-        and assumptions.bound(number, [most]) is not None
-        for number, most in limits
+    # A blocked product copies nothing from an empty view, but a padded tile may.
+    positive = view.strides + view.extents * contains(grid.body, RowLoop)
+    return (
+        all(assumptions.facts.divisor(each) % UNIT_BYTES == 0 for each in (start, *view.strides))
+        and all(assumptions.bound(-number, [-1]) is not None for number in positive)
+        and all(assumptions.bound(number, [most]) is not None for number, most in limits)
     )

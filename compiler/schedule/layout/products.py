@@ -33,6 +33,7 @@ from klc.compiler.schedule.ops import (
     LaneLoop,
     RowLoop,
     TileCopy,
+    TileGather,
     TileProduct,
 )
 from klc.compiler.schedule.widths import adjacent_accesses
@@ -72,6 +73,9 @@ class _ProductGrid:
         self._fit_pipelines(room - shared)
 
         private = {tile for tile, each in tiles.items() if each.space in ("registers", "private")}
+        if not self._has_rows:
+            # The blocks of one product share nothing else.
+            private |= {op.buffer for op in accesses_in(self._grid.body)} - tiles.keys()
         views = self._engine_views(private)
         blocks = self._blocks(bool(views), shared)
         if any(each.space == "scratch" for each in tiles.values()):
@@ -157,10 +161,17 @@ class _ProductGrid:
         blocks = Blocks(self._threads)
         if has_producer:
             # A third warpgroup's worth of registers is set aside for even one more warp.
-            trades = self._has_rows and self._threads == 2 * WARPGROUP
+            trades = not self._is_lean and self._threads == 2 * WARPGROUP
             blocks = Blocks(self._threads, producers=WARPGROUP if trades else WARP)
             blocks = replace(blocks, persists=not self._has_rows or self._persists())
         return replace(blocks, resident=self._resident(blocks, shared))
+
+    @property
+    def _is_lean(self) -> bool:
+        """Whether a thread has little to hold but one set of totals."""
+        return (
+            not self._first.promotes and len(find(self._grid.body, For)) == 1 and not self._has_rows
+        )
 
     def _persists(self) -> bool:
         """Groups of uneven length are better dealt out by the hardware."""
@@ -181,7 +192,9 @@ class _ProductGrid:
             for ops in (find((each,), TileProduct) for each in self._grid.body)
         )
         # Without copies to address, a thread needs few registers beside its totals.
-        each = held + (policy.roomy_registers if blocks.producers and not self._has_rows else held)
+        is_lean = blocks.producers and self._is_lean
+        each = held + (policy.roomy_registers if is_lean else held)
+        each += policy.roomy_registers * contains(self._grid.body, TileGather)
         further = 2 if self._only_multiplies else 1
         shared += _bytes(self._stages) + further * _bytes(self._pipelined)
         fitting = min(
@@ -227,7 +240,7 @@ class _ProductGrid:
 
 def _fill_layout(loop: LaneLoop, tile: Buffer, threads: int, context: Scheduling) -> LoopLayout:
     """Each thread takes whole units, unless the rows that it reads are not aligned."""
-    is_copy = isinstance(loop, TileCopy)
+    is_copy = isinstance(loop, TileCopy | TileGather)
     rows, length = (extent.constant or 0 for extent in (tile.shape if is_copy else loop.extents))
     width = UNIT_BYTES // tile.elem.size
     columns = min(length // width, threads)

@@ -13,7 +13,7 @@ from klc.compiler.schedule.lower.products.copies import start_copy
 from klc.compiler.schedule.lower.products.cpu import multiply_on_cpu
 from klc.compiler.schedule.lower.products.pipeline import PipelineLowering
 from klc.compiler.schedule.lower.products.producer import Producer
-from klc.compiler.schedule.lower.products.units import MULTIPLIERS
+from klc.compiler.schedule.lower.products.units import multiplier_for
 from klc.compiler.schedule.lower.row_loops import lower_rows
 from klc.compiler.schedule.lower.team import Team
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
@@ -23,6 +23,7 @@ from klc.compiler.schedule.ops import (
     ReleaseTile,
     RowLoop,
     TileCopy,
+    TileGather,
     TileProduct,
 )
 from klc.lang.ir.ops import Allocate, Atomic, Block, For, Forall, Load, Op, Print, Store, While
@@ -57,7 +58,7 @@ class GroupLowering(Vectoriser):
                 PipelineLowering(scope, self._team, op, layout, self.visit).lower()
             case For() if pipeline and pipeline.only_multiplies and producer and not is_producing:
                 producer.multiply_in_loop(scope, op, thread)
-            case TileCopy():
+            case TileCopy() | TileGather():
                 start_copy(scope, op, layout.loops[op], thread)
                 self.builder.emit(AwaitCopies(0))
             case LaneLoop():
@@ -70,7 +71,7 @@ class GroupLowering(Vectoriser):
                 scope.storage[op.buffer] = storage
                 self.inline(checks)
             case TileProduct() if op in layout.products:
-                multiplier = MULTIPLIERS[op.unit](scope, [op], layout.products[op], thread)
+                multiplier = multiplier_for(scope, [op], layout.products[op], thread)
                 multiplier.multiply()
                 multiplier.finish()
             case TileProduct():

@@ -17,7 +17,7 @@ from klc.lang.ir.poly import Poly, product
 from klc.lang.source import Span
 
 _WIDENED = {Elem.F8E4M3: Elem.F16, Elem.F8E5M2: Elem.F16}
-"""Operands that tensor cores take in a type that holds them exactly."""
+"""Unless a whole product goes to warpgroups, these are multiplied in a type that holds them."""
 _LEAST_SIDE = {"fma": 16, "mma": 16, "wgmma": 64}
 _UNIT_NAMES = {"fma": "multiply-adds", "mma": "tensor cores (mma)", "wgmma": "tensor cores (wgmma)"}
 
@@ -50,12 +50,14 @@ def choose_blocking(nest: ProductNest, context: Scheduling) -> Blocking | None:
         return _for_cpu(nest, total, context)
     units: list[ProductUnit] = ["fma"]
     if narrow is not None:
-        units += ["mma", "wgmma"] if context.target.has_warpgroups else ["mma"]
+        units += ["mma", "wgmma"] if context.target.has_warpgroups and narrow.size < 8 else ["mma"]
     least = _LEAST_SIDE["wgmma"] // 2
     is_thin = "wgmma" in units and any(
         context.assumptions.at_most(n, least) for n in nest.shape[:2]
     )
     unit = context.choose("unit", span, units, "mma" if is_thin else units[-1])
+    left, right = nest.contractions[0].elems
+    narrow = left if unit == "wgmma" and left is right else narrow
     return _for_gpu(nest, unit, narrow if narrow and unit != "fma" else total, context)
 
 
@@ -71,7 +73,8 @@ def describe(nest: ProductNest, blocking: Blocking, span: Span, context: Schedul
 
 def tensor_core_operand(left: Elem, right: Elem, target: Target) -> Elem | None:
     left, right = _WIDENED.get(left, left), _WIDENED.get(right, right)
-    return left if target.is_gpu and left is right and left in MATRIX_INSTRUCTIONS else None
+    is_taken = left in MATRIX_INSTRUCTIONS and (left is not Elem.F64 or target.multiplies_f64)
+    return left if target.is_gpu and left is right and is_taken else None
 
 
 def cpu_patch(elem: Elem, context: Scheduling) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from klc.compiler.schedule.distribute.products.blocks import Blocking
 from klc.compiler.schedule.distribute.products.views import OperandView, oriented
 from klc.compiler.schedule.distribute.serialise import serialise
 from klc.compiler.schedule.extents import lesser
-from klc.compiler.schedule.ops import LaneLoop, TileCopy, new_lane_loop
+from klc.compiler.schedule.ops import LaneLoop, TileCopy, TileGather, new_lane_loop
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Forall, Index, Opcode, Store
 from klc.lang.ir.poly import Poly
@@ -34,18 +34,21 @@ class OperandTile:
         self.tile = Buffer(name, view.elem, shape, Role.LOCAL, span)
         """Whoever multiplies it allocates it."""
         may_copy = context.target.is_gpu and view.is_copyable()
-        self.is_copied = may_copy and context.choose("copy", span, SWITCH, True, regroups=False)
+        may_gather = context.target.is_gpu and not may_copy and view.is_gatherable()
+        moves = (may_copy or may_gather) and context.choose("copy", span, SWITCH, True, False)
+        self._is_copied, self._is_gathered = may_copy and moves, may_gather and moves
 
     def fill(self, builder: Builder, batch: Index, corner: Index) -> None:
         """Writes the loop that fills it, from `corner`: a position on the side, and a depth."""
-        if self.is_copied:
+        if self._is_copied:
             self._copy(builder, batch, corner)
         else:
             builder.emit(self.by_lanes(self.computation(builder, batch, corner)))
 
     def by_lanes(self, computation: Forall) -> LaneLoop:
         body = remove_dead_code(serialise(computation.body, self._context))
-        return LaneLoop(computation.indices, computation.extents, body, computation.span)
+        kind = TileGather if self._is_gathered else LaneLoop
+        return kind(computation.indices, computation.extents, body, computation.span)
 
     def _copy(self, builder: Builder, batch: Index, corner: Index) -> None:
         view = self.view
@@ -68,7 +71,7 @@ class OperandTile:
         live = [lesser(builder, size, whole - at) for size, whole, at in sizes]
         if not self._context.target.is_gpu:
             extents = live[0].ceil_div(self._granule) * self._granule, live[1]
-        order = view.reads_along_depth
+        order = view.is_depth_last if self._is_gathered else view.reads_along_depth
         with builder.forall(oriented(*extents, order), self._span) as (outer, inner):
             at = along, down = oriented(Poly.of(outer), Poly.of(inner), order)
             tests = (builder.relate(Opcode.IN_RANGE, *pair) for pair in zip(at, live, strict=True))

@@ -95,4 +95,4 @@ def _operand_bytes(blocking: Blocking) -> int:
 
 def _fills_panels(blocking: Blocking) -> bool:
     shortest = min(blocking.columns, blocking.depth) * blocking.operand.size
-    return blocking.unit == "mma" and shortest >= PANEL_BYTES
+    return blocking.unit == "mma" and blocking.operand.size < 8 and shortest >= PANEL_BYTES

@@ -13,17 +13,26 @@ from functools import partial
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.distribute.corner_checks import check_at_corners
 from klc.compiler.schedule.distribute.partials import Partials, allocate, run_grid
-from klc.compiler.schedule.distribute.products.blocks import Blocking, describe
-from klc.compiler.schedule.distribute.products.nests import Contraction, Factor, ProductNest
+from klc.compiler.schedule.distribute.products.blocks import Blocking, choose_blocking, describe
+from klc.compiler.schedule.distribute.products.nests import (
+    Contraction,
+    Factor,
+    ProductNest,
+    only_reads,
+    product_nest,
+)
 from klc.compiler.schedule.distribute.products.operands import OperandTile
 from klc.compiler.schedule.distribute.products.packing import pack_operands
 from klc.compiler.schedule.distribute.products.views import OperandView
 from klc.compiler.schedule.extents import banded, clipped, count_of, greater, lesser
+from klc.compiler.schedule.loops import combines, is_pinned
 from klc.compiler.schedule.ops import Grid, TileProduct, new_lane_loop
+from klc.lang.analysis.effects import effects
 from klc.lang.ir.builder import EVERY_CELL, Builder
 from klc.lang.ir.ops import Access, Accumulate, Allocate, Block, Forall, Index, Op, Opcode, Store
-from klc.lang.ir.poly import ONE, Poly, unflatten
+from klc.lang.ir.poly import ONE, ZERO, Poly, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, walk
 from klc.lang.ir.values import FALSE, Buffer, Value
@@ -55,6 +64,33 @@ def block_product(
     return packing, tuple(builder.ops), _fold(builder, nest, partials, pieces)
 
 
+def block_ragged_product(outer: Forall, context: Scheduling) -> Block | None:
+    """For a loop that ends in a product whose size it works out, as from offsets in a tensor."""
+    if not outer.body or not isinstance(outer.body[-1], Forall) or is_pinned(outer):
+        return None
+    checks, inner = check_at_corners(outer.body[-1])
+    prelude = (*outer.body[:-1], *checks)
+    written = effects(outer.body).writes
+    is_plain = only_reads(prelude) and not contains(prelude, Forall, Allocate)
+    if not is_plain or combines(outer) or not written.isdisjoint(effects(prelude).reads):
+        return None
+    nest = product_nest(inner, context.geometry)
+    if nest is None or combines(inner) or not _suits_blocks(nest, context):
+        return None
+    if (blocking := choose_blocking(nest, context)) is None:
+        return None
+    builder = Builder()
+    describe(nest, blocking, inner.span, context)
+    builder.emit(_Tiler(builder, nest, blocking, context).ragged_grid(outer, prelude))
+    return tuple(builder.ops)
+
+
+def _suits_blocks(nest: ProductNest, context: Scheduling) -> bool:
+    """Whether the epilogue can run with the product. A GPU repeats it for each of its registers."""
+    is_long = sum(1 for _ in walk(nest.epilogue)) > context.policy.bulky_epilogue
+    return not (contains(nest.epilogue, Forall, Allocate) or (context.target.is_gpu and is_long))
+
+
 def _pieces(
     builder: Builder, nest: ProductNest, blocking: Blocking, context: Scheduling
 ) -> Poly | None:
@@ -68,10 +104,7 @@ def _pieces(
         shallowest = policy.shallowest_piece if is_idle else blocking.depth
         wanted = Poly.of(2 * policy.busy_blocks) // greater(builder, blocks, 1)
         return greater(builder, lesser(builder, wanted, depth // shallowest), 1)
-    # A GPU thread repeats the epilogue for each of its registers.
-    is_long = sum(1 for _ in walk(nest.epilogue)) > policy.bulky_epilogue
-    is_apart = contains(nest.epilogue, Forall, Allocate) or (context.target.is_gpu and is_long)
-    return ONE if is_apart else None
+    return None if _suits_blocks(nest, context) else ONE
 
 
 def _fold(
@@ -100,40 +133,69 @@ class _Tiler:
         self._access = Access(nest.loop.span)
 
     def grid(self, pieces: Poly, finish: _Finish) -> Grid:
-        builder, nest, blocking = self._builder, self._nest, self._blocking
-        rows, columns = (
-            count_of(builder, nest.extents(axes)) for axes in (nest.rows, nest.columns)
-        )
-        down, across = rows.ceil_div(blocking.rows), columns.ceil_div(blocking.columns)
-        steps = nest.shape[2].ceil_div(blocking.depth)
-        each = steps.ceil_div(pieces)
-        extents = (*nest.extents(nest.batch), pieces, down * across)
+        builder, nest = self._builder, self._nest
+        extents = self._extents(pieces)
         with builder.block(EVERY_CELL) as body:
             indices = builder.indices(extents, [*["batch"] * len(nest.batch), "piece", "block"])
-            *batch, piece, block = map(Poly.of, indices)
-            row, column = banded(builder, block, down, across, self._context.policy.block_band)
-            corner = row * blocking.rows, column * blocking.columns
-            live = (
-                clipped(builder, blocking.rows, row, rows),
-                clipped(builder, blocking.columns, column, columns),
-            )
-            trips = steps if pieces == 1 else clipped(builder, each, piece, steps)
-            totals = self._multiply(tuple(batch), corner, live, trips, piece * each * (pieces != 1))
-
-            def use_totals(shape: Index) -> None:
-                with new_lane_loop(builder, shape, self._access.span) as element:
-                    i, j = map(Poly.of, element)
-                    values = {
-                        k: builder.load(tile, (i, j), self._access) for k, tile in totals.items()
-                    }
-                    finish(piece, self._index(tuple(batch), corner[0] + i, corner[1] + j), values)
-
-            # With no test between its registers, a GPU thread can overlap the epilogue's loads.
-            whole = Poly.of(blocking.rows), Poly.of(blocking.columns)
-            is_whole = builder.all_of(*map(partial(builder.relate, Opcode.EQ), live, whole))
-            is_whole = is_whole if self._context.target.is_gpu else FALSE
-            builder.branch(is_whole, partial(use_totals, whole), partial(use_totals, live))
+            self._block(tuple(map(Poly.of, indices)), pieces, finish)
         return Grid(indices, extents, tuple(body), nest.loop.span, label=nest.loop.label)
+
+    def ragged_grid(self, outer: Forall, prelude: Block) -> Grid:
+        """Some groups share the blocks of each iteration of `outer`, however many those are."""
+        builder, policy = self._builder, self._context.policy
+        spread = Poly.of(policy.ragged_groups) // greater(
+            builder, count_of(builder, outer.extents), 1
+        )
+        shares = lesser(builder, greater(builder, spread, 1), policy.busy_blocks)
+        with builder.block(EVERY_CELL) as body:
+            [share] = builder.indices((shares,), ["share"])
+            builder.splice(prelude)
+            extents = self._extents(ONE)
+            turns = (count_of(builder, extents) - Poly.of(share)).ceil_div(shares)
+            with builder.loop(turns, "turn") as turn:
+                *batch, block = unflatten(
+                    Poly.of(turn) * shares + Poly.of(share), (*extents[:-2], extents[-1])
+                )
+                self._block((*batch, ZERO, block), ONE, self.run_epilogue)
+        indices, extents = (*outer.indices, share), (*outer.extents, shares)
+        return Grid(indices, extents, tuple(body), outer.span, label=outer.label)
+
+    def _sides(self) -> tuple[Poly, Poly]:
+        rows, columns = map(self._nest.extents, (self._nest.rows, self._nest.columns))
+        return count_of(self._builder, rows), count_of(self._builder, columns)
+
+    def _extents(self, pieces: Poly) -> Index:
+        """The batch, the pieces of the depth, and the blocks."""
+        (rows, columns), blocking = self._sides(), self._blocking
+        blocks = rows.ceil_div(blocking.rows) * columns.ceil_div(blocking.columns)
+        return *self._nest.extents(self._nest.batch), pieces, blocks
+
+    def _block(self, index: Index, pieces: Poly, finish: _Finish) -> None:
+        builder, blocking, (rows, columns) = self._builder, self._blocking, self._sides()
+        down, across = rows.ceil_div(blocking.rows), columns.ceil_div(blocking.columns)
+        steps = self._nest.shape[2].ceil_div(blocking.depth)
+        each = steps.ceil_div(pieces)
+        *batch, piece, block = index
+        row, column = banded(builder, block, down, across, self._context.policy.block_band)
+        corner = row * blocking.rows, column * blocking.columns
+        live = (
+            clipped(builder, blocking.rows, row, rows),
+            clipped(builder, blocking.columns, column, columns),
+        )
+        trips = steps if pieces == 1 else clipped(builder, each, piece, steps)
+        totals = self._multiply(tuple(batch), corner, live, trips, piece * each * (pieces != 1))
+
+        def use_totals(shape: Index) -> None:
+            with new_lane_loop(builder, shape, self._access.span) as element:
+                i, j = map(Poly.of, element)
+                values = {k: builder.load(tile, (i, j), self._access) for k, tile in totals.items()}
+                finish(piece, self._index(tuple(batch), corner[0] + i, corner[1] + j), values)
+
+        # With no test between its registers, a GPU thread can overlap the epilogue's loads.
+        whole = Poly.of(blocking.rows), Poly.of(blocking.columns)
+        is_whole = builder.all_of(*map(partial(builder.relate, Opcode.EQ), live, whole))
+        is_whole = is_whole if self._context.target.is_gpu else FALSE
+        builder.branch(is_whole, partial(use_totals, whole), partial(use_totals, live))
 
     def run_epilogue(self, piece: Poly, index: Index, totals: dict[Contraction, Value]) -> None:
         updates: dict[Op, Op] = {

@@ -14,15 +14,31 @@ from klc.compiler.schedule.extents import lesser
 from klc.compiler.schedule.loops import index_facts, tiles_in
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.facts import conjuncts
-from klc.lang.ir.ops import Block, Compute, Declare, Get, If, Index, Load, Op, Opcode, Set
-from klc.lang.ir.poly import ONE, ZERO, Poly, product, unflatten
+from klc.lang.ir.facts import Facts, conjuncts
+from klc.lang.ir.ops import (
+    Block,
+    Compute,
+    Declare,
+    For,
+    Forall,
+    Get,
+    If,
+    Index,
+    Load,
+    Op,
+    Opcode,
+    Set,
+    While,
+)
+from klc.lang.ir.poly import ONE, ZERO, Atom, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import defined_in, find
+from klc.lang.ir.traverse import blocks, contains, defined_in, definitions, find
 from klc.lang.ir.values import Value, constant
 
 _ALONG, _DOWN = Value(Elem.I64), Value(Elem.I64)
 """Stand for any position along the side, and any along the depth."""
+_WITHIN = Value(Elem.I64)
+"""Stands for any place in a unit."""
 
 Limit = tuple[Poly, Poly]
 """A subscript, and what it must stay below."""
@@ -89,6 +105,31 @@ class OperandView:
         start = offset.at({last: ZERO}) + Poly.of(context.geometry.addresses.get(load.buffer, 0))
         return context.assumptions.facts.divisor(start) % UNIT_BYTES == 0
 
+    def is_gatherable(self) -> bool:
+        """Whether each unit of its tile is an aligned run of memory, wherever that may lie."""
+        context, unit = self._context, UNIT_BYTES // self.elem.size
+        load, facts = _final_load(self.factor), context.assumptions.facts
+        if load is None or load.result.elem is not self.elem or load.buffer in self._tiles:
+            return False
+        context.geometry.learn_alignment(load, UNIT_BYTES, context.assumptions)
+        last, length = (_DOWN, self.shape[1]) if self.is_depth_last else (_ALONG, self.shape[0])
+
+        def in_unit(poly: Poly) -> Poly:
+            poly = poly.at(self._anywhere()).at({last: unit * Poly.of(last) + Poly.of(_WITHIN)})
+            return _by_units(poly, unit, facts)
+
+        others = [op for op in find(self.factor.body, Load) if op is not load]
+        opaque = [op for op in find(self.factor.body, Compute) if op.result.poly is None]
+        polys = [each for op in others for each in op.index]
+        polys += (Poly.of(arg) for op in opaque for arg in op.args if arg.elem is Elem.I64)
+        start = in_unit(context.geometry.offset(load)) - Poly.of(_WITHIN) * self.elem.size
+        start += Poly.of(context.geometry.addresses.get(load.buffer, 0))
+        return (
+            not any(each.mentions(_WITHIN) for each in (start, *map(in_unit, polys)))
+            and facts.divisor(start) % UNIT_BYTES == 0
+            and facts.divisor(length) % unit == 0
+        )
+
     def copy(self, builder: Builder, batch: Index, position: Poly, depth: Poly) -> Value:
         """Writes the load of one element of a copyable view, which must lie inside it."""
         assert self.plain is not None
@@ -107,7 +148,11 @@ class OperandView:
         subscripts = list(zip(load.index, load.buffer.shape, strict=True))
         for axis, limits in enumerate(self._limits() or ()):
             edges = [limit for limit in subscripts if self._axis_of(limit[0]) == axis]
-            is_exact = self.shape[axis] % tile[axis] == 0 and bool(limits or edges)
+            # Past the side lie only totals that mean nothing, so it need not be cut off.
+            follows_data = axis == 0 and self._context.assumptions.follows_data(self.shape[0])
+            is_exact = (follows_data or self.shape[axis] % tile[axis] == 0) and bool(
+                limits or edges
+            )
             found = [end - start.at(origin) for start, end in limits or edges[:is_exact]]
             ends.append(
                 reduce(partial(lesser, builder), found + [self.shape[axis]] * (not is_exact))
@@ -122,7 +167,9 @@ class OperandView:
         for test in self.plain.limits:
             subscript, end = map(Poly.of, test.args)
             start = subscript.at(dict.fromkeys(local, ZERO))
-            cuts_start = test.opcode is Opcode.IN_RANGE and not self._facts.nonnegative(start)
+            provers = self._facts, self._context.assumptions.facts
+            is_inside = any(each.nonnegative(start) for each in provers)
+            cuts_start = test.opcode is Opcode.IN_RANGE and not is_inside
             axis = self._axis_of(subscript)
             if axis is None or cuts_start or not local.isdisjoint(end.values()):
                 return None
@@ -175,6 +222,44 @@ def plain_read(factor: Factor) -> PlainRead | None:
     polys = (*found.load.index, *(Poly.of(arg) for test in found.limits for arg in test.args))
     used = (value for poly in polys for value in poly.values())
     return found if defined_in(factor.body).isdisjoint(used) else None
+
+
+def _final_load(factor: Factor) -> Load | None:
+    """The last load, if the value is what that gives, or else zero, and there is no loop."""
+    loads, value = find(factor.body, Load), factor.value
+    if not loads or contains(factor.body, For, Forall, While):
+        return None
+    while value is not loads[-1].result:
+        cells = [op.cell for op in find(factor.body, Get) if op.result is value]
+        zeros = [op for op in find(factor.body, Declare) if op.initial is constant(value.elem, 0)]
+        sets = [op for op in find(factor.body, Set) if op.cell in cells]
+        # Set in the block of its value, so that it is set whenever that is loaded.
+        makers = (
+            block
+            for op in find(factor.body, If)
+            for block in blocks(op)
+            if sets[:1] and sets[0] in block
+        )
+        if len(sets) != 1 or not any(op.cell in cells for op in zeros):
+            return None
+        value = sets[0].value
+        if not any(value in definitions(op) for block in makers for op in block):
+            return None
+    return loads[-1]
+
+
+def _by_units(poly: Poly, unit: int, facts: Facts) -> Poly:
+    """`poly` with `_WITHIN` taken out of each quotient that is the same for a whole unit."""
+
+    def settled(atom: Atom) -> Poly:
+        if isinstance(atom, Value):
+            return Poly.of(atom)
+        numerator = _by_units(atom.numerator, unit, facts)
+        rest = numerator - Poly.of(_WITHIN)
+        is_even = all(facts.divisor(each) % unit == 0 for each in (rest, atom.denominator))
+        return (rest if is_even else numerator) // atom.denominator
+
+    return poly.map_atoms(settled)
 
 
 def _besides_arithmetic(block: Block) -> list[Op]:

@@ -60,7 +60,7 @@ def row_programs(loop: Forall, assumptions: Assumptions) -> list[RowProgram]:
     if first is None or not _may_be_reordered(loop):
         return []
     body = tuple(each for op in loop.body for each in _unguarded(op, assumptions))
-    loop = replace(loop, body=replace_loops(body, check_at_corners))
+    loop = replace(loop, body=replace_loops(body, _checked_first))
     loop = replace(loop, indices=(*loop.indices, Value(Elem.I64)), extents=(*loop.extents, ONE))
     programs = []
     # The first product is either a score or a mixture.
@@ -73,6 +73,11 @@ def row_programs(loop: Forall, assumptions: Assumptions) -> list[RowProgram]:
         if programs:
             break
     return programs
+
+
+def _checked_first(loop: Forall) -> Block:
+    checks, unchecked = check_at_corners(loop)
+    return *checks, unchecked
 
 
 def _unguarded(op: Op, assumptions: Assumptions) -> Block:

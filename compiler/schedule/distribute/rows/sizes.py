@@ -102,10 +102,11 @@ def _fits(program: RowProgram, context: Scheduling) -> bool:
 
 
 def _is_narrow(program: RowProgram, context: Scheduling) -> bool:
-    """Whether tensor cores would take all its products."""
+    """Whether tensor cores would take all its products, at their full speed."""
     pairs = [(each.own.value, each.shared.value) for each in program.scores.values()]
     pairs += [(s.mixture.weight, s.mixture.shared.value) for s in program.sinks if s.mixture]
-    return all(tensor_core_operand(left.elem, right.elem, context.target) for left, right in pairs)
+    found = (tensor_core_operand(left.elem, right.elem, context.target) for left, right in pairs)
+    return all(elem and elem.size <= 2 for elem in found)
 
 
 def _rows(program: RowProgram) -> Poly:

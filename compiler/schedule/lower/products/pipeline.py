@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 from klc.compiler.lane.matrices import AwaitCopies, FenceShared
 from klc.compiler.schedule.layout.layouts import GridLayout
-from klc.compiler.schedule.lower.products.copies import start_copy
+from klc.compiler.schedule.lower.products.copies import divide_early, start_copy
 from klc.compiler.schedule.lower.products.stages import RingPosition, select_stage
-from klc.compiler.schedule.lower.products.units import MULTIPLIERS, Multiplier
+from klc.compiler.schedule.lower.products.units import Multiplier, multiplier_for
 from klc.compiler.schedule.lower.team import Team
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
-from klc.compiler.schedule.ops import TileCopy, TileProduct
+from klc.compiler.schedule.ops import TileCopy, TileGather, TileProduct
 from klc.lang.ir.ops import Compute, For, Op, Opcode
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import find
@@ -42,9 +42,10 @@ class PipelineLowering:
         multiplier = None
         if self._pipeline.only_multiplies:
             totals, rank = self._layout.products[first], self._team.rank
-            multiplier = MULTIPLIERS[first.unit](self._scope, self._products, totals, rank)
+            multiplier = multiplier_for(self._scope, self._products, totals, rank)
         stages, lag = self._layout.tiles[tiles[0]].stages, multiplier.lag if multiplier else 0
         ahead = stages - 1 - lag
+        self._divide_early()
         with builder.loop(ahead) as trip:
             builder.emit(AwaitCopies(ahead))
             self._fill(Poly.of(trip), stage=Poly.of(trip))
@@ -66,6 +67,12 @@ class PipelineLowering:
             multiplier.finish()
         select_stage(self._scope, tiles, ZERO)
 
+    def _divide_early(self) -> None:
+        self._scalar.bind([self._loop.index], [ZERO])
+        self._scalar.inline(op for op in self._pipeline.ahead if isinstance(op, Compute))
+        for op in find(self._pipeline.ahead, TileGather):
+            divide_early(self._scope, op, self._layout.loops[op], self._team.rank)
+
     def _work(self, trip: Poly, stage: Poly, multiplier: Multiplier | None) -> None:
         select_stage(self._scope, self._pipeline.tiles, stage)
         if multiplier:
@@ -81,7 +88,7 @@ class PipelineLowering:
             select_stage(self._scope, self._pipeline.tiles, stage)
             self._scalar.bind([self._loop.index], [trip])
             for op in self._pipeline.ahead:
-                if isinstance(op, TileCopy):
+                if isinstance(op, TileCopy | TileGather):
                     start_copy(self._scope, op, self._layout.loops[op], self._team.rank)
                 else:
                     self._lower(op)

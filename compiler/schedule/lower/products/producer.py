@@ -27,10 +27,10 @@ from klc.compiler.lane.engine import (
 )
 from klc.compiler.lane.matrices import FRAGMENT_ROWS, UNIT_BYTES, FenceShared
 from klc.compiler.lane.ops import Barrier, Global, Location, Shared
-from klc.compiler.schedule.extents import high_part, lesser, low_part
+from klc.compiler.schedule.extents import greater, high_part, lesser, low_part
 from klc.compiler.schedule.layout.layouts import Blocks, EngineView, GridLayout, LoopLayout
 from klc.compiler.schedule.lower.products.stages import RingPosition, select_stage
-from klc.compiler.schedule.lower.products.units import MULTIPLIERS
+from klc.compiler.schedule.lower.products.units import multiplier_for
 from klc.compiler.schedule.lower.storage import Storage
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
 from klc.compiler.schedule.ops import TileCopy, TileProduct
@@ -145,7 +145,7 @@ class Producer:
         """For a loop that only multiplies. A trip's products end during the next."""
         builder, products = self._builder, find(loop.body, TileProduct)
         tiles, totals = self._layout.pipelines[loop.index].tiles, self._layout.products[products[0]]
-        multiplier = MULTIPLIERS[products[0].unit](scope, products, totals, thread)
+        multiplier = multiplier_for(scope, products, totals, thread)
         count = Poly.of(Vectoriser(scope).mapped(loop.count))
 
         def release(trips: Poly, stages: list[Location]) -> None:
@@ -208,9 +208,8 @@ def _map(host: Rewriter, storage: Storage, view: EngineView) -> Value:
     assert isinstance(storage.memory, Global)
     builder, result = host.builder, Value(Elem.I64, f"{view.buffer.name}.map")
     address = Poly.of(storage.memory.address) + storage.origin + host.mapped(view.offset)
-    extents, strides = (
-        tuple(map(builder.index, host.mapped(each))) for each in (view.extents, view.strides)
-    )
+    extents = tuple(builder.index(greater(builder, n, 1)) for n in host.mapped(view.extents))
+    strides = tuple(map(builder.index, host.mapped(view.strides)))
     size = view.buffer.elem.size
     builder.emit(MapTensor(result, builder.index(address), size, extents, strides, view.rows))
     return result

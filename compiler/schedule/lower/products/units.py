@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from klc.compiler.abi.targets import WARP, WARPGROUP
 from klc.compiler.lane.matrices import (
     MATRIX_INSTRUCTIONS,
+    ROW_THREADS,
     UNIT_BYTES,
     AwaitProducts,
     PanelOperand,
@@ -31,6 +32,7 @@ from klc.lang.ir.ops import Opcode
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.values import Value, constant
 
+_PROMOTED_STEPS = 16
 _STRAIGHT_BYTES = 64
 """Multiply-adds go through this much of the depth without a loop."""
 
@@ -177,14 +179,9 @@ class _WarpMultiplier(Multiplier):
         builder, instruction = self.builder, MATRIX_INSTRUCTIONS[self.products[0].left.elem]
         depths = range(0, self.products[0].shape[2], instruction.depth)
         for depth, op in itertools.product(depths, self.products):
-            pairs = [self._matrices(op, COLUMN, step, depth) for step in range(0, self.steps, 2)]
-            rights = [take(builder, pair, half) for pair in pairs for half in ((0, 1), (2, 3))]
+            rights = [self._right(op, step, depth) for step in range(self.steps)]
             for turn in range(0, self.turns, 2):
-                left = (
-                    self.held_left(op, turn, depth)
-                    if self.holds_left(op)
-                    else self._matrices(op, ROW, turn, depth)
-                )
+                left = self._left(op, turn, depth)
                 for step, right in enumerate(rights):
                     cells = self._sums[op, turn, step] + self._sums[op, turn + 1, step]
                     totals = pack(builder, [*map(builder.get, cells)])
@@ -196,6 +193,28 @@ class _WarpMultiplier(Multiplier):
     def finish(self) -> None:
         for place, cells in self._sums.items():
             self.write_totals(*place, pack(self.builder, [*map(self.builder.get, cells)]))
+
+    def _left(self, op: TileProduct, turn: int, depth: int) -> Value:
+        if op.left.elem is Elem.F64:
+            return pack(
+                self.builder, [self._double(op, ROW, turn + each, depth) for each in (0, 1)]
+            )
+        if self.holds_left(op):
+            return self.held_left(op, turn, depth)
+        return self._matrices(op, ROW, turn, depth)
+
+    def _right(self, op: TileProduct, step: int, depth: int) -> Value:
+        if op.right.elem is Elem.F64:
+            return self._double(op, COLUMN, step, depth)
+        pair, half = self._matrices(op, COLUMN, step & -2, depth), 2 * (step & 1)
+        return take(self.builder, pair, (half, half + 1))
+
+    def _double(self, op: TileProduct, side: int, number: int, depth: int) -> Value:
+        builder, lane = self.builder, low_part(self.builder, self.thread, WARP)
+        first = Poly.of(builder.relate(Opcode.AND, self.thread, -WARP))
+        position = self.position(side, number, first) + high_part(builder, lane, ROW_THREADS)
+        place = self.in_operand(op, side, position, depth + low_part(builder, lane, ROW_THREADS), 8)
+        return builder.remember((self, place), lambda: self.read(place, Elem.F64))
 
     def _matrices(self, op: TileProduct, side: int, number: int, depth: int) -> Value:
         """Sixteen rows or columns, from those of turn or step `number`, by an instruction's depth.
@@ -276,8 +295,53 @@ class _WarpgroupMultiplier(Multiplier):
         )
 
 
-MULTIPLIERS: dict[ProductUnit, type[Multiplier]] = {
-    "fma": _ThreadMultiplier,
-    "mma": _WarpMultiplier,
-    "wgmma": _WarpgroupMultiplier,
-}
+class _PromotingMultiplier(_WarpgroupMultiplier):
+    """For operands whose totals drop low bits: each trip's are added to the real ones at once.
+
+    It takes the columns a part at a time, since both kinds of totals must fit the registers.
+    """
+
+    lag = 0
+
+    def start(self) -> None:
+        self._elem = self.products[0].totals.elem
+        self._totals = {
+            place: [self.builder.declare(take(self.builder, pair, [lane])) for lane in (0, 1)]
+            for place in self.places()
+            for pair in [self.read_totals(*place)]
+        }
+
+    def multiply(self) -> None:
+        builder, steps = self.builder, min(self.steps, _PROMOTED_STEPS // len(self.products))
+        first = high_part(builder, self.thread, WARPGROUP) * self.products[0].patch[0]
+        for op, start in itertools.product(self.products, range(0, self.steps, steps)):
+            self._sums = {op: Private("sums", 4 * steps * self._elem.size)}
+            instruction = MATRIX_INSTRUCTIONS[op.left.elem]
+            depths = range(0, op.shape[2], instruction.depth)
+            left = self._operand(op, ROW, first, depths)
+            right = self._operand(op, COLUMN, Poly.of(8 * start), depths)
+            builder.emit(StartProduct(self._sums[op], instruction, left, right, adds=False))
+            builder.emit(AwaitProducts(0, (self._sums[op],), self._elem))
+            for turn, step, lane in itertools.product(range(self.turns), range(steps), (0, 1)):
+                cell = self._totals[op, turn, start + step][lane]
+                part = self.read(self._register(op, turn, step, lane), self._elem)
+                builder.set(cell, builder.compute(Opcode.ADD, builder.get(cell), part))
+
+    def end_trip(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        for place, cells in self._totals.items():
+            self.write_totals(*place, pack(self.builder, [*map(self.builder.get, cells)]))
+
+
+def multiplier_for(
+    scope: GroupScope, products: Sequence[TileProduct], layout: LoopLayout, thread: Poly
+) -> Multiplier:
+    kinds: dict[ProductUnit, type[Multiplier]] = {
+        "fma": _ThreadMultiplier,
+        "mma": _WarpMultiplier,
+        "wgmma": _WarpgroupMultiplier,
+    }
+    kind = _PromotingMultiplier if products[0].promotes else kinds[products[0].unit]
+    return kind(scope, products, layout, thread)
