@@ -13,9 +13,9 @@ from klc.compiler.schedule.extents import greater, lesser, powers_of_two
 from klc.compiler.schedule.ops import LONGEST_SIDE, side_bound
 from klc.compiler.schedule.slices import depends_on
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Load
+from klc.lang.ir.ops import Forall, Load
 from klc.lang.ir.poly import Poly, product
-from klc.lang.ir.traverse import defined_in, find
+from klc.lang.ir.traverse import contains, defined_in, find
 
 
 class Sizes(NamedTuple):
@@ -43,7 +43,12 @@ def choose_program(programs: list[RowProgram], context: Scheduling) -> RowProgra
         assumptions.at_most(each, policy.shallowest_product)
         for each in (*program.product_sides, _most_keys(program, context))
     )
-    pays = not (is_thin or is_small)
+    # A lone product with the same keys in every row is better off in blocks of its own.
+    [*others, last] = program.body
+    is_lone = not (contains(tuple(others), Forall) or program.has_own_keys) and isinstance(
+        last, Forall
+    )
+    pays = not (is_thin or is_small or (is_lone and len(program.shared_sides) == 1))
     return program if context.choose("block_keys", program.loop.span, SWITCH, pays) else None
 
 
