@@ -69,6 +69,9 @@ class _CpuWorker(Worker):
     def __init__(self, module: LLVMModule, fields: Sequence[Value]) -> None:
         super().__init__(module)
         self._has_streamed = False
+        if module.target.family == "x86_64":
+            # To save `rbx`, the prologue must come first. A later one's probes overwrite `r11`.
+            self.code.asm(VOID, "", "~{rbx}", pure=False)
         for position, value in enumerate(fields):
             tag = f"!range !{{i64 0, i64 {EXTENT_LIMIT}}}" * isinstance(value, Dimension)
             word = self.code.load(I64, self.code.advance(_FIELDS, 8 * position), tag=tag)

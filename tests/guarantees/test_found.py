@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from schedule.examples import AVX2, GPU, example, scheduled
+from schedule.examples import AVX2, AVX512, GPU, example, scheduled
 
 import klc
 from klc.compiler import pipeline
@@ -83,3 +83,9 @@ def test_a_mask_is_not_taken_from_a_register_that_the_instruction_cannot_name():
     b = np.broadcast_to(np.arange(2 * 4099, dtype=np.uint64)[::2, None], (4099, 2))
     y = klc.compile(SHIFTED_PAIRS).k(a, b, out=np.ones(b.shape, np.uint64))
     np.testing.assert_array_equal(y, b >> a[:, 2:].astype(np.uint64))
+
+
+def test_the_stack_is_probed_before_any_register_is_in_use():
+    text = pipeline.emit(*example("softmax", AVX512, B=4096, N=4099), "asm")
+    before, probe, _ = text.partition("movq\t%rsp, %r11")
+    assert probe and "(%rsi)" not in before
