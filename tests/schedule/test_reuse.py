@@ -114,3 +114,12 @@ def test_a_quotient_is_not_taken_again_for_each_edge(device):
     np.testing.assert_equal(y, (a / b)[to].reshape(19, 3).sum(1))
     *_, edges = planned(source, GPU, N=1 << 20, E=1 << 24).launches
     assert Opcode.DIV not in [op.opcode for op in find(edges.body, Compute)]
+
+
+def test_only_a_fast_sum_fuses_its_products(device):
+    source = "kernel k(x: f32[N], y: f32[N]) -> (total: f32) { total = sum(x * y) }"
+    x, y = floats(2, 1001)
+    assert klc.compile("@fast\n" + source).k(x, y, device=device) == x @ y
+    for mode in "", "@fast\n":
+        [launch] = planned(mode + source, AVX512, N=1001).launches
+        assert (Opcode.FMA in [op.opcode for op in find(launch.body, Compute)]) == bool(mode)

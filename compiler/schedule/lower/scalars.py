@@ -8,7 +8,7 @@ from dataclasses import replace
 from klc.compiler.lane.ops import Fail, Poll
 from klc.compiler.schedule.lower.context import Lowering
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Accumulate, Assume, Check, For, Op, Opcode, Operator, While
+from klc.lang.ir.ops import Accumulate, Assume, Check, Compute, For, Op, Opcode, Operator, While
 from klc.lang.ir.rewriter import Rewriter, apply
 from klc.lang.ir.values import Cell, Value
 
@@ -27,7 +27,8 @@ class ScalarLowering(Rewriter):
             case Accumulate():
                 cells = self.mapped(op.cells)
                 old = [self.builder.get(cell) for cell in cells]
-                new = self.combine(op.operator, old, self.mapped(op.values))
+                terms = self.mapped(op.values)
+                new = self._fused(op.operator, old, terms) or self.combine(op.operator, old, terms)
                 for cell, value in zip(cells, new, strict=True):
                     self.assign(cell, value)
             case While() | For() if op in self.context.schedule.polled:
@@ -49,6 +50,15 @@ class ScalarLowering(Rewriter):
         self, operator: Operator, left: Sequence[Value], right: Sequence[Value]
     ) -> tuple[Value, ...]:
         return apply(self.builder, operator, left, right)
+
+    def _fused(
+        self, operator: Operator, old: Sequence[Value], terms: Sequence[Value]
+    ) -> tuple[Value, ...]:
+        """Under `@fast`, a sum takes a product in one instruction. Else nothing."""
+        match terms[0].definition:
+            case Compute(opcode=Opcode.MUL, args=factors, fast=True) if operator.kind is Opcode.ADD:
+                return (self.builder.compute(Opcode.FMA, *factors, old[0], fast=True),)
+        return ()
 
     def assign(self, cell: Cell, value: Value) -> None:
         self.builder.set(cell, value)
