@@ -41,9 +41,9 @@ def transpose_operands(loop: Forall, context: Scheduling) -> Block | None:
     is_fixed = is_pinned(loop) or is_ordered(loop) or contains(loop.body, Allocate)
     if is_fixed or not contains(loop.body, Forall, For):
         return None
-    operands = _Operands(loop, context)
-    wanted = operands.wanted() or operands.against_results()
-    if not (wanted and context.choose("transpose", loop.span, SWITCH, operands.pays(wanted))):
+    inner = _InnerAccesses(loop, context)
+    wanted = inner.wanted() or inner.against_results()
+    if not (wanted and context.choose("transpose", loop.span, SWITCH, inner.pays(wanted))):
         return None
     redirector = _Redirector(wanted)
     for each in dict.fromkeys(wanted.values()):
@@ -52,7 +52,7 @@ def transpose_operands(loop: Forall, context: Scheduling) -> Block | None:
     return tuple(redirector.builder.ops)
 
 
-class _Operands:
+class _InnerAccesses:
     """What the inner loops of one loop access, but for the small rows that a lane holds whole."""
 
     def __init__(self, loop: Forall, context: Scheduling) -> None:
