@@ -141,3 +141,13 @@ def test_a_scope_forgets():
         facts.assume_index(pi, n)
         assert facts.at_most(1, n)
     assert not facts.at_most(1, n)
+
+
+def test_a_quotient_of_a_known_multiple_has_a_known_remainder():
+    facts = Facts()
+    facts.assume_multiple(N, 16)
+    for shift, by, after in itertools.product(range(-5, 6), (-4, 2, 3, 4, 32), range(3)):
+        goal = (n + shift) // by + after
+        numbers = [(16 * k + shift) // by + after for k in range(8)]
+        assert all(number % facts.divisor(goal) == 0 for number in numbers)
+    assert facts.divisor((n - 1) // 2 + 1) == 8

@@ -7,6 +7,7 @@ from schedule.examples import (
     GPU,
     chosen,
     compiled_with,
+    example,
     planned,
     preferring,
     scheduled,
@@ -15,9 +16,11 @@ from schedule.examples import (
 from schedule.test_shapes import integers
 
 import klc
+from klc.compiler import pipeline
 from klc.compiler.lane import ops as lane
 from klc.compiler.schedule.ops import Grid
 from klc.lang.ir.ops import For, Store
+from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import find
 
 SCATTER = """kernel k(x: i64[B, D], ids: i64[B], mut table: atomic[i64][V, D]) {
@@ -130,3 +133,14 @@ def test_a_private_copy_stays_in_registers(device):
     with compiled_with(preferring(local_copies=True), WEIGHTS) as kernels:
         np.testing.assert_equal(kernels.k(x, device=device), (x * x.max(1)[:, None]).sum(0))
     assert spaces(scheduled(WEIGHTS, GPU, B=16384, N=4096))["partial"] == "registers"
+
+
+def test_many_updates_in_each_iteration_need_no_longer_chunk():
+    source = """kernel k(x: f32[N, 16], label: i64[N]) -> (total: atomic[f32][32, 16]) {
+        elementwise i in N {
+            if label[i] >= 0 { total[label[i]] += x[i] }
+        }
+    }"""
+    schedule = pipeline.schedule(*example(source, GPU, N=1 << 21), preferring(mapping="lanes"))
+    [blocks] = find(schedule.kernel.body, Grid)[-1].extents[1:]
+    assert blocks.substitute(lambda _: Poly.of(1 << 21)).constant >= 256
