@@ -13,7 +13,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
 from typing import Literal, TypeVar
@@ -73,10 +73,10 @@ def applying_advice(program: Program, request: Request) -> list[Advice]:
 
 def optimise(program: Program, request: Request) -> KernelIR:
     """Tensor IR as the scheduler gets it."""
-    try:
-        return _optimised(program, request, skipped=())
-    except AliasRefusedError:
-        return _optimised(program, request, skipped=REORDERING)
+    for count in range(len(REORDERING)):
+        with suppress(AliasRefusedError):
+            return _optimised(program, request, skipped=REORDERING[:count])
+    return _optimised(program, request, skipped=REORDERING)
 
 
 def _optimised(program: Program, request: Request, skipped: Container[object]) -> KernelIR:

@@ -18,7 +18,17 @@ from klc.compiler.passes.producers import (
     may_interleave,
 )
 from klc.lang.analysis.places import axes
-from klc.lang.ir.ops import AccumulateAt, Block, Forall, KernelIR, Load, Plane, Prefix, Store
+from klc.lang.ir.ops import (
+    Accumulate,
+    AccumulateAt,
+    Block,
+    Forall,
+    KernelIR,
+    Load,
+    Plane,
+    Prefix,
+    Store,
+)
 from klc.lang.ir.poly import ZERO
 from klc.lang.ir.traverse import contains, find
 from klc.lang.ir.values import Value
@@ -41,11 +51,22 @@ def nest_reductions(block: Block, nests_columns: Callable[[Forall, Forall], bool
         shared = _shared_axes(producer, consumer)
         both = _merged(producer, consumer, shared) if shared else None
         leading = [index for index, extent in axes(consumer).items() if extent != 1][: len(shared)]
-        if both is None or set(shared) == set(leading):
+        if both is None or (set(shared) == set(leading) and not _are_columns(producer, consumer)):
             return both
         return both if nests_columns(producer, consumer) else None
 
     return in_device_scope(block, lambda each: absorb_producers(each, merge))
+
+
+def _are_columns(producer: Forall, consumer: Forall) -> bool:
+    """Whether both reduce down columns, which may be too few to share out."""
+    for loop in producer, consumer:
+        terms = tuple(op for inner in find(loop.body, Forall) for op in inner.body)
+        lasts = [op.index[-1] for op in find(terms, Load) if len(op.index) > 1]
+        is_product = any(op.factors for op in find(terms, Accumulate))
+        if is_product or not (lasts and all(at.mentions(loop.indices[-1]) for at in lasts)):
+            return False
+    return True
 
 
 def _shared_axes(producer: Forall, consumer: Forall) -> dict[Value, Value]:

@@ -51,9 +51,9 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("zero fill", fill_with_zeros),
     ("parallel loops", parallelise_loops),
     ("scans", fuse_scans),
-    ("rows", nest_rows),
     ("copies", elide_copies),
     ("statements", merge_statements),
+    ("rows", nest_rows),
     ("borders", merge_borders),
     ("promotion", promote_elements),
     # After the proofs, which can read a remainder but not a select.
@@ -63,5 +63,5 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("swaps", rename_swaps),
 ]
 
-REORDERING = parallelise_loops, nest_rows, merge_borders
-"""These give up an order that a call in place may need."""
+REORDERING = parallelise_loops, merge_borders, nest_rows, merge_statements
+"""These give up an order that a call in place may need. It does without as few as it can."""

@@ -1,4 +1,4 @@
-"""Merges device-scope statements that go over the same elements into one pass through memory.
+"""Merges statements that go over the same elements into one pass through memory.
 
 `(x, y) = (c * x + y, c * y - x)` then needs no temporary, and neither does a `var` or a kernel's
 result that is only written and read element for element.
@@ -12,6 +12,7 @@ from klc.compiler.passes.producers import absorb_producers, in_device_scope, may
 from klc.lang.analysis.effects import Effects, effects
 from klc.lang.ir.ops import (
     Accumulate,
+    Allocate,
     Assume,
     Block,
     Check,
@@ -27,7 +28,7 @@ from klc.lang.ir.ops import (
     Store,
 )
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import blocks, walk
+from klc.lang.ir.traverse import blocks, contains, walk
 from klc.lang.ir.values import Buffer
 
 _MAX_OPERATIONS = 256
@@ -37,7 +38,17 @@ _PLAIN = Compute | Load | Store | Declare | Get | Set | If | Check | Assume
 
 def merge_statements(kernel: KernelIR) -> KernelIR:
     def merge_in(block: Block) -> Block:
-        return absorb_producers(block, _merged, _share_a_buffer)
+        return absorb_producers(tuple(map(merge_in_group, block)), _merged, _share_a_buffer)
+
+    def merge_in_group(op: Op) -> Op:
+        """Not where there are tiles, whose loops the scheduler lays out together."""
+        if (
+            isinstance(op, Forall)
+            and op.construct == "parallel"
+            and not contains(op.body, Allocate)
+        ):
+            return replace(op, body=absorb_producers(op.body, _merged, _share_a_buffer))
+        return op
 
     return replace(kernel, body=in_device_scope(kernel.body, merge_in))
 

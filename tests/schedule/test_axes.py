@@ -5,8 +5,9 @@ import pytest
 from schedule.examples import AVX512, GPU, compiled_with, planned, preferring
 from schedule.test_shapes import integers
 
+from klc.compiler.lane.ops import Write
 from klc.lang.ir.ops import For
-from klc.lang.ir.traverse import contains
+from klc.lang.ir.traverse import contains, find
 
 PATCHES = """kernel k(x: i64[C, 4 * H, 4 * W]) -> (y: i64[H * W, 16 * C]) {
     y = reshape(permute(reshape(x, (C, H, 4, W, 4)), (1, 3, 0, 2, 4)), y.shape)
@@ -100,3 +101,31 @@ def test_rows_added_along_edges(device, length):
     with compiled_with(preferring(), EDGES) as kernels:
         y = kernels.k(start, source, x, device=device)
     np.testing.assert_equal(y, [each.sum(0) for each in np.split(terms, start[1:-1])])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "parallel i in M { y[i, 0::2] = x[i, :N]\ny[i, 1::2] = x[i, N:] }",
+        "elementwise (i, j) in y.shape { y[i, j] = x[i, j % 2 * N + j // 2] }",
+    ],
+)
+def test_interleaved_halves_are_stored_as_vectors(device, body):
+    source = f"kernel k(x: f32[M, 2 * N]) -> (y: f32[M, 2 * N]) {{ {body} }}"
+    x = np.arange(3 * 74, dtype=np.float32).reshape(3, 74)
+    with compiled_with(preferring(), source) as kernels:
+        np.testing.assert_equal(
+            kernels.k(x, device=device), np.dstack(np.hsplit(x, 2)).reshape(3, -1)
+        )
+    [launch] = planned(source, GPU, M=4096, N=4096).launches
+    assert all(op.place.stride.constant == 4 for op in find(launch.body, Write))
+
+
+def test_two_sums_down_a_few_columns_are_each_split():
+    source = """kernel k(x: f32[N, D]) -> (spread: f32[D]) {
+        spread = sum((x - mean(x, axis = 0)) ** 2, axis = 0)
+    }"""
+    loads = [
+        note.text for note in planned(source, GPU, N=1 << 21, D=50).notes if "`x`" in note.text
+    ]
+    assert loads and all(text.startswith("vector load") for text in loads)

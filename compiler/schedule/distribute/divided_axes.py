@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.loops import accesses_in, is_ordered, is_pinned
-from klc.lang.ir.ops import AccumulateAt, Forall
+from klc.lang.ir.ops import AccumulateAt, For, Forall, While
 from klc.lang.ir.poly import Poly, Quotient
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains
@@ -26,7 +26,7 @@ def split_divided_axes(loop: Forall, context: Scheduling) -> Forall:
     if split is None or not context.choose("divide_axes", loop.span, SWITCH, True):
         return loop
     while split is not None and len(loop.indices) < _MOST_AXES:
-        loop = _split(loop, *split)
+        loop = _split(loop, *split, context.policy.shuffled_stride)
         split = _next_split(loop, context)
     return loop
 
@@ -58,12 +58,20 @@ def _quotients(poly: Poly) -> Iterator[Quotient]:
             yield atom
 
 
-def _split(loop: Forall, axis: int, outer: Poly, inner: Poly) -> Forall:
-    copier = Rewriter()
-    with copier.like(loop, (*loop.extents[:axis], outer, inner, *loop.extents[axis + 1 :])) as new:
-        whole = Poly.of(new[axis]) * inner + Poly.of(new[axis + 1])
-        copier.bind(loop.indices, [*new[:axis], whole, *new[axis + 2 :]])
-        copier.inline(loop.body)
+def _split(loop: Forall, axis: int, outer: Poly, inner: Poly, most_unrolled: int) -> Forall:
+    """A few neighbours on the last axis stay in one iteration, and are stored together."""
+    copier, before, after = Rewriter(), loop.extents[:axis], loop.extents[axis + 1 :]
+    copies = 0 if after else inner.constant or 0
+    if 0 < copies <= most_unrolled and not contains(loop.body, Forall, For, While):
+        with copier.like(loop, (*before, outer)) as new:
+            for offset in range(copies):
+                copier.bind(loop.indices, [*new[:axis], Poly.of(new[axis]) * inner + offset])
+                copier.inline(loop.body)
+    else:
+        with copier.like(loop, (*before, outer, inner, *after)) as new:
+            whole = Poly.of(new[axis]) * inner + Poly.of(new[axis + 1])
+            copier.bind(loop.indices, [*new[:axis], whole, *new[axis + 2 :]])
+            copier.inline(loop.body)
     [split] = copier.builder.ops
     assert isinstance(split, Forall)
     return split

@@ -117,9 +117,17 @@ def preferred_mapping(loop: Forall, context: Scheduling, in_group: bool = False)
             moving = trips.moving(leaf, op.index) if op in rows else trips.around[leaf]
             weights[op] = _repeats(moving, trips)
     outward, axis = _best_axis(loop, weights, context)
-    if inward != outward:
-        return "groups" if inward < outward else "lanes"
     few = policy.few_iterations_in_group if in_group else policy.few_iterations
+    if inward != outward:
+        # Lanes that gather need many others to hide the wait.
+        is_starved = (
+            outward and not in_group and context.assumptions.at_most(product(loop.extents), few)
+        )
+        return (
+            "groups"
+            if inward < outward or (is_starved and loop.construct == "parallel")
+            else "lanes"
+        )
     suits_groups = (
         loop.construct == "parallel"
         or context.assumptions.at_most(product(loop.extents), few)
