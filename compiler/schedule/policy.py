@@ -130,6 +130,8 @@ class Policy:
     """How many lanes keep the device busy."""
     cached_column = 512
     """A lane makes several passes down a column this short, since the cache then holds it."""
+    reused_pieces = 4
+    """All-pairs work takes so many times more pieces, since a thread will run several at once."""
     shortest_piece = 16
     scan_pieces = _PerDevice(cpu=16, gpu=64)
     """The most in a scan down columns. Each piece adds up the totals of all before it."""
@@ -227,6 +229,11 @@ class Policy:
     """The longest private copy of a tensor that a group keeps in registers."""
     edge_vectors = 128
     """In a padded row of no more, so many warps meet an edge that an interior gains nothing."""
+    narrow_row = 1024
+    """An unaligned row up to this long is held in the vectors that are aligned, however narrow."""
+    sector_bytes = 32
+    least_share = 4
+    """A group grows until it reads whole sectors, if each thread keeps more elements than this."""
     peeled_vectors = 64
     """A row of more vectors than this is worth peeling to alignment."""
     exchange_bytes = 8 * 1024

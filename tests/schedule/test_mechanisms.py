@@ -287,3 +287,9 @@ def test_few_long_lanes_spread_over_the_multiprocessors():
         elementwise b in B { for n in N { y[b] = y[b] * y[b] + x[n, b] } }
     }"""
     assert chosen(scheduled(source, GPU, N=4096, B=8192), "chunk")[-1] == 64
+
+
+@pytest.mark.parametrize(("length", "width", "threads"), [(50, 2, 8), (197, 1, 16), (777, 1, 32)])
+def test_odd_short_rows_take_narrow_vectors_of_whole_sectors(length, width, threads):
+    schedule = scheduled("softmax", GPU, Elem.BF16, B=1 << 16, N=length)
+    assert (chosen(schedule, "width"), chosen(schedule, "threads")) == ([width], [threads])

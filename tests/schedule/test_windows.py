@@ -124,3 +124,15 @@ def test_scratch_follows_the_tiles_that_a_call_has(device):
     lengths = np.diff(start)
     y = klc.compile(source).k(x, start, device=device)
     np.testing.assert_equal(y, (9 * lengths - 1) * (lengths - 1))
+
+
+def test_the_taps_of_an_unfolded_image_share_their_loads(device):
+    source = """kernel k(x: i16[H, W]) -> (y: i16[H, 3, 3, W]) {
+        elementwise (i, r, s, j) in y.shape { y[i, r, s, j] = padded(x)[i + r - 1, j + s - 1] }
+    }"""
+    x = integers((5, 56)).astype(np.int16)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, 1), (3, 56))
+    np.testing.assert_equal(klc.compile(source).k(x, device=device), windows.transpose(0, 2, 1, 3))
+    [launch] = planned(source, GPU, H=1 << 16, W=56).launches
+    reads, writes = find(launch.body, lane.Read), find(launch.body, lane.Write)
+    assert sum(op.result.lanes for op in reads) < sum(op.lanes for op in writes)

@@ -19,10 +19,10 @@ from klc.compiler.schedule.loops import is_pinned, ordered_step, reductions, use
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.compiler.schedule.widths import preferred_width, shares_rows
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import PLANE, For, Forall, Index, While
+from klc.lang.ir.ops import PLANE, For, Forall, Index, Load, While
 from klc.lang.ir.poly import ONE, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import contains
+from klc.lang.ir.traverse import contains, find
 
 _LARGEST_CHUNK = 1 << 20
 
@@ -34,7 +34,9 @@ def chunk_size(loop: LaneLoop, context: Scheduling) -> int:
         size = round_up_to_power_of_two(policy.task_cost // max(cost(loop.body), 1))
         size = max(min(size, policy.largest_cpu_chunk), PLANE, width)
     elif (ordered := ordered_step(loop)) is not None:
-        size = policy.gpu_scan_bytes // max(4, *(elem.size for elem in ordered.operator.elems))
+        # A group holds what it loads, which may be narrower than what it adds up.
+        held = [op.buffer.elem for op in find(loop.body, Load)] or ordered.operator.elems
+        size = policy.gpu_scan_bytes // max(4, *(elem.size for elem in held))
     else:
         steps = policy.reduction_steps if reductions(loop) else 1
         size = policy.block_threads * width * (policy.uneven_steps if _is_uneven(loop) else steps)

@@ -134,6 +134,8 @@ class _ReductionSplitter(Rewriter):
         context, busy = self._context, self._context.policy.busy_lanes
         lanes = context.assumptions.magnitude(product(self._loop.extents), powers_of_two(4, busy))
         default = busy // lanes if lanes else context.policy.short_column
+        if context.target.is_gpu and not self._reads_once():
+            default = min(default * context.policy.reused_pieces, busy)
         return context.choose("pieces", self._loop.span, powers_of_two(1, busy), default)
 
     def in_pieces(self) -> Block:

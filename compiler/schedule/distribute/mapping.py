@@ -16,7 +16,7 @@ from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.lane_tensors import keep_in_registers, lane_rows
-from klc.compiler.schedule.distribute.register_blocks import block_in_registers
+from klc.compiler.schedule.distribute.register_blocks import block_in_registers, jam_short_axes
 from klc.compiler.schedule.distribute.row_walks import unroll_row_walks
 from klc.compiler.schedule.distribute.serialise import in_order, serialise
 from klc.compiler.schedule.distribute.trips import Trips
@@ -177,7 +177,7 @@ def lane_loop(loop: Forall, context: Scheduling) -> LaneLoop:
         loop = block_in_registers(loop, _likely_lane_axis(loop, context), context)
     loop = replace(loop, body=remove_dead_code(serialise(loop.body, context)))
     if not is_pinned(loop):
-        loop = with_lane_axis_last(loop, context)
+        loop = jam_short_axes(with_lane_axis_last(loop, context), context)
     if not uses_planes(loop):
         loop = _merge_packed_axes(loop, context)
     if not is_pinned(loop) and len(loop.indices) > 1 and _serialises_last_axis(loop, context):

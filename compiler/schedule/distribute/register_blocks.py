@@ -63,6 +63,30 @@ def block_in_registers(loop: Forall, lane_axis: int | None, context: Scheduling)
     return jammed
 
 
+def jam_short_axes(loop: Forall, context: Scheduling) -> Forall:
+    """For a loop with no other inside, whose last axis goes to lanes: its taps run side by side.
+
+    Those are the short axes along which a window moves, as when each is copied to a row of its own.
+    """
+    if is_pinned(loop) or contains(loop.body, For, While, Allocate, Print):
+        return loop
+    subscripts = [at for op in find(loop.body, Load) for at in op.index]
+    for axis in reversed(range(len(loop.indices) - 1)):
+        index, copies = loop.indices[axis], loop.extents[axis].constant or 0
+        others = [each for each in loop.indices if each is not index]
+        is_tap = any(
+            at.slope(index) == 1 and any(at.slope(other) == 1 for other in others)
+            for at in subscripts
+        )
+        if is_tap and 1 < copies <= context.policy.jammed_axis:
+            is_cheap = copies * cost(loop.body) <= context.policy.jammed_operations
+            if context.choose("jam", loop.span, (1, copies), copies if is_cheap else 1) > 1:
+                [jammed] = jam(loop, axis, copies, is_even=True)
+                assert isinstance(jammed, Forall)
+                return jam_short_axes(jammed, context)
+    return loop
+
+
 def _candidates(outer: Forall, lane_axis: int | None) -> Iterator[_Candidate]:
     """Only what differs between workers counts as common: the rest is cheap for all of them."""
     own_axes = range(len(outer.indices)) if len(outer.indices) > 1 else ()

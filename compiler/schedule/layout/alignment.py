@@ -85,6 +85,9 @@ def choose_vectors(
     peel = Peel(start, size) if may_peel else None
     if lanes == width or (lanes * size >= widest // 2 and lanes > 1):
         return _chosen(loops, widths, lanes, "blocked", peel, context)
+    if held and context.assumptions.at_most(first.extents[-1], context.policy.narrow_row):
+        # The last of a few wide vectors is mostly idle lanes, and costs as much as the others.
+        return _chosen(loops, widths, max(lanes, 1), "blocked", peel, context)
     long = context.policy.peeled_vectors * width
     pays = (
         may_peel and width * size == widest and context.assumptions.exceeds(first.extents[0], long)

@@ -108,7 +108,21 @@ class Family:
             )
         # Fewer than four threads would use only part of each line that they ask for.
         few = assumptions.magnitude(total, [each, 2 * each]) if threads < 4 else None
-        return max(threads, few // each if few else 4, WARP if uses_planes(self.loops[0]) else 1)
+        threads = max(threads, few // each if few else 4, WARP if uses_planes(self.loops[0]) else 1)
+        # Narrow vectors need more to fill a sector, as long as each still has enough to do.
+        while (
+            self._tiles
+            and 4 <= threads < policy.sector_bytes // self._vector_bytes
+            and assumptions.exceeds(total, threads * policy.least_share * 2)
+        ):
+            threads *= 2
+        return threads
+
+    @property
+    def _vector_bytes(self) -> int:
+        """Of the narrowest tensor."""
+        sizes = (op.buffer.elem.size for loop in self.loops for op in accesses_in(loop.body))
+        return min(sizes, default=4) * self._vectors.neighbours
 
     @property
     def work(self) -> int | None:
