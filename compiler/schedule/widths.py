@@ -16,6 +16,7 @@ from klc.compiler.schedule.loops import (
     uses_planes,
 )
 from klc.lang.analysis.effects import effects
+from klc.lang.analysis.places import axes
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import (
@@ -33,7 +34,7 @@ from klc.lang.ir.ops import (
     While,
 )
 from klc.lang.ir.poly import Poly, product
-from klc.lang.ir.traverse import contains, defined_in, find
+from klc.lang.ir.traverse import contains, defined_in, find, walk
 from klc.lang.ir.values import Cell
 
 _WIDEST = 64
@@ -81,22 +82,27 @@ def shares_rows(loop: Forall, context: Scheduling) -> bool:
 
 
 def typical_length(loop: Forall, grid: Forall, context: Scheduling) -> int | None:
-    """For a short loop whose length follows data, a power of two that bounds its likely mean.
+    """For a loop with short rows whose length follows data, a power of two above their likely mean.
 
     Groups that each walk a stretch of one tensor, as a sparse matrix's rows do, most often share
     that tensor out among them.
     """
-    assumptions, local = context.assumptions, defined_in(grid.body) - set(loop.indices)
-    if len(loop.extents) > 1 or not assumptions.follows_data(loop.extents[0]):
+    assumptions, length = context.assumptions, loop.extents[-1]
+    if not assumptions.follows_data(length):
         return None
-    for op in adjacent_accesses(loop, context):
-        if len(op.index) == 1 and not local.isdisjoint(op.index[0].values()):
-            groups, lengths = product(grid.extents), powers_of_two(2, context.policy.block_threads)
-            fitting = (
-                n for n in lengths if assumptions.at_most(op.buffer.shape[0] - groups * n, 0)
-            )
-            return next(fitting, None)
-    return None
+    ranges = {i: extent for op in walk(grid.body) for i, extent in axes(op).items()}
+    by_data = defined_in(grid.body) - set(ranges)
+    walked = (
+        extent
+        for op in accesses_in(grid.body)
+        for at, extent in zip(op.index, op.buffer.shape, strict=True)
+        if not by_data.isdisjoint(at.values())
+        and any(ranges.get(value) == length and at.slope(value) == 1 for value in at.values())
+    )
+    if (whole := next(walked, None)) is None:
+        return None
+    groups, lengths = product(grid.extents), powers_of_two(2, context.policy.block_threads)
+    return next((n for n in lengths if assumptions.at_most(whole - groups * n, 0)), None)
 
 
 def is_bulky(loop: Forall, context: Scheduling) -> bool:

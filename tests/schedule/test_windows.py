@@ -136,3 +136,14 @@ def test_the_taps_of_an_unfolded_image_share_their_loads(device):
     [launch] = planned(source, GPU, H=1 << 16, W=56).launches
     reads, writes = find(launch.body, lane.Read), find(launch.body, lane.Write)
     assert sum(op.result.lanes for op in reads) < sum(op.lanes for op in writes)
+
+
+def test_threads_lie_along_the_mean_row_of_a_ragged_square():
+    source = """kernel k(x: f32[S], start: i32[B + 1]) -> (y: f32[B]) {
+        parallel b in B {
+            let row = x[start[b] : start[b + 1]]
+            y[b] = max(abs(row[:, None] - row))
+        }
+    }"""
+    schedule = pipeline.schedule(*example(source, GPU, S=1 << 20, B=1 << 16), preferring(jam=1))
+    assert (chosen(schedule, "threads"), chosen(schedule, "columns")) == ([64], [16])

@@ -101,7 +101,10 @@ class Family:
         elif assumptions.exceeds(total, capacity(most)):
             threads = most
         elif self._typical and not is_few:
-            threads = max(min(self._typical // policy.uneven_share, WARP), 1)
+            # A loop of several axes likely has as many rows, which want a whole block.
+            rank = len(self.loops[0].extents)
+            largest = WARP if rank == 1 else policy.block_threads
+            threads = max(min(self._typical**rank // policy.uneven_share, largest), 1)
         else:
             threads = (
                 WARP if assumptions.follows_data(total) and not is_few else policy.block_threads
@@ -169,7 +172,8 @@ class Family:
                 return LoopLayout(fragment(threads // WARP), width=2)
             legal = powers_of_two(WARP if uses_planes(loop) else 1, threads)
             spans = [count * vectors.neighbours for count in legal]
-            span = context.assumptions.magnitude(self._length, spans) or spans[-1]
+            length = Poly.of(self._typical) if self._typical else self._length
+            span = context.assumptions.magnitude(length, spans) or spans[-1]
             columns = context.choose("columns", loop.span, legal, span // vectors.neighbours)
         arrange = interleaved if vectors.is_interleaved else blocked
         return LoopLayout(arrange(vectors.neighbours, columns, threads // columns), vectors.width)
