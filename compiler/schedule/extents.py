@@ -34,14 +34,14 @@ def clipped(builder: Builder, size: Poly | int, piece: Poly, whole: Poly) -> Pol
 
 
 def banded(
-    builder: Builder, number: Poly, down: Poly, across: Poly, band: int, leftwards: bool = False
+    builder: Builder, number: Poly, down: Poly, across: Poly, band: int
 ) -> tuple[Poly, Poly]:
     """The row and column of a cell, if neighbours go down a band of rows, and then across."""
     first = number // (across * band) * band
     height, within = lesser(builder, down - first, band), number - first * across
     # Each becomes an atom, so that the prover can be told its range.
     row = greater(builder, first + within % height, 0)
-    column = greater(builder, across - 1 - within // height if leftwards else within // height, 0)
+    column = greater(builder, within // height, 0)
     builder.facts.assume_index(row, down)
     builder.facts.assume_index(column, across)
     return row, column

@@ -114,6 +114,8 @@ class TileProduct(Op):
     """The rows and columns of totals that one `unit` holds in registers."""
     adds: bool = True
     """If false, it overwrites the totals."""
+    runs_on: bool = False
+    """If true, it only starts here, and ends at an `AwaitProduct`."""
 
     effect = Effect(reads=True, writes=True)
 
@@ -133,6 +135,17 @@ class TileProduct(Op):
     def takes_left_in_registers(self) -> bool:
         """Whether it could: tensor cores want 16-bit operands just as they leave their totals."""
         return self.unit != "fma" and self.left.elem.size == 2 and self.depth_axes[0] == 1
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitProduct(Op):
+    """Ends the oldest product that is running on, which has these tiles."""
+
+    totals: Buffer
+    left: Buffer
+    right: Buffer
+
+    effect = Effect(reads=True, writes=True)
 
 
 @dataclass(frozen=True, eq=False)

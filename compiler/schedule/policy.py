@@ -279,8 +279,10 @@ class Policy:
 
     straight_fill_rows = 16
     """A thread that computes more rows of an operand than this takes them in a loop."""
-    narrow_tile = 64
-    """With no more columns than this in any product, a warp has registers for twice the rows."""
+    overlapped_columns = 384
+    """A warpgroup has registers for so many columns of totals."""
+    narrow_tile = 160
+    """With no more columns in all its products, a warp has registers for twice the rows."""
     smallest_tile_product = 2047
     """A product in a group is left to loops unless it has more multiplications than this."""
 
@@ -292,8 +294,6 @@ class Policy:
     """A step of a block with a single warp, so that several such fit in shared memory."""
     least_steps = 4
     """Of a piece of the keys."""
-    row_band = 8
-    """So many members of a batch take their longest blocks first, and still share the cache."""
 
     # Interruption
 

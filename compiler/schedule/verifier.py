@@ -8,6 +8,7 @@ from klc.compiler.schedule.layout.layouts import Blocks, GridLayout, LoopLayout,
 from klc.compiler.schedule.layout.linear import COLUMN, ROW, Basis, blocked
 from klc.compiler.schedule.loops import accesses_in, is_ordered, tiles_in, uses_planes
 from klc.compiler.schedule.ops import (
+    AwaitProduct,
     Grid,
     GroupBarrier,
     LaneLoop,
@@ -54,7 +55,9 @@ class _GridVerifier(Verifier):
         check_types(op)
         if op not in self._in_grid:
             require(isinstance(op, _ON_HOST), "the host cannot run this", op)
-        elif not isinstance(op, LaneLoop | RowLoop | GroupBarrier | TileProduct | ReleaseTile):
+        elif not isinstance(
+            op, LaneLoop | RowLoop | GroupBarrier | TileProduct | AwaitProduct | ReleaseTile
+        ):
             require(isinstance(op, _IN_GRID) and not isinstance(op, Grid), "not for a group", op)
         match op:
             case Grid():

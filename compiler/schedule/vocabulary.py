@@ -130,6 +130,8 @@ CHOICES = {
     "block_keys": _switch("rows that share their keys go in blocks"),
     "step_keys": _power("keys that a block of rows takes at once"),
     "split_keys": _switch("several groups share a block's keys"),
+    "overlap": _switch("a product runs behind the next trip's other work"),
+    "pair_blocks": _switch("a group takes an early block of rows and a late one"),
     "tiles": _switch("a group's products are products of tiles"),
     "warps": _power("warps that share a group's products"),
     "stage_output": _switch("results leave by the copy engine"),

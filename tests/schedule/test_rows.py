@@ -199,7 +199,8 @@ def attention_for(arch, name="attention", length=4096, **generics):
 def test_attention_keeps_all_but_its_inputs_in_registers(name, generics):
     schedule = pipeline.schedule(*attention_for("sm_90a", name, **generics))
     [layout] = schedule.layouts.values()
-    assert [op.unit for op in find(schedule.kernel.body, TileProduct)] == ["wgmma"] * 2
+    products = find(schedule.kernel.body, TileProduct)
+    assert [(op.unit, op.runs_on) for op in products] == [("wgmma", n in (1, 2)) for n in range(4)]
     assert {view.buffer.name for view in layout.views.values()} == {"q", "k", "v"}
     assert sum(tile.space != "registers" for tile in layout.tiles.values()) == 3
     assert not any(isinstance(op, Allocate) for op in schedule.kernel.body)
@@ -214,3 +215,12 @@ def test_one_query_splits_its_keys():
 @pytest.mark.parametrize("arch", [name for name, target in TARGETS.items() if target.is_gpu])
 def test_the_ptx_assembles(arch):
     assemble(pipeline.emit(*attention_for(arch, CAUSAL=True), "ptx"), arch)
+
+
+def test_blocks_in_pairs(device):
+    q, k, v = normal(*[(2, 300, 64)] * 3)
+    with compiled_with(
+        preferring(pair_blocks=True, block_rows=128, split_keys=False), PRODUCTS
+    ) as kernels:
+        y = kernels.attention(q, k, v, CAUSAL=True, device=device)
+    assert_mixture(y, softmax(scores_of(q, k) / 8, causal(300, 300)), v)

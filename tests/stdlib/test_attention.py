@@ -75,7 +75,7 @@ def test_gradcheck_of_attention_reaches_its_scale():
 
 
 def test_heads_that_cannot_share_are_refused():
-    with pytest.raises(klc.Error, match="H % G"):
+    with pytest.raises(klc.Error, match=r"G \* R"):
         nn.attention(*drawn(np.float32, (3, 2, 4), (2, 2, 4), (2, 2, 4)))
 
 

@@ -18,7 +18,15 @@ from klc.compiler.schedule.loops import (
     outermost_loops,
     replace_loops,
 )
-from klc.compiler.schedule.ops import Grid, LaneLoop, ReleaseTile, RowLoop, TileCopy, TileProduct
+from klc.compiler.schedule.ops import (
+    AwaitProduct,
+    Grid,
+    LaneLoop,
+    ReleaseTile,
+    RowLoop,
+    TileCopy,
+    TileProduct,
+)
 from klc.lang.ir.ops import (
     Access,
     Accessor,
@@ -88,13 +96,14 @@ def with_releases(block: Block, pipelines: Mapping[Value, Pipeline]) -> Block:
 
 
 def _multiplied(block: Block) -> dict[Buffer, None]:
-    return dict.fromkeys(tile for op in find(block, TileProduct) for tile in (op.left, op.right))
+    products = (op for op in walk(block) if isinstance(op, TileProduct | AwaitProduct))
+    return dict.fromkeys(tile for op in products for tile in (op.left, op.right))
 
 
 def _is_needed(tile: Buffer, block: Block) -> bool:
     """Whether `block` multiplies it before it fills it again."""
     users = (op for op in walk(block) if tile in state(op))
-    return isinstance(next(users, None), TileProduct)
+    return isinstance(next(users, None), TileProduct | AwaitProduct)
 
 
 def with_staged_output(

@@ -151,8 +151,8 @@ class Blocks:
     producers: int = 0
     """Further threads, of which the first has the copy engine fetch operands. If they are a whole
     warpgroup, they hand most of their registers to the others."""
-    persists: bool = False
-    """The blocks that are resident take all groups in turn."""
+    turn: int = 0
+    """If not 0, the blocks that are resident take all the groups, so many neighbours at a time."""
 
     @property
     def block_threads(self) -> int:
@@ -160,7 +160,7 @@ class Blocks:
 
     @property
     def takes_turns(self) -> bool:
-        return self.persists or self.scratch_bytes is not None
+        return self.turn > 0 or self.scratch_bytes is not None
 
 
 @dataclass(frozen=True)

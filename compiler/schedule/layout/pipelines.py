@@ -8,17 +8,22 @@ from collections.abc import Container
 from klc.compiler.schedule.layout.layouts import Pipeline
 from klc.compiler.schedule.ops import Grid, LaneLoop, TileProduct
 from klc.lang.analysis.effects import State, effects
-from klc.lang.ir.ops import Check, Compute, For, Op, Store
+from klc.lang.ir.ops import Block, Check, Compute, For, Op, Store
 from klc.lang.ir.traverse import contains, defined_in, find, free_values
 from klc.lang.ir.values import Buffer, Value
 
 
 def pipelines_of(grid: Grid) -> dict[Value, Pipeline]:
-    """By the index of their loop."""
+    """By the index of their loop, which has no other with products inside."""
     operands = {tile for op in find(grid.body, TileProduct) for tile in (op.left, op.right)}
     changed = {op.buffer for op in find(grid.body, Store)} | {*effects(grid.body).writes}
-    found = {loop.index: _pipeline(loop, operands, changed) for loop in find(grid.body, For)}
+    loops = [loop for loop in find(grid.body, For) if not loops_with_products(loop.body)]
+    found = {loop.index: _pipeline(loop, operands, changed) for loop in loops}
     return {index: each for index, each in found.items() if each.tiles}
+
+
+def loops_with_products(block: Block) -> list[For]:
+    return [loop for loop in find(block, For) if contains(loop.body, TileProduct)]
 
 
 def filled_by(loop: LaneLoop, operands: Container[Buffer]) -> Buffer | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from klc.compiler.abi.targets import WARP, WARPGROUP
+from klc.compiler.lane.engine import MAX_EXTENT
 from klc.compiler.lane.matrices import PANEL_BYTES, UNIT_BYTES
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
@@ -23,7 +24,7 @@ from klc.compiler.schedule.layout.layouts import (
 )
 from klc.compiler.schedule.layout.linear import COLUMN, ROW, blocked, interleaved
 from klc.compiler.schedule.layout.loop_bodies import fitted
-from klc.compiler.schedule.layout.pipelines import filled_by, pipelines_of
+from klc.compiler.schedule.layout.pipelines import filled_by, loops_with_products, pipelines_of
 from klc.compiler.schedule.layout.tiles import place_tiles
 from klc.compiler.schedule.loops import accesses_in, outermost_loops, tiles_in
 from klc.compiler.schedule.ops import (
@@ -124,7 +125,7 @@ class _ProductGrid:
         others = self._stages.keys() - self._pipelined - self._outputs.keys()
         room -= _bytes(self._stages) - stage
         # With a second stage of these, the producer can begin on the next group.
-        if blocks.persists and least * stage + _bytes(others) <= room:
+        if blocks.turn and least * stage + _bytes(others) <= room:
             self._stages |= dict.fromkeys(others, 2)
             room -= _bytes(others)
         legal = range(least, min(room // stage, 2 * policy.most_stages) + 1)
@@ -163,7 +164,7 @@ class _ProductGrid:
             # A third warpgroup's worth of registers is set aside for even one more warp.
             trades = not self._is_lean and self._threads == 2 * WARPGROUP
             blocks = Blocks(self._threads, producers=WARPGROUP if trades else WARP)
-            blocks = replace(blocks, persists=not self._has_rows or self._persists())
+            blocks = replace(blocks, turn=self._turn())
         return replace(blocks, resident=self._resident(blocks, shared))
 
     @property
@@ -173,23 +174,29 @@ class _ProductGrid:
             not self._first.promotes and len(find(self._grid.body, For)) == 1 and not self._has_rows
         )
 
-    def _persists(self) -> bool:
-        """Groups of uneven length are better dealt out by the hardware."""
+    def _turn(self) -> int:
+        """Groups of uneven length are better dealt out by the hardware, unless they come in pairs,
+        which are taken to even them out."""
         grid = self._grid
-        local = {*grid.indices, *defined_in(grid.body)}
-        loops = (each for each in find(grid.body, For) if contains(each.body, TileProduct))
-        counts = (Poly.of(loop.count) for loop in loops)
-        is_even = all(local.isdisjoint(count.values()) for count in counts)
+        local, loops = {*grid.indices, *defined_in(grid.body)}, loops_with_products(grid.body)
+        is_even = all(local.isdisjoint(Poly.of(loop.count).values()) for loop in loops)
+        is_paired = grid.extents[-1] == 2
+        if self._context.assumptions.bound(product(grid.extents), [MAX_EXTENT]) is None:
+            return 0
+        if not self._has_rows:
+            return 1
         if contains(grid.body, Check):
-            return False
-        return self._context.choose("persist", grid.span, SWITCH, is_even, regroups=False)
+            return 0
+        persists = self._context.choose("persist", grid.span, SWITCH, is_even or is_paired, False)
+        return persists * (1 + is_paired)
 
     def _resident(self, blocks: Blocks, shared: int) -> int:
         """Several if there is room, since they hide each other's first loads and epilogues."""
         target, policy = self._context.target, self._context.policy
+        bodies = [loop.body for loop in loops_with_products(self._grid.body)]
         held = max(
             sum(op.totals.elem.size // 4 << len(self._totals[op].patch.registers) for op in ops)
-            for ops in (find((each,), TileProduct) for each in self._grid.body)
+            for ops in [find(each, TileProduct) for each in bodies or [self._grid.body]]
         )
         # Without copies to address, a thread needs few registers beside its totals.
         is_lean = blocks.producers and self._is_lean

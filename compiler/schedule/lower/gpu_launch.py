@@ -19,8 +19,8 @@ class GpuLaunch(GridLowering):
         super().__init__(host, grid, blocks)
         self._in_flight = Value(Elem.I64, "in_flight")
         """How many groups run at once, if they take turns."""
-        # Where a group is a block, its number is small, and so is each extent of the grid.
-        is_block = blocks.groups == 1 and not blocks.takes_turns
+        # Groups that are blocks, or that resident ones take, are few enough for reciprocals.
+        is_block = blocks.groups == 1 and (blocks.turn or not blocks.takes_turns)
         self._reciprocals = {
             extent: Reciprocal(self.builder, self.builder.index(extent))
             for extent in self.extents[1:]
@@ -48,9 +48,22 @@ class GpuLaunch(GridLowering):
             self.write_group(group, numbers, in_cluster * blocks.block_threads + rank, worker)
 
         def take_turns() -> None:
-            in_flight = Poly.of(self._in_flight)
-            with builder.loop((self.total - first).ceil_div(in_flight), "turn") as turn:
-                write(first + Poly.of(turn) * in_flight)
+            in_flight, each = Poly.of(self._in_flight), max(blocks.turn, 1)
+            group = builder.declare(builder.index(first * each), "group")
+
+            def take() -> None:
+                current = Poly.of(builder.get(group))
+                builder.facts.assume_index(current, self.total)
+                write(current)
+                is_last = builder.relate(Opcode.EQ, low_part(builder, current, each), each - 1)
+                skipped = builder.select(
+                    is_last, builder.index((in_flight - 1) * each), builder.index(0)
+                )
+                builder.set(group, builder.index(current + Poly.of(skipped) + 1))
+
+            builder.repeat(
+                lambda: builder.relate(Opcode.LT, Poly.of(builder.get(group)), self.total), take
+            )
 
         def take_one() -> None:
             exists = builder.relate(Opcode.LT, first, self.total) if blocks.groups > 1 else TRUE
@@ -70,8 +83,8 @@ class GpuLaunch(GridLowering):
             affordable = greater(builder, Poly.of(blocks.scratch_bytes) // each, 1)
             useful = self.workers * (self.context.target.resident_threads // blocks.block_threads)
             clusters = lesser(builder, clusters, lesser(builder, affordable, useful))
-        elif blocks.persists:
-            clusters = lesser(builder, clusters, self.workers * blocks.resident)
+        elif blocks.turn:
+            clusters = lesser(builder, clusters // blocks.turn, self.workers * blocks.resident)
         if blocks.takes_turns:
             self.late[self._in_flight] = builder.index(clusters * blocks.groups)
         return clusters * blocks.cluster, clusters * blocks.groups

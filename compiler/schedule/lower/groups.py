@@ -13,11 +13,12 @@ from klc.compiler.schedule.lower.products.copies import start_copy
 from klc.compiler.schedule.lower.products.cpu import multiply_on_cpu
 from klc.compiler.schedule.lower.products.pipeline import PipelineLowering
 from klc.compiler.schedule.lower.products.producer import Producer
-from klc.compiler.schedule.lower.products.units import multiplier_for
+from klc.compiler.schedule.lower.products.units import Multiplier, multiplier_for
 from klc.compiler.schedule.lower.row_loops import lower_rows
 from klc.compiler.schedule.lower.team import Team
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
 from klc.compiler.schedule.ops import (
+    AwaitProduct,
     GroupBarrier,
     LaneLoop,
     ReleaseTile,
@@ -42,6 +43,7 @@ class GroupLowering(Vectoriser):
         """`used` has the values that any operation of the grid takes."""
         super().__init__(scope)
         self._team, self._layout, self._used, self._producer = team, layout, used, producer
+        self._running: list[Multiplier] = []
 
     def visit(self, op: Op) -> None:
         scope, layout, producer, thread = self._scope, self._layout, self._producer, self._team.rank
@@ -50,7 +52,9 @@ class GroupLowering(Vectoriser):
         match op:
             case TileCopy() if producer:
                 (producer.fetch if is_producing else producer.receive)(scope, op)
-            case Forall() | TileProduct() | ReleaseTile() | Store() | Print() if is_producing:
+            case Forall() | TileProduct() | AwaitProduct() | ReleaseTile() | Store() | Print() if (
+                is_producing
+            ):
                 pass
             case ReleaseTile() if producer:
                 producer.release(op.tile, thread)
@@ -73,7 +77,11 @@ class GroupLowering(Vectoriser):
             case TileProduct() if op in layout.products:
                 multiplier = multiplier_for(scope, [op], layout.products[op], thread)
                 multiplier.multiply()
-                multiplier.finish()
+                self._running.append(multiplier)
+                if not op.runs_on:
+                    self._running.pop().finish()
+            case AwaitProduct():
+                self._running.pop(0).finish(pending=len(self._running))
             case TileProduct():
                 multiply_on_cpu(scope, op)
             case GroupBarrier():

@@ -125,6 +125,8 @@ def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduli
         magnitude(extent, each[:-1]) or each[-1]
         for extent, each in zip(nest.shape, sizes, strict=True)
     )
+    if unit == "mma" and elem.size <= 2 and rows == columns == policy.gpu_block_side:
+        depth = min(depth, deepest // 2)  # Two blocks with several stages then fit.
     blocking = Blocking(unit, elem, rows, columns, depth, (0, 0))
     steps = cost(nest.epilogue) // policy.epilogue_per_step
     if columns > policy.gpu_block_side and context.assumptions.at_most(

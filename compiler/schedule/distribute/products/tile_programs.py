@@ -6,8 +6,7 @@ one product to the next in registers.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import NamedTuple
@@ -23,11 +22,14 @@ from klc.compiler.schedule.distribute.products.nests import (
     product_nests,
 )
 from klc.compiler.schedule.distribute.products.operands import OperandTile
+from klc.compiler.schedule.distribute.products.overlap import overlap_products
+from klc.compiler.schedule.distribute.products.rounding import round_late
 from klc.compiler.schedule.distribute.products.row_loops import (
     row_loop,
     suits_registers,
     suits_rows,
 )
+from klc.compiler.schedule.distribute.products.sharing import OperandPlace, OperandSharing
 from klc.compiler.schedule.distribute.products.tile_shapes import first_blocking, fitted_to_gpu
 from klc.compiler.schedule.distribute.products.totals import (
     Seed,
@@ -49,6 +51,7 @@ from klc.compiler.schedule.ops import Grid, TileProduct, tile_side
 from klc.lang.analysis.effects import effects
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import (
+    Accumulate,
     Allocate,
     Block,
     Check,
@@ -71,6 +74,8 @@ from klc.lang.ir.values import Buffer, Role
 
 def tile_program(loop: Forall, context: Scheduling) -> Grid | None:
     """`loop` as a grid whose groups multiply tiles. None if it has none that are worth it."""
+    if context.target.has_warpgroups and any(op.factors for op in find(loop.body, Accumulate)):
+        loop = round_late(loop)
     statements = list(outermost_loops(loop.body))
     is_fixed = is_pinned(loop) or is_ordered(loop) or loop.simd is not None
     if is_fixed or any(map(uses_planes, find(loop.body, Forall))):
@@ -89,7 +94,7 @@ def tile_program(loop: Forall, context: Scheduling) -> Grid | None:
     blockings: list[Blocking] | None = [each for each in found if each]
     if not blockings or len(blockings) < len(nests):
         return None
-    operands = _Operands(loop, dict(zip(nests, blockings, strict=True)), context)
+    operands = OperandSharing(loop, dict(zip(nests, blockings, strict=True)), context)
     if context.target.is_gpu:
         last = statements.index(nests[-1].loop)
         waits_safely = not contains(tuple(statements[: last + 1]), Check)
@@ -119,76 +124,23 @@ class _Part(NamedTuple):
     is_fill: bool = False
 
 
-class _Operands:
-    """Which tile each operand goes in. Those of different statements of the group share one."""
-
-    def __init__(
-        self, loop: Forall, blockings: dict[ProductNest, Blocking], context: Scheduling
-    ) -> None:
-        self._is_gpu, self._context = context.target.is_gpu, context
-        self._statements = {inner: op for op in loop.body for inner in find((op,), Forall)}
-        self.views = {
-            nest: [
-                OperandView(factor, nest, is_left, blocking, context, around=(loop,))
-                for is_left, factor in ((True, each.left), (False, each.right))
-            ]
-            for nest, blocking in blockings.items()
-            for each in nest.contractions
-        }
-
-    def may_be_held(self, view: OperandView) -> bool:
-        """Whether it is a left operand that threads compute, in the order of its rows."""
-        if not (self._is_gpu and view.is_left and view.reads_along_depth) or view.is_copyable():
-            return False
-        # Half as much, since the padding adds to it.
-        return suits_registers(2 * view.factor.body, self._context)
-
-    def places(self, blockings: Iterable[Blocking]) -> dict[OperandView, _Place]:
-        places, taken = {}, Counter[tuple[Op, _Place]]()
-        for (nest, views), blocking in zip(self.views.items(), blockings, strict=True):
-            for view, side in zip(views, (blocking.rows, blocking.columns), strict=True):
-                is_held = self.may_be_held(view) and blocking.unit != "fma" and view.elem.size == 2
-                size = 0 if is_held else side * blocking.depth * view.elem.size
-                is_copyable = self._is_gpu and view.is_copyable()
-                kind = (
-                    view.is_left,
-                    view.is_depth_last,
-                    is_copyable,
-                    view.elem,
-                    side,
-                    blocking.depth,
-                )
-                key = self._statements[nest.loop], _Place(kind, size, 0)
-                places[view] = _Place(kind, size, taken[key])
-                taken[key] += 1
-        return places
-
-    def shared_bytes(self, blockings: Iterable[Blocking]) -> int:
-        return sum(place.shared_bytes for place in set(self.places(blockings).values()))
-
-
-class _Place(NamedTuple):
-    kind: Hashable
-    shared_bytes: int
-    number: int
-
-
 class _TileProgram:
     def __init__(
         self,
         loop: Forall,
         blockings: dict[ProductNest, Blocking],
-        operands: _Operands,
+        operands: OperandSharing,
         context: Scheduling,
     ) -> None:
         self._loop, self._blockings, self._context = loop, blockings, context
         self._operands, self._places = operands, operands.places(blockings.values())
         self._heights = {each.rows for each in blockings.values() if context.target.is_gpu}
         self._totals: list[Buffer] = []
-        self._tiles: dict[_Place, Buffer] = {}
+        self._tiles: dict[OperandPlace, Buffer] = {}
 
     def body(self) -> Block:
         ops = _joined(self._parts(self._loop.body))
+        ops = overlap_products(ops, self._loop.span, self._context)
         return (*map(Allocate, (*self._tiles.values(), *self._totals)), *ops)
 
     def _parts(self, block: Block) -> list[_Part]:

@@ -83,8 +83,8 @@ def fitted_to_gpu(
     if not legal:
         return None
     # A warp with more rows reads the right operand less often.
-    widths = {each.columns for each in blockings}
-    is_narrow = most == policy.block_threads // WARP and max(widths) <= policy.narrow_tile
+    columns = sum(each.columns for each in set(blockings)) * max(blockings[0].operand.size // 2, 1)
+    is_narrow = most == policy.block_threads // WARP and columns <= policy.narrow_tile
     warps = context.choose("warps", span, legal, max(most // (1 + is_narrow), legal[0]))
     return [replace(each, patch=(each.rows // warps, each.columns)) for each in blockings]
 

@@ -6,6 +6,8 @@ results in scratch, and the original loop then folds those in order.
 
 from __future__ import annotations
 
+from functools import partial
+
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import allocate
@@ -19,15 +21,16 @@ from klc.compiler.schedule.distribute.rows.sizes import (
     Sizes,
     choose_program,
     choose_sizes,
+    pairs_blocks,
     pieces_of,
 )
-from klc.compiler.schedule.extents import banded, clipped, count_of, greater, lesser
+from klc.compiler.schedule.extents import clipped, greater, lesser
 from klc.compiler.schedule.slices import slice_for
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Block, Forall, Index, Store
-from klc.lang.ir.poly import ONE, ZERO, Poly, unflatten
+from klc.lang.ir.ops import Block, Forall, Index, Opcode, Store
+from klc.lang.ir.poly import ONE, ZERO, Poly
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.values import Value
+from klc.lang.ir.values import TRUE, Value
 
 
 def block_rows(loop: Forall, context: Scheduling) -> Block:
@@ -57,32 +60,36 @@ class _Blocker:
         partials = (
             None if pieces is None else Results(program, Rewriter(builder), (pieces, *loop.extents))
         )
-        batch = tuple(loop.extents[axis] for axis in self._axes)
         blocks = self._rows.ceil_div(sizes.rows)
-        extents = (
-            (count_of(builder, (*batch, blocks)),) if program.has_own_keys else (*batch, blocks)
-        )
-        with builder.forall(
-            (pieces or ONE, *extents), loop.span, construct="parallel", label=loop.label
-        ) as indices:
-            piece, *index = map(Poly.of, indices)
-            if program.has_own_keys:
-                # Later rows tend to have more keys, and so go first.
-                down, band = count_of(builder, batch), self._context.policy.row_band
-                member, number = banded(builder, index[0], down, blocks, band, leftwards=True)
-                index = [*unflatten(member, batch), number]
-            block, hull = self._block(tuple(index))
-            keys = hull.outer if pieces is None else self._piece_of(hull.outer, piece, pieces)
-            for sinks in program.passes:
-                KeyPass(block, sinks, hull, sizes.keys, self._context.target.is_gpu).write(keys)
-            with block.each_row(only_live=True) as row:
-                if partials is None:
-                    row.inline(program.body)
-                else:
-                    self._leave(row, block.kept.results, partials, piece)
+        is_paired = pairs_blocks(program, sizes, self._context)
+        batch = (loop.extents[axis] for axis in self._axes)
+        extents = pieces or ONE, *batch, blocks.ceil_div(1 + is_paired), Poly.of(1 + is_paired)
+        with builder.forall(extents, loop.span, construct="parallel", label=loop.label) as indices:
+            piece, *member, early, side = map(Poly.of, indices)
+            # Later rows tend to have more keys, and so go first.
+            late = blocks - 1 - early if program.has_own_keys else early
+            number = greater(builder, late + side * (early - late), 0) if is_paired else late
+            builder.facts.assume_index(number, blocks)
+            is_new = builder.relate(Opcode.LE, early + side, late) if is_paired else TRUE
+            builder.branch(
+                is_new, partial(self._write_block, (*member, number), piece, pieces, partials)
+            )
         if partials is not None:
             self._fold(Kept(partials, pieces=pieces))
         return tuple(builder.ops)
+
+    def _write_block(
+        self, index: Index, piece: Poly, pieces: Poly | None, partials: Results | None
+    ) -> None:
+        block, hull = self._block(index)
+        keys = hull.outer if pieces is None else self._piece_of(hull.outer, piece, pieces)
+        for sinks in self._program.passes:
+            KeyPass(block, sinks, hull, self._sizes.keys, self._context.target.is_gpu).write(keys)
+        with block.each_row(only_live=True) as row:
+            if partials is None:
+                row.inline(self._program.body)
+            else:
+                self._leave(row, block.kept.results, partials, piece)
 
     def _block(self, index: Index) -> tuple[RowBlock, Hull]:
         builder, program, size = self._builder, self._program, self._sizes.rows

@@ -118,10 +118,7 @@ class KeyPass:
                 # Not `fast`: fused with a scaling, it would keep the scores live as well.
                 key.shifted = {
                     peak: builder.compute(
-                        Opcode.SUB,
-                        row.read(self._exponents[peak], Poly.of(column)),
-                        shift,
-                        fast=True,
+                        Opcode.SUB, row.read(self._exponents[peak], Poly.of(column)), shift
                     )
                     for peak, shift in shifts.items()
                 }
@@ -200,7 +197,7 @@ class KeyPass:
             self._clear(row, sink)
             with builder.loop(end - start, "key") as index:
                 key = start + Poly.of(index) - own.start
-                weight = self._plain_weight(row, sink, key)
+                weight = builder.cast(self._plain_weight(row, sink, key), mixture.elem)
                 with builder.forall(totals.shape[1:], self._span) as column:
                     row.bind(mixture.columns.indices, column)
                     term = multiplied(

@@ -88,7 +88,7 @@ class BlockProducts:
                 old = builder.compute(Opcode.MUL, old, scale, fast=True)
 
             def own(key: Poly) -> Value:
-                return builder.load(weights, (place, key), access)
+                return builder.cast(builder.load(weights, (place, key), access), mixture.elem)
 
             def shared(key: Poly) -> Value:
                 copier = Rewriter(builder)

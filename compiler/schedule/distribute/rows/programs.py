@@ -10,6 +10,7 @@ from functools import partial
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.distribute.corner_checks import check_at_corners
 from klc.compiler.schedule.distribute.products.nests import Factor, contractions_in, only_reads
+from klc.compiler.schedule.distribute.products.rounding import before_rounding
 from klc.compiler.schedule.distribute.rows.scores import (
     KeyedRow,
     NotRowsError,
@@ -190,7 +191,10 @@ class RowProgram:
             assert isinstance(op, Forall)
             require((sides := sides_of(op, each)) and self.is_uniform(op.extents[0].values()))
             assert sides is not None
-            yield Sink(each.loop, sides[0].body, Mixture(op, each.update, sides[0].value, sides[1]))
+            own, shared = sides
+            weight = before_rounding(own.value)
+            mixture = Mixture(op, each.update, weight, own.value.elem, shared)
+            yield Sink(each.loop, own.body, mixture)
         if mixtures and isinstance(op, Forall):
             inner = {each.loop for each in mixtures}
             require(not self.scores_of(tuple(each for each in op.body if each not in inner)))

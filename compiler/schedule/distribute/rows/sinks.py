@@ -14,6 +14,7 @@ from klc.compiler.schedule.distribute.products.nests import Factor
 from klc.compiler.schedule.loops import reductions
 from klc.compiler.schedule.slices import are_alike, depends_on, slice_for
 from klc.lang.analysis.effects import effects
+from klc.lang.elements import Elem
 from klc.lang.ir.ops import Accumulate, Block, Call, Check, Compute, Forall, Op, Opcode, Operator
 from klc.lang.ir.traverse import contains, find
 from klc.lang.ir.values import Cell, Value
@@ -56,6 +57,9 @@ class Mixture:
     """The loop over its elements."""
     update: Accumulate
     weight: Value
+    """Before any rounding, which is left to the product."""
+    elem: Elem
+    """What that multiplies it as."""
     shared: Factor
 
 

@@ -90,13 +90,26 @@ def pieces_of(
     return greater(builder, lesser(builder, wanted, keys // (least if is_idle else sizes.keys)), 1)
 
 
+def pairs_blocks(program: RowProgram, sizes: Sizes, context: Scheduling) -> bool:
+    """If later rows have more keys, every pair has about as many, and any order is a fair one."""
+    if not (context.target.is_gpu and program.has_own_keys):
+        return False
+    is_many = context.assumptions.exceeds(
+        _blocks(program, sizes.rows), 2 * context.policy.busy_blocks
+    )
+    return context.choose("pair_blocks", program.loop.span, SWITCH, is_many, regroups=False)
+
+
 def _gpu_sizes(program: RowProgram, context: Scheduling) -> Sizes:
     """A row's totals, of all its products together, must fit its threads' registers."""
     side = context.policy.gpu_block_side
     if not _is_narrow(program, context):
         return Sizes(side // 2, side // 4)
     mixed = sum(side_bound(each, context.assumptions) or 0 for each in program.widths)
-    room = LONGEST_SIDE - mixed if context.target.has_warpgroups else side // 2
+    if not context.target.has_warpgroups:
+        # With fewer keys, a warp can take twice the rows.
+        return Sizes(side, side // (4 if mixed == side else 2))
+    room = LONGEST_SIDE - mixed
     # With one score and nothing else, the block is that of a plain product.
     fitting = [n for n in (side, 2 * side) if n * max(len(program.scores), 1) <= room]
     return Sizes(side, max(fitting, default=side // 2))
@@ -108,9 +121,9 @@ def _fits(program: RowProgram, context: Scheduling) -> bool:
 
 def _is_narrow(program: RowProgram, context: Scheduling) -> bool:
     """Whether tensor cores would take all its products, at their full speed."""
-    pairs = [(each.own.value, each.shared.value) for each in program.scores.values()]
-    pairs += [(s.mixture.weight, s.mixture.shared.value) for s in program.sinks if s.mixture]
-    found = (tensor_core_operand(left.elem, right.elem, context.target) for left, right in pairs)
+    pairs = [(each.own.value.elem, each.shared.value.elem) for each in program.scores.values()]
+    pairs += [(s.mixture.elem, s.mixture.shared.value.elem) for s in program.sinks if s.mixture]
+    found = (tensor_core_operand(left, right, context.target) for left, right in pairs)
     return all(elem and elem.size <= 2 for elem in found)
 
 

@@ -42,7 +42,7 @@ from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Buffer, Cell, Value, constant
 
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 """One warpgroup of the first and two of the second fill a multiprocessor."""
 
 

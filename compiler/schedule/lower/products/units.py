@@ -61,7 +61,8 @@ class Multiplier(ABC):
         """Leaves no more than `lag` trips' products running."""
 
     @abstractmethod
-    def finish(self) -> None: ...
+    def finish(self, pending: int = 0) -> None:
+        """`pending` products that started later may run on."""
 
     def places(self) -> Iterator[tuple[TileProduct, int, int]]:
         """Each vector of totals, by its product, turn and step."""
@@ -142,7 +143,7 @@ class _ThreadMultiplier(Multiplier):
                 cell = self._sums[op, turn, step]
                 builder.set(cell, multiply_add(builder, left, right, builder.get(cell)))
 
-    def finish(self) -> None:
+    def finish(self, pending: int = 0) -> None:
         for place, cell in self._sums.items():
             self.write_totals(*place, self.builder.get(cell))
 
@@ -190,7 +191,7 @@ class _WarpMultiplier(Multiplier):
                     for lane, cell in enumerate(cells):
                         builder.set(cell, take(builder, result, [lane]))
 
-    def finish(self) -> None:
+    def finish(self, pending: int = 0) -> None:
         for place, cells in self._sums.items():
             self.write_totals(*place, pack(self.builder, [*map(self.builder.get, cells)]))
 
@@ -275,8 +276,8 @@ class _WarpgroupMultiplier(Multiplier):
     def end_trip(self) -> None:
         self.builder.emit(AwaitProducts(len(self._sums), tuple(self._sums.values()), self._elem))
 
-    def finish(self) -> None:
-        self.builder.emit(AwaitProducts(0, tuple(self._sums.values()), self._elem))
+    def finish(self, pending: int = 0) -> None:
+        self.builder.emit(AwaitProducts(pending, tuple(self._sums.values()), self._elem))
         for op, turn, step in self.places():
             pair = [self.read(self._register(op, turn, step, lane), self._elem) for lane in (0, 1)]
             self.write_totals(op, turn, step, pack(self.builder, pair))
@@ -330,7 +331,7 @@ class _PromotingMultiplier(_WarpgroupMultiplier):
     def end_trip(self) -> None:
         pass
 
-    def finish(self) -> None:
+    def finish(self, pending: int = 0) -> None:
         for place, cells in self._totals.items():
             self.write_totals(*place, pack(self.builder, [*map(self.builder.get, cells)]))
 
