@@ -119,6 +119,8 @@ class Policy:
     transposed_reuse = 15
     shortest_transposed_row = 31
     """An operand is stored transposed if it is read more often, and gives longer rows of lanes."""
+    transposed_bytes = 1 << 30
+    """A larger copy might take memory that the caller needs."""
 
     # Reductions down columns, and into tensors
 

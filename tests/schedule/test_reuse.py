@@ -102,6 +102,7 @@ def test_rows_that_lie_across_their_results(device):
     x = floats(45, 70)
     np.testing.assert_equal(klc.compile(source).k(x, device=device), (x - x.max(0)).T)
     assert chosen(scheduled(source, AVX512, M=4096, N=4096), "transpose") == [True]
+    assert chosen(scheduled(source, AVX512, M=1 << 16, N=1 << 16), "transpose") == [False]
 
 
 def test_a_quotient_is_not_taken_again_for_each_edge(device):

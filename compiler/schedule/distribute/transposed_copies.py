@@ -21,7 +21,7 @@ from klc.lang.analysis.places import axes
 from klc.lang.analysis.uniformity import varying
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Accessor, Allocate, Block, For, Forall, Index, Load, Op, Store
-from klc.lang.ir.poly import Poly
+from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, walk
 from klc.lang.ir.values import Buffer, Value
@@ -81,7 +81,7 @@ class _InnerAccesses:
         wanted = {}
         for op in self._inner:
             is_shared = all(differing.isdisjoint(at.values()) for at in op.index)
-            if is_shared or self._context.geometry.is_adjacent(op, index):
+            if is_shared or self._needs_no_gather(op, index):
                 continue
             if op.buffer in written or not (self._is_read_whole(op, index) and self._repeats(op)):
                 return None
@@ -99,9 +99,14 @@ class _InnerAccesses:
             for op, row in rows.items()
             if self._is_read_whole(op, row)
             and op.buffer not in written
-            and not is_adjacent(op, row)
+            and not self._needs_no_gather(op, row)
             and any(is_adjacent(op, index) for index in self._loop.indices)
         }
+
+    def _needs_no_gather(self, op: Accessor, index: Value) -> bool:
+        geometry = self._context.geometry
+        is_broadcast = Poly.of(index) in op.index and geometry.step(op, index) == 0
+        return is_broadcast or geometry.is_adjacent(op, index)
 
     def _is_read_whole(self, op: Accessor, index: Value) -> bool:
         """By bare indices, of which `index` is just one."""
@@ -115,7 +120,12 @@ class _InnerAccesses:
             source, axis = wanted[op]
             others = self._repeats(op) or self._loop.extents
             is_long = exceeds(source.shape[axis], policy.shortest_transposed_row)
-            return is_long and any(exceeds(extent, policy.transposed_reuse) for extent in others)
+            fits = not exceeds(product(source.shape) * source.elem.size, policy.transposed_bytes)
+            return (
+                fits
+                and is_long
+                and any(exceeds(extent, policy.transposed_reuse) for extent in others)
+            )
 
         return all(map(is_worth_copying, wanted))
 
