@@ -57,8 +57,11 @@ def test_a_costly_operator_is_not_copied_for_each_element():
 
 
 def test_a_bulky_loop_is_offered_no_unrolling():
-    choices = scheduled(SCAN_OF_SINES, AVX2, M=77).choices
-    assert not [choice for choice in choices if choice.site.name == "unroll"]
+    def offers(sines):
+        source = f"kernel k(x: f32[M]) -> (y: f32[M]) {{ y = {'sin(' * sines}x{')' * sines} }}"
+        return [choice.site.name for choice in scheduled(source, AVX2, M=7777).choices]
+
+    assert "unroll" in offers(1) and "unroll" not in offers(20)
 
 
 DEAD_BRANCH = """
