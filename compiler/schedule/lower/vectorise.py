@@ -92,6 +92,8 @@ class Vectoriser(MaskedLowering):
                 test := self._by_runs(op)
             ):
                 self.replacements[op.result] = test
+            case Compute(opcode=Opcode.EQ) if test := self._picks_a_lane(op):
+                self.replacements[op.result] = test
             case Compute(opcode=Opcode.DIV) if self._shares_divisor(op):
                 self.replacements[op.result] = divide_by_shared(self.builder, *self.mapped(op.args))
             case Allocate():
@@ -138,6 +140,19 @@ class Vectoriser(MaskedLowering):
             if subscript.lanes > 1
             else None
         )
+
+    def _picks_a_lane(self, op: Compute) -> Value | None:
+        """`i == label` as a test of 32-bit lane numbers, so that no lane needs its own index."""
+        if self.width == 1 or op.args[0].elem is not Elem.I64:
+            return None
+        builder, (left, right) = self.builder, map(Poly.of, self.mapped(op.args))
+        rests = (Poly.of(self._lane) - gap for gap in (left - right, right - left))
+        if (wanted := next((rest for rest in rests if rest.lanes == 1), None)) is None:
+            return None
+        is_here = builder.relate(Opcode.IN_RANGE, wanted, self.width)
+        narrow = builder.cast(builder.index(wanted), Elem.I32)
+        lane = builder.select(is_here, narrow, constant(Elem.I32, -1))
+        return builder.compute(Opcode.EQ, lane, lane_numbers(builder, Elem.I32, self.width))
 
     def _only_guards_a_load(self, op: If) -> bool:
         """As `padded` does. A CPU's scalar load has no mask, so there it keeps its branch."""
