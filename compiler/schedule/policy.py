@@ -211,11 +211,19 @@ class Policy:
     held_bytes = 160
     held_bytes_in_cluster = 256
     """How much of its rows a thread holds in registers. A cluster's exchanges are slow."""
+    carried_bytes = 320
+    """And in a block that reduces row after row, where more threads would mean longer waits."""
     cluster_block_threads = 128
     """Small blocks let many rows, in different phases, run together."""
     shared_block_threads = 128
     """The size of a block whose groups are no larger than a warp."""
     least_registers = 64
+    many_reductions = 3
+    least_registers_if_busy = 80
+    """With so many a thread needs more registers, and a block is not split unless it must be."""
+    many_carried_registers = 32
+    least_registers_if_carrying = 128
+    """Beside so many totals, a loop over rows that never waits keeps several steps in flight."""
     working_registers = 16
     roomy_registers = 28
     """What a thread needs beside its tiles, and what it would like."""

@@ -121,9 +121,7 @@ class Threads(Interpreter):
                 self._send(op)
             case lane.Receive():
                 self._mailboxes[op.memory].receive(self.active)
-            case lane.Fail() if not all(
-                box.is_full(self.active) for box in self._mailboxes.values()
-            ):
+            case lane.Fail() if self._mailboxes and not self._may_stop():
                 raise FaultError("a thread fails while its cluster may be waiting for it")
             case lane.Opaque():
                 self.values[op.result] = self.spread(op.value)
@@ -218,6 +216,13 @@ class Threads(Interpreter):
                 region = Region(copies * pitch, skew=_GPU_ALIGNMENT)
             self._regions[space] = region
         return self._regions[space].address + pitch * owner[None], range(size)
+
+    def _may_stop(self) -> bool:
+        """Whether the active threads have had all their mail, or whole clusters stop before any."""
+        by_cluster = self.active.reshape(-1, self._launch.cluster * self._launch.threads)
+        is_whole = (by_cluster.all(1) == by_cluster.any(1)).all()
+        is_early = is_whole and not self._has_peers[self.active].any()
+        return bool(is_early) or all(box.is_full(self.active) for box in self._mailboxes.values())
 
     def _send(self, op: lane.Send) -> None:
         memory.store(self.locate(op, "write")[1], self.scalars(op.value), op.value.elem)

@@ -10,7 +10,7 @@ from klc.compiler.lane import ops as lane
 from klc.compiler.sim import simulate
 from klc.lang.elements import Elem
 from klc.lang.errors import InternalError
-from klc.lang.ir.ops import Opcode
+from klc.lang.ir.ops import If, Opcode
 from klc.lang.ir.values import TRUE, Value, constant
 
 WARP = constant(Elem.U32, -1)
@@ -138,7 +138,7 @@ def test_mail_is_sent_once_and_received_before_it_is_read(steps, reason):
         "send": lane.Send(place, rig.number, peer),
         "receive": lane.Receive(inbox),
         "read": lane.Read(Value(Elem.I64), place),
-        "fail": lane.Fail(SITE, ()),
+        "fail": If(rig.compute(Opcode.EQ, rig.number, i64(0)), (lane.Fail(SITE, ()),), ()),
     }
     rig.ops.extend(ops[step] for step in steps.split())
     refuses(rig, reason, blocks=2)

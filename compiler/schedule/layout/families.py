@@ -76,6 +76,8 @@ class Family:
         self._vectors = choose_vectors(loops, tiles, grid, context)
         self._length = loops[0].extents[-1] + (self._vectors.width - 1 if self._vectors.peel else 0)
         """With the lanes that peeling may put before the row."""
+        self.carries = bool(tiles) and len({loop in grid.body for loop in loops}) > 1
+        """Whether its tiles last through a serial loop, as the totals of many rows do."""
 
     def threads_wanted(self, is_few: bool) -> int:
         """`is_few` says that the grid has too few groups to fill the device."""
@@ -93,7 +95,9 @@ class Family:
                 return threads * each
             return threads * (4 * each if is_few else self._elements_held(threads))
 
-        by_capacity = {capacity(threads): threads for threads in powers_of_two(1, most)}
+        by_capacity: dict[int, int] = {}
+        for count in powers_of_two(1, most):
+            by_capacity.setdefault(capacity(count), count)
         total = product(self._rows_bound()) * self._length
         size = assumptions.magnitude(total, by_capacity)
         if size is not None:
@@ -233,6 +237,8 @@ class Family:
         may_cluster = self._most_threads > self._context.target.block_threads
         in_cluster = may_cluster and threads > policy.cluster_block_threads
         room = policy.held_bytes_in_cluster if in_cluster else policy.held_bytes
+        if self.carries and threads == policy.block_threads and any(map(combines, self.loops)):
+            room = policy.carried_bytes
         return max(room // self._live_bytes // each, 1) * each
 
     @cached_property

@@ -18,7 +18,7 @@ from klc.compiler.schedule.layout.loop_bodies import fitted
 from klc.compiler.schedule.layout.narrow_extremes import narrow_extremes
 from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles, shared_size
-from klc.compiler.schedule.loops import accesses_in, combines, is_ordered, uses_planes
+from klc.compiler.schedule.loops import accesses_in, combines, is_ordered, reductions, uses_planes
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Allocate, Atomic, Check
@@ -90,7 +90,10 @@ def _blocks(
 ) -> Blocks:
     target, policy, span = context.target, context.policy, grid.span
     holds_tiles = any(layout.held for layout in layouts.values())
-    block = policy.cluster_block_threads if holds_tiles and may_cluster else target.block_threads
+    loops = find(grid.body, LaneLoop)
+    is_busy = sum(len(reductions(loop)) for loop in loops) >= policy.many_reductions
+    is_split = holds_tiles and may_cluster and not (is_busy and threads <= policy.block_threads)
+    block = policy.cluster_block_threads if is_split else target.block_threads
     largest = min(target.cluster_blocks, max(threads // WARP, 1)) if may_cluster else 1
     clusters = powers_of_two(max(threads // target.block_threads, 1), largest)
     cluster = context.choose("cluster", span, clusters, min(max(threads // block, 1), largest))
@@ -108,22 +111,31 @@ def _blocks(
     if held := sum(family.registers_held(layout) for family, layout in layouts.items()):
         # Small blocks lose little to a few more registers, and then do not spill.
         is_roomy = cluster > 1 and blocks.block_threads == policy.cluster_block_threads
-        spare = policy.roomy_registers if is_roomy else policy.working_registers
-        each = max(policy.least_registers, held + spare)
+        carries = any(family.carries for family in layouts)
+        spare = policy.roomy_registers if is_roomy or is_busy else policy.working_registers
+        least = policy.least_registers
+        if is_busy and not carries:
+            least = policy.least_registers_if_busy
+        if carries and held >= policy.many_carried_registers and not any(map(combines, loops)):
+            least = policy.least_registers_if_carrying
+        each = max(least, held + spare)
         fitting = max(target.registers // (blocks.block_threads * each), 1)
         resident = context.choose("resident", span, range(1, fitting + 1), fitting, regroups=False)
         blocks = replace(blocks, resident=resident)
 
     # A thread that shuffles is apt to hold part of a row, and has no registers to spare.
-    loops = find(grid.body, LaneLoop)
     shuffles = threads > 1 and any(combines(loop) or uses_planes(loop) for loop in loops)
     legal, early = (0, policy.early_bytes), 0 if shuffles else policy.early_bytes
     return replace(blocks, early_bytes=context.choose("early_bytes", span, legal, early, False))
 
 
 def _may_cluster(grid: Grid, context: Scheduling) -> bool:
-    """A cluster makes each exchange just once, and no block may stop before the last one."""
+    """A cluster makes each exchange just once, and no block may stop before the last one.
+
+    A check before the first loop stops all of its blocks or none.
+    """
     loops = find(grid.body, LaneLoop)
+    places = [at for at, op in enumerate(grid.body) if isinstance(op, LaneLoop)]
     inside = {op for loop in loops for op in accesses_in(loop.body)}
     alone = [op for op in accesses_in(grid.body) if op not in inside]
     return (
@@ -131,6 +143,6 @@ def _may_cluster(grid: Grid, context: Scheduling) -> bool:
         and not contains(grid.body, Allocate)
         and all(loop in grid.body for loop in loops)
         and not any(map(is_ordered, loops))
-        and not (loops and contains(grid.body[: grid.body.index(loops[-1]) + 1], Check))
+        and not (places and contains(grid.body[places[0] : places[-1] + 1], Check))
         and not any(isinstance(op, Atomic) or op.access.unordered for op in alone)
     )
