@@ -11,6 +11,7 @@ from klc.compiler.schedule.batches import expand_batches
 from klc.compiler.schedule.choices import Choices, Chooser
 from klc.compiler.schedule.geometry import Geometry
 from klc.compiler.schedule.policy import Policy
+from klc.compiler.schedule.size_branches import decide_size_branches
 from klc.compiler.schedule.small_extents import fix_small_extents
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Assume, KernelIR
@@ -34,6 +35,7 @@ class Scheduling:
         self.choices = Choices(self.kernel.body, chooser, self.adviser)
         self.choose = self.choices.choose
         self.kernel = fix_small_extents(self.kernel, self.assumptions, self.choices, self.policy)
+        self.kernel = decide_size_branches(self.kernel, self.assumptions)
         for op in self.kernel.body:
             if isinstance(op, Assume):
                 self.assumptions.facts.assume(op.condition)

@@ -293,3 +293,31 @@ def test_few_long_lanes_spread_over_the_multiprocessors():
 def test_odd_short_rows_take_narrow_vectors_of_whole_sectors(length, width, threads):
     schedule = scheduled("softmax", GPU, Elem.BF16, B=1 << 16, N=length)
     assert (chosen(schedule, "width"), chosen(schedule, "threads")) == ([width], [threads])
+
+
+LABELLED = """kernel k(x: f32[B, N], label: i64[B]) -> (y: f32[B, N]) {
+    parallel b in B {
+        let (row, own) = (x[b], label[b])
+        assert own != -2
+        let top = max(row)
+        elementwise i in N { y[b, i] = row[i] - top + f32(i == own) }
+    }
+}"""
+
+
+def test_a_check_before_the_first_pass_leaves_a_row_to_a_cluster(device):
+    [layout] = scheduled(LABELLED, GPU, B=4096, N=8195).layouts.values()
+    assert layout.workers.cluster > 1
+    x, kernel = np.zeros((5, 8195), np.float32), klc.compile(LABELLED).k
+    labels = np.array([0, 8194, 77, 2**32 + 3, -(2**63)])
+    np.testing.assert_array_equal(kernel(x, labels, device=device), labels[:, None] == range(8195))
+    with pytest.raises(klc.KernelError):
+        kernel(x, labels - 2, device=device)
+        klc.synchronize()
+
+
+def test_a_bulky_branch_on_a_size_is_left_out_where_it_is_not_taken():
+    source = "kernel k(x: f32[M, N]) -> (y: f32[M, N]) { y = sort(x) }"
+    short, long = (scheduled(source, GPU, M=100, N=length) for length in (1000, 10_000))
+    assert len(short.layouts) == 2
+    assert "tile" not in spaces(long)

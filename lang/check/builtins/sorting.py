@@ -83,7 +83,7 @@ def _order(
         wanted = Scalar(cx.builder.index(count))
         is_few = cx.builder.relate(Opcode.LE, count, _MOST_ROUNDS)
         sides = (
-            lambda: _call(cx, "first_by_tournament", at, keys, wanted),
+            lambda: _call(cx, "first_few", at, keys, wanted),
             lambda: _call(cx, "first_by_sorting", at, keys, wanted),
         )
         if cx.place.scope is Scope.LANE:
