@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
+from fuzz import rows
 from fuzz.trial import RecklessTrial, Trial
 
 
@@ -49,3 +50,8 @@ def test_other_routes(device, route, theme):
     trial = Trial.draw(random.Random(1), 400, [theme])
     outcome = trial.run(device, route)
     assert outcome.kind == "agreed", f"{outcome.detail}\n{trial}"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_loops_whose_rows_share_their_keys(device, seed):
+    rows.check(seed, device)

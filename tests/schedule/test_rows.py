@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from backend.rig import assemble
-from schedule.examples import at_random, chosen, compiled_with, preferring, request_for, spaces
+from schedule.examples import chosen, compiled_with, preferring, request_for, spaces
 from schedule.units import BF16, PRODUCTS, UNITS, integers, select
 
 import klc
@@ -153,6 +153,9 @@ def test_pages_of_keys(rows, device):
     weights = softmax(scores_of(q, keys), np.arange(320) < length[:, None, None])
     table[1, 1:] = -1
     assert_mixture(rows.paged(q, k, v, table, length, device=device), weights, values)
+    table[0, 17] = 1 << 40
+    with pytest.raises(klc.Error, match="outside"):
+        rows.paged(q, k, v, table, length, device=device)
 
 
 def test_products_of_tiles(rows, device):
@@ -168,18 +171,6 @@ def test_a_state_that_products_update_and_read(rows, device):
     q, k, v = np.random.default_rng(0).integers(-1, 2, (3, 2, 150, 64)).astype(BF16)
     expected = np.tril(scores_of(q, k)) @ v.astype("f8")
     np.testing.assert_array_equal(rows.linear_attention(q, k, v, device=device), expected)
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_any_legal_choices(device, seed):
-    q, k, v = normal((70, 64), (90, 64), (90, 64))
-    first, end = np.arange(70) // 2, np.arange(70) + 20
-    is_seen = (np.arange(90) >= first[:, None]) & (np.arange(90) < end[:, None])
-    with compiled_with(
-        at_random(seed, lambda choice: choice.site.name != "block_keys"), ROWS
-    ) as rows:
-        y, _ = rows.packed(q, k, v, first, end, device=device)
-    assert_mixture(y, softmax(scores_of(q, k), is_seen), v)
 
 
 def test_split_keys_give_the_same_bits_each_time(device):

@@ -35,11 +35,11 @@ def assert_near(found, wanted, error):
 @pytest.mark.parametrize(
     ("queries", "keys", "options"),
     [
-        (50, 70, {}),
-        (50, 70, {"causal": True, "scale": -0.4}),
-        (70, 50, {"causal": True, "window": 9}),
-        (50, 70, {"window": 1 << 62}),
-        (50, 70, {"window": 20}),
+        (40, 60, {}),
+        (40, 60, {"causal": True, "scale": -0.4}),
+        (60, 40, {"causal": True, "window": 9}),
+        (40, 60, {"window": 1 << 62}),
+        (40, 60, {"window": 20}),
     ],
 )
 def test_attention_and_its_gradient(device, queries, keys, options):

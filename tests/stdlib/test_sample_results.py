@@ -40,6 +40,17 @@ def test_attention(device):
     assert_allclose(sample("attention").attention(q, k, v, device=device), expected, atol=1e-5)
 
 
+def test_packed_attention(device):
+    (q, k, v), start = normal(3, 2, 40, 8), np.repeat([0, 13, 14], [13, 1, 26])
+    fading, sink = np.float32([0, 0.1]), np.float32([-1, 2])
+    distance = np.arange(40)[:, None] - np.arange(40)
+    weights = np.exp(q @ k.mT / np.sqrt(8) - fading[:, None, None] * distance)
+    weights *= (distance >= 0) & (np.arange(40) >= start[:, None])
+    expected = weights @ v / (weights.sum(-1, keepdims=True) + np.exp(sink)[:, None, None])
+    found = sample("attention").packed_attention(q, k, v, start, fading, sink, device=device)
+    assert_allclose(found, expected, atol=1e-5)
+
+
 def test_quantise(device):
     x = normal(131)
     q, scale = sample("quantise").quantise8(x, device=device)

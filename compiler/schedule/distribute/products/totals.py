@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.distribute.products.nests import ProductNest, only_reads
+from klc.compiler.schedule.slices import checks_in, slice_for
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import (
     Access,
@@ -50,7 +51,9 @@ def seed_of(nest: ProductNest) -> Seed | None:
             addition.fast or total.elem is Elem.I32
         ):
             value = addition.args[addition.args[0] is total]
-            before = remove_dead_code(body[: body.index(addition)], [value])
+            earlier = body[: body.index(addition)]
+            checks = (op for op in checks_in(earlier) if op is not contraction.loop)
+            before = slice_for(earlier, [value], checks)
             is_apart = contraction.loop not in before and only_reads(before)
             return Seed(addition, before, value) if is_apart else None
     return None

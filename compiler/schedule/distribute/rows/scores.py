@@ -17,11 +17,11 @@ from klc.compiler.schedule.distribute.products.nests import (
 )
 from klc.compiler.schedule.slices import checks_in, depends_on, slice_for
 from klc.lang.analysis.effects import effects
-from klc.lang.ir.ops import Access, Accumulate, Allocate, Block, Forall, Load, Op, Store
+from klc.lang.ir.ops import Access, Accumulate, Allocate, Block, Compute, Forall, Load, Op, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import find, free_values
-from klc.lang.ir.values import Buffer, Role, Value
+from klc.lang.ir.traverse import find, operands, walk
+from klc.lang.ir.values import Buffer, Dimension, Role, Value
 
 
 class NotRowsError(Exception):
@@ -78,9 +78,21 @@ def sides_of(outer: Forall, contraction: Contraction) -> tuple[Factor, Factor] |
     )
     if [depends_on(block, [value], index) for value in values] != [False, True]:
         return None
+
+    def used(code: Block) -> set[Value]:
+        return {
+            each for op in walk(code) for each in operands(op) if not isinstance(each, Dimension)
+        }
+
+    # A side is read apart from the other, so it needs each check that its loads may rely on.
+    uses = [used(slice_for(block, [value])) for value in values]
     checks: list[list[Op]] = [[], []]
     for check in checks_in(block):
-        checks[index in free_values(slice_for(block, [], [check]))].append(check)
+        code = slice_for(block, [], [check])
+        subjects = used(code) - {op.result for op in find(code, Compute)}
+        is_shared = index in subjects or not subjects.isdisjoint(uses[1])
+        checks[0] += [check] * (not is_shared or subjects <= uses[0])
+        checks[1] += [check] * is_shared
     fixed, moving = (
         Factor(slice_for(block, [value], own), value, inner.indices[0])
         for value, own in zip(values, checks, strict=True)
