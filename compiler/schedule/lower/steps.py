@@ -178,7 +178,9 @@ class Steps:
 
     def _planes(self, first: Poly) -> Planes:
         builder, lane = self._builder, low_part(self._builder, self._column, PLANE)
-        present = self._i32(lesser(builder, self._length - (first - lane), PLANE))
+        is_whole = builder.facts.divisor(self._length) % PLANE == 0
+        rest = Poly.of(PLANE) if is_whole else self._length - (first - lane)
+        present = self._i32(lesser(builder, rest, PLANE))
         if self._scope.context.target.is_gpu:
             return WarpPlanes(builder, self._i32(lane), present)
         return VectorPlanes(builder, present)
