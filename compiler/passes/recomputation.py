@@ -14,7 +14,7 @@ from klc.compiler.passes.cost import cost, trips
 from klc.compiler.passes.demand import Demand, Demands
 from klc.lang.analysis.places import Loop
 from klc.lang.ir.ops import Accumulate, Block, Element, Forall, Generate, If, Index, Load
-from klc.lang.ir.poly import Poly, product
+from klc.lang.ir.poly import Poly, Quotient, product
 from klc.lang.ir.traverse import find, walk
 from klc.lang.ir.values import Dimension, Lazy, Value
 
@@ -77,7 +77,8 @@ class Recomputation:
         """Whether a broadcast repeats a costly element, as `exp(a) @ b` does for each column."""
         shape = op.tensor.shape
         is_repeated = any(_is_broadcast_outwards(copy) and copy.is_total(shape) for copy in copies)
-        return is_repeated and self._costs[op.tensor] >= _COSTLY_ELEMENT
+        is_costly = self._costs[op.tensor] >= _COSTLY_ELEMENT
+        return is_repeated and is_costly and not _unpacks_an_operand(op, copies)
 
     def _is_gathered_often(self, op: Generate, copies: list[Demand]) -> bool:
         """Whether as many iterations as it has elements each gather from it in a loop."""
@@ -158,6 +159,16 @@ def _repeats_a_loop(op: Generate, copies: list[Demand]) -> bool:
     if len(copies) <= _FEW_ELEMENTS and not any(copy.loops for copy in copies):
         return False
     return len(copies) > 1 or any(copy.repeats for copy in copies)
+
+
+def _unpacks_an_operand(op: Generate, copies: list[Demand]) -> bool:
+    """Whether it is a matrix of packed elements, which only products take. Storing it would move
+    many times the data, so that is left to the scheduler, which knows how often it is reused."""
+    subscripts = (each for load in find(op.body, Load) for each in load.index)
+    is_packed = any(isinstance(atom, Quotient) for each in subscripts for atom in each.atoms())
+    loops = (copy.loops[-1:] for copy in copies)
+    in_products = all(any(each.factors for each in find(tuple(last), Accumulate)) for last in loops)
+    return is_packed and in_products and rank(op.tensor.shape) > 1
 
 
 def _hides_a_product(op: Generate, copies: list[Demand]) -> bool:

@@ -10,7 +10,7 @@ from klc.compiler.lane.records import MOST_PACKED_FIELDS
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Accessor, Atomic, Index, KernelIR
-from klc.lang.ir.poly import ZERO, Poly, product
+from klc.lang.ir.poly import ZERO, Poly, Quotient, product
 from klc.lang.ir.values import Buffer, Value
 
 SCRATCH_ALIGNMENT = 64
@@ -81,6 +81,15 @@ class Geometry:
             )
 
         return {op: stride for op, stride in strides.items() if is_packed(op)}
+
+    def repeats_neighbours(self, access: Accessor, index: Value) -> bool:
+        """Whether it takes each element some times over, and then the next, as `x[i // 2]` does."""
+        offset = self.offset(access)
+        match [atom for atom in dict.fromkeys(offset.atoms()) if Poly.of(atom).mentions(index)]:
+            case [Quotient() as atom] if atom.denominator.constant:
+                is_next = offset.split(atom)[0] == access.buffer.elem.size
+                return is_next and atom.numerator.slope(index) == 1
+        return False
 
     def learn_alignment(self, access: Accessor, greatest: int, assumptions: Assumptions) -> None:
         """Specialises on how well the address, strides and extents behind `access` are aligned."""

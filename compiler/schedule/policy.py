@@ -265,6 +265,8 @@ class Policy:
     busy_blocks = _PerDevice(cpu=32, gpu=128)
     """With fewer blocks of totals, a product takes smaller ones, and then splits its depth."""
     shallowest_piece = 512
+    computing_blocks = 4
+    """Threads that compute an operand wait for its loads, so a multiprocessor wants more blocks."""
     ragged_groups = 4096
     """Share products whose sizes come from data. Each costs a load, even if it gets no block."""
     cpu_block = (384, 512)
@@ -272,6 +274,7 @@ class Policy:
     cpu_depth_bytes = 1024
     """So that a panel of the right operand stays in the first-level cache."""
     cpu_patch_rows = 12
+    cpu_few_rows = 64
     gpu_block_side = 128
     total_bytes = 512
     """The registers that a GPU thread spends on totals."""

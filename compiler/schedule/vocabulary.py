@@ -121,6 +121,7 @@ CHOICES = {
     "block_rows": _count("rows of a block"),
     "block_columns": _power("columns of a block"),
     "block_depth": _power("depth of a block"),
+    "swap_sides": _switch("the transposed product is made"),
     "split_depth": _switch("several groups share the depth"),
     "pack": _switch("an operand is stored first"),
     "copy": _switch("an operand is copied in whole units"),

@@ -229,3 +229,15 @@ def test_the_ptx_assembles(arch):
     ptx = pipeline.emit(*call, "ptx")
     assert ("wgmma" if arch == "sm_90a" else "mma.sync") in ptx
     assemble(ptx, arch)
+
+
+@pytest.mark.parametrize("length", [5, 203])
+def test_lanes_that_repeat_their_neighbours(device, length):
+    source = """kernel k(x: f32[M], s: i8[P], n: i64) -> (y: f32[n], z: f32[n]) {
+        y = [x[(i + 1) // 2] + x[i // 4] * s[i // 128] for i in n]
+        z = [x[(i + 3) // 4] * x[i // 2] for i in n]
+    }"""
+    x, s, i = integers(length + 1, "f4"), integers(2, "i1"), np.arange(length)
+    y, z = klc.compile(source).k(x, s, length, device=device)
+    np.testing.assert_array_equal(y, x[(i + 1) // 2] + x[i // 4] * s[i // 128])
+    np.testing.assert_array_equal(z, x[(i + 3) // 4] * x[i // 2])

@@ -33,7 +33,7 @@ from klc.compiler.schedule.distribute.measured_tiles import measure_tiles
 from klc.compiler.schedule.distribute.owned_rows import with_row_owners
 from klc.compiler.schedule.distribute.partials import run_grid
 from klc.compiler.schedule.distribute.private_atomics import small_atomics, with_private_copies
-from klc.compiler.schedule.distribute.products.blocks import choose_blocking
+from klc.compiler.schedule.distribute.products.blocks import choose_blocking, oriented_for_target
 from klc.compiler.schedule.distribute.products.nests import product_nest
 from klc.compiler.schedule.distribute.products.tile_programs import tile_program
 from klc.compiler.schedule.distribute.products.tiling import block_product, block_ragged_product
@@ -119,6 +119,7 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
         return ()  # However many empty rows there are, they take no time.
     checks, unchecked = check_at_corners(loop)
     nest = product_nest(unchecked, context.geometry) or implicit_product(unchecked, context)
+    nest = nest and oriented_for_target(nest, context)
     if nest and (blocking := choose_blocking(nest, context)):
         before, launch, after = block_product(nest, blocking, context)
         return (*checks, *_spread(before, context), *launch, *_spread(after, context, splits))

@@ -228,7 +228,10 @@ def _best_axis(
         apart = abs(step.constant or 0) if step is not None and is_filled else 0
         if 0 < apart <= policy.shuffled_stride * size:
             return int(apart != size)
-        return policy.scatter_cost if isinstance(access, Store) else policy.gather_cost
+        if isinstance(access, Store):
+            return policy.scatter_cost
+        repeats = context.geometry.repeats_neighbours(access, loop.indices[axis])
+        return 0 if repeats else policy.gather_cost
 
     prices = [
         sum(price(access, axis) * weight for access, weight in weights.items())

@@ -8,8 +8,8 @@ from collections.abc import Container
 from klc.compiler.schedule.layout.layouts import Pipeline
 from klc.compiler.schedule.ops import Grid, LaneLoop, TileProduct
 from klc.lang.analysis.effects import State, effects
-from klc.lang.ir.ops import Block, Check, Compute, For, Op, Store
-from klc.lang.ir.traverse import contains, defined_in, find, free_values
+from klc.lang.ir.ops import Block, Check, Compute, For, If, Op, Store
+from klc.lang.ir.traverse import blocks, contains, defined_in, find, free_values
 from klc.lang.ir.values import Buffer, Value
 
 
@@ -30,14 +30,30 @@ def filled_by(loop: LaneLoop, operands: Container[Buffer]) -> Buffer | None:
     return next((op.buffer for op in find(loop.body, Store) if op.buffer in operands), None)
 
 
+def _filled_in_versions(op: Op, operands: Container[Buffer]) -> Buffer | None:
+    """The tile that a lane loop fills, or that each side of a branch does by nothing else."""
+    match op:
+        case LaneLoop():
+            return filled_by(op, operands)
+        case If():
+            sides = (
+                [each for each in side if not isinstance(each, Compute)] for side in blocks(op)
+            )
+            tiles = {
+                _filled_in_versions(side[0], operands) if len(side) == 1 else None for side in sides
+            }
+            return tiles.pop() if len(tiles) == 1 else None
+    return None
+
+
 def _pipeline(loop: For, operands: set[Buffer], changed: set[State]) -> Pipeline:
-    fills = Counter(op.buffer for op in find(loop.body, Store))
+    fills = Counter(tile for op in loop.body for tile in {e.buffer for e in find((op,), Store)})
     late: set[Value] = set()
     ahead: list[Op] = []
     tiles = []
     for op in () if loop.running else loop.body:
         is_ready = late.isdisjoint(free_values((op,))) and changed.isdisjoint(effects((op,)).reads)
-        tile = filled_by(op, operands) if isinstance(op, LaneLoop) else None
+        tile = _filled_in_versions(op, operands)
         if is_ready and tile and fills[tile] == 1:
             tiles.append(tile)
         elif not (is_ready and isinstance(op, Compute)):

@@ -38,7 +38,7 @@ from klc.compiler.schedule.ops import (
     TileProduct,
 )
 from klc.compiler.schedule.widths import adjacent_accesses
-from klc.lang.ir.ops import Check, For, Load
+from klc.lang.ir.ops import Check, For, If, Load
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Buffer
@@ -204,12 +204,18 @@ class _ProductGrid:
         each += policy.roomy_registers * contains(self._grid.body, TileGather)
         further = 2 if self._only_multiplies else 1
         shared += _bytes(self._stages) + further * _bytes(self._pipelined)
+        ahead = (op for each in self._pipelines.values() for op in find(each.ahead, LaneLoop))
+        is_slow = self._threads == WARP or not all(
+            isinstance(op, TileCopy | TileGather) for op in ahead
+        )
         fitting = min(
             target.dynamic_shared_bytes // (shared + policy.product_spare_bytes),
             target.registers // (blocks.block_threads * each),
-            4 if self._threads == WARP else 1 if blocks.producers == WARPGROUP else 2,
+            1 if blocks.producers == WARPGROUP else policy.computing_blocks if is_slow else 2,
         )
-        return max(fitting, 1)
+        return self._context.choose(
+            "resident", self._grid.span, range(1, max(fitting, 1) + 1), max(fitting, 1), False
+        )
 
     # Loops
 
@@ -257,7 +263,8 @@ def _fill_layout(loop: LaneLoop, tile: Buffer, threads: int, context: Scheduling
         columns = min(length // width, threads)
         patch = interleaved(width, columns, threads // columns)
     turns = -(-rows // patch.extent(ROW))
-    is_straight = is_copy or turns <= context.policy.straight_fill_rows
+    is_brisk = turns <= context.policy.straight_fill_rows and not contains(loop.body, If)
+    is_straight = is_copy or is_brisk
     return LoopLayout(patch, width, turns if is_straight else None, length // patch.extent(COLUMN))
 
 
@@ -265,7 +272,7 @@ def _has_aligned_loads(loop: LaneLoop, context: Scheduling) -> bool:
     """Whether its rows start on whole units, whatever their address."""
     geometry, index = context.geometry, loop.indices[-1]
     loads = [op for op in adjacent_accesses(loop, context) if isinstance(op, Load)]
-    for load in loads:
+    for load in find(loop.body, Load):
         geometry.learn_alignment(load, UNIT_BYTES, context.assumptions)
     starts = (geometry.offset(load).split(index)[1] for load in loads)
     return all(context.assumptions.facts.divisor(start) % UNIT_BYTES == 0 for start in starts)

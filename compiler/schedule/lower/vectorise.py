@@ -17,6 +17,7 @@ from klc.compiler.schedule.lower.context import Lowering
 from klc.compiler.schedule.lower.edges import read_mostly_adjacent, read_past_mask
 from klc.compiler.schedule.lower.masks import MaskedLowering
 from klc.compiler.schedule.lower.planes import Planes
+from klc.compiler.schedule.lower.repeats import read_repeats
 from klc.compiler.schedule.lower.shared_divisor import divide_by_shared
 from klc.compiler.schedule.lower.storage import Anchor, ByteRange, Storage, locate
 from klc.compiler.schedule.lower.tiles import GroupNumbers, Tiles
@@ -215,6 +216,8 @@ class Vectoriser(MaskedLowering):
         """Another way to read a tap or an edge, if there is one. Idle lanes may hold anything."""
         builder, target = self.builder, self.context.target
         if plain.place.offset.lanes > 1:
+            if repeated := read_repeats(builder, plain, self._lane):
+                return repeated
             return None if target.is_gpu else read_mostly_adjacent(builder, plain, self._lane)
         if op.buffer in self._step.windowed:
             is_safe = plain.mask is None and self._step.is_typical

@@ -13,7 +13,9 @@ from klc.compiler.schedule.distribute.products.nests import ProductNest
 from klc.compiler.schedule.extents import powers_of_two
 from klc.compiler.schedule.ops import LEAST_STAGES, ProductUnit
 from klc.lang.elements import Elem
+from klc.lang.ir.ops import Load
 from klc.lang.ir.poly import Poly, product
+from klc.lang.ir.traverse import find
 from klc.lang.source import Span
 
 _WIDENED = {Elem.F8E4M3: Elem.F16, Elem.F8E5M2: Elem.F16}
@@ -61,6 +63,17 @@ def choose_blocking(nest: ProductNest, context: Scheduling) -> Blocking | None:
     return _for_gpu(nest, unit, narrow if narrow and unit != "fma" else total, context)
 
 
+def oriented_for_target(nest: ProductNest, context: Scheduling) -> ProductNest:
+    """A CPU transposes a right operand that lies along the depth, which only many rows repay."""
+    right, across = nest.contractions[0].right, nest.loop.indices[nest.columns[-1]]
+    loads = find(right.body, Load)
+    if context.target.is_gpu or any(context.geometry.is_adjacent(op, across) for op in loads):
+        return nest
+    at_most, few = context.assumptions.at_most, context.policy.cpu_few_rows
+    pays = at_most(nest.shape[0], few) and not at_most(nest.shape[1], few)
+    return nest.transposed if context.choose("swap_sides", nest.loop.span, SWITCH, pays) else nest
+
+
 def describe(nest: ProductNest, blocking: Blocking, span: Span, context: Scheduling) -> None:
     """Notes the unit and the blocks, for `klc inspect`."""
     size = f"{blocking.rows} x {blocking.columns} x {blocking.depth}"
@@ -99,6 +112,8 @@ def _for_cpu(nest: ProductNest, elem: Elem, context: Scheduling) -> Blocking:
     policy, span, (height, width) = context.policy, nest.loop.span, cpu_patch(elem, context)
     if context.assumptions.at_most(nest.shape[0], 16):
         height = height * 2 // 3
+    if context.assumptions.at_most(nest.shape[1], width // 2):
+        width //= 2
     row_sizes = [height * count for count in powers_of_two(1, policy.cpu_block[0] // height)]
     column_sizes = powers_of_two(width, policy.cpu_block[1])
     rows = context.assumptions.magnitude(nest.shape[0], row_sizes) or row_sizes[-1]

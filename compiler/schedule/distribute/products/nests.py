@@ -70,6 +70,12 @@ class ProductNest:
         loops = {each.loop for each in self.contractions}
         return tuple(op for op in self.loop.body if op not in loops)
 
+    @property
+    def transposed(self) -> ProductNest:
+        """The same, with the two sides changed about."""
+        swapped = (replace(each, left=each.right, right=each.left) for each in self.contractions)
+        return replace(self, contractions=tuple(swapped), rows=self.columns, columns=self.rows)
+
     def extents(self, axes: Axes) -> Index:
         return tuple(self.loop.extents[axis] for axis in axes)
 

@@ -7,13 +7,15 @@ from dataclasses import replace
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.distribute.interior import with_interior
 from klc.compiler.schedule.distribute.products.blocks import Blocking
 from klc.compiler.schedule.distribute.products.views import OperandView, oriented
 from klc.compiler.schedule.distribute.serialise import serialise
 from klc.compiler.schedule.extents import lesser
+from klc.compiler.schedule.loops import replace_loops
 from klc.compiler.schedule.ops import LaneLoop, TileCopy, TileGather, new_lane_loop
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Access, Forall, Index, Opcode, Store
+from klc.lang.ir.ops import Access, Block, Forall, Index, Opcode, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Role, Value, constant
 from klc.lang.source import Span
@@ -43,7 +45,11 @@ class OperandTile:
         if self._is_copied:
             self._copy(builder, batch, corner)
         else:
-            builder.emit(self.by_lanes(self.computation(builder, batch, corner)))
+            versions: Block = (self.computation(builder, batch, corner),)
+            if self._context.target.is_gpu and not self._is_gathered:
+                # With no test between a thread's rows, their loads can overlap.
+                versions = with_interior(versions)
+            builder.splice(replace_loops(versions, lambda loop: (self.by_lanes(loop),)))
 
     def by_lanes(self, computation: Forall) -> LaneLoop:
         body = remove_dead_code(serialise(computation.body, self._context))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 
+from klc.compiler.lane.matrices import FRAGMENT_ROWS
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
@@ -25,7 +26,7 @@ from klc.compiler.schedule.distribute.products.nests import (
 )
 from klc.compiler.schedule.distribute.products.operands import OperandTile
 from klc.compiler.schedule.distribute.products.packing import pack_operands
-from klc.compiler.schedule.distribute.products.views import OperandView
+from klc.compiler.schedule.distribute.products.views import OperandView, plain_read
 from klc.compiler.schedule.extents import banded, clipped, count_of, greater, lesser
 from klc.compiler.schedule.loops import combines, is_pinned
 from klc.compiler.schedule.ops import Grid, TileProduct, new_lane_loop
@@ -97,12 +98,16 @@ def _pieces(
     """How many pieces the depth is cut into, or None if the epilogue runs with the product."""
     assumptions, policy, span = context.assumptions, context.policy, nest.loop.span
     blocks, depth = blocking.count(nest), nest.shape[2]
-    is_idle = assumptions.at_most(blocks, policy.busy_blocks // 2) and assumptions.exceeds(
+    busy = policy.busy_blocks
+    sides = (side for each in nest.contractions for side in (each.left, each.right))
+    if context.target.is_gpu and not all(map(plain_read, sides)) and blocking.rows <= FRAGMENT_ROWS:
+        busy *= policy.computing_blocks
+    is_idle = assumptions.at_most(blocks, busy // 2) and assumptions.exceeds(
         depth, 2 * policy.shallowest_piece - 1
     )
     if context.choose("split_depth", span, SWITCH, is_idle):
         shallowest = policy.shallowest_piece if is_idle else blocking.depth
-        wanted = Poly.of(2 * policy.busy_blocks) // greater(builder, blocks, 1)
+        wanted = Poly.of(2 * busy) // greater(builder, blocks, 1)
         return greater(builder, lesser(builder, wanted, depth // shallowest), 1)
     return None if _suits_blocks(nest, context) else ONE
 
