@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import geometric_mean
 
 from benchmarks.corpus import EVERYDAY, HELD_OUT, SETS, SPELLING, CorpusRow
@@ -17,6 +18,8 @@ SHARE_THAT_MEETS = 0.95
 LEAST_OF_BEST_PEER = 0.5
 MOST_SPREAD = 1.3
 EVERYDAY_OF_BEST_PEER = 0.9
+IN_THE_RACE = 4
+"""A peer that takes so many times the best one's time is timed just once."""
 FAST = f"{SPELLING}fast"
 FAST_OF_BEST_PEER = 0.6
 """For a convolution under `@fast`. It may round otherwise, so it counts as no mere spelling."""
@@ -44,12 +47,30 @@ def corpus(session: Session) -> Iterator[ResultLine]:
             side: session.measure("corpus:checked_time", row, side, *where, session.seconds)
             for side in (*row.spellings, *peers(row))
         }
+        if session.device == "cpu":
+            sides |= _timed_again(row, sides, where[1], session)
         rivals = {peer: sides[peer] for peer in peers(row)}
         for kernel in row.spellings:
             usual = EVERYDAY_OF_BEST_PEER if row.set == EVERYDAY else OF_BEST_PEER
             target = FAST_OF_BEST_PEER if kernel.endswith(FAST) else usual
             own = {KL: sides[kernel]} | rivals
             yield ResultLine(f"{row.set}/{kernel}", own, target, moved=moved, is_ranked=True)
+
+
+def _timed_again(
+    row: CorpusRow, sides: dict[str, Measurement], scale: str, session: Session
+) -> dict[str, Measurement]:
+    """The spellings, and the peers that are in the race."""
+    costs = {side: each.cost for side, each in sides.items() if each.cost and not each.failure}
+    best = min((cost for side, cost in costs.items() if side in row.peers), default=0)
+    close = [
+        side for side, cost in costs.items() if side in row.spellings or cost < IN_THE_RACE * best
+    ]
+    try:
+        again = session.worker.call("corpus:time_in_turns", row, close, scale, session.seconds / 2)
+    except ProbeError as error:
+        return dict.fromkeys(close, Measurement(failure=str(error)))
+    return {side: replace(sides[side], cost=min(costs[side], cost)) for side, cost in again.items()}
 
 
 def summary(lines: list[ResultLine]) -> Iterator[str]:

@@ -520,38 +520,44 @@ def boris_push(vel, e, b, h):
     return pushed
 
 
+@serial
+def _lattice_row(f, g, i, omega):
+    _, h, w = f.shape
+    cx, cy = (0, 1, 0, -1, 0, 1, -1, -1, 1), (0, 0, 1, 0, -1, 1, 1, -1, -1)
+    here, rho, ux, uy = (
+        np.empty((9, w), f32),
+        np.zeros(w, f32),
+        np.zeros(w, f32),
+        np.zeros(w, f32),
+    )
+    for q in range(9):
+        row, x, y = f[q][(i - cy[q]) % h], f32(cx[q]), f32(cy[q])
+        inner = row[1 - cx[q] :]
+        for j in range(w - 2):
+            here[q, j + 1] = inner[j]
+        here[q, 0], here[q, -1] = row[-cx[q]], row[(-1 - cx[q]) % w]
+        for j in range(w):
+            rho[j] += here[q, j]
+            ux[j] += x * here[q, j]
+            uy[j] += y * here[q, j]
+    for q in range(9):
+        x, y, share = (
+            f32(3 * cx[q]),
+            f32(3 * cy[q]),
+            f32(4 / 9 / 4 ** (cx[q] ** 2 + cy[q] ** 2)),
+        )
+        for j in range(w):
+            u, v = ux[j] / rho[j], uy[j] / rho[j]
+            along = x * u + y * v
+            rest = f32(1) + along + f32(0.5) * along * along - f32(1.5) * (u * u + v * v)
+            g[q, i, j] = here[q, j] + f32(omega) * (share * rho[j] * rest - here[q, j])
+
+
 @jit
 def lattice_boltzmann(f, omega):
-    (_, h, w), g = f.shape, np.empty_like(f)
-    cx, cy = (0, 1, 0, -1, 0, 1, -1, -1, 1), (0, 0, 1, 0, -1, 1, 1, -1, -1)
-    for i in prange(h):
-        here, rho, ux, uy = (
-            np.empty((9, w), f32),
-            np.zeros(w, f32),
-            np.zeros(w, f32),
-            np.zeros(w, f32),
-        )
-        for q in range(9):
-            row, x, y = f[q][(i - cy[q]) % h], f32(cx[q]), f32(cy[q])
-            inner = row[1 - cx[q] :]
-            for j in range(w - 2):
-                here[q, j + 1] = inner[j]
-            here[q, 0], here[q, -1] = row[-cx[q]], row[(-1 - cx[q]) % w]
-            for j in range(w):
-                rho[j] += here[q, j]
-                ux[j] += x * here[q, j]
-                uy[j] += y * here[q, j]
-        for q in range(9):
-            x, y, share = (
-                f32(3 * cx[q]),
-                f32(3 * cy[q]),
-                f32(4 / 9 / 4 ** (cx[q] ** 2 + cy[q] ** 2)),
-            )
-            for j in range(w):
-                u, v = ux[j] / rho[j], uy[j] / rho[j]
-                along = x * u + y * v
-                rest = f32(1) + along + f32(0.5) * along * along - f32(1.5) * (u * u + v * v)
-                g[q, i, j] = here[q, j] + f32(omega) * (share * rho[j] * rest - here[q, j])
+    g = np.empty_like(f)
+    for i in prange(f.shape[1]):
+        _lattice_row(f, g, np.int64(i), omega)
     return g
 
 

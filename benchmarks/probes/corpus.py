@@ -32,6 +32,7 @@ TOLERANCES = {
     torch.float64: (1e-9, 1e-7),
 }
 """For KL and for its peers, which may round between steps, or multiply in TF32."""
+ROUNDS = 3
 PEER_FLIPS = 10
 """A peer that is taken for wrong flatters KL, so it may have this many times the wrong elements."""
 
@@ -76,6 +77,7 @@ class CorpusWork:
         for name, given in self.case.given.items():
             if not callable(given):
                 self.values[name] = given[SCALES.index(scale)] if type(given) is tuple else given
+        self.checked: dict[str, TimedCall] = {}
         torch.manual_seed(0)
         for each in self.signature.parameters:
             if each.shape is not None:
@@ -192,4 +194,16 @@ def checked_time(row: CorpusRow, side: str, device: str, scale: str, budget: flo
     first_call = time.perf_counter() - start
     failure = work.failure(returned, is_peer=side in row.peers)
     del returned
+    if device == "cpu":
+        work.checked[side] = call
     return Measurement(median_seconds(call, device, budget), None, first_call, failure)
+
+
+def time_in_turns(row: CorpusRow, sides: list[str], scale: str, budget: float) -> dict[str, float]:
+    """Each checked side's best median over a few more rounds, so that a busy spell hurts none."""
+    checked = work_for(row, "cpu", scale).checked
+    calls = {side: checked[side] for side in sides if side in checked}
+    rounds = [
+        [median_seconds(call, "cpu", budget) for call in calls.values()] for _ in range(ROUNDS)
+    ]
+    return dict(zip(calls, map(min, zip(*rounds, strict=True)), strict=True))
