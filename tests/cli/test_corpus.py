@@ -1,4 +1,7 @@
-"""Every kernel of the corpus agrees with its peer, at a small size. Nothing is timed."""
+"""Every kernel of the corpus agrees with its peer, at a small size. Nothing is timed.
+
+The other spellings of each would add half as much again, so they run only with `--huge`.
+"""
 
 import importlib
 import re
@@ -8,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 KERNELS = [
-    (file.stem, kernel)
+    pytest.param(file.stem, kernel, marks=[pytest.mark.huge] * ("_as_" in kernel))
     for file in sorted(ROOT.glob("benchmarks/corpus/*.kl"))
     for kernel in re.findall(r"^kernel (\w+)", file.read_text(), re.MULTILINE)
 ]
@@ -27,6 +30,7 @@ def small_work(probe, name, kernel, device="cpu"):
     return probe.CorpusWork(row, device, "small")
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("name", "kernel"), KERNELS)
 def test_a_kernel_agrees_with_its_peer(probe, name, kernel, target):
