@@ -108,10 +108,6 @@ def _interleaved(old: Block, new: Block) -> Block:
         for at, op in enumerate(old + new)
     }
     left, done, running = [*new, *old], set[Op](), list[TileProduct]()
-    import os
-
-    if os.environ.get("KLC_CHAIN"):
-        left = [*old, *new]
     ops: list[Op] = []
     while left or running:
         ready = [op for op in left if done.issuperset(waiting[op])]
