@@ -11,7 +11,7 @@ from klc.compiler.abi.build import compile_simulation
 from klc.compiler.abi.slots import Address, Stride
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.export import variants_of
-from klc.compiler.export.function import Function
+from klc.compiler.export.function import CFunction
 from klc.runtime.call.ahead import build_module
 from klc.runtime.code.unit import unit_from_text
 from klc.runtime.code.variants import holds
@@ -56,7 +56,7 @@ def test_a_module_on_the_cpu(tmp_path):
 
 def test_the_variants_of_an_export_for_a_gpu_in_the_simulator():
     program = program_of(SOURCE)
-    function = Function("weigh", program.signatures["weigh"], {})
+    function = CFunction("weigh", program.signatures["weigh"], {})
     variants = variants_of(program, function, TARGETS["sm_80"], TARGETS[host_arch()], [])
     chosen = set()
 

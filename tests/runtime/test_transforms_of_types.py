@@ -37,8 +37,8 @@ def test_under_pytorch(module):
 
     z = module.turn(x, 2 - 1j)
     np.testing.assert_array_equal(z.detach(), X * np.complex64(2 - 1j))
-    with pytest.raises(klc.CompileError, match="not-differentiable"):
-        z.real.sum().backward()
+    [slope] = torch.autograd.grad((z.real + 3 * z.imag).sum(), x)
+    np.testing.assert_array_equal(slope, np.full(6, 2 - 3))
 
 
 def test_under_jax(module):
@@ -48,5 +48,5 @@ def test_under_jax(module):
     np.testing.assert_allclose(slope, np.exp(X) * X, rtol=1e-6)
 
     np.testing.assert_array_equal(jax.jit(module.turn)(x), X * 1j)
-    with pytest.raises(klc.CompileError, match="not-differentiable"):
-        jax.grad(lambda v: module.turn(v).imag.sum())(x)
+    slope = jax.grad(lambda v: module.turn(v, 2 - 3j).imag.sum())(x)
+    np.testing.assert_array_equal(slope, np.full(6, -3))

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from schedule.examples import AVX2, GPU, planned
-from schedule.test_mechanisms import accesses
 
 import klc
 from klc.compiler.lane import ops as lane
+from klc.lang.ir.ops import If
+from klc.lang.ir.traverse import blocks, find
 
 SQUARES = "kernel k(x: c64[N]) -> (y: c64[N]) { y = x * x }"
 TURNS = """kernel k[T: number, const K](x: T[N, K]) -> (y: T[N, K]) {
@@ -20,8 +21,9 @@ TURNS = """kernel k[T: number, const K](x: T[N, K]) -> (y: T[N, K]) {
 @pytest.mark.parametrize("arch", [GPU, AVX2])
 def test_complex_numbers_move_in_whole_vectors(arch):
     [launch] = planned(SQUARES, arch, N=1 << 20).launches
-    reads, writes = accesses(launch, lane.Read, "x"), accesses(launch, lane.Write, "y")
-    assert {op.place.stride.constant for op in reads + writes} == {4}
+    interior, _ = blocks(find(launch.body, If)[0])
+    reads, writes = find(interior, lane.Read), find(interior, lane.Write)
+    assert {op.place.stride.constant for op in (*reads, *writes)} == {4}
     assert max(op.result.lanes for op in reads) >= 4 <= max(op.lanes for op in writes)
 
 

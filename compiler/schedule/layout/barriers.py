@@ -23,8 +23,10 @@ def insert_barriers(
 ) -> Block:
     """A barrier between any two statements that touch one buffer, if either writes it.
 
-    Once a pipeline has started, it keeps its own tiles in order.
+    Once a pipeline has started, it keeps its own tiles in order. What it runs ahead stays as it
+    is, since the pipeline knows those operations by identity.
     """
+    ahead = {op for each in (pipelines or {}).values() for op in each.ahead}
 
     def insert(block: Block, pending: _Uses, private: Set[Buffer]) -> Block:
         ops: list[Op] = []
@@ -36,7 +38,7 @@ def insert_barriers(
                 pending = frozenset()
             if isinstance(op, RowLoop):
                 op = with_blocks(op, [insert(op.body, frozenset(), private)])
-            elif is_compound:
+            elif is_compound and op not in ahead:
                 entry = pending if isinstance(op, If) else pending | own
                 unseen = private | {*pipeline.tiles} if pipeline else private
                 op = with_blocks(op, [insert(inner, entry, unseen) for inner in blocks(op)])
