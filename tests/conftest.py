@@ -20,14 +20,14 @@ def has_gpu():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--huge", action="store_true", help="also run tests that need gigabytes")
+    parser.addoption("--huge", action="store_true", help="also run slow or memory-hungry tests")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
-        pytest.skip("needs several gigabytes; pass --huge")
+        pytest.skip("is slow, or needs several gigabytes; pass --huge")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -119,6 +119,20 @@ def test_integers_are_exact(kernels, device):
     assert_product(kernels.integer(x, w, device=device), x, w.T)
 
 
+@pytest.mark.huge
+def test_operands_and_results_of_over_two_billion_elements(kernels, device):
+    if device == "sim":
+        pytest.skip("the simulator would take hours")
+    x, w = np.zeros(((1 << 21) + 3, 1040), np.int8), integers((24, 1040), np.int8)
+    x[-200:] = integers((200, 1040), np.int8)
+    y = kernels.integer(x, w, device=device)
+    assert_product(y[-200:], x[-200:], w.T)
+    assert not y[:-200].any()
+
+    a, b = integers((46400, 16)), integers((16, 46408))
+    assert_product(kernels.matmul(a, b, device=device)[-200:], a[-200:], b)
+
+
 def test_eight_bit_floats_with_scales(kernels, device):
     x, w = (integers((n, 48), ml_dtypes.float8_e4m3fn) for n in (70, 40))
     row, column = integers(70, "f4"), integers(40, "f4")
