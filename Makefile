@@ -18,7 +18,7 @@ demo: $(VENV)/.has-base
 	$(BIN)/klc bench samples/softmax.kl softmax 'x=randn(4096,4096)' --seconds 0.3
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n auto $(PYTEST_FLAGS)
+	$(BIN)/pytest -q -n auto --dist worksteal $(PYTEST_FLAGS)
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pytest -q -n auto $(LOWEST_TESTS) $(PYTEST_FLAGS)

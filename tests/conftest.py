@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 
 import pytest
@@ -26,8 +27,20 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
-    if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
+    if is_huge(item) and not item.config.getoption("--huge"):
         pytest.skip("is slow, or needs several gigabytes; pass --huge")
+
+
+def is_huge(item):
+    """`huge("sim")` holds only on that device."""
+    device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    return any(not mark.args or device in mark.args for mark in item.iter_markers("huge"))
+
+
+def pytest_collection_finish():
+    # Compiling makes many short-lived objects, and each full collection walks all of PyTorch.
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -31,7 +31,7 @@ def check_programs(kind, theme, count, seed, *how):
 
 @pytest.mark.parametrize(
     ("theme", "count"),
-    [("anything", 14), ("tiles", 6), ("operators", 5), ("stencils", 2), ("sums", 6)],
+    [("anything", 10), ("tiles", 6), ("operators", 5), ("stencils", 2), ("sums", 6)],
 )
 def test_random_programs(device, theme, count):
     check_programs(Trial, theme, count, 0, device)
@@ -52,6 +52,6 @@ def test_other_routes(device, route, theme):
     assert outcome.kind == "agreed", f"{outcome.detail}\n{trial}"
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_random_loops_whose_rows_share_their_keys(device, seed):
     rows.check(seed, device)

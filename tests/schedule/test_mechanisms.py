@@ -316,6 +316,7 @@ def test_a_check_before_the_first_pass_leaves_a_row_to_a_cluster(device):
         klc.synchronize()
 
 
+@pytest.mark.huge
 def test_a_bulky_branch_on_a_size_is_left_out_where_it_is_not_taken():
     source = "kernel k(x: f32[M, N]) -> (y: f32[M, N]) { y = sort(x) }"
     short, long = (scheduled(source, GPU, M=100, N=length) for length in (1000, 10_000))

@@ -10,7 +10,6 @@ from schedule.units import BF16, PRODUCTS, UNITS, integers, select
 
 import klc
 from klc.compiler import pipeline
-from klc.compiler.abi.targets import TARGETS
 from klc.compiler.schedule.ops import TileProduct
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Allocate
@@ -79,6 +78,7 @@ def test_attention_in_tiles(kernels, device):
     assert_mixture(kernels.tiled_attention(q, k, v, device=device), softmax(scores_of(q, k) / 8), v)
 
 
+@pytest.mark.huge("sim:sm_80")
 def test_a_window_with_shared_keys(kernels, device):
     q, k, v = normal((1, 2, 300, 64), (1, 300, 64), (1, 300, 64))
     slope, distance = np.float32([[0.01, 0.1]]), np.arange(300) - np.arange(300)[:, None]
@@ -102,6 +102,7 @@ def test_what_a_row_does_not_have_never_reaches_it(rows, device):
     assert (total[first == end] == 0).all() and (total[first < end] >= 0.999).all()
 
 
+@pytest.mark.huge("sim:sm_80")
 def test_a_slice_out_of_range_is_reported(rows, device):
     q, k, v = normal((70, 64), (150, 64), (150, 64))
     end = np.where(np.arange(70) == 66, 151, 150)
@@ -119,6 +120,7 @@ def test_scores_that_are_not_finite(rows, device):
     )
 
 
+@pytest.mark.huge("sim:sm_80")
 def test_several_passes_without_fast(rows, device):
     q, k, v = normal((140, 64), (131, 64), (131, 64))
     assert_mixture(
@@ -140,6 +142,7 @@ def test_other_functions_of_the_scores(rows, device):
     np.testing.assert_array_equal(rows.nearest(q, k, device=device), scores_of(q, k).argmax(1))
 
 
+@pytest.mark.huge("sim:sm_80")
 def test_a_loss_over_deep_products(rows, device):
     (q, k), label = normal((70, 320), (600, 320)), np.arange(70) * 7
     expected = -np.log(softmax(scores_of(q, k))[np.arange(70), label]).sum()
@@ -203,11 +206,12 @@ def test_one_query_splits_its_keys():
     assert chosen(schedule, "split_keys") == [True] and "scratch" not in spaces(schedule).values()
 
 
-@pytest.mark.parametrize("arch", [name for name, target in TARGETS.items() if target.is_gpu])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_120"])
 def test_the_ptx_assembles(arch):
     assemble(pipeline.emit(*attention_for(arch, CAUSAL=True), "ptx"), arch)
 
 
+@pytest.mark.huge("sim:sm_80")
 def test_blocks_in_pairs(device):
     q, k, v = normal(*[(2, 300, 64)] * 3)
     with compiled_with(

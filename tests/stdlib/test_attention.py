@@ -42,6 +42,7 @@ def assert_near(found, wanted, error):
         (40, 60, {"window": 20}),
     ],
 )
+@pytest.mark.huge("sim")
 def test_attention_and_its_gradient(device, queries, keys, options):
     shapes = (4, queries, 12), (2, keys, 12), (2, keys, 20), (4, queries, 20)
     *inputs, seed = drawn(np.float32, *shapes)
@@ -60,6 +61,7 @@ def test_one_query_for_each_of_several_sequences(device):
     assert_near(found, attention(*leaves(*inputs)), 2**-8)
 
 
+@pytest.mark.huge
 def test_gradcheck_of_attention_reaches_its_scale():
     inputs = leaves(*drawn(np.float64, (2, 5, 3), (1, 4, 3), (1, 4, 2)))
     assert torch.autograd.gradcheck(lambda *each: nn.attention(*each, causal=True), inputs)
@@ -79,6 +81,7 @@ def test_heads_that_cannot_share_are_refused():
         nn.attention(*drawn(np.float32, (3, 2, 4), (2, 2, 4), (2, 2, 4)))
 
 
+@pytest.mark.huge("sim")
 def test_linear_cross_entropy_and_its_gradient(device):
     words = 8200 if device == "cpu" else 300
     x, weight, seed = drawn(np.float32, (2, 9, 24), (words, 24), (2, 9))

@@ -115,6 +115,7 @@ def test_compact(device):
     assert not kept[count:].any()
 
 
+@pytest.mark.huge("sim")
 def test_a_transform_of_two_stages(device):
     x = normal(3, 512).view(np.complex64)
     assert_allclose(sample("fft").fft(x, device=device), np.fft.fft(x), atol=1e-4)

@@ -13,6 +13,7 @@ SOURCES = sorted(SAMPLES.glob("*.kl"))
 
 
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.stem)
+@pytest.mark.huge("sim")
 def test_passes_its_own_tests(path, device):
     result = CliRunner().invoke(app, ["test", str(path), "--target", device])
     assert result.exit_code == 0, result.output

@@ -53,6 +53,7 @@ def long_row(device):
     return 131_073 if device == "cpu" else 4097
 
 
+@pytest.mark.huge("sim")
 def test_sort_keeps_zeros_and_nans_in_order(device):
     for shape in (3, 1000), (1, long_row(device)):
         assert_descending(awkward(*shape), device)
@@ -67,6 +68,7 @@ def test_sort_of_any_bits_at_every_size(dtype, device):
             assert_descending(np.frombuffer(bits, dtype).reshape(rows, length), device)
 
 
+@pytest.mark.huge("sim")
 def test_topk_of_few_even_when_they_are_the_least_of_their_type(device):
     assert_topk(np.random.default_rng(0).choice(np.int32([-(2**31), 0, 7]), (3, 45)), 41, device)
     with pytest.raises(klc.KernelError, match="cannot take 41 of 40"):
@@ -74,6 +76,7 @@ def test_topk_of_few_even_when_they_are_the_least_of_their_type(device):
         klc.synchronize()
 
 
+@pytest.mark.huge("sim")
 def test_topk_of_many_in_a_long_row(device):
     assert_topk(awkward(1, long_row(device)), 130, device)
 

@@ -30,9 +30,8 @@ BODIES = {
 @pytest.mark.parametrize(
     "name",
     [
-        "sorting",
         "loops",
-        *(pytest.param(each, marks=pytest.mark.huge) for each in ("moves", "linalg")),
+        *(pytest.param(each, marks=pytest.mark.huge) for each in ("moves", "sorting", "linalg")),
     ],
 )
 def test_against_central_differences(name):
