@@ -13,7 +13,7 @@ from benchmarks import report
 from benchmarks.peers import PEERS
 from benchmarks.results import KL, Results
 from benchmarks.rows import COPY
-from benchmarks.sections import CPU_ONLY, SECTIONS
+from benchmarks.sections import ONLY_ON, SECTIONS
 from benchmarks.session import Session
 from benchmarks.worker import ProbeError, ProbeProcess
 
@@ -39,7 +39,7 @@ def parse_options() -> argparse.Namespace:
     add("--redraw", type=Path, metavar="JSON", help="only remake the table and charts beside it")
     options = parser.parse_args()
 
-    sections = [name for name in SECTIONS if options.device == "cpu" or name not in CPU_ONLY]
+    sections = [name for name in SECTIONS if ONLY_ON.get(name, options.device) == options.device]
     options.sections = sections if options.sections == ["all"] else options.sections or ["suite"]
     peers = PEERS[options.device]
     options.peers = () if options.peers == ("none",) else options.peers or peers

@@ -24,6 +24,7 @@ OF_PEER_ON_NEW_SHAPES = 1 / 1.5
 OF_PEER_IN_SORT = 0.8
 OF_PEER_IN_TOPK = 1.5
 OF_PEER_IN_FFT = 0.5
+OF_EAGER_IN_TRAINING = 1.2
 OF_COPY = 0.9
 LENGTHS = 500
 FUNCTION_LENGTH = 65536
@@ -91,6 +92,23 @@ def attention(session: Session) -> Iterator[ResultLine]:
         }
         target = row.target if device == "cuda" else 1
         yield ResultLine(row.name, sides, target, operations=row.operations)
+
+
+def llama(session: Session) -> Iterator[ResultLine]:
+    shape = 2, max(4096 // session.shrink, 2)
+    times, peaks = {}, {}
+    for side in (KL, *(peer for peer in session.peers if peer in ("eager", "compile"))):
+        try:
+            times[side], peaks[side] = session.worker.call(
+                "llama:step", side, shape, session.shrink
+            )
+        except ProbeError as error:
+            times[side] = peaks[side] = Measurement(failure=str(error))
+    name = f"Llama 1B on {shape[0]} x {shape[1]} tokens"
+    for peer in times.keys() - {KL}:
+        target = OF_EAGER_IN_TRAINING if peer == "eager" else 1
+        yield ResultLine(f"{name}, a step beside {peer}", {s: times[s] for s in (KL, peer)}, target)
+    yield ResultLine(f"{name}, peak memory", peaks, 1, unit="bytes")
 
 
 def calls(session: Session) -> Iterator[ResultLine]:
@@ -203,6 +221,7 @@ SECTIONS: dict[str, Callable[[Session], Iterator[ResultLine]]] = {
     "backward": backward,
     "products": products,
     "attention": attention,
+    "llama": llama,
     "calls": calls,
     "startup": startup,
     "threads": threads,
@@ -214,4 +233,4 @@ SECTIONS: dict[str, Callable[[Session], Iterator[ResultLine]]] = {
     "neighbours": partial(throughput, NEIGHBOURS),
     "corpus": corpus,
 }
-CPU_ONLY = ("startup", "threads", "functions")
+ONLY_ON = {"startup": "cpu", "threads": "cpu", "functions": "cpu", "llama": "cuda"}

@@ -1,5 +1,6 @@
 """The samples that use KL from other libraries."""
 
+import copy
 import runpy
 import subprocess
 import sys
@@ -28,3 +29,21 @@ def test_a_transformer_block_agrees_with_pytorch_within_bf16_rounding(device):
         assert torch.equal(results["KL in a CUDA graph"], results["KL"])
     ours, theirs = (sample["losses"](device, sample[name]) for name in ("KL", "PYTORCH"))
     assert ours == pytest.approx(theirs, rel=1e-4) and ours[-1] < 0.9 * ours[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_llama_has_the_same_logits_and_gradients_with_the_kernels(device):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    sample = runpy.run_path(str(SAMPLES / "llama.py"))
+    original = sample["tiny_model"](device)
+    swapped = sample["swap_in_kernels"](copy.deepcopy(original))
+    tokens = torch.randint(203, (2, 77), device=device)
+    torch.testing.assert_close(swapped(tokens).logits, original(tokens).logits)
+    ours, theirs = (
+        torch.autograd.grad(sample[loss](model, tokens), list(model.parameters()))
+        for loss, model in (("loss_with_kernels", swapped), ("usual_loss", original))
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
+    with pytest.raises(ValueError, match="no padding mask"):
+        swapped(tokens, attention_mask=tokens > 9)
