@@ -1,6 +1,7 @@
-"""Makes a GPU divide by a value that the host knows with one multiplication.
+"""Spares a GPU its 64-bit divisions, which take hundreds of cycles, while operands are small.
 
-The host computes `m = 2^(31 + s) // d + 1`, with `s = ceil(log2 d)`. Then `n // d` is
+A divisor that the host knows costs one multiplication, and any other a division of 32 bits. The
+host computes `m = 2^(31 + s) // d + 1`, with `s = ceil(log2 d)`. Then `n // d` is
 `n * m >> (31 + s)` for every `n` below 2^31 (Granlund and Montgomery, 1994).
 """
 
@@ -47,25 +48,37 @@ class Reciprocal:
         return cast(quotient, Elem.I64), cast(compute(Opcode.SUB, narrow, whole), Elem.I64)
 
 
-def multiply_by_reciprocals(body: Block, hosts: Container[Value], host: Builder) -> Block:
+def shorten_divisions(body: Block, hosts: Container[Value], host: Builder) -> Block:
     """`hosts` are the values that `body` captures. Large operands still get a real division."""
     ops: list[Op] = []
     for op in body:
         match op:
             case Compute(result, Opcode.FLOORDIV | Opcode.MOD, (_, divisor)) if (
-                divisor in hosts and result.elem is Elem.I64 and result.lanes == 1
+                divisor.constant is None and result.elem is Elem.I64 and result.lanes == 1
             ):
-                ops += _with_fallback(op, Reciprocal(host, divisor))
+                builder = Builder()
+                is_small, quick = (
+                    _by_reciprocal(builder, op, Reciprocal(host, divisor))
+                    if divisor in hosts
+                    else _in_32_bits(builder, op)
+                )
+                cell, slow = Cell(Elem.I64), replace(op, result=Value(Elem.I64))
+                fall_back = If(is_small, (), (slow, Set(cell, slow.result)))
+                ops += *builder.ops, Declare(cell, quick), fall_back, Get(op.result, cell)
             case _:
-                inner = [multiply_by_reciprocals(each, hosts, host) for each in blocks(op)]
+                inner = [shorten_divisions(each, hosts, host) for each in blocks(op)]
                 ops.append(with_blocks(op, inner))
     return tuple(ops)
 
 
-def _with_fallback(op: Compute, reciprocal: Reciprocal) -> list[Op]:
-    builder, dividend = Builder(), op.args[0]
-    quick = reciprocal.divide(builder, dividend)[op.opcode is Opcode.MOD]
+def _by_reciprocal(builder: Builder, op: Compute, reciprocal: Reciprocal) -> tuple[Value, Value]:
+    """Whether the result is right, and the result."""
+    dividend = op.args[0]
     is_small = builder.compute(Opcode.LT, builder.cast(dividend, Elem.U64), reciprocal.limit)
-    cell, slow = Cell(Elem.I64), replace(op, result=Value(Elem.I64))
-    fall_back = If(is_small, (), (slow, Set(cell, slow.result)))
-    return [*builder.ops, Declare(cell, quick), fall_back, Get(op.result, cell)]
+    return is_small, reciprocal.divide(builder, dividend)[op.opcode is Opcode.MOD]
+
+
+def _in_32_bits(builder: Builder, op: Compute) -> tuple[Value, Value]:
+    either = builder.cast(builder.compute(Opcode.OR, *op.args), Elem.U64)
+    quick = builder.compute(op.opcode, *(builder.cast(each, Elem.U32) for each in op.args))
+    return builder.compute(Opcode.LT, either, _u64(_LIMIT)), builder.cast(quick, Elem.I64)

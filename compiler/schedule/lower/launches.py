@@ -17,7 +17,7 @@ from klc.compiler.schedule.extents import count_of, lesser
 from klc.compiler.schedule.layout.layouts import Blocks
 from klc.compiler.schedule.loops import accesses_in
 from klc.compiler.schedule.lower.context import Lowering
-from klc.compiler.schedule.lower.division import multiply_by_reciprocals
+from klc.compiler.schedule.lower.division import shorten_divisions
 from klc.compiler.schedule.lower.groups import GroupLowering
 from klc.compiler.schedule.lower.products.producer import Producer
 from klc.compiler.schedule.lower.scratch import bytes_for
@@ -81,7 +81,7 @@ class GridLowering(ABC):
         count = self._reserve_scratch()
         if target.is_gpu:
             hosts = set(free_values(body)) - {number, worker, *self.late}
-            body = multiply_by_reciprocals(body, hosts, builder)
+            body = shorten_divisions(body, hosts, builder)
         maps = self.producer.maps if self.producer else ()
         captures = [value for value in free_values(body) if value not in (number, worker, *maps)]
         if target.is_gpu and any(op.effect.stops for op in walk(body)):
