@@ -65,6 +65,7 @@ class Assumptions:
                 self._rely(limit - poly)
                 if below is not None and self.exceeds(poly, below):
                     self._rely(poly - below - 1)
+                    self._note_constant(poly, below + 1, limit)
                 return limit
             below = limit
         return None
@@ -117,6 +118,11 @@ class Assumptions:
         holds = evaluate(formula, self._example) <= limit
         self.guards.prefers[("<=", formula, limit) if holds else ("<", limit, formula)] = None
         return holds
+
+    def _note_constant(self, poly: Poly, least: int, greatest: int) -> None:
+        for value in poly.values() if least == greatest else ():
+            if poly == Poly.of(value) and value in self.guards.inputs:
+                self.guards.constants[value] = least
 
     def _rely(self, nonnegative: Poly) -> None:
         formula = self._formula(nonnegative)

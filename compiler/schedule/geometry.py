@@ -95,11 +95,11 @@ class Geometry:
         """Specialises on how well the address, strides and extents behind `access` are aligned."""
         if access.buffer in self.addresses:
             assumptions.learn_divisor(self.addresses[access.buffer], greatest)
-        for monomial, scale in self.offset(access).terms.items():
-            for atom in monomial:
-                if isinstance(atom, Value):
-                    missing = greatest // min(scale & -scale, greatest)
-                    assumptions.learn_divisor(atom, missing)
+        # Inner extents come first. If they align a term, the outer ones may be anything.
+        for monomial, scale in sorted(self.offset(access).terms.items(), key=lambda t: len(t[0])):
+            if assumptions.facts.divisor(Poly({monomial: scale})) % greatest:
+                for atom in (each for each in monomial if isinstance(each, Value)):
+                    assumptions.learn_divisor(atom, greatest // min(scale & -scale, greatest))
 
 
 def _slot(buffer: Buffer, slot: Slot, target: Target, assumptions: Assumptions) -> Value:

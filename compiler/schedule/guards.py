@@ -22,6 +22,8 @@ class Guards:
     nonnegative: list[Poly] = field(default_factory=list)
     multiples: dict[Value, int] = field(default_factory=dict)
     """With `nonnegative`, what `needs` tells the prover."""
+    constants: dict[Value, int] = field(default_factory=dict)
+    """The inputs that `needs` leaves just one value."""
 
     def teach(self, facts: Facts) -> None:
         """Adds all that is relied on to the facts of some builder."""

@@ -9,13 +9,15 @@ from dataclasses import replace
 
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.assumptions import Assumptions
-from klc.lang.ir.ops import Block, Forall, If, KernelIR, Op, Opcode
+from klc.lang.elements import Elem
+from klc.lang.ir.facts import Facts
+from klc.lang.ir.ops import Accumulate, Block, Forall, If, KernelIR, Op, Opcode
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import blocks, split_preamble, walk, with_blocks
+from klc.lang.ir.traverse import blocks, find, split_preamble, walk, with_blocks
 from klc.lang.ir.values import Dimension, Value
 
 _BULKY = 200
-"""A branch with fewer operations is not worth a variant."""
+"""A branch with fewer operations is not worth a variant, unless it has a matrix product."""
 
 
 def decide_size_branches(kernel: KernelIR, assumptions: Assumptions) -> KernelIR:
@@ -40,7 +42,8 @@ def decide_size_branches(kernel: KernelIR, assumptions: Assumptions) -> KernelIR
 
 def _side_taken(branch: If, assumptions: Assumptions) -> Block | None:
     excess = _excess(branch.condition)
-    if excess is None or sum(1 for _ in walk((branch,))) < _BULKY:
+    multiplies = any(op.factors for op in find((branch,), Accumulate))
+    if excess is None or (sum(1 for _ in walk((branch,))) < _BULKY and not multiplies):
         return None
     if assumptions.bound(excess, [0]) is not None:
         return branch.then
@@ -52,9 +55,9 @@ def _excess(condition: Value) -> Poly | None:
     test = condition.definition
     if test is None or test.opcode not in (Opcode.LT, Opcode.LE):
         return None
-    if not any(isinstance(arg, Dimension) for arg in test.args):
-        return None
-    if all(arg.constant is None for arg in test.args):
+    if test.args[0].elem is not Elem.I64 or all(arg.constant is None for arg in test.args):
         return None
     left, right = map(Poly.of, test.args)
-    return left - right + int(test.opcode is Opcode.LT)
+    excess = left - right + int(test.opcode is Opcode.LT)
+    is_size = all(isinstance(value, Dimension) for value in excess.values())
+    return excess if is_size and all(map(Facts().cannot_wrap, (left, right))) else None

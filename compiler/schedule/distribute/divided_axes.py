@@ -6,13 +6,12 @@ would have gathered.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
-from klc.compiler.schedule.loops import accesses_in, is_ordered, is_pinned
+from klc.compiler.schedule.loops import is_ordered, is_pinned
+from klc.compiler.schedule.runs import quotients_in
 from klc.lang.ir.ops import AccumulateAt, For, Forall, While
-from klc.lang.ir.poly import Poly, Quotient
+from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains
 
@@ -33,9 +32,7 @@ def split_divided_axes(loop: Forall, context: Scheduling) -> Forall:
 
 def _next_split(loop: Forall, context: Scheduling) -> tuple[int, Poly, Poly] | None:
     """An axis, and the two extents whose product it is."""
-    subscripts = (at for op in accesses_in(loop.body) for at in op.index)
-    quotients = dict.fromkeys(each for at in subscripts for each in _quotients(at))
-    facts = context.assumptions.facts
+    quotients, facts = quotients_in(loop), context.assumptions.facts
     for axis in reversed(range(len(loop.indices))):
         for quotient in quotients:
             inner = quotient.denominator
@@ -48,14 +45,6 @@ def _next_split(loop: Forall, context: Scheduling) -> tuple[int, Poly, Poly] | N
             ):
                 return axis, outer, inner
     return None
-
-
-def _quotients(poly: Poly) -> Iterator[Quotient]:
-    """Inner ones first, since they may decide those around them."""
-    for atom in poly.atoms():
-        if isinstance(atom, Quotient):
-            yield from _quotients(atom.numerator)
-            yield atom
 
 
 def _split(loop: Forall, axis: int, outer: Poly, inner: Poly, most_unrolled: int) -> Forall:

@@ -17,6 +17,7 @@ from klc.compiler.schedule.loops import (
     uses_planes,
 )
 from klc.compiler.schedule.ops import LaneLoop
+from klc.compiler.schedule.runs import learn_runs
 from klc.compiler.schedule.widths import is_bulky
 from klc.lang.ir.ops import Block, Load, Prefix, Store
 from klc.lang.ir.poly import product
@@ -25,6 +26,7 @@ from klc.lang.ir.values import Role
 
 def fitted(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> LoopLayout:
     """`layout`, which other loops may share, with what is particular to `loop`."""
+    learn_runs(loop, layout.width, context.assumptions)
     lanes = layout.width << len(layout.patch.threads)
     short = max(2 * RUN // terms_in(loop.body), 1) * lanes
     is_long = any(drifts(each) and each.commutative for each in reductions(loop).values())

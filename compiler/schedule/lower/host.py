@@ -54,9 +54,11 @@ def lower(schedule: Schedule) -> Plan:
 class _HostLowering(ScalarLowering):
     def __init__(self, context: Lowering) -> None:
         super().__init__(Builder(), context)
+        constants, geometry = context.schedule.guards.constants, context.geometry
+        self.bind(constants, map(Poly.of, constants.values()))
         self._storage = {
-            buffer: Storage(Global(buffer.name, address, False), context.geometry.strides(buffer))
-            for buffer, address in context.geometry.addresses.items()
+            each: Storage(Global(each.name, address, False), self.mapped(geometry.strides(each)))
+            for each, address in geometry.addresses.items()
         }
         self.host = HostScope(self, context, self._storage, Value(Elem.I64, "failure"))
         self.launches: list[Launch] = []

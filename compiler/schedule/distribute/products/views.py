@@ -12,9 +12,10 @@ from klc.compiler.schedule.distribute.products.blocks import Blocking
 from klc.compiler.schedule.distribute.products.nests import Factor, ProductNest
 from klc.compiler.schedule.extents import lesser
 from klc.compiler.schedule.loops import index_facts, tiles_in
+from klc.compiler.schedule.runs import by_runs
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.facts import Facts, conjuncts
+from klc.lang.ir.facts import conjuncts
 from klc.lang.ir.ops import (
     Block,
     Compute,
@@ -30,7 +31,7 @@ from klc.lang.ir.ops import (
     Set,
     While,
 )
-from klc.lang.ir.poly import ONE, ZERO, Atom, Poly, product, unflatten
+from klc.lang.ir.poly import ONE, ZERO, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import blocks, contains, defined_in, definitions, find
 from klc.lang.ir.values import Value, constant
@@ -116,7 +117,9 @@ class OperandView:
 
         def in_unit(poly: Poly) -> Poly:
             poly = poly.at(self._anywhere()).at({last: unit * Poly.of(last) + Poly.of(_WITHIN)})
-            return _by_units(poly, unit, facts)
+            with facts.scope():
+                facts.assume_index(Poly.of(_WITHIN), Poly.of(unit))
+                return by_runs(poly, facts)
 
         others = [op for op in find(self.factor.body, Load) if op is not load]
         opaque = [op for op in find(self.factor.body, Compute) if op.result.poly is None]
@@ -246,20 +249,6 @@ def _final_load(factor: Factor) -> Load | None:
         if not any(value in definitions(op) for block in makers for op in block):
             return None
     return loads[-1]
-
-
-def _by_units(poly: Poly, unit: int, facts: Facts) -> Poly:
-    """`poly` with `_WITHIN` taken out of each quotient that is the same for a whole unit."""
-
-    def settled(atom: Atom) -> Poly:
-        if isinstance(atom, Value):
-            return Poly.of(atom)
-        numerator = _by_units(atom.numerator, unit, facts)
-        rest = numerator - Poly.of(_WITHIN)
-        is_even = all(facts.divisor(each) % unit == 0 for each in (rest, atom.denominator))
-        return (rest if is_even else numerator) // atom.denominator
-
-    return poly.map_atoms(settled)
 
 
 def _besides_arithmetic(block: Block) -> list[Op]:
