@@ -7,6 +7,7 @@ all the bytes that they announced. Threads wait for a phase by its parity.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from klc.compiler.lane.ops import Location
 from klc.lang.ir.ops import Effect, If, Op
@@ -102,6 +103,20 @@ class TradeRegisters(Op):
 
     count: int
     gains: bool
+
+    effect = Effect(communicates=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Baton(Op):
+    """Paces two warpgroups, of which only one holds the baton at a time. It orders no memory.
+
+    Both `open` it, which gives it to the first. Each then waits to `take` it, and must `pass` it.
+    """
+
+    action: Literal["open", "take", "pass"]
+    warpgroup: Value
+    """This thread's: an `i32`, 0 or 1."""
 
     effect = Effect(communicates=True)
 

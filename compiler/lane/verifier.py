@@ -27,7 +27,7 @@ _IN_THREAD = (
     | matrices.CopyAsync | matrices.AwaitCopies | matrices.ReadMatrices | matrices.WarpProduct
     | matrices.StartProduct | matrices.AwaitProducts | matrices.FenceShared
     | engine.LoadBox | engine.StoreBox | engine.AwaitStores | engine.InitBarrier | engine.Arrive
-    | engine.AwaitPhase | engine.TradeRegisters | lane.Opaque
+    | engine.AwaitPhase | engine.TradeRegisters | engine.Baton | lane.Opaque
 )  # fmt: skip
 
 

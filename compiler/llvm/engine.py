@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from klc.compiler.abi.targets import WARPGROUP
 from klc.compiler.lane.engine import MapTensor
 from klc.compiler.lane.matrices import PANEL_BYTES
 from klc.compiler.llvm.matrices import shared_address
@@ -75,6 +76,20 @@ def await_phase(code: Code, barrier: Reg, parity: Reg) -> None:
     with code.loop() as only_while:
         has_ended = code.asm(I1, text, "=b,r,r", shared_address(code, barrier), parity, pure=False)
         only_while(code.op("xor", has_ended, True))
+
+
+def baton(code: Code, action: str, warpgroup: Reg) -> None:
+    """Each warpgroup waits at a numbered barrier of its own. The block's is number 0."""
+    own, other = code.op("add", warpgroup, 1), code.op("sub", literal(I32, 2), warpgroup)
+    arrive = f"bar.arrive $0, {2 * WARPGROUP};"
+    match action:
+        case "open":
+            with code.when(code.compare("ne", warpgroup, 0)):
+                _do(code, arrive, other)
+        case "take":
+            _do(code, f"bar.sync $0, {2 * WARPGROUP};", own)
+        case "pass":
+            _do(code, arrive, other)
 
 
 def trade_registers(code: Code, count: int, gains: bool) -> None:

@@ -22,7 +22,7 @@ class ProductWorker(Worker):
         match op:
             case matrix_ops.CopyAsync():
                 addresses = self.address(op.place), self.address(op.source)
-                matrices.copy_async(code, *addresses, self.operand(op.size))
+                matrices.copy_async(code, *addresses, self.operand(op.size), op.is_cached)
             case matrix_ops.AwaitCopies():
                 matrices.await_copies(code, op.pending)
             case matrix_ops.FenceShared():
@@ -59,6 +59,8 @@ class ProductWorker(Worker):
                 engine.arrive(code, self.address(op.barrier), op.announced)
             case engine_ops.AwaitPhase():
                 engine.await_phase(code, self.address(op.barrier), self.operand(op.parity))
+            case engine_ops.Baton():
+                engine.baton(code, op.action, self.operand(op.warpgroup))
             case engine_ops.TradeRegisters():
                 engine.trade_registers(code, op.count, op.gains)
             case _:

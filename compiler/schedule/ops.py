@@ -14,8 +14,9 @@ from klc.compiler.lane.matrices import FRAGMENT_ROWS, MATRIX_INSTRUCTIONS
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.extents import powers_of_two, round_up_to_power_of_two
 from klc.lang.ir.builder import EVERY_CELL, Builder
-from klc.lang.ir.ops import Effect, Forall, Index, Op
+from klc.lang.ir.ops import Effect, Forall, Index, Load, Op
 from klc.lang.ir.poly import Poly
+from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Buffer, Value
 from klc.lang.source import Span
 
@@ -60,6 +61,11 @@ class TileGather(LaneLoop):
     Its body stores at the loop's own indices what its last load gave, or zero if it skipped that.
     Nothing but the load's last subscript tells the elements of one unit apart.
     """
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether units are likely to be read again: with no table of places, they are windows."""
+        return len(find(self.body, Load)) == 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +122,8 @@ class TileProduct(Op):
     """If false, it overwrites the totals."""
     runs_on: bool = False
     """If true, it only starts here, and ends at an `AwaitProduct`."""
+    is_fast: bool = False
+    """Whether its totals may drop low bits."""
 
     effect = Effect(reads=True, writes=True)
 
@@ -129,7 +137,8 @@ class TileProduct(Op):
     @property
     def promotes(self) -> bool:
         """Whether the unit's own totals drop low bits, and so must be added into these at once."""
-        return self.unit != "fma" and MATRIX_INSTRUCTIONS[self.left.elem].drops_low_bits
+        is_exact = self.unit == "fma" or not MATRIX_INSTRUCTIONS[self.left.elem].drops_low_bits
+        return not (is_exact or self.is_fast)
 
     @property
     def takes_left_in_registers(self) -> bool:

@@ -97,6 +97,7 @@ CHOICES = {
     "straight_steps": _switch("a short row runs with no loop"),
     "straight_rows": _switch("a few rows run with no loop"),
     "always_mask": _switch("no second body for whole vectors"),
+    "branchless": _switch("branches of mere arithmetic run on both sides"),
     # Memory
     "keep_rows": _switch("a row is kept between passes over it"),
     "hold_tiles": _switch("tiles stay in registers"),
@@ -132,6 +133,7 @@ CHOICES = {
     "step_keys": _power("keys that a block of rows takes at once"),
     "split_keys": _switch("several groups share a block's keys"),
     "overlap": _switch("a product runs behind the next trip's other work"),
+    "alternate": _switch("warpgroups start their products in turn"),
     "pair_blocks": _switch("a group takes an early block of rows and a late one"),
     "tiles": _switch("a group's products are products of tiles"),
     "warps": _power("warps that share a group's products"),

@@ -81,6 +81,7 @@ class EngineThreads(MatrixThreads):
         self._turn = Condition()
         self._waits: list[Callable[[], bool]] = []
         self._running = 1
+        self._last_baton: str | None = None
 
     def run(self) -> None:
         super().run()
@@ -93,6 +94,8 @@ class EngineThreads(MatrixThreads):
                 self._fork(op)
             case engine.TradeRegisters():
                 self.require_whole(WARPGROUP)
+            case engine.Baton():
+                self._baton(op)
             case engine.InitBarrier():
                 for offset in self.scalars(op.barrier.offset):
                     self._barriers[op.barrier.memory, offset] = _PhaseBarrier(op.arrivals)
@@ -119,6 +122,14 @@ class EngineThreads(MatrixThreads):
                 self._stores = [each for each in self._stores if not self.active[each[0]]]
             case _:
                 super().statement(op)
+
+    def _baton(self, op: engine.Baton) -> None:
+        """The warpgroups run in step here. If they also take and pass in turn, neither hangs."""
+        if self.scalars(op.warpgroup).tolist() != [0] * WARPGROUP + [1] * WARPGROUP:
+            raise FaultError("the two warpgroups do not both reach the baton")
+        if op.action != {None: "open", "take": "pass"}.get(self._last_baton, "take"):
+            raise FaultError(f"the baton's `{op.action}` comes out of turn")
+        self._last_baton = op.action
 
     def _start(self, op: engine.LoadBox | engine.StoreBox, thread: int) -> _Box:
         tensor, start = self._maps[op.tensor_map], self.spread(op.place.offset)[0, thread]

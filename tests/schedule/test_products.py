@@ -24,7 +24,7 @@ from schedule.units import BF16, PRODUCTS, UNITS, integers, select
 import klc
 from klc.compiler import pipeline
 from klc.compiler.abi.targets import TARGETS
-from klc.compiler.schedule.ops import TileGather
+from klc.compiler.schedule.ops import TileGather, TileProduct
 from klc.lang.elements import Elem
 from klc.lang.ir.traverse import find
 
@@ -39,6 +39,10 @@ def device(request, monkeypatch):
 @pytest.fixture(scope="module")
 def kernels():
     return klc.compile(PRODUCTS)
+
+
+def widest(choice):
+    return max(choice.options) if choice.site.name.startswith("block_") else choice.default
 
 
 def exact(a, b):
@@ -140,6 +144,17 @@ def test_eight_bit_floats_with_scales(kernels, device):
     assert_product(y, x.astype("f4") * row[:, None], w.T.astype("f4") * column)
 
 
+@pytest.mark.parametrize("attribute", ["", "@fast"])
+def test_eight_bit_floats_in_a_wide_block(device, attribute):
+    source = f"{attribute}\nkernel k(x: f8e4m3[M, K], w: f8e4m3[N, K]) -> (y: f32[M, N]) {{ y = x @ w.T }}"
+    x, w = (integers((rows, 272), ml_dtypes.float8_e4m3fn) for rows in (128, 256))
+    with compiled_with(widest, source) as kernels:
+        assert_product(kernels.k(x, w, device=device), x, w.T)
+    schedule = scheduled(source, "sm_90a", M=4096, N=4096, K=4096)
+    [product] = find(schedule.kernel.body, TileProduct)
+    assert product.promotes == (not attribute)
+
+
 def test_two_products_share_an_epilogue(kernels, device):
     x, up, gate = integers((70, 48)), integers((40, 48)), integers((41, 48))[1:]
     gates = exact(x, gate.T)
@@ -156,12 +171,13 @@ def test_an_operand_that_is_unpacked(kernels, device):
     assert_product(kernels.linear_i4(x, packed, scale, device=device), x, weights.T)
 
 
-def test_an_operand_of_patches(kernels, device):
-    x, w = integers((2, 5, 7, 8)), integers((24, 3, 3, 8))
+@pytest.mark.parametrize("channels", [8, 32])
+def test_an_operand_of_patches(kernels, device, channels):
+    x, w = integers((2, 5, 7, channels)), integers((24, 3, 3, channels))
     padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
     patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(1, 2))
-    patches = patches.transpose(0, 1, 2, 4, 5, 3).reshape(2, 5, 7, 72)
-    assert_product(kernels.convolve(x, w, device=device), patches, w.reshape(24, 72).T)
+    patches = patches.transpose(0, 1, 2, 4, 5, 3).reshape(2, 5, 7, -1)
+    assert_product(kernels.convolve(x, w, device=device), patches, w.reshape(24, -1).T)
 
 
 def test_runs_of_rows_that_data_bounds(kernels, device):
@@ -173,6 +189,15 @@ def test_runs_of_rows_that_data_bounds(kernels, device):
     np.testing.assert_array_equal(kernels.experts(x, w, start, device=device), expected)
     with pytest.raises(klc.Error, match="outside"):
         kernels.experts(x, w, start + 11, device=device)
+
+
+def test_whole_blocks_of_such_rows_leave_by_the_copy_engine(kernels, device):
+    x, w, start = integers((330, 64)), integers((2, 128, 64)), np.array([3, 140, 329])
+    expected = np.zeros((330, 128))
+    expected[3:140], expected[140:329] = exact(x[3:140], w[0].T), exact(x[140:329], w[1].T)
+    np.testing.assert_array_equal(kernels.experts(x, w, start, device=device), expected)
+    call = request_for(PRODUCTS, "experts", "sm_90a", Elem.BF16, M=330, K=64, E=2, N=128)
+    assert chosen(pipeline.schedule(*call), "stage_output") == [True]
 
 
 def test_rows_that_data_picks(device):

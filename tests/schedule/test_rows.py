@@ -219,3 +219,30 @@ def test_blocks_in_pairs(device):
     ) as kernels:
         y = kernels.attention(q, k, v, CAUSAL=True, device=device)
     assert_mixture(y, softmax(scores_of(q, k) / 8, causal(300, 300)), v)
+
+
+@pytest.mark.parametrize("scale", [-0.3, 0, 1e-30, 3e4, 1e8, 1e30])
+def test_a_scale_of_any_sign_or_size(device, scale):
+    source = """
+    @fast
+    kernel k(q: f16[M, D], k: f16[N, D], v: f16[N, D], scale: f32) -> (y: f16[M, D]) {
+        parallel i in M {
+            let scores = (k @ q[i]) * scale
+            let weights = exp(scores - max(scores))
+            y[i] = (f16(weights) @ v) / sum(weights)
+        }
+    }
+    """
+    q, k, v = (integers((length, 16), np.float16) for length in (16, 70, 70))
+    found = klc.compile(source).k(q, k, v, scale, device=device).astype("f8")
+    expected = softmax(scores_of(q, k) * scale) @ v.astype("f8")
+    np.testing.assert_allclose(found, expected, atol=2**-7)
+
+
+def test_two_warpgroups_take_turns_only_with_work_between_their_products():
+    def alternates(kernel, **extents):
+        call = request_for(PRODUCTS, kernel, "sm_90a", Elem.BF16, **extents)
+        return chosen(pipeline.schedule(*call), "alternate")
+
+    assert alternates("attention", B=64, N=4096, D=128) == [True]
+    assert alternates("matmul", B=1, M=4096, N=4096, K=4096) == [False]

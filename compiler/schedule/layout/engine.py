@@ -109,8 +109,13 @@ def _is_needed(tile: Buffer, block: Block) -> bool:
 def with_staged_output(
     grid: Grid, op: TileProduct, context: Scheduling
 ) -> tuple[Grid, Buffer, EngineView] | None:
-    """The grid with its one result stored in a tile instead, and where that tile must then go."""
-    if contains(grid.body, Check):
+    """The grid with its one result stored in a tile instead, and where that tile must then go.
+
+    If data ends the rows, the engine cannot stop there, and takes only whole blocks.
+    """
+    if any(
+        contains(each.body, Check) for each in (*find(grid.body, For), *find(grid.body, Forall))
+    ):
         return None
     users = [loop for loop in find(grid.body, LaneLoop) if _reads(loop, op.totals)]
     writes = [[each for each in accesses_in(loop.body) if each.effect.writes] for loop in users]
@@ -119,9 +124,11 @@ def with_staged_output(
     ):
         return None
     [store], reads = writes[-1], {each.buffer for each in find(grid.body, Load)}
-    if not isinstance(store, Store) or store.buffer in reads or store.access.unordered:
+    if not isinstance(store, Store) or store.buffer in reads:
         return None
     view = _view(store, users[-1].indices, op.rest[:2], FRAGMENT_ROWS, grid, context)
+    if view is None and users[0].extents == op.totals.shape:
+        users, view = users[:1], _view_of_whole(users[0], grid, context)
     if view is None:
         return None
     tile = Buffer(store.buffer.name, store.buffer.elem, op.totals.shape, Role.LOCAL, grid.span)
@@ -136,6 +143,17 @@ def with_staged_output(
         return (replace(loop, body=tuple(body)),)
 
     return replace(grid, body=(Allocate(tile), *replace_loops(grid.body, redirect))), tile, view
+
+
+def _view_of_whole(loop: LaneLoop, grid: Grid, context: Scheduling) -> EngineView | None:
+    """For a loop that stores a whole tile. It reaches as far as the tensor does."""
+    [store], corner = find(loop.body, Store), dict.fromkeys(loop.indices, ZERO)
+    axes = list(zip(store.index, store.buffer.shape, strict=True))
+    rest = [n - at.at(corner) for index in loop.indices for at, n in axes if at.mentions(index)]
+    is_plain = len(rest) == 2 and all(any(at.slope(i) == 1 for at, _ in axes) for i in loop.indices)
+    return (
+        _view(store, loop.indices, tuple(rest), FRAGMENT_ROWS, grid, context) if is_plain else None
+    )
 
 
 def _reads(loop: LaneLoop, tile: Buffer) -> bool:

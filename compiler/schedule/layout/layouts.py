@@ -53,6 +53,8 @@ class LoopLayout:
     """A step that may be ragged has no second version without masks."""
     always_masks_terms: bool = False
     """The same for the first half of a scan's step, which computes its terms."""
+    is_branchless: bool = False
+    """Branches of mere arithmetic run on both sides."""
     overreads: bool = False
     """It only fills a held tile, and so may read past its row while it stays in the tensor."""
     windowed: tuple[Buffer, ...] = ()
@@ -153,6 +155,8 @@ class Blocks:
     warpgroup, they hand most of their registers to the others."""
     turn: int = 0
     """If not 0, the blocks that are resident take all the groups, so many neighbours at a time."""
+    alternates: bool = False
+    """Its two warpgroups start their products in turn."""
 
     @property
     def block_threads(self) -> int:

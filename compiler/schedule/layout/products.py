@@ -62,6 +62,7 @@ class _ProductGrid:
         self._stages = {tile: 1 for tile in operands if tile not in self._rows.tiles}
         self._pipelines = pipelines_of(grid)
         self._outputs: dict[Buffer, EngineView] = {}
+        self._has_producer = False
 
     def lay_out(self) -> tuple[Grid, GridLayout]:
         target, policy = self._context.target, self._context.policy
@@ -78,7 +79,8 @@ class _ProductGrid:
             # The blocks of one product share nothing else.
             private |= {op.buffer for op in accesses_in(self._grid.body)} - tiles.keys()
         views = self._engine_views(private)
-        blocks = self._blocks(bool(views), shared)
+        self._has_producer = bool(views)
+        blocks = self._blocks(shared)
         if any(each.space == "scratch" for each in tiles.values()):
             blocks = replace(blocks, scratch_bytes=policy.scratch_bytes)
         room = target.dynamic_shared_bytes // blocks.resident - policy.product_spare_bytes - shared
@@ -109,9 +111,24 @@ class _ProductGrid:
         return all(each.only_multiplies for each in self._pipelines.values())
 
     @property
+    def _only_copies(self) -> bool:
+        ahead = (op for each in self._pipelines.values() for op in find(each.ahead, LaneLoop))
+        return all(isinstance(op, TileCopy | TileGather) for op in ahead)
+
+    @property
+    def _gathers_again(self) -> bool:
+        return any(op.overlaps for op in find(self._grid.body, TileGather))
+
+    @property
     def _least_stages(self) -> int:
         overlaps = any(each.only_multiplies for each in self._pipelines.values())
-        return LEAST_STAGES[self._first.unit] if overlaps else 2
+        return LEAST_STAGES[self._first.unit] if overlaps and not self._is_single_step else 2
+
+    @property
+    def _is_single_step(self) -> bool:
+        """If so, a producer has just the next block's operands to fetch."""
+        counts = (Poly.of(loop.count) for loop in loops_with_products(self._grid.body))
+        return self._has_producer and all(self._context.assumptions.at_most(n, 1) for n in counts)
 
     def _fit_pipelines(self, room: int) -> None:
         """`room` is what one stage of each operand leaves."""
@@ -129,7 +146,12 @@ class _ProductGrid:
             self._stages |= dict.fromkeys(others, 2)
             room -= _bytes(others)
         legal = range(least, min(room // stage, 2 * policy.most_stages) + 1)
-        default = min(legal[-1], policy.most_stages if self._only_multiplies else least + 1)
+        default = policy.most_stages if self._only_multiplies else least + 1
+        if not self._only_copies:
+            default = least  # What threads compute is ready at once.
+        elif self._gathers_again:
+            default = least + 1  # Shared memory is taken from the first-level cache.
+        default = min(default, legal[-1])
         stages = self._context.choose("stages", self._grid.span, legal, default, regroups=False)
         self._stages |= dict.fromkeys(self._pipelined, stages)
 
@@ -158,13 +180,13 @@ class _ProductGrid:
         views = operand_views(grid, self._stages, context) if is_possible else {}
         return views if views and context.choose("engine", grid.span, SWITCH, True, False) else {}
 
-    def _blocks(self, has_producer: bool, shared: int) -> Blocks:
+    def _blocks(self, shared: int) -> Blocks:
         blocks = Blocks(self._threads)
-        if has_producer:
+        if self._has_producer:
             # A third warpgroup's worth of registers is set aside for even one more warp.
             trades = not self._is_lean and self._threads == 2 * WARPGROUP
             blocks = Blocks(self._threads, producers=WARPGROUP if trades else WARP)
-            blocks = replace(blocks, turn=self._turn())
+            blocks = replace(blocks, turn=self._turn(), alternates=self._alternates())
         return replace(blocks, resident=self._resident(blocks, shared))
 
     @property
@@ -172,6 +194,13 @@ class _ProductGrid:
         """Whether a thread has little to hold but one set of totals."""
         return (
             not self._first.promotes and len(find(self._grid.body, For)) == 1 and not self._has_rows
+        )
+
+    def _alternates(self) -> bool:
+        """It pays if threads have work of their own between products."""
+        pays = self._first.promotes or not self._only_multiplies
+        return self._threads == 2 * WARPGROUP and self._context.choose(
+            "alternate", self._grid.span, SWITCH, pays, regroups=False
         )
 
     def _turn(self) -> int:
@@ -183,10 +212,11 @@ class _ProductGrid:
         is_paired = grid.extents[-1] == 2
         if self._context.assumptions.bound(product(grid.extents), [MAX_EXTENT]) is None:
             return 0
-        if not self._has_rows:
-            return 1
+        # A thread that fails leaves at once, when a turn's results may be on their way out.
         if contains(grid.body, Check):
             return 0
+        if not self._has_rows:
+            return 1
         persists = self._context.choose("persist", grid.span, SWITCH, is_even or is_paired, False)
         return persists * (1 + is_paired)
 
@@ -198,20 +228,21 @@ class _ProductGrid:
             sum(op.totals.elem.size // 4 << len(self._totals[op].patch.registers) for op in ops)
             for ops in [find(each, TileProduct) for each in bodies or [self._grid.body]]
         )
-        # Without copies to address, a thread needs few registers beside its totals.
-        is_lean = blocks.producers and self._is_lean
+        # With no operands in them, a thread needs few registers beside its totals.
+        is_lean = self._first.unit == "wgmma" and self._is_lean and self._only_copies
         each = held + (policy.roomy_registers if is_lean else held)
         each += policy.roomy_registers * contains(self._grid.body, TileGather)
-        further = 2 if self._only_multiplies else 1
+        further = 2 if self._only_multiplies and self._only_copies else 1
         shared += _bytes(self._stages) + further * _bytes(self._pipelined)
-        ahead = (op for each in self._pipelines.values() for op in find(each.ahead, LaneLoop))
-        is_slow = self._threads == WARP or not all(
-            isinstance(op, TileCopy | TileGather) for op in ahead
-        )
+        is_slow = self._threads == WARP or not self._only_copies
         fitting = min(
             target.dynamic_shared_bytes // (shared + policy.product_spare_bytes),
             target.registers // (blocks.block_threads * each),
-            1 if blocks.producers == WARPGROUP else policy.computing_blocks if is_slow else 2,
+            1
+            if blocks.producers == WARPGROUP or self._gathers_again
+            else policy.computing_blocks
+            if is_slow
+            else 2,
         )
         return self._context.choose(
             "resident", self._grid.span, range(1, max(fitting, 1) + 1), max(fitting, 1), False

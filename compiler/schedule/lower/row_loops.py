@@ -37,11 +37,11 @@ def lower_rows(
         for op in loop.body:
             lower(team.part(ROW_THREADS, rank, is_in_every_warp and isinstance(op, LaneLoop)), op)
 
+    rank = _afresh(builder, team)
     for turn in range(turns):
         for tile, storage in whole.items():
             origin = Poly.of(turn * (grid.tiles[tile].size or 0) // turns)
             scope.storage[tile] = replace(storage, strides=(ZERO,) * len(tile.shape), origin=origin)
-        rank = _afresh(builder, team)
         row = thread_position(builder, layout, ROW, rank)
         row += vector_position(builder, layout, ROW, Poly.of(turn))
         scalar.bind(loop.indices, [row])

@@ -24,6 +24,7 @@ from klc.compiler.schedule.lower.tiles import GroupNumbers, Tiles
 from klc.compiler.schedule.lower.vectors import any_lane, lane_numbers, pack, take
 from klc.compiler.schedule.lower.windows import in_range_by_runs, read_tap
 from klc.compiler.schedule.ops import MERGEABLE
+from klc.compiler.schedule.runs import by_runs
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import (
@@ -72,6 +73,7 @@ class StepFacts:
     windowed: tuple[Buffer, ...] = ()
     planes: Planes | None = None
     is_typical: bool = True
+    is_branchless: bool = False
 
 
 class Vectoriser(MaskedLowering):
@@ -83,6 +85,7 @@ class Vectoriser(MaskedLowering):
         self.mask = self._step_mask = mask
         self._scope, self._storage = scope, scope.storage
         self._step = step or StepFacts()
+        self.is_branchless = self._step.is_branchless
         self._lane = lane_numbers(self.builder, Elem.I64, width)
 
     def visit(self, op: Op) -> None:
@@ -97,6 +100,8 @@ class Vectoriser(MaskedLowering):
                 self.replacements[op.result] = test
             case Compute(opcode=Opcode.DIV) if self._shares_divisor(op):
                 self.replacements[op.result] = divide_by_shared(self.builder, *self.mapped(op.args))
+            case Compute(opcode=Opcode.FLOORDIV | Opcode.MOD) if divided := self._divide_once(op):
+                self.replacements[op.result] = divided
             case Allocate():
                 tiles, group = self._scope.tiles, self._scope.group
                 self._storage[op.buffer] = tiles.of_lanes(
@@ -133,6 +138,18 @@ class Vectoriser(MaskedLowering):
         is_power_of_two = abs(math.frexp(divisor.constant or 0)[0]) == 0.5
         is_typical = self._step.is_typical and not op.fast and not is_power_of_two
         return is_typical and dividend.lanes > 1 and divisor.lanes == 1
+
+    def _divide_once(self, op: Compute) -> Value | None:
+        """If all lanes have the same quotient."""
+        if op.result.elem is not Elem.I64 or self.width == 1:
+            return None
+        facts, (dividend, divisor) = self.builder.facts, map(Poly.of, self.mapped(op.args))
+        if dividend.lanes == 1 or (quotient := by_runs(dividend // divisor, facts)).lanes > 1:
+            return None
+        if op.opcode is Opcode.FLOORDIV:
+            return self.builder.index(quotient)
+        is_defined = facts.nonnegative(divisor - 1)
+        return self.builder.index(dividend - quotient * divisor) if is_defined else None
 
     def _by_runs(self, op: Compute) -> Value | None:
         subscript, extent = map(Poly.of, self.mapped(op.args))
@@ -188,7 +205,10 @@ class Vectoriser(MaskedLowering):
     def _locate(self, op: Accessor) -> tuple[Location, int]:
         """Its place, and how many different elements that is."""
         storage, size = self.storage_of(op.buffer), op.buffer.elem.size
-        offset = storage.offset(self.builder, self.mapped(op.index))
+        index = tuple(
+            by_runs(at, self.builder.facts) if at.lanes > 1 else at for at in self.mapped(op.index)
+        )
+        offset = storage.offset(self.builder, index)
         place = locate(self.builder, storage.memory, offset, size, self._lane, self._step.anchor)
         if self.width > 1 and self._step.is_typical and isinstance(place.memory, Global):
             self.context.note(op.access.span, _describe(op, place, offset.lanes))

@@ -132,7 +132,8 @@ def _for_cpu(nest: ProductNest, elem: Elem, context: Scheduling) -> Blocking:
 def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduling) -> Blocking:
     policy, span, magnitude = context.policy, nest.loop.span, context.assumptions.magnitude
     row_sizes = powers_of_two(_LEAST_SIDE[unit], policy.gpu_block_side)
-    column_sizes = powers_of_two(_LEAST_SIDE[unit], policy.gpu_block_side * (1 + (unit == "wgmma")))
+    is_quick = unit != "fma" and elem.size <= 2
+    column_sizes = powers_of_two(_LEAST_SIDE[unit], policy.gpu_block_side * (1 + is_quick))
     deepest = PANEL_BYTES // elem.size // (2 if unit == "fma" else 1)
     depths = powers_of_two(deepest if unit == "wgmma" else DEPTH_BYTES // elem.size, deepest)
     sizes = row_sizes, column_sizes, depths
@@ -140,6 +141,8 @@ def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduli
         magnitude(extent, each[:-1]) or each[-1]
         for extent, each in zip(nest.shape, sizes, strict=True)
     )
+    if unit == "mma" and (rows < policy.gpu_block_side or not _has_room_for_wide(context)):
+        columns = min(columns, policy.gpu_block_side)
     if unit == "mma" and elem.size <= 2 and rows == columns == policy.gpu_block_side:
         depth = min(depth, deepest // 2)  # Two blocks with several stages then fit.
     blocking = Blocking(unit, elem, rows, columns, depth, (0, 0))
@@ -161,7 +164,18 @@ def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduli
             strict=True,
         )
     )
-    return Blocking(unit, elem, rows, columns, depth, _gpu_patch(unit, rows, columns))
+    height, width = _gpu_patch(unit, rows, columns)
+    # A thread with more totals reads fewer operands for each.
+    room = policy.total_bytes // (len(nest.contractions) * elem.size * height * width)
+    if unit == "fma" and rows == columns == policy.gpu_block_side and room > 1:
+        height *= 2
+    return Blocking(unit, elem, rows, columns, depth, (height, width))
+
+
+def _has_room_for_wide(context: Scheduling) -> bool:
+    """Whether shared memory has room for three stages of the largest block."""
+    stage = 3 * context.policy.gpu_block_side * PANEL_BYTES
+    return 3 * stage + context.policy.product_spare_bytes <= context.target.dynamic_shared_bytes
 
 
 def _gpu_patch(unit: ProductUnit, rows: int, columns: int) -> tuple[int, int]:
@@ -171,7 +185,7 @@ def _gpu_patch(unit: ProductUnit, rows: int, columns: int) -> tuple[int, int]:
     if unit == "fma":
         return max(rows // 16, 2), max(columns // 16, 2)
     down = 1 if rows == 16 else 2 if columns > 16 else min(rows // 16, 4)
-    return rows // down, max(columns // (4 // down), 16)
+    return rows // down, min(max(columns // (4 // down), 16), 64)
 
 
 def threads_of(unit: ProductUnit, rows: int, columns: int, patch: tuple[int, int]) -> int:

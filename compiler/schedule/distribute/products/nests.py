@@ -41,6 +41,12 @@ class Contraction:
     def elems(self) -> tuple[Elem, Elem]:
         return self.left.value.elem, self.right.value.elem
 
+    @property
+    def is_fast(self) -> bool:
+        """Whether narrow factors were widened under `@fast`. Their product may always fuse."""
+        term = self.update.values[0].definition
+        return term is not None and all(arg.definition and arg.definition.fast for arg in term.args)
+
 
 @dataclass(frozen=True)
 class ProductNest:

@@ -26,13 +26,14 @@ from klc.compiler.schedule.distribute.products.nests import (
 )
 from klc.compiler.schedule.distribute.products.operands import OperandTile
 from klc.compiler.schedule.distribute.products.packing import pack_operands
+from klc.compiler.schedule.distribute.products.totals import add_total
 from klc.compiler.schedule.distribute.products.views import OperandView, plain_read
 from klc.compiler.schedule.extents import banded, clipped, count_of, greater, lesser
 from klc.compiler.schedule.loops import combines, is_pinned
 from klc.compiler.schedule.ops import Grid, TileProduct, new_lane_loop
 from klc.lang.analysis.effects import effects
 from klc.lang.ir.builder import EVERY_CELL, Builder
-from klc.lang.ir.ops import Access, Accumulate, Allocate, Block, Forall, Index, Op, Opcode, Store
+from klc.lang.ir.ops import Access, Allocate, Block, Forall, Index, Op, Opcode, Store
 from klc.lang.ir.poly import ONE, ZERO, Poly, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, walk
@@ -203,13 +204,14 @@ class _Tiler:
         builder.branch(is_whole, partial(use_totals, whole), partial(use_totals, live))
 
     def run_epilogue(self, piece: Poly, index: Index, totals: dict[Contraction, Value]) -> None:
-        updates: dict[Op, Op] = {
-            each.loop: Accumulate(each.update.operator, each.update.cells, (total,), each.loop.span)
-            for each, total in totals.items()
-        }
+        products: dict[Op, Contraction] = {each.loop: each for each in totals}
         copier = Rewriter(self._builder)
         copier.bind(self._nest.loop.indices, index)
-        copier.inline(updates.get(op, op) for op in self._nest.loop.body)
+        for op in self._nest.loop.body:
+            if product := products.get(op):
+                add_total(copier, product.update, totals[product])
+            else:
+                copier.visit(op)
 
     def _multiply(
         self, batch: Index, corner: Index, live: Index, steps: Poly, first_step: Poly
@@ -238,9 +240,8 @@ class _Tiler:
             for each, (left, right) in pairs.items():
                 axes = int(left.view.is_depth_last), int(right.view.is_depth_last)
                 operands = left.tile, right.tile, axes
-                builder.emit(
-                    TileProduct(totals[each], *operands, rest, blocking.unit, blocking.patch)
-                )
+                product = TileProduct(totals[each], *operands, rest, blocking.unit, blocking.patch)
+                builder.emit(replace(product, is_fast=each.is_fast))
         return totals
 
     def _zeros(self, contraction: Contraction, live: Index) -> Buffer:

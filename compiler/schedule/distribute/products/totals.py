@@ -84,6 +84,15 @@ def epilogue(totals: Mapping[ProductNest, Buffer], seed: Seed | None) -> Forall:
     return _over_totals(nest, copier, lambda *_: copier.inline(nest.loop.body), nest.shape[:2])
 
 
+def add_total(copier: Rewriter, update: Accumulate, total: Value) -> None:
+    """Stands for the loop around `update`. A total is never -0, so adding it to 0 does nothing."""
+    builder, [cell] = copier.builder, copier.mapped(update.cells)
+    if builder.get(cell).constant == 0:
+        builder.set(cell, total)
+    else:
+        builder.emit(Accumulate(update.operator, (cell,), (total,), update.span))
+
+
 def _over_totals(
     nest: ProductNest, copier: Rewriter, write: Callable[[Rewriter, Index], None], shape: Index
 ) -> Forall:
@@ -110,10 +119,7 @@ class _TotalsReader(Rewriter):
             total = self.builder.load(tile, self.mapped(index), Access(nest.loop.span))
             if isinstance(op, Compute):
                 self.replacements[op.result] = total
-            elif self.builder.get(self.mapped(contraction.update.cells[0])).constant == 0:
-                self.builder.set(self.mapped(contraction.update.cells[0]), total)
             else:
-                update = contraction.update
-                self.copy(Accumulate(update.operator, update.cells, (total,), update.span))
+                add_total(self, contraction.update, total)
             return
         self.copy(op)

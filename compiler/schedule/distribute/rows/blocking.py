@@ -68,7 +68,8 @@ class _Blocker:
             piece, *member, early, side = map(Poly.of, indices)
             # Later rows tend to have more keys, and so go first.
             late = blocks - 1 - early if program.has_own_keys else early
-            number = greater(builder, late + side * (early - late), 0) if is_paired else late
+            is_early = builder.relate(Opcode.LT, 0, side)
+            number = Poly.of(builder.select(is_early, builder.index(early), builder.index(late)))
             builder.facts.assume_index(number, blocks)
             is_new = builder.relate(Opcode.LE, early + side, late) if is_paired else TRUE
             builder.branch(

@@ -1,17 +1,25 @@
 """Writes one pass of a block of rows over its keys, a block of them at a time.
 
 Each step multiplies for its scores, takes each row's terms from those, and multiplies again for its
-mixtures. Only a step with keys that some row lacks has masks.
+mixtures. Only a step with keys that some row lacks, or with an odd scale, has masks.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from klc.compiler.schedule.distribute.partials import allocate
 from klc.compiler.schedule.distribute.rows.blocks import RowBlock
 from klc.compiler.schedule.distribute.rows.hulls import Hull, KeyRange
+from klc.compiler.schedule.distribute.rows.peaks import (
+    exponential,
+    exponentials,
+    is_ordinary,
+    origin,
+    scaling_of,
+)
 from klc.compiler.schedule.distribute.rows.products import (
     BlockProducts,
     contract,
@@ -26,7 +34,7 @@ from klc.compiler.schedule.slices import slice_for
 from klc.lang.elements import Elem
 from klc.lang.ir import operators
 from klc.lang.ir.ops import Accumulate, Opcode
-from klc.lang.ir.poly import Poly
+from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.values import TRUE, Buffer, Cell, Value, constant
 
 
@@ -48,6 +56,7 @@ class KeyPass:
         """`keys` are all those of the hull, or some whole steps of them."""
         builder, (start, end) = self._builder, keys
         self._begin()
+        self._scalings = self._find_scalings()
         with builder.loop((end - start).ceil_div(self._size), "step") as step:
             self._step(start + Poly.of(step) * self._size)
         if self._program.has_own_keys:
@@ -97,6 +106,8 @@ class KeyPass:
             builder.relate(Opcode.LE, start + self._width, inner.end),
         )
         is_inside = is_inside if self._is_padded or self._program.has_own_keys else TRUE
+        scales = (is_ordinary(builder, scale) for _, scale in self._scalings.values())
+        is_inside = builder.all_of(is_inside, *scales)
         builder.branch(is_inside, partial(self._rows, False), partial(self._rows, True))
         for sink, weights in self._weights.items():
             fades = (self._fades[each.peak] for each in sink.rescalings.values())
@@ -105,7 +116,7 @@ class KeyPass:
     def _rows(self, is_masked: bool) -> None:
         builder = self._builder
         with self._block.each_row(self._needs) as row:
-            shifts = {peak: self._raise(row, peak, is_masked) for peak in self._peaks}
+            powers = {peak: self._raise(row, peak, is_masked) for peak in self._peaks}
             running = {
                 (sink, cell): builder.declare(self._faded(row, sink, cells, cell))
                 for sink in self._sinks
@@ -115,12 +126,9 @@ class KeyPass:
             }
             with builder.forall((self._width,), self._span) as (column,):
                 key = self._key(row, Poly.of(column), is_masked)
-                # Not `fast`: fused with a scaling, it would keep the scores live as well.
-                key.shifted = {
-                    peak: builder.compute(
-                        Opcode.SUB, row.read(self._exponents[peak], Poly.of(column)), shift
-                    )
-                    for peak, shift in shifts.items()
+                key.exponentials = {
+                    peak: power(row.read(self._exponents[peak], Poly.of(column)))
+                    for peak, power in powers.items()
                 }
                 for sink in self._sinks:
                     if sink.mixture:
@@ -137,23 +145,31 @@ class KeyPass:
             for total, cell in running.items():
                 row.write(self._results.totals[total], builder.get(cell))
 
-    def _raise(self, row: RowCopier, peak: Peak, is_masked: bool) -> Value:
-        """Takes this step's keys into a row's peak. Gives what their exponents are counted from."""
-        builder, tensor = self._builder, self._results.peaks[peak]
-        operator, old = operators.builtin(Opcode.MAX, peak.value.elem), row.read(tensor)
-        highest = builder.declare(old)
+    def _raise(self, row: RowCopier, peak: Peak, is_masked: bool) -> Callable[[Value], Value]:
+        """Takes this step's keys into a row's peak. Gives the exponential of a kept value."""
+        builder, tensor, elem = self._builder, self._results.peaks[peak], peak.value.elem
+        unscaled = peak.value, constant(elem, 1)
+        kept, scale = unscaled if is_masked else self._scalings.get(peak, unscaled)
+        highest = builder.declare(constant(elem, -math.inf))
         with builder.forall((self._width,), self._span) as (column,):
-            exponent = self._key(row, Poly.of(column), is_masked).exponent(peak)
-            row.write(self._exponents[peak], exponent, Poly.of(column))
-            builder.emit(Accumulate(operator, (highest,), (exponent,), self._span))
-        row.write(tensor, new := builder.get(highest))
-        row.write(self._fades[peak], fade(builder, peak, old, shift := self._shift(new)))
-        return shift
+            value = self._key(row, Poly.of(column), is_masked).exponent(peak, kept)
+            row.write(self._exponents[peak], value, Poly.of(column))
+            operator = operators.builtin(Opcode.MAX, elem)
+            builder.emit(Accumulate(operator, (highest,), (value,), self._span))
+        old, best = row.read(tensor), builder.get(highest)
+        new = builder.compute(Opcode.MAX, old, builder.compute(Opcode.MUL, best, scale))
+        row.write(tensor, new)
+        row.write(self._fades[peak], fade(builder, peak, old, start := origin(builder, new)))
+        return exponentials(builder, peak, best, scale, start)
 
-    def _shift(self, peak: Value) -> Value:
-        """While every exponent is minus infinity, the terms must be zero, and not NaN."""
-        is_low = self._builder.compute(Opcode.EQ, peak, constant(peak.elem, -math.inf))
-        return self._builder.select(is_low, constant(peak.elem, 0), peak)
+    def _find_scalings(self) -> dict[Peak, tuple[Value, Value]]:
+        """The score and the scale of each peak that has them. Writes the code for the scales."""
+        block, found = self._block, {}
+        for peak in self._peaks:
+            if scaling := scaling_of(peak, self._program):
+                copier = block.copier(ZERO, block.top)
+                found[peak] = scaling.score, copier.evaluate(scaling.code, scaling.scale)
+        return found
 
     def _faded(self, row: RowCopier, sink: Sink, cells: tuple[Cell, ...], cell: Cell) -> Value:
         total = row.read(self._results.totals[sink, cell])
@@ -165,14 +181,19 @@ class KeyPass:
     def _key(self, row: RowCopier, column: Poly, is_masked: bool) -> KeyCopier:
         builder, (first, end) = self._builder, self._own_keys(row)
 
-        def is_before(key: Poly) -> Value:
-            bound = lesser(builder, greater(builder, key - self._start, 0), self._size)
-            sides = (builder.cast(builder.index(each), Elem.I32) for each in (column, bound))
-            return builder.compute(Opcode.LT, *sides)
+        def in_step(key: Poly) -> Value:
+            place = lesser(builder, greater(builder, key - self._start, 0), self._size)
+            return builder.cast(builder.index(place), Elem.U32)
 
-        is_own = is_before(end) if is_masked else TRUE
-        if is_masked and self._program.first != 0:
-            is_own = builder.all_of(is_own, builder.compute(Opcode.NOT, is_before(first)))
+        is_own = TRUE
+        if is_masked:
+            # One comparison: LLVM would make a choice of each of two, and keep both conditions.
+            low = in_step(first) if self._program.first != 0 else constant(Elem.U32, 0)
+            ends = builder.cast(builder.index(column), Elem.U32), in_step(end)
+            ends = ends[0], builder.compute(Opcode.MAX, ends[1], low)
+            is_own = builder.compute(
+                Opcode.LT, *(builder.compute(Opcode.SUB, e, low) for e in ends)
+            )
         scores = {tensor: row.read(tile, column) for tensor, tile in self._tiles.items()}
         return KeyCopier(row, self._start + column - first, scores, is_own)
 
@@ -223,6 +244,7 @@ class KeyPass:
             scores[tensor] = contract(builder, score.update, row.mapped(score.depth), *sides)
         copier = KeyCopier(row, key, scores, TRUE)
         for peak in (each.peak for each in sink.rescalings.values()):
-            shift = self._shift(row.read(self._results.peaks[peak]))
-            copier.shifted[peak] = builder.compute(Opcode.SUB, copier.exponent(peak), shift)
+            start = origin(builder, row.read(self._results.peaks[peak]))
+            exponent = copier.exponent(peak, peak.value)
+            copier.exponentials[peak] = exponential(builder, peak, exponent, start)
         return copier.weight(sink)

@@ -270,7 +270,7 @@ class RowProgram:
             op
             for cells, each in sink.rescalings.items()
             for op in each.peak.body + each.slice_for(sink.body, sink.terms[cells][0])
-            if op is not each.shift and op not in each.factors
+            if op is not each.exponential and op not in each.factors
         )
 
     def _is_late(self, sink: Sink, value: Value) -> bool:

@@ -139,7 +139,7 @@ class RowCopier(Rewriter):
         def late(value: Value) -> Value:
             return self.evaluate(slice_for(sink.body, [value]), value)
 
-        scale = fade(builder, rescaling.peak, peak, late(rescaling.shift.args[1]))
+        scale = fade(builder, rescaling.peak, peak, late(rescaling.subtrahend))
         for op, inner in rescaling.factors.items():
             args = (builder.cast(scale, op.result.elem) if e is inner else late(e) for e in op.args)
             scale = builder.compute(op.opcode, *args, fast=True)

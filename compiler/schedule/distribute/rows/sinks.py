@@ -36,8 +36,10 @@ class Rescaling:
     """How one term is freed of the results that it would wait for."""
 
     peak: Peak
-    shift: Compute
-    """`x - m`."""
+    exponential: Call
+    """`exp(x - m)`."""
+    subtrahend: Value
+    """That `m`."""
     factors: Mapping[Compute, Value]
     """Products and quotients by such results, which come last. Each has its other operand."""
     is_bare: bool
@@ -46,7 +48,7 @@ class Rescaling:
     def slice_for(self, body: Block, term: Value) -> Block:
         """The code for `term`, without what only `x`, `m` and the factors need."""
         cut: dict[Op, Op] = {op: replace(op, args=(inner,)) for op, inner in self.factors.items()}
-        cut[self.shift] = replace(self.shift, args=())
+        cut[self.exponential] = replace(self.exponential, args=())
         kept = set(slice_for(tuple(cut.get(op, op) for op in body), [term]))
         return tuple(op for op in body if cut.get(op, op) in kept)
 
@@ -138,7 +140,7 @@ def _rescaling(
     peak = next((each for each in peaks if each.is_of(sink.key, sink.body, x)), None)
     if peak is None:
         peaks.append(peak := Peak(sink.key, slice_for(sink.body, [x]), x, calls[term]))
-    return Rescaling(peak, shift, factors, is_bare)
+    return Rescaling(peak, calls[term], m, factors, is_bare)
 
 
 def peak_found_by(sink: Sink, peaks: list[Peak]) -> Peak | None:

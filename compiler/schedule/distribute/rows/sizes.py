@@ -112,7 +112,13 @@ def _gpu_sizes(program: RowProgram, context: Scheduling) -> Sizes:
     room = LONGEST_SIDE - mixed
     # With one score and nothing else, the block is that of a plain product.
     fitting = [n for n in (side, 2 * side) if n * max(len(program.scores), 1) <= room]
-    return Sizes(side, max(fitting, default=side // 2))
+    # Lower blocks waste less on a mask's edge, and a narrow one's operands are few enough for that.
+    is_low = program.has_own_keys and sum(_sides(program, context)) <= side
+    return Sizes(side // (1 + is_low), max(fitting, default=side // 2))
+
+
+def _sides(program: RowProgram, context: Scheduling) -> list[int]:
+    return [side_bound(each, context.assumptions) or LONGEST_SIDE for each in program.product_sides]
 
 
 def _fits(program: RowProgram, context: Scheduling) -> bool:

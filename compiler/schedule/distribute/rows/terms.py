@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from klc.compiler.schedule.distribute.rows.results import RowCopier
 from klc.compiler.schedule.distribute.rows.sinks import Peak, Sink
 from klc.compiler.schedule.slices import checks_in, slice_for
-from klc.lang.ir.ops import Accumulate, Block, Check, Compute, For, Forall, Load, Op, While
+from klc.lang.ir.ops import Accumulate, Block, Call, Check, Compute, For, Forall, Load, Op, While
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import blocks, contains, find
@@ -23,13 +23,14 @@ class KeyCopier(Rewriter):
         super().__init__(row.builder)
         self.replacements, self._row = row.replacements, row
         self._key, self._scores, self._is_own = key, scores, is_own
-        self.shifted: dict[Peak, Value] = {}
-        """Each exponent, less what it is counted from."""
+        self.exponentials: dict[Peak, Value] = {}
+        """Each peak's `exp(x - m)`, about the `m` so far."""
         self._freed: dict[Op, Peak | Value] = {}
 
-    def exponent(self, peak: Peak) -> Value:
+    def exponent(self, peak: Peak, part: Value) -> Value:
+        """`part` is the exponent itself, or what it is a positive multiple of."""
         self.bind([peak.key], [self._key])
-        [value] = self._masked(peak.body, [peak.value], [constant(peak.value.elem, -math.inf)])
+        [value] = self._masked(peak.body, [part], [constant(part.elem, -math.inf)])
         return value
 
     def weight(self, sink: Sink) -> Value:
@@ -50,8 +51,8 @@ class KeyCopier(Rewriter):
 
     def visit(self, op: Op) -> None:
         match op, self._freed.get(op):
-            case Compute(), Peak() as peak:
-                self.replacements[op.result] = self.shifted[peak]
+            case Call(), Peak() as peak:
+                self.replacements[op.result] = self.exponentials[peak]
             case Compute(), Value() as inner:
                 self.replacements[op.result] = self.mapped(inner)
             case Load(), _ if op.buffer in self._scores:
@@ -68,7 +69,7 @@ class KeyCopier(Rewriter):
         rescaling, body = sink.rescalings.get(cells), sink.body
         if rescaling is None:
             return self._masked(slice_for(body, values, checks_in(body)), values, absent)
-        self._freed = {rescaling.shift: rescaling.peak}
+        self._freed = {rescaling.exponential: rescaling.peak}
         self._freed.update(rescaling.factors.items())
         code = rescaling.slice_for(body, values[0])
         terms = (

@@ -15,10 +15,10 @@ from klc.compiler.schedule.lower.positions import thread_position, vector_positi
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
 from klc.compiler.schedule.ops import LaneLoop, TileGather
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Compute, If, Load, Op, Opcode, Store
+from klc.lang.ir.ops import Check, Compute, If, Load, Op, Opcode, Store
 from klc.lang.ir.poly import Poly, Quotient
-from klc.lang.ir.traverse import defined_in, find
-from klc.lang.ir.values import Value, constant
+from klc.lang.ir.traverse import contains, defined_in, find
+from klc.lang.ir.values import TRUE, Value, constant
 
 
 def start_copy(scope: GroupScope, op: LaneLoop, layout: LoopLayout, thread: Poly) -> None:
@@ -26,13 +26,15 @@ def start_copy(scope: GroupScope, op: LaneLoop, layout: LoopLayout, thread: Poly
     load, [store] = find(op.body, Load)[-1], find(op.body, Store)
     (rows, columns), (height, width) = scalar.mapped(op.extents), store.buffer.shape
 
+    is_cached = isinstance(op, TileGather) and op.overlaps
+
     def start(offset: Poly, size: Value) -> None:
         storage = scalar.storage_of(store.buffer)
         places = (storage, storage.offset(builder, scalar.mapped(store.index))), (source, offset)
         units = (
             Location(e.memory, builder.index(at), builder.index(0), UNIT_BYTES) for e, at in places
         )
-        builder.emit(CopyAsync(next(units), next(units), builder.cast(size, Elem.I32)))
+        builder.emit(CopyAsync(next(units), next(units), builder.cast(size, Elem.I32), is_cached))
 
     def whole(row: Poly, column: Poly) -> None:
         start(source.offset(builder, scalar.mapped(load.index)), builder.index(UNIT_BYTES))
@@ -95,7 +97,7 @@ class _UnitFinder(Vectoriser):
 
     def __init__(self, scope: GroupScope, load: Load) -> None:
         super().__init__(scope)
-        self._load_of_unit = load
+        self._load_of_unit, self._is_loaded = load, TRUE
         self.offset, self.size = (self.builder.declare(self.builder.index(0)) for _ in range(2))
 
     def visit(self, op: Op) -> None:
@@ -103,9 +105,19 @@ class _UnitFinder(Vectoriser):
         if op is load:
             offset = self.storage_of(load.buffer).offset(builder, self.mapped(load.index))
             builder.set(self.offset, builder.index(offset))
-            builder.set(self.size, builder.index(UNIT_BYTES))
+            sizes = builder.index(UNIT_BYTES), builder.index(0)
+            builder.set(self.size, builder.select(self._is_loaded, *sizes))
             self.replacements[load.result] = constant(load.result.elem, 0)
+        elif isinstance(op, If) and _only_guards(op, load):
+            # With no branch between them, a thread's units share what their places have in common.
+            self._is_loaded = builder.all_of(self._is_loaded, self.mapped(op.condition))
+            self.inline(op.then)
         elif isinstance(op, If):
             self.copy(op)
         else:
             super().visit(op)
+
+
+def _only_guards(op: If, load: Load) -> bool:
+    """Whether all else that it does is harmless when its condition fails."""
+    return not (op.otherwise or contains(op.then, Check)) and find(op.then, Load) == [load]

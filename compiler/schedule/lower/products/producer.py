@@ -18,6 +18,7 @@ from klc.compiler.lane.engine import (
     Arrive,
     AwaitPhase,
     AwaitStores,
+    Baton,
     Fork,
     InitBarrier,
     LoadBox,
@@ -29,8 +30,9 @@ from klc.compiler.lane.matrices import FRAGMENT_ROWS, UNIT_BYTES, FenceShared
 from klc.compiler.lane.ops import Barrier, Global, Location, Shared
 from klc.compiler.schedule.extents import greater, high_part, lesser, low_part
 from klc.compiler.schedule.layout.layouts import Blocks, EngineView, GridLayout, LoopLayout
+from klc.compiler.schedule.lower.products.baton import with_baton
 from klc.compiler.schedule.lower.products.stages import RingPosition, select_stage
-from klc.compiler.schedule.lower.products.units import multiplier_for
+from klc.compiler.schedule.lower.products.units import multiplier_for, warpgroup_of
 from klc.compiler.schedule.lower.storage import Storage
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
 from klc.compiler.schedule.ops import TileCopy, TileProduct
@@ -42,7 +44,7 @@ from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Buffer, Cell, Value, constant
 
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 """One warpgroup of the first and two of the second fill a multiprocessor."""
 
 
@@ -105,7 +107,11 @@ class Producer:
 
         def consume() -> None:
             trade(_CONSUMER_REGISTERS)
+            start = builder.bookmark()
             role(False)
+            if self._blocks.alternates:
+                turns = with_baton(builder.written_since(start), warpgroup)
+                builder.rewrite_since(start, (Baton("open", warpgroup), *turns))
             self._in_first_lane(thread, lambda: builder.emit(AwaitStores()))
 
         def produce() -> None:
@@ -115,7 +121,9 @@ class Producer:
         is_producer = builder.relate(Opcode.EQ, thread, consumers)
         builder.branch(is_producer, prepare)
         builder.emit(Barrier("block"))
-        builder.branch(builder.relate(Opcode.LT, thread, consumers), consume, produce)
+        number = warpgroup_of(builder, thread)
+        warpgroup = builder.cast(builder.index(number), Elem.I32)
+        builder.branch(builder.relate(Opcode.LT, number, consumers // WARPGROUP), consume, produce)
         roles = builder.ops.pop()
         assert isinstance(roles, If)
         builder.emit(Fork(roles.condition, roles.then, roles.otherwise))

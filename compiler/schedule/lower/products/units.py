@@ -18,7 +18,7 @@ from klc.compiler.lane.matrices import (
     StartProduct,
     WarpProduct,
 )
-from klc.compiler.lane.ops import Location, Memory, Private, Read, Write
+from klc.compiler.lane.ops import Location, Memory, Private, Read, Shuffle, Write
 from klc.compiler.schedule.extents import high_part, low_part
 from klc.compiler.schedule.layout.layouts import LoopLayout
 from klc.compiler.schedule.layout.linear import COLUMN, ROW
@@ -28,6 +28,7 @@ from klc.compiler.schedule.lower.vectorise import GroupScope
 from klc.compiler.schedule.lower.vectors import pack, take
 from klc.compiler.schedule.ops import ProductUnit, TileProduct
 from klc.lang.elements import Elem
+from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.values import Value, constant
@@ -106,6 +107,31 @@ class Multiplier(ABC):
         """The row of a thread's turn, or the first column of its step."""
         own = thread_position(self.builder, self.layout, axis, thread)
         return own + vector_position(self.builder, self.layout, axis, Poly.of(number))
+
+    def matrices(self, op: TileProduct, side: int, number: int, depth: int) -> Value:
+        """Sixteen rows or columns, from those of turn or step `number`, by an instruction's depth.
+
+        The four matrices are the halves of the side at the halves of the depth, in the order that
+        an instruction takes them. In any other, each would be moved to another register.
+        """
+        builder, half = self.builder, UNIT_BYTES // op.left.elem.size
+        lane = low_part(builder, self.thread, WARP)
+        row, matrix = low_part(builder, lane, 8), high_part(builder, lane, 8)
+        bits = low_part(builder, matrix, 2), high_part(builder, matrix, 2)
+        along, down = bits if side == ROW else reversed(bits)
+        first = Poly.of(builder.relate(Opcode.AND, self.thread, -WARP))
+        position, deep = self.position(side, number, first) + 8 * along, depth + half * down
+        by_columns = not op.depth_axes[side]
+        place = self.in_operand(
+            op, side, position + row * (not by_columns), deep + row * by_columns
+        )
+
+        def read() -> Value:
+            result = Value(Elem.U32, lanes=4)
+            builder.emit(ReadMatrices(result, place, by_columns))
+            return result
+
+        return builder.remember((self, place, by_columns), read)
 
     def _held(self, op: TileProduct, turn: int, step: int) -> Location:
         size, memory = self.layout.width * op.totals.elem.size, self.scope.storage[op.totals].memory
@@ -202,12 +228,12 @@ class _WarpMultiplier(Multiplier):
             )
         if self.holds_left(op):
             return self.held_left(op, turn, depth)
-        return self._matrices(op, ROW, turn, depth)
+        return self.matrices(op, ROW, turn, depth)
 
     def _right(self, op: TileProduct, step: int, depth: int) -> Value:
         if op.right.elem is Elem.F64:
             return self._double(op, COLUMN, step, depth)
-        pair, half = self._matrices(op, COLUMN, step & -2, depth), 2 * (step & 1)
+        pair, half = self.matrices(op, COLUMN, step & -2, depth), 2 * (step & 1)
         return take(self.builder, pair, (half, half + 1))
 
     def _double(self, op: TileProduct, side: int, number: int, depth: int) -> Value:
@@ -216,31 +242,6 @@ class _WarpMultiplier(Multiplier):
         position = self.position(side, number, first) + high_part(builder, lane, ROW_THREADS)
         place = self.in_operand(op, side, position, depth + low_part(builder, lane, ROW_THREADS), 8)
         return builder.remember((self, place), lambda: self.read(place, Elem.F64))
-
-    def _matrices(self, op: TileProduct, side: int, number: int, depth: int) -> Value:
-        """Sixteen rows or columns, from those of turn or step `number`, by an instruction's depth.
-
-        The four matrices are the halves of the side at the halves of the depth, in the order that
-        an instruction takes them. In any other, each would be moved to another register.
-        """
-        builder, half = self.builder, UNIT_BYTES // op.left.elem.size
-        lane = low_part(builder, self.thread, WARP)
-        row, matrix = low_part(builder, lane, 8), high_part(builder, lane, 8)
-        bits = low_part(builder, matrix, 2), high_part(builder, matrix, 2)
-        along, down = bits if side == ROW else reversed(bits)
-        first = Poly.of(builder.relate(Opcode.AND, self.thread, -WARP))
-        position, deep = self.position(side, number, first) + 8 * along, depth + half * down
-        by_columns = not op.depth_axes[side]
-        place = self.in_operand(
-            op, side, position + row * (not by_columns), deep + row * by_columns
-        )
-
-        def read() -> Value:
-            result = Value(Elem.U32, lanes=4)
-            builder.emit(ReadMatrices(result, place, by_columns))
-            return result
-
-        return builder.remember((self, place, by_columns), read)
 
 
 class _WarpgroupMultiplier(Multiplier):
@@ -261,7 +262,7 @@ class _WarpgroupMultiplier(Multiplier):
                 )
 
     def multiply(self) -> None:
-        first = high_part(self.builder, self.thread, WARPGROUP) * self.products[0].patch[0]
+        first = self._first_row()
         for op, sums in self._sums.items():
             instruction = MATRIX_INSTRUCTIONS[op.left.elem]
             depths = range(0, op.shape[2], instruction.depth)
@@ -281,6 +282,9 @@ class _WarpgroupMultiplier(Multiplier):
         for op, turn, step in self.places():
             pair = [self.read(self._register(op, turn, step, lane), self._elem) for lane in (0, 1)]
             self.write_totals(op, turn, step, pack(self.builder, pair))
+
+    def _first_row(self) -> Poly:
+        return warpgroup_of(self.builder, self.thread) * self.products[0].patch[0]
 
     def _register(self, op: TileProduct, turn: int, step: int, lane: int) -> Location:
         size = self._elem.size
@@ -314,12 +318,17 @@ class _PromotingMultiplier(_WarpgroupMultiplier):
 
     def multiply(self) -> None:
         builder, steps = self.builder, min(self.steps, _PROMOTED_STEPS // len(self.products))
-        first = high_part(builder, self.thread, WARPGROUP) * self.products[0].patch[0]
+        first = self._first_row()
         for op, start in itertools.product(self.products, range(0, self.steps, steps)):
             self._sums = {op: Private("sums", 4 * steps * self._elem.size)}
             instruction = MATRIX_INSTRUCTIONS[op.left.elem]
             depths = range(0, op.shape[2], instruction.depth)
-            left = self._operand(op, ROW, first, depths)
+            # Shared memory could not keep up if each part read the left operand again.
+            left = (
+                tuple(self.matrices(op, ROW, 0, depth) for depth in depths)
+                if steps < self.steps
+                else self._operand(op, ROW, first, depths)
+            )
             right = self._operand(op, COLUMN, Poly.of(8 * start), depths)
             builder.emit(StartProduct(self._sums[op], instruction, left, right, adds=False))
             builder.emit(AwaitProducts(0, (self._sums[op],), self._elem))
@@ -334,6 +343,18 @@ class _PromotingMultiplier(_WarpgroupMultiplier):
     def finish(self, pending: int = 0) -> None:
         for place, cells in self._totals.items():
             self.write_totals(*place, pack(self.builder, [*map(self.builder.get, cells)]))
+
+
+def warpgroup_of(builder: Builder, thread: Poly) -> Poly:
+    """By way of a shuffle, after which the assembler keeps what follows in uniform registers."""
+
+    def shuffled() -> Value:
+        own = builder.cast(builder.index(high_part(builder, thread, WARPGROUP)), Elem.I32)
+        whole_warp, result = constant(Elem.U32, (1 << WARP) - 1), Value(Elem.I32)
+        builder.emit(Shuffle(result, own, constant(Elem.I32, 0), whole_warp))
+        return builder.cast(result, Elem.I64)
+
+    return low_part(builder, Poly.of(builder.remember((warpgroup_of, thread), shuffled)), 4)
 
 
 def multiplier_for(
