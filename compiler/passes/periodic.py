@@ -41,9 +41,17 @@ class _PeriodOpener(Rewriter):
                 dividend, period = self.mapped((atom.numerator, atom.denominator))
                 near, remainder = dividend.divide(period)[1], atom.numerator % atom.denominator
                 is_inside = builder.relate(Opcode.IN_RANGE, near, period)
-                sides = builder.index(near), builder.relate(Opcode.MOD, near, period)
+                sides = builder.index(near), self._outside(near, period)
                 return subscript - remainder + Poly.of(builder.select(is_inside, *sides))
         return subscript
+
+    def _outside(self, near: Poly, period: Poly) -> Value:
+        """The remainder of what is out of range. Within one period, it needs no division."""
+        builder = self.builder
+        if not builder.facts.in_range(near + period, 3 * period):
+            return builder.relate(Opcode.MOD, near, period)
+        sides = builder.index(near + period), builder.index(near - period)
+        return builder.select(builder.relate(Opcode.LT, near, 0), *sides)
 
     def _is_a_remainder(self, quotient: Quotient, subscript: Poly) -> bool:
         """Of an index that goes once around the period, and of no more than a constant shift."""

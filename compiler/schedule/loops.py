@@ -20,7 +20,7 @@ from klc.lang.ir.ops import (
     Plane,
     Prefix,
 )
-from klc.lang.ir.poly import Poly
+from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import blocks, contains, find, walk, with_blocks
 from klc.lang.ir.values import Buffer, Cell
 
@@ -41,6 +41,14 @@ def index_facts(block: Block) -> Facts:
         for index, extent in axes(loop).items() if isinstance(loop, For | Forall) else ():
             facts.assume_index(Poly.of(index), extent)
     return facts
+
+
+def longest(extent: Poly, loop: Forall) -> Poly:
+    """The most that an extent is in any iteration of `loop`, if it only grows or shrinks."""
+    for index, count in axes(loop).items():
+        if (slope := extent.slope(index)) is not None and slope.constant:
+            extent = extent.at({index: count - 1 if slope.constant > 0 else ZERO})
+    return extent
 
 
 def reductions(loop: Forall) -> dict[tuple[Cell, ...], Operator]:

@@ -170,6 +170,10 @@ class Policy:
     """Atomics go lane by lane, so a body of fewer operations around one is not vectorised."""
     strided_width = 8
     """The loads in flight for a GPU thread that has none to widen."""
+    narrow_store = 2
+    """A GPU thread stores elements up to this size in whole vectors, even if few have changed."""
+    edge_width = 4
+    """Where taps wrap, a GPU thread gathers so many at a time. More would cost it registers."""
     many_fields = 32
     """A GPU thread that moves more fields of records has no registers for the widest vectors."""
     lane_tile_bytes = 128 * 1024

@@ -1,4 +1,4 @@
-"""Decides the branches of device scope that choose between algorithms by a size.
+"""Decides the branches that choose between algorithms by a size.
 
 A call then waits only for the side that it takes to compile. A guard sends other sizes elsewhere.
 """
@@ -11,7 +11,7 @@ from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.lang.elements import Elem
 from klc.lang.ir.facts import Facts
-from klc.lang.ir.ops import Accumulate, Block, Forall, If, KernelIR, Op, Opcode
+from klc.lang.ir.ops import Accumulate, Block, If, KernelIR, Op, Opcode
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks, find, split_preamble, walk, with_blocks
 from klc.lang.ir.values import Dimension, Value
@@ -29,7 +29,7 @@ def decide_size_branches(kernel: KernelIR, assumptions: Assumptions) -> KernelIR
             if isinstance(op, If) and (side := _side_taken(op, assumptions)) is not None:
                 decided.append(op)
                 ops += pruned(side)
-            elif op.nested and not isinstance(op, Forall):
+            elif op.nested:
                 ops.append(with_blocks(op, [pruned(each) for each in blocks(op)]))
             else:
                 ops.append(op)

@@ -99,6 +99,7 @@ CHOICES = {
     "always_mask": _switch("no second body for whole vectors"),
     "branchless": _switch("branches of mere arithmetic run on both sides"),
     # Memory
+    "store_always": _switch("a store under a condition writes back the old value if that fails"),
     "keep_rows": _switch("a row is kept between passes over it"),
     "hold_tiles": _switch("tiles stay in registers"),
     "space": _word("where a tile lives", "shared", "private", "scratch"),

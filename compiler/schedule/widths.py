@@ -157,9 +157,9 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
     """Enough for 16 bytes of the narrowest tensor, where threads would not do better alone."""
     accesses = adjacent_accesses(loop, context)
     inner = find(loop.body, For)
-    differing = varying(loop.body, loop.indices[-1:]) if inner else set()
-    is_uneven = any(each.count in differing for each in inner)
-    if is_uneven or is_bulky(loop, context) or contains(loop.body, While, Allocate, Print):
+    ends = [*(each.count for each in inner), *(each.condition for each in find(loop.body, While))]
+    is_uneven = bool(ends) and not varying(loop.body, loop.indices[-1:]).isdisjoint(ends)
+    if is_uneven or is_bulky(loop, context) or contains(loop.body, Allocate, Print):
         return 1
     if not inner and (records := record_accesses(loop, context)):
         # The fewest that fill whole vectors. More would leave gaps between the threads' accesses.

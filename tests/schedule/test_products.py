@@ -146,7 +146,8 @@ def test_eight_bit_floats_with_scales(kernels, device):
 
 @pytest.mark.parametrize("attribute", ["", "@fast"])
 def test_eight_bit_floats_in_a_wide_block(device, attribute):
-    source = f"{attribute}\nkernel k(x: f8e4m3[M, K], w: f8e4m3[N, K]) -> (y: f32[M, N]) {{ y = x @ w.T }}"
+    source = "kernel k(x: f8e4m3[M, K], w: f8e4m3[N, K]) -> (y: f32[M, N]) { y = x @ w.T }"
+    source = f"{attribute}\n{source}"
     x, w = (integers((rows, 272), ml_dtypes.float8_e4m3fn) for rows in (128, 256))
     with compiled_with(widest, source) as kernels:
         assert_product(kernels.k(x, w, device=device), x, w.T)

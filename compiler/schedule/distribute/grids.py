@@ -29,6 +29,7 @@ from klc.compiler.schedule.distribute.mapping import (
     legal_mappings,
     preferred_mapping,
 )
+from klc.compiler.schedule.distribute.masked_stores import store_always
 from klc.compiler.schedule.distribute.measured_tiles import measure_tiles
 from klc.compiler.schedule.distribute.owned_rows import with_row_owners
 from klc.compiler.schedule.distribute.partials import run_grid
@@ -129,7 +130,7 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
         return ragged
     if owners := with_row_owners(loop, context):
         return _by_groups(owners, context)
-    loop = split_divided_axes(loop, context)
+    loop = split_divided_axes(store_always(loop, context), context)
     legal = legal_mappings(loop, context)
     if "lanes" in legal and (stages := transpose_operands(loop, context)):
         return _spread(stages, context, splits)

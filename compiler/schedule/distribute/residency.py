@@ -111,6 +111,8 @@ class _Placer(Rewriter):
         super().__init__()
         self.slots: dict[Scalar, Buffer] = {}
         self._resident = resident
+        self._fetched: set[Scalar] = set()
+        """Values that the host has too, until the block ends, and so can compute with."""
         self._access = Access(span)
         self._pending: list[Op] = []
         self._unfailed: Cell | None = None
@@ -121,8 +123,11 @@ class _Placer(Rewriter):
         self._unfailed = Cell(Elem.BOOL, "unfailed")
 
     def inline(self, block: Iterable[Op]) -> None:
+        outer, self._fetched = self._fetched, set()
         super().inline(block)
         self._flush()
+        self._resident |= self._fetched
+        self._fetched = outer
 
     def visit(self, op: Op) -> None:
         if _is_solo(op, self._resident):
@@ -147,6 +152,7 @@ class _Placer(Rewriter):
                 )
             case _:
                 self._fetch(needed)
+                self._resident.difference_update(() if blocks(op) else definitions(op))
                 self.copy(op)
 
     def _test(self, loop: While) -> Value:
@@ -165,6 +171,8 @@ class _Placer(Rewriter):
     def _fetch(self, values: list[Value]) -> None:
         for value in dict.fromkeys(values):
             self.replacements[value] = self._load(value)
+            self._resident.remove(value)
+            self._fetched.add(value)
 
     def _flush(self, before_grids: bool = False) -> None:
         """Launches the statements that have gathered, as a single group."""

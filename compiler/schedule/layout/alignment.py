@@ -48,6 +48,8 @@ def choose_vectors(
     first, is_in_order = loops[0], any(map(is_ordered, loops))
     widths = min((legal_widths(loop, context) for loop in loops), key=len)
     width = min(max(preferred_width(loop, context) for loop in loops), widths[-1])
+    for access in (access for loop in loops for access in row_accesses(loop, context)):
+        context.geometry.learn_alignment(access, context.target.vector_bytes, context.assumptions)
     by_address = not any(map(combines, find(grid.body, LaneLoop)))
     if (
         by_address
@@ -57,8 +59,6 @@ def choose_vectors(
         return vectors
     starts = _row_starts(loops, held, first.simd or width, context)
     records = [access for loop in loops for access in record_accesses(loop, context)]
-    for access in (access for loop in loops for access in row_accesses(loop, context)):
-        context.geometry.learn_alignment(access, context.target.vector_bytes, context.assumptions)
     if first.simd is not None:
         width = context.choose("width", first.span, widths, width)
         return Vectors(width, width if is_in_order else first.simd)

@@ -13,7 +13,7 @@ from klc.compiler.schedule.layout.linear import blocked
 from klc.compiler.schedule.layout.loop_bodies import fitted, legal_unrolls
 from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles
-from klc.compiler.schedule.loops import accesses_in, combines, uses_planes
+from klc.compiler.schedule.loops import accesses_in, combines, longest, uses_planes
 from klc.compiler.schedule.ops import Grid, LaneLoop, TileProduct
 from klc.compiler.schedule.widths import adjacent_accesses, legal_widths, preferred_width
 from klc.lang.analysis.places import axes
@@ -30,6 +30,7 @@ def lay_out_for_cpu(host: Builder, grid: Grid, context: Scheduling) -> tuple[Gri
     assumptions, policy = context.assumptions, context.policy
 
     def fits(length: Poly) -> bool:
+        length = longest(length, grid)
         is_long = assumptions.follows_data(length) or assumptions.exceeds(length, policy.cached_row)
         return not is_long
 

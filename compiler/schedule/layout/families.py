@@ -19,7 +19,7 @@ from klc.compiler.schedule.layout.alignment import choose_vectors
 from klc.compiler.schedule.layout.layouts import LoopLayout
 from klc.compiler.schedule.layout.linear import COLUMN, ROW, blocked, fragment, interleaved
 from klc.compiler.schedule.layout.loop_bodies import legal_unrolls
-from klc.compiler.schedule.loops import accesses_in, combines, tiles_in, uses_planes
+from klc.compiler.schedule.loops import accesses_in, combines, longest, tiles_in, uses_planes
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.compiler.schedule.widths import typical_length
 from klc.lang.ir.ops import Atomic, Compute, Load, Opcode
@@ -74,7 +74,8 @@ class Family:
         self._most_threads, self._context = most_threads, context
         self._groups, self._typical = product(grid.extents), typical_length(loops[0], grid, context)
         self._vectors = choose_vectors(loops, tiles, grid, context)
-        self._length = loops[0].extents[-1] + (self._vectors.width - 1 if self._vectors.peel else 0)
+        self._length = longest(loops[0].extents[-1], grid)
+        self._length += self._vectors.width - 1 if self._vectors.peel else 0
         """With the lanes that peeling may put before the row."""
         self.carries = bool(tiles) and len({loop in grid.body for loop in loops}) > 1
         """Whether its tiles last through a serial loop, as the totals of many rows do."""

@@ -18,7 +18,14 @@ from klc.compiler.schedule.layout.loop_bodies import fitted
 from klc.compiler.schedule.layout.narrow_extremes import narrow_extremes
 from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles, shared_size
-from klc.compiler.schedule.loops import accesses_in, combines, is_ordered, reductions, uses_planes
+from klc.compiler.schedule.loops import (
+    accesses_in,
+    combines,
+    is_ordered,
+    longest,
+    reductions,
+    uses_planes,
+)
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Allocate, Atomic, Check
@@ -36,7 +43,7 @@ def lay_out_for_gpu(grid: Grid, context: Scheduling) -> tuple[Grid, GridLayout]:
     room = policy.held_bytes_in_cluster if may_cluster else policy.held_bytes
 
     def fits(length: Poly) -> bool:
-        return context.assumptions.at_most(length, most * room // Elem.F32.size)
+        return context.assumptions.at_most(longest(length, grid), most * room // Elem.F32.size)
 
     grid = replace(grid, body=narrow_extremes(grid.body))
     grid = keep_rows(grid, fits, lambda load, loop: True, context)

@@ -53,6 +53,8 @@ class LoopLayout:
     """A step that may be ragged has no second version without masks."""
     always_masks_terms: bool = False
     """The same for the first half of a scan's step, which computes its terms."""
+    edge_width: int | None = None
+    """If set, the version with masks loops over narrower vectors. The loop then carries nothing."""
     is_branchless: bool = False
     """Branches of mere arithmetic run on both sides."""
     overreads: bool = False

@@ -9,11 +9,14 @@ from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.extents import powers_of_two
 from klc.compiler.schedule.layout.layouts import LoopLayout
+from klc.compiler.schedule.layout.windows import wraps
 from klc.compiler.schedule.loops import (
     accesses_in,
+    combines,
     is_ordered,
     ordered_step,
     reductions,
+    tiles_in,
     uses_planes,
 )
 from klc.compiler.schedule.ops import LaneLoop
@@ -32,6 +35,8 @@ def fitted(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> LoopLayou
     is_long = any(drifts(each) and each.commutative for each in reductions(loop).values())
     scan = ordered_step(loop)
     terms = loop.body[: loop.body.index(scan)] if isinstance(scan, Prefix) else None
+    if edge_width := _edge_width(layout, loop, context):
+        return replace(layout, edge_width=edge_width)
     return replace(
         layout,
         is_compensated=is_long and not context.assumptions.bound(product(loop.extents), [short]),
@@ -49,11 +54,19 @@ def legal_unrolls(loop: LaneLoop, context: Scheduling) -> list[int]:
     return powers_of_two(1, context.policy.step_unroll)
 
 
+def _edge_width(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> int | None:
+    narrow = context.policy.edge_width
+    is_free = not (layout.held or combines(loop) or is_ordered(loop) or tiles_in(loop.body))
+    return narrow if layout.windowed and layout.width > narrow and is_free and wraps(loop) else None
+
+
 def _always_masks(part: Block, loop: LaneLoop, layout: LoopLayout, context: Scheduling) -> bool:
     """In registers a mask is cheap, and a warp on an edge would run both versions."""
     in_registers = bool(layout.held) and all(op.buffer in layout.held for op in accesses_in(part))
     short = context.policy.edge_vectors * layout.width
-    is_all_edge = any(context.assumptions.at_most(x.shape[-1], short) for x in layout.windowed)
+    is_all_edge = not wraps(loop) and any(
+        context.assumptions.at_most(x.shape[-1], short) for x in layout.windowed
+    )
     pays = in_registers or is_all_edge or is_bulky(loop, context)
     return layout.width > 1 and context.choose("always_mask", loop.span, SWITCH, pays, False)
 

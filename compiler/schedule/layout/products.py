@@ -37,6 +37,7 @@ from klc.compiler.schedule.ops import (
     TileGather,
     TileProduct,
 )
+from klc.compiler.schedule.runs import quotients_in
 from klc.compiler.schedule.widths import adjacent_accesses
 from klc.lang.ir.ops import Check, For, If, Load
 from klc.lang.ir.poly import Poly, product
@@ -278,8 +279,10 @@ class _ProductGrid:
             vector = min(layout.width * access.buffer.elem.size, context.target.vector_bytes)
             context.geometry.learn_alignment(access, vector, context.assumptions)
         layout = fitted(layout, loop, context)
-        # Only a block on the edge is ragged, and its code is long enough as it is.
-        return replace(layout, always_masks=True) if layout.held else layout
+        # Only a block on the edge is ragged, and its code is long enough as it is. A warp that
+        # takes whole rows of patches would run both versions.
+        always_masks = layout.held or (filled and _divides_rows(loop))
+        return replace(layout, always_masks=True) if always_masks else layout
 
 
 def _fill_layout(loop: LaneLoop, tile: Buffer, threads: int, context: Scheduling) -> LoopLayout:
@@ -289,7 +292,8 @@ def _fill_layout(loop: LaneLoop, tile: Buffer, threads: int, context: Scheduling
     width = UNIT_BYTES // tile.elem.size
     columns = min(length // width, threads)
     patch = blocked(width, columns, threads // columns)
-    if not is_copy and not _has_aligned_loads(loop, context):
+    # A place that takes divisions to find is better shared by a whole unit.
+    if not (is_copy or _has_aligned_loads(loop, context) or _divides_rows(loop)):
         width = min(width, max(length // WARP, 1))
         columns = min(length // width, threads)
         patch = interleaved(width, columns, threads // columns)
@@ -297,6 +301,10 @@ def _fill_layout(loop: LaneLoop, tile: Buffer, threads: int, context: Scheduling
     is_brisk = turns <= context.policy.straight_fill_rows and not contains(loop.body, If)
     is_straight = is_copy or is_brisk
     return LoopLayout(patch, width, turns if is_straight else None, length // patch.extent(COLUMN))
+
+
+def _divides_rows(loop: LaneLoop) -> bool:
+    return any(each.numerator.mentions(loop.indices[0]) for each in quotients_in(loop))
 
 
 def _has_aligned_loads(loop: LaneLoop, context: Scheduling) -> bool:

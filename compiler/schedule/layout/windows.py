@@ -7,16 +7,17 @@ time. Together they cover a few aligned vectors, from which the thread can pick 
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.loops import accesses_in, tiles_in
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.compiler.schedule.widths import record_accesses
 from klc.lang.analysis.uniformity import varying
-from klc.lang.ir.ops import Load
+from klc.lang.ir.ops import Compute, Load, Opcode
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import find
-from klc.lang.ir.values import Buffer
+from klc.lang.ir.values import Buffer, Value
 
 
 def windowed_tensors(loop: LaneLoop, grid: Grid, context: Scheduling) -> list[Buffer]:
@@ -24,7 +25,7 @@ def windowed_tensors(loop: LaneLoop, grid: Grid, context: Scheduling) -> list[Bu
     geometry, index = context.geometry, loop.indices[-1]
     written = {op.buffer for op in accesses_in(grid.body) if not isinstance(op, Load)}
     taps: dict[Buffer, list[Load]] = defaultdict(list)
-    for op in find(loop.body, Load):
+    for op in map(_in_interior, find(loop.body, Load)):
         if op.buffer not in written and geometry.step(op, index) != 0:
             taps[op.buffer].append(op)
     own, records = tiles_in(grid.body), record_accesses(loop, context)
@@ -43,6 +44,28 @@ def windowed_tensors(loop: LaneLoop, grid: Grid, context: Scheduling) -> list[Bu
 
     found = [buffer for buffer, loads in taps.items() if is_window(buffer, loads)]
     return [buffer for buffer in found if _is_aligned(taps[buffer], loop, context)]
+
+
+def wraps(loop: LaneLoop) -> bool:
+    """Whether some subscript goes along the lanes only in the interior, as `wrapped` makes it."""
+    index = loop.indices[-1]
+    return any(
+        inside.mentions(index) and inside != at
+        for op in find(loop.body, Load)
+        for at, inside in zip(op.index, _in_interior(op).index, strict=True)
+    )
+
+
+def _in_interior(load: Load) -> Load:
+    def inside(value: Value) -> Poly:
+        match value.definition:
+            case Compute(opcode=Opcode.SELECT, args=(test, near, _)) if (
+                test.definition and test.definition.opcode is Opcode.IN_RANGE
+            ):
+                return Poly.of(near)
+        return Poly.of(value)
+
+    return replace(load, index=tuple(at.substitute(inside) for at in load.index))
 
 
 def _is_aligned(taps: list[Load], loop: LaneLoop, context: Scheduling) -> bool:

@@ -75,7 +75,10 @@ class Steps:
         has_lanes = builder.relate(Opcode.LT, first_present, self._length)
 
         def edge() -> None:
-            self._run(body, step, self._mask(step))
+            if self._layout.edge_width:
+                self._in_parts(body, first, self._layout.edge_width)
+            else:
+                self._run(body, step, self._mask(step))
 
         if not self._is_ragged() and not (always_masks and self._expected):
             expected = partial(self._meets_expectations, step)
@@ -176,6 +179,19 @@ class Steps:
         for load in layout.prefetched if is_interior else ():
             self._scalar.bind([index], [first])
             self._scalar.prefetch(load, layout.width)
+
+    def _in_parts(self, body: Block, first: Poly, width: int) -> None:
+        builder, index = self._builder, self._loop.indices[-1]
+        count = lesser(builder, self._length - first, self._layout.width)
+        with builder.loop(count.ceil_div(width), "part") as part:
+            done, is_whole = Poly.of(part) * width, builder.facts.divisor(self._length) % width == 0
+            lanes = lane_numbers(builder, Elem.I32, width)
+            mask = TRUE if is_whole else builder.compute(Opcode.LT, lanes, self._i32(count - done))
+            vectoriser = Vectoriser(self._scope, width, mask, StepFacts(is_typical=False))
+            vectoriser.varying = varying(body, [index])
+            lane = Poly.of(lane_numbers(builder, Elem.I64, width))
+            vectoriser.bind([index], [first + done + lane])
+            vectoriser.inline(body)
 
     def _planes(self, first: Poly) -> Planes:
         builder, lane = self._builder, low_part(self._builder, self._column, PLANE)

@@ -22,7 +22,7 @@ from klc.compiler.schedule.lower.shared_divisor import divide_by_shared
 from klc.compiler.schedule.lower.storage import Anchor, ByteRange, Storage, locate
 from klc.compiler.schedule.lower.tiles import GroupNumbers, Tiles
 from klc.compiler.schedule.lower.vectors import any_lane, lane_numbers, pack, take
-from klc.compiler.schedule.lower.windows import in_range_by_runs, read_tap
+from klc.compiler.schedule.lower.windows import in_range_by_bits, in_range_by_runs, read_tap
 from klc.compiler.schedule.ops import MERGEABLE
 from klc.compiler.schedule.runs import by_runs
 from klc.lang.elements import Elem
@@ -92,9 +92,7 @@ class Vectoriser(MaskedLowering):
         match op:
             case Compute() if op in self._step.granted:
                 self.replacements[op.result] = TRUE
-            case Compute(opcode=Opcode.IN_RANGE) if self._step.windowed and (
-                test := self._by_runs(op)
-            ):
+            case Compute(opcode=Opcode.IN_RANGE) if test := self._in_range(op):
                 self.replacements[op.result] = test
             case Compute(opcode=Opcode.EQ) if test := self._picks_a_lane(op):
                 self.replacements[op.result] = test
@@ -151,13 +149,16 @@ class Vectoriser(MaskedLowering):
         is_defined = facts.nonnegative(divisor - 1)
         return self.builder.index(dividend - quotient * divisor) if is_defined else None
 
-    def _by_runs(self, op: Compute) -> Value | None:
+    def _in_range(self, op: Compute) -> Value | None:
+        """A test of neighbouring subscripts for which no lane needs its own."""
+        if self.width == 1 or op.args[0].elem is not Elem.I64:
+            return None
         subscript, extent = map(Poly.of, self.mapped(op.args))
-        return (
-            in_range_by_runs(self.builder, subscript, extent, self._lane)
-            if subscript.lanes > 1
-            else None
-        )
+        if subscript.lanes == 1:
+            return None
+        args = self.builder, subscript, extent, self._lane
+        by_runs = in_range_by_runs(*args) if self._step.windowed else None
+        return by_runs or in_range_by_bits(*args)
 
     def _picks_a_lane(self, op: Compute) -> Value | None:
         """`i == label` as a test of 32-bit lane numbers, so that no lane needs its own index."""

@@ -6,12 +6,18 @@ import math
 
 from klc.compiler.abi.targets import Target
 from klc.compiler.lane.ops import Global, Location, Read
+from klc.compiler.schedule.extents import greater, lesser
 from klc.compiler.schedule.lower.storage import ByteRange
 from klc.compiler.schedule.lower.vectors import pack, permute
+from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.values import TRUE, Value
+from klc.lang.ir.values import TRUE, Value, constant
+from klc.lang.signature import EXTENT_LIMIT
+
+_BIT_WIDTHS = (8, 16)
+"""Fewer lanes are as quickly tested one by one, and more would not leave room in a word."""
 
 
 def read_tap(
@@ -61,3 +67,20 @@ def in_range_by_runs(builder: Builder, subscript: Poly, extent: Poly, lane: Valu
         return None
     starts = ((first.offset + k * slope.constant) // run * run for k in range(lane.lanes))
     return pack(builder, [builder.relate(Opcode.IN_RANGE, origin + at, extent) for at in starts])
+
+
+def in_range_by_bits(builder: Builder, subscript: Poly, extent: Poly, lane: Value) -> Value | None:
+    """`IN_RANGE` of consecutive subscripts, from a word with a bit for each lane that passes."""
+    (slope, first), count = subscript.split(lane), lane.lanes
+    least, greatest = builder.facts.interval(extent)
+    is_modest = least >= 0 and greatest <= EXTENT_LIMIT and count in _BIT_WIDTHS
+    if slope != 1 or max(first.lanes, extent.lanes) > 1 or not is_modest:
+        return None
+    first = lesser(builder, greater(builder, first, -count), extent)
+    low, high = (
+        builder.compute(Opcode.SHL, constant(Elem.U32, 1), builder.cast(builder.index(n), Elem.U32))
+        for n in (greater(builder, -first, 0), lesser(builder, extent - first, count))
+    )
+    own = pack(builder, [constant(Elem.U32, 1 << number) for number in range(count)])
+    passing = builder.compute(Opcode.AND, builder.compute(Opcode.SUB, high, low), own)
+    return builder.compute(Opcode.NE, passing, constant(Elem.U32, 0))
