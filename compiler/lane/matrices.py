@@ -72,8 +72,6 @@ class CopyAsync(Op):
     place: Location
     source: Location
     size: Value
-    is_cached: bool = False
-    """Whether it goes by way of the first-level cache."""
 
     effect = Effect(reads=True, writes=True)
 

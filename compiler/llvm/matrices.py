@@ -18,8 +18,8 @@ _SWIZZLE_128 = 1 << 62
 _EIGHT_ROWS = 8 * PANEL_BYTES
 
 
-def copy_async(code: Code, target: Reg, source: Reg, size: Reg, is_cached: bool) -> None:
-    text = f"cp.async.{'ca' if is_cached else 'cg'}.shared.global [$0], [$1], {UNIT_BYTES}, $2;"
+def copy_async(code: Code, target: Reg, source: Reg, size: Reg) -> None:
+    text = f"cp.async.cg.shared.global [$0], [$1], {UNIT_BYTES}, $2;"
     code.asm(VOID, text, "r,l,r", shared_address(code, target), source, size, pure=False)
 
 

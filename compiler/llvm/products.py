@@ -22,7 +22,7 @@ class ProductWorker(Worker):
         match op:
             case matrix_ops.CopyAsync():
                 addresses = self.address(op.place), self.address(op.source)
-                matrices.copy_async(code, *addresses, self.operand(op.size), op.is_cached)
+                matrices.copy_async(code, *addresses, self.operand(op.size))
             case matrix_ops.AwaitCopies():
                 matrices.await_copies(code, op.pending)
             case matrix_ops.FenceShared():

@@ -14,9 +14,8 @@ from klc.compiler.lane.matrices import FRAGMENT_ROWS, MATRIX_INSTRUCTIONS
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.extents import powers_of_two, round_up_to_power_of_two
 from klc.lang.ir.builder import EVERY_CELL, Builder
-from klc.lang.ir.ops import Effect, Forall, Index, Load, Op
+from klc.lang.ir.ops import Effect, Forall, Index, Op
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Buffer, Value
 from klc.lang.source import Span
 
@@ -61,11 +60,6 @@ class TileGather(LaneLoop):
     Its body stores at the loop's own indices what its last load gave, or zero if it skipped that.
     Nothing but the load's last subscript tells the elements of one unit apart.
     """
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether units are likely to be read again: with no table of places, they are windows."""
-        return len(find(self.body, Load)) == 1
 
 
 @dataclass(frozen=True, eq=False)

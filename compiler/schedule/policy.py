@@ -139,7 +139,7 @@ class Policy:
     """The most in a scan down columns. Each piece adds up the totals of all before it."""
     band_rows = 8
     """How many rows a CPU reads side by side: few enough streams for its prefetcher."""
-    tensor_copies = _PerDevice(cpu=64, gpu=1024)
+    tensor_copies = _PerDevice(cpu=64, gpu=512)
     """How many private copies of a large tensor keep the device busy."""
     copied_elements = _PerDevice(cpu=1 << 12, gpu=1 << 19)
     """A small tensor gets more copies, up to this many elements in all."""
@@ -170,6 +170,8 @@ class Policy:
     """Atomics go lane by lane, so a body of fewer operations around one is not vectorised."""
     strided_width = 8
     """The loads in flight for a GPU thread that has none to widen."""
+    many_rows = 16
+    """A GPU thread that touches more rows has enough in flight with one word of each."""
     narrow_store = 2
     """A GPU thread stores elements up to this size in whole vectors, even if few have changed."""
     edge_width = 4
@@ -215,6 +217,8 @@ class Policy:
     held_bytes = 160
     held_bytes_in_cluster = 256
     """How much of its rows a thread holds in registers. A cluster's exchanges are slow."""
+    held_bytes_if_busy = 512
+    """With less of several rows, it would spend its time on `many_reductions`."""
     carried_bytes = 320
     """And in a block that reduces row after row, where more threads would mean longer waits."""
     cluster_block_threads = 128
@@ -225,6 +229,8 @@ class Policy:
     many_reductions = 3
     least_registers_if_busy = 80
     """With so many a thread needs more registers, and a block is not split unless it must be."""
+    many_phases = 5
+    """A block with so many loops in each trip of another gets only the least."""
     many_carried_registers = 32
     least_registers_if_carrying = 128
     """Beside so many totals, a loop over rows that never waits keeps several steps in flight."""
@@ -311,6 +317,8 @@ class Policy:
     """A step of a block with a single warp, so that several such fit in shared memory."""
     least_steps = 4
     """Of a piece of the keys."""
+    paired_steps = 16
+    """Blocks of rows with no more steps than this go in pairs, an early one with a late one."""
 
     # Interruption
 

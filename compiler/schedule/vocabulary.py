@@ -97,7 +97,6 @@ CHOICES = {
     "straight_steps": _switch("a short row runs with no loop"),
     "straight_rows": _switch("a few rows run with no loop"),
     "always_mask": _switch("no second body for whole vectors"),
-    "branchless": _switch("branches of mere arithmetic run on both sides"),
     # Memory
     "store_always": _switch("a store under a condition writes back the old value if that fails"),
     "keep_rows": _switch("a row is kept between passes over it"),
@@ -137,6 +136,7 @@ CHOICES = {
     "alternate": _switch("warpgroups start their products in turn"),
     "pair_blocks": _switch("a group takes an early block of rows and a late one"),
     "tiles": _switch("a group's products are products of tiles"),
+    "speculate": _switch("a row's loop runs without its rare branches first"),
     "warps": _power("warps that share a group's products"),
     "stage_output": _switch("results leave by the copy engine"),
 }

@@ -173,7 +173,9 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
             for op in serial or accesses_in(loop.body)
             if context.geometry.step(op, loop.indices[-1]) != 0
         ]
-        if not moving or contains(loop.body, Atomic):
+        # A long inner loop has loads enough in flight, and would not have the registers.
+        is_long = any(cost(each.body) > context.policy.cheap_serial_body for each in inner)
+        if not moving or is_long or contains(loop.body, Atomic):
             return 1
         loaded = sum(op.buffer.elem.size for op in moving if isinstance(op, Load))
         return max(
@@ -181,6 +183,9 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
         )
     sizes = [access.buffer.elem.size for access in accesses]
     is_stencil = shares_rows(loop, context)
+    streams = {(op.buffer, op.index[:-1]) for op in accesses_in(loop.body)}
+    if not (is_stencil or inner) and min(sizes) >= 4 and len(streams) > context.policy.many_rows:
+        return 1
     widest = context.target.vector_bytes * (2 if is_stencil else 1)
     width = min(widest // min(sizes), 4 * widest // max(sizes))
     if not is_stencil:

@@ -145,7 +145,7 @@ def test_a_cpu_keeps_costly_values_and_prefetches_the_next_row():
 
 def test_a_block_takes_several_rows_of_a_stencil():
     [layout] = scheduled("stencil", GPU, M=8192, N=8192).layouts.values()
-    assert [loop.patch.shape[0] for loop in layout.loops.values()] == [8]
+    assert [loop.patch.shape[0] * loop.turns for loop in layout.loops.values()] == [8]
 
 
 def test_a_gpu_compares_narrow_floats_without_widening_them():
@@ -322,3 +322,59 @@ def test_a_bulky_branch_on_a_size_is_left_out_where_it_is_not_taken():
     short, long = (scheduled(source, GPU, M=100, N=length) for length in (1000, 10_000))
     assert len(short.layouts) == 2
     assert "tile" not in spaces(long)
+
+
+MASKED = """kernel k(mut x: f16[N], keep: bool[N]) {
+    elementwise i in N { if not keep[i] { x[i] = -1 } }
+}"""
+
+
+def test_a_narrow_store_under_a_condition(device):
+    x, keep = np.arange(1001, dtype="f2"), np.arange(1001) % 3 == 0
+    expected = np.where(keep, x, -1)
+    klc.compile(MASKED).k(x, keep, device=device)
+    np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize(
+    ("statement", "choices"),
+    [
+        ("if not keep[i] { x[i] = -1 }", [True]),
+        ("if i + 1 < N { x[i + 1] = 1 }", []),
+        ("if i == 3 { x[0] = 1 }", []),
+    ],
+)
+def test_only_an_element_of_its_own_is_always_stored(statement, choices):
+    source = MASKED.replace("if not keep[i] { x[i] = -1 }", statement)
+    source = source.replace("x[0] =", "unordered(x)[0] =")
+    assert chosen(scheduled(source, GPU, N=1 << 20), "store_always") == choices
+
+
+TRIANGLE = """kernel k(x: f32[N, N]) -> (y: f32[N, N]) {
+    parallel i in N { y[i, : i + 1] = x[i, : i + 1] - max(x[i, : i + 1]) }
+}"""
+
+
+def test_a_triangular_row_stays_in_registers(device):
+    assert spaces(scheduled(TRIANGLE, GPU, N=1024)) == {"x": "registers"}
+    x = np.random.default_rng(0).standard_normal((131, 131)).astype("f4")
+    tops = np.where(np.tri(131, dtype=bool), x, -np.inf).max(1, keepdims=True)
+    np.testing.assert_array_equal(klc.compile(TRIANGLE).k(x, device=device), np.tril(x - tops))
+
+
+def test_the_host_waits_once_for_extents_that_follow_from_one_value():
+    source = """kernel k(shift: i64[S], mut x: f32[N]) {
+        for s in S { x[shift[s] :] += x[: N - shift[s]] }
+    }"""
+    fetches = find(planned(source, GPU, S=9, N=1 << 20).body, lane.Fetch)
+    assert len(fetches) == 1
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_division_by_data_on_either_side_of_32_bits(device, sign):
+    source = """kernel k(a: i64[N], b: i64[N]) -> (q: i64[N], r: i64[N]) {
+        elementwise i in N simd 1 { (q[i], r[i]) = (a[i] // b[i], a[i] % b[i]) }
+    }"""
+    edges = [1, 7, 2**31 - 1, 2**31, 2**32 + 5, 2**62]
+    a, b = (each.ravel() for each in np.meshgrid(sign * np.array([0, *edges]), [-3, *edges]))
+    np.testing.assert_array_equal(klc.compile(source).k(a, b, device=device), np.divmod(a, b))

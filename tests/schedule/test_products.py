@@ -281,3 +281,25 @@ def test_lanes_that_repeat_their_neighbours(device, length):
     y, z = klc.compile(source).k(x, s, length, device=device)
     np.testing.assert_array_equal(y, x[(i + 1) // 2] + x[i // 4] * s[i // 128])
     np.testing.assert_array_equal(z, x[(i + 3) // 4] * x[i // 2])
+
+
+CONVOLUTION = """@fast
+kernel k(x: bf16[B, C, H, W], w: bf16[O, C, 3, 3]) -> (y: f32[B, O, H, W]) {
+    elementwise (b, o, i, j) in y.shape {
+        y[b, o, i, j] = sum(w[o] * padded(x)[b, :, i - 1 : i + 2, j - 1 : j + 2])
+    }
+}"""
+
+
+@pytest.mark.parametrize("channels", [16, 5])
+def test_a_convolution_with_channels_first(device, channels):
+    x, w = integers((2, channels, 3, 27)), integers((40, channels, 3, 3))
+    padded = np.pad(x.astype("f8"), ((0, 0), (0, 0), (1, 1), (1, 1)))
+    patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(2, 3))
+    expected = np.einsum("bcijrs,ocrs->boij", patches, w.astype("f8"))
+    np.testing.assert_array_equal(klc.compile(CONVOLUTION).k(x, w, device=device), expected)
+
+
+def test_channels_go_last_so_that_patches_are_gathered():
+    schedule = scheduled(CONVOLUTION, "sm_90a", B=8, C=64, H=56, W=56, O=64)
+    assert find(schedule.kernel.body, TileGather)

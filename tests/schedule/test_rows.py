@@ -246,3 +246,13 @@ def test_two_warpgroups_take_turns_only_with_work_between_their_products():
 
     assert alternates("attention", B=64, N=4096, D=128) == [True]
     assert alternates("matmul", B=1, M=4096, N=4096, K=4096) == [False]
+
+
+def test_scores_far_below_the_greatest_without_fast(rows, device):
+    """Some rows need the rare path of `exp`, which makes subnormal weights, and some do not."""
+    q, k = integers((24, 16)), integers((40, 16))
+    q[::3] *= 4
+    expected = softmax(scores_of(q, k), causal(24, 40))
+    assert ((expected > 1e-44) & (expected < 1e-39)).any()
+    found = rows.probabilities(q, k, device=device)
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=2e-45)

@@ -147,3 +147,21 @@ def test_threads_lie_along_the_mean_row_of_a_ragged_square():
     }"""
     schedule = pipeline.schedule(*example(source, GPU, S=1 << 20, B=1 << 16), preferring(jam=1))
     assert (chosen(schedule, "threads"), chosen(schedule, "columns")) == ([64], [16])
+
+
+LIFE = """kernel k(x: u8[H, W]) -> (y: i64[H, W]) {
+    elementwise (i, j) in (H, W) { y[i, j] = sum(wrapped(x)[i - 1 : i + 2, j - 1 : j + 2]) }
+}"""
+
+
+@pytest.mark.parametrize("width", [16, 48, 1040, 37])
+def test_a_window_that_wraps(device, width):
+    x = np.random.default_rng(0).integers(0, 256, (3, width), np.uint8)
+    expected = sum(np.roll(x.astype("i4"), (i, j), (0, 1)) for i in (-1, 0, 1) for j in (-1, 0, 1))
+    np.testing.assert_array_equal(klc.compile(LIFE).k(x, device=device), expected)
+
+
+def test_taps_that_wrap_come_from_aligned_vectors_but_at_the_edges():
+    [layout] = scheduled(LIFE, GPU, H=4096, W=4096).layouts.values()
+    [loop] = layout.loops.values()
+    assert loop.windowed and loop.edge_width < loop.width

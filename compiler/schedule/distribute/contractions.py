@@ -7,15 +7,60 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from klc.compiler.lane.matrices import UNIT_BYTES
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.distribute.products.blocks import tensor_core_operand
 from klc.compiler.schedule.distribute.products.nests import ProductNest, product_nest
+from klc.compiler.schedule.distribute.transposed_copies import Transposition, read_transposed
 from klc.compiler.schedule.extents import count_of
-from klc.lang.ir.ops import Accumulate, Compute, Forall, Op, Opcode
+from klc.lang.analysis.effects import effects
+from klc.lang.ir.ops import Accessor, Accumulate, Block, Compute, Forall, Load, Op, Opcode
 from klc.lang.ir.poly import Poly, unflatten
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import contains
+from klc.lang.ir.traverse import contains, find
 from klc.lang.ir.values import Value
+
+
+def with_depth_in_units(loop: Forall, context: Scheduling) -> Block | None:
+    """For tensor cores: copies with a sum's long axis last, as channels, and `loop` reading those.
+
+    Along the axes of a window, an operand could only be gathered an element at a time.
+    """
+    sums = [(op, found) for op in loop.body if isinstance(op, Forall) and (found := _factors(op))]
+    if len(sums) != 1 or len(sums[0][0].indices) < 2:
+        return None
+    [(inner, (left, right))] = sums
+    narrow = tensor_core_operand(left.elem, right.elem, context.target)
+    index, length = inner.indices[0], inner.extents[0]
+    loads = [op for op in find(inner.body, Load) if any(at.mentions(index) for at in op.index)]
+    written, assumptions = effects(loop.body).writes, context.assumptions
+
+    def is_whole_axis(op: Load) -> bool:
+        along = [
+            pair for pair in zip(op.index, op.buffer.shape, strict=True) if pair[0].mentions(index)
+        ]
+        return along == [(Poly.of(index), length)] and op.buffer not in written
+
+    if narrow is None or not all(map(is_whole_axis, loads)):
+        return None
+    for value in length.values():
+        assumptions.learn_divisor(value, UNIT_BYTES // narrow.size)
+    wanted: dict[Accessor, Transposition] = {
+        op: Transposition(op.buffer, op.index.index(Poly.of(index)))
+        for op in loads
+        if not context.geometry.is_adjacent(op, index)
+    }
+    in_units = assumptions.facts.divisor(length * narrow.size) % UNIT_BYTES == 0
+    if not (wanted and in_units and implicit_product(loop, context)):
+        return None
+    if not context.choose("transpose", loop.span, SWITCH, True):
+        return None
+    turned = replace(
+        inner, indices=(*inner.indices[1:], index), extents=(*inner.extents[1:], length)
+    )
+    body = tuple(turned if op is inner else op for op in loop.body)
+    return read_transposed(replace(loop, body=body), wanted, lambda row, line: row, context)
 
 
 def implicit_product(loop: Forall, context: Scheduling) -> ProductNest | None:
@@ -33,6 +78,10 @@ def implicit_product(loop: Forall, context: Scheduling) -> ProductNest | None:
     is_wide = context.assumptions.exceeds(
         marked.extents[nest.columns[-1]], context.policy.wide_columns
     )
+    # If the depth runs along memory instead, they cost one for each column.
+    loads = find(nest.contractions[0].right.body, Load)
+    steps = (context.geometry.step(op, marked.indices[nest.columns[-1]]) for op in loads)
+    is_wide &= any(step is not None and step.constant for step in steps)
     is_one_axis = context.choose("batch_columns", loop.span, SWITCH, is_wide)
     return replace(nest, columns=nest.columns[-1:]) if is_one_axis else nest
 

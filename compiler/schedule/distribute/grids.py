@@ -18,7 +18,7 @@ from klc.compiler.schedule.distribute.chained_scan import chained_scan
 from klc.compiler.schedule.distribute.chunks import chunk, chunk_size
 from klc.compiler.schedule.distribute.column_scans import split_column_scan
 from klc.compiler.schedule.distribute.columns import split_columns
-from klc.compiler.schedule.distribute.contractions import implicit_product
+from klc.compiler.schedule.distribute.contractions import implicit_product, with_depth_in_units
 from klc.compiler.schedule.distribute.corner_checks import check_at_corners
 from klc.compiler.schedule.distribute.divided_axes import split_divided_axes
 from klc.compiler.schedule.distribute.interchange import interchange_loops
@@ -119,6 +119,8 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if len(loop.extents) > 1 and context.assumptions.bound(product(loop.extents), [0]) is not None:
         return ()  # However many empty rows there are, they take no time.
     checks, unchecked = check_at_corners(loop)
+    if stages := with_depth_in_units(unchecked, context):
+        return (*checks, *_spread(stages, context, splits))
     nest = product_nest(unchecked, context.geometry) or implicit_product(unchecked, context)
     nest = nest and oriented_for_target(nest, context)
     if nest and (blocking := choose_blocking(nest, context)):

@@ -7,6 +7,7 @@ softmax of a transposed view, costs one more pass this way rather than a cache l
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from klc.lang.ir.traverse import contains, walk
 from klc.lang.ir.values import Buffer, Value
 
 
-class _Transposition(NamedTuple):
+class Transposition(NamedTuple):
     source: Buffer
     axis: int
     """The one that goes last."""
@@ -45,9 +46,22 @@ def transpose_operands(loop: Forall, context: Scheduling) -> Block | None:
     wanted = inner.wanted() or inner.against_results()
     if not (wanted and context.choose("transpose", loop.span, SWITCH, inner.pays(wanted))):
         return None
+    return read_transposed(loop, wanted, _pitch_between_sets, context)
+
+
+def read_transposed(
+    loop: Forall,
+    wanted: dict[Accessor, Transposition],
+    pitch: Callable[[Poly, int], Poly],
+    context: Scheduling,
+) -> Block:
+    """The copies, and then `loop`. `pitch` takes a row's length, and the elements in a line."""
     redirector = _Redirector(wanted)
     for each in dict.fromkeys(wanted.values()):
-        redirector.copies[each] = _copy(redirector.builder, each, loop, context)
+        *rows, length = each.of(each.source.shape)
+        shape = *rows, pitch(length, context.target.line_bytes // each.source.elem.size)
+        redirector.copies[each] = _copy(redirector.builder, each, shape, loop)
+        context.note(loop.span, f"reads a transposed copy of `{each.source.name}`")
     redirector.copy(loop)
     return tuple(redirector.builder.ops)
 
@@ -63,7 +77,7 @@ class _InnerAccesses:
         held = lane_rows(loop, context)
         self._inner = [op for op in accesses_in(loop.body) if self._around[op] and op not in held]
 
-    def wanted(self) -> dict[Accessor, _Transposition]:
+    def wanted(self) -> dict[Accessor, Transposition]:
         """For the best axis that lanes could lie along, which is one that the results do."""
         context, extents = self._context, axes(self._loop)
         results = [op for op in self._loop.body if isinstance(op, Store)]
@@ -75,7 +89,7 @@ class _InnerAccesses:
 
         return options[max(options, key=merit)] if any(options.values()) else {}
 
-    def _along(self, index: Value) -> dict[Accessor, _Transposition] | None:
+    def _along(self, index: Value) -> dict[Accessor, Transposition] | None:
         """The copies that leave no gather with lanes along `index`; None if no copies would."""
         differing, written = varying(self._loop.body, [index]), effects(self._loop.body).writes
         wanted = {}
@@ -85,17 +99,17 @@ class _InnerAccesses:
                 continue
             if op.buffer in written or not (self._is_read_whole(op, index) and self._repeats(op)):
                 return None
-            wanted[op] = _Transposition(op.buffer, op.index.index(Poly.of(index)))
+            wanted[op] = Transposition(op.buffer, op.index.index(Poly.of(index)))
         return wanted
 
-    def against_results(self) -> dict[Accessor, _Transposition]:
+    def against_results(self) -> dict[Accessor, Transposition]:
         """Where inner loops store along their rows, the copies that let them load that way too."""
         is_adjacent, written = self._context.geometry.is_adjacent, effects(self._loop.body).writes
         rows = {op: self._around[op][-1] for op in self._inner}
         if not any(isinstance(op, Store) and is_adjacent(op, row) for op, row in rows.items()):
             return {}
         return {
-            op: _Transposition(op.buffer, op.index.index(Poly.of(row)))
+            op: Transposition(op.buffer, op.index.index(Poly.of(row)))
             for op, row in rows.items()
             if self._is_read_whole(op, row)
             and op.buffer not in written
@@ -113,7 +127,7 @@ class _InnerAccesses:
         is_whole = tuple(map(self._extents.get, op.index)) == op.buffer.shape
         return is_whole and op.index.count(Poly.of(index)) == 1
 
-    def pays(self, wanted: dict[Accessor, _Transposition]) -> bool:
+    def pays(self, wanted: dict[Accessor, Transposition]) -> bool:
         exceeds, policy = self._context.assumptions.exceeds, self._context.policy
 
         def is_worth_copying(op: Accessor) -> bool:
@@ -135,25 +149,25 @@ class _InnerAccesses:
         return [self._extents[index] for index in around if index not in op.index]
 
 
-def _copy(builder: Builder, wanted: _Transposition, loop: Forall, context: Scheduling) -> Buffer:
+def _pitch_between_sets(length: Poly, line: int) -> Poly:
+    """An odd number of lines puts the elements of a column in different cache sets."""
+    return length.ceil_div(2 * line) * 2 * line + line
+
+
+def _copy(builder: Builder, wanted: Transposition, shape: Index, loop: Forall) -> Buffer:
     source, access = wanted.source, Access(loop.span)
-    *rows, length = wanted.of(source.shape)
-    # An odd number of lines puts the elements of a column in different cache sets.
-    line = context.target.line_bytes // source.elem.size
-    pitch = length.ceil_div(2 * line) * 2 * line + line
-    copy = allocate(builder, source.name, source.elem, (*rows, pitch), loop.span)
+    copy = allocate(builder, source.name, source.elem, shape, loop.span)
     with builder.forall(source.shape, loop.span, label=loop.label) as indices:
         at = tuple(map(Poly.of, indices))
         builder.emit(Store(copy, wanted.of(at), builder.load(source, at, access), access))
-    context.note(loop.span, f"reads a transposed copy of `{source.name}`")
     return copy
 
 
 class _Redirector(Rewriter):
-    def __init__(self, wanted: dict[Accessor, _Transposition]) -> None:
+    def __init__(self, wanted: dict[Accessor, Transposition]) -> None:
         super().__init__()
         self._wanted = wanted
-        self.copies: dict[_Transposition, Buffer] = {}
+        self.copies: dict[Transposition, Buffer] = {}
 
     def visit(self, op: Op) -> None:
         if isinstance(op, Load) and (wanted := self._wanted.get(op)):

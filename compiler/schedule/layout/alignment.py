@@ -102,16 +102,18 @@ def _for_windows(
     windowed = [buffer for loop in loops for buffer in windowed_tensors(loop, grid, context)]
     if not windowed or width == 1:
         return None
+    whole = context.target.vector_bytes // min(buffer.elem.size for buffer in windowed)
     if not any(contains(loop.body, For) for loop in loops):
-        whole = context.target.vector_bytes // min(buffer.elem.size for buffer in windowed)
         width = min(max(width, whole), widths[-1])
     starts = _row_starts(loops, [*windowed, *tiles_in(grid.body)], width, context)
     lanes = min(
         (_aligned_lanes(*each, loops, width, True, context) for each in starts), default=width
     )
-    if not context.choose("windows", loops[0].span, SWITCH, 2 * lanes >= width and lanes > 1):
+    # Half a vector for each store costs less than a load for each tap.
+    pays = lanes > 1 and 2 * lanes >= min(width, whole)
+    if not context.choose("windows", loops[0].span, SWITCH, pays):
         return None
-    width = context.choose("width", loops[0].span, widths, max(lanes, 1))
+    width = context.choose("width", loops[0].span, widths, max(lanes, min(width, whole)))
     return Vectors(width, width, windowed=tuple(dict.fromkeys(windowed)))
 
 

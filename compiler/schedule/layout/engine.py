@@ -113,9 +113,7 @@ def with_staged_output(
 
     If data ends the rows, the engine cannot stop there, and takes only whole blocks.
     """
-    if any(
-        contains(each.body, Check) for each in (*find(grid.body, For), *find(grid.body, Forall))
-    ):
+    if contains((*find(grid.body, For), *find(grid.body, Forall)), Check):
         return None
     users = [loop for loop in find(grid.body, LaneLoop) if _reads(loop, op.totals)]
     writes = [[each for each in accesses_in(loop.body) if each.effect.writes] for loop in users]

@@ -19,7 +19,14 @@ from klc.compiler.schedule.layout.alignment import choose_vectors
 from klc.compiler.schedule.layout.layouts import LoopLayout
 from klc.compiler.schedule.layout.linear import COLUMN, ROW, blocked, fragment, interleaved
 from klc.compiler.schedule.layout.loop_bodies import legal_unrolls
-from klc.compiler.schedule.loops import accesses_in, combines, longest, tiles_in, uses_planes
+from klc.compiler.schedule.loops import (
+    accesses_in,
+    combines,
+    longest,
+    reductions,
+    tiles_in,
+    uses_planes,
+)
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.compiler.schedule.widths import typical_length
 from klc.lang.ir.ops import Atomic, Compute, Load, Opcode
@@ -159,7 +166,18 @@ class Family:
 
     def registers_held(self, layout: LoopLayout) -> int:
         elements = (layout.turns or 1) * (layout.steps or 0) * layout.width
-        return elements * self._live_bytes // 4 if layout.held else 0
+        return elements * (self._live_bytes + self._hoisted_bytes) // 4 if layout.held else 0
+
+    @property
+    def _hoisted_bytes(self) -> int:
+        """Of the rows that are the same on each trip of a serial loop, which LLVM loads once."""
+        rows = {
+            op.buffer
+            for loop in self.loops
+            for op in find(loop.body, Load)
+            if op.buffer.is_read_only and op.index == (Poly.of(loop.indices[-1]),)
+        }
+        return sum(each.elem.size for each in rows) * self.carries
 
     def _threads_to_fill_device(self) -> int:
         """For each group, if only more than the usual number would keep memory busy."""
@@ -238,6 +256,10 @@ class Family:
         may_cluster = self._most_threads > self._context.target.block_threads
         in_cluster = may_cluster and threads > policy.cluster_block_threads
         room = policy.held_bytes_in_cluster if in_cluster else policy.held_bytes
+        is_busy = sum(len(reductions(loop)) for loop in self.loops) >= policy.many_reductions
+        is_cheap = sum(cost(loop.body) for loop in self.loops) <= policy.cheap_step
+        if is_busy and is_cheap and self._live_bytes > 4 and not self.carries:
+            room = policy.held_bytes_if_busy
         if self.carries and threads == policy.block_threads and any(map(combines, self.loops)):
             room = policy.carried_bytes
         return max(room // self._live_bytes // each, 1) * each

@@ -11,15 +11,14 @@ from dataclasses import replace
 
 from klc.compiler.abi.targets import WARP, WARPGROUP
 from klc.compiler.lane.matrices import ROW_THREADS, UNIT_BYTES
-from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.layout.layouts import LoopLayout, TileLayout
 from klc.compiler.schedule.layout.linear import COLUMN, ROW, LinearLayout, blocked, fragment
 from klc.compiler.schedule.loops import accesses_in, is_ordered, tiles_in
 from klc.compiler.schedule.ops import Grid, LaneLoop, RowLoop, TileProduct, side_bound, tile_side
-from klc.lang.ir.ops import Accessor, Atomic, If, Load
+from klc.lang.ir.ops import Accessor, Atomic, Load
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import contains, find
+from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Buffer
 
 _ALONG_ROW = LoopLayout(blocked(2, ROW_THREADS), width=2)
@@ -85,14 +84,7 @@ class HeldRows:
     def lane_layout(self, loop: LaneLoop) -> LoopLayout:
         """For a loop in a row loop."""
         held = tuple(tile for tile in self._held_in(loop) if len(tile.shape) == 2)
-        if not held:
-            return _ALONG_ROW
-        # With so few warps and lanes, only the other steps can hide a step's latency.
-        is_branchless = contains(loop.body, If) and self._context.choose(
-            "branchless", loop.span, SWITCH, True, regroups=False
-        )
-        steps = self._steps(loop.extents[0])
-        return replace(_ALONG_ROW, steps=steps, held=held, is_branchless=is_branchless)
+        return replace(_ALONG_ROW, steps=self._steps(loop.extents[0]) if held else None, held=held)
 
     def _held_in(self, loop: RowLoop | LaneLoop) -> tuple[Buffer, ...]:
         touched = dict.fromkeys(access.buffer for access in accesses_in(loop.body))

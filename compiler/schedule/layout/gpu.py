@@ -28,7 +28,7 @@ from klc.compiler.schedule.loops import (
 )
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Allocate, Atomic, Check
+from klc.lang.ir.ops import Allocate, Atomic, Check, For
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, find
 
@@ -114,26 +114,43 @@ def _blocks(
         usual = min(usual, max(with_room, default=usual))
     groups = context.choose("groups", span, legal_groups, usual)
     blocks = Blocks(threads, cluster, groups)
-
-    if held := sum(family.registers_held(layout) for family, layout in layouts.items()):
-        # Small blocks lose little to a few more registers, and then do not spill.
-        is_roomy = cluster > 1 and blocks.block_threads == policy.cluster_block_threads
-        carries = any(family.carries for family in layouts)
-        spare = policy.roomy_registers if is_roomy or is_busy else policy.working_registers
-        least = policy.least_registers
-        if is_busy and not carries:
-            least = policy.least_registers_if_busy
-        if carries and held >= policy.many_carried_registers and not any(map(combines, loops)):
-            least = policy.least_registers_if_carrying
-        each = max(least, held + spare)
-        fitting = max(target.registers // (blocks.block_threads * each), 1)
-        resident = context.choose("resident", span, range(1, fitting + 1), fitting, regroups=False)
-        blocks = replace(blocks, resident=resident)
+    each = _registers(grid, layouts, blocks, is_busy, context)
+    fitting = max(target.registers // (blocks.block_threads * each), 1) if each else 1
+    most = target.registers // (max(blocks.block_threads, WARP) * policy.least_registers)
+    resident = context.choose("resident", span, range(1, max(most, fitting) + 1), fitting, False)
+    blocks = replace(blocks, resident=resident)
 
     # A thread that shuffles is apt to hold part of a row, and has no registers to spare.
     shuffles = threads > 1 and any(combines(loop) or uses_planes(loop) for loop in loops)
     legal, early = (0, policy.early_bytes), 0 if shuffles else policy.early_bytes
     return replace(blocks, early_bytes=context.choose("early_bytes", span, legal, early, False))
+
+
+def _registers(
+    grid: Grid,
+    layouts: dict[Family, LoopLayout],
+    blocks: Blocks,
+    is_busy: bool,
+    context: Scheduling,
+) -> int | None:
+    """How many each thread should make do with. None leaves that to the assembler."""
+    policy, loops = context.policy, find(grid.body, LaneLoop)
+    held = sum(family.registers_held(layout) for family, layout in layouts.items())
+    if not held:
+        # Only other blocks can hide the barriers between a trip's loops.
+        phases = max((len(find(each.body, LaneLoop)) for each in find(grid.body, For)), default=0)
+        waits = phases >= policy.many_phases and blocks.threads >= policy.block_threads
+        return policy.least_registers if waits else None
+    # Small blocks lose little to a few more registers, and then do not spill.
+    is_roomy = blocks.cluster > 1 and blocks.block_threads == policy.cluster_block_threads
+    carries = any(family.carries for family in layouts)
+    spare = policy.roomy_registers if is_roomy or is_busy else policy.working_registers
+    least = policy.least_registers
+    if is_busy and not carries:
+        least = policy.least_registers_if_busy
+    if carries and held >= policy.many_carried_registers and not any(map(combines, loops)):
+        least = policy.least_registers_if_carrying
+    return max(least, held + spare)
 
 
 def _may_cluster(grid: Grid, context: Scheduling) -> bool:

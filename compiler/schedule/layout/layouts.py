@@ -55,8 +55,6 @@ class LoopLayout:
     """The same for the first half of a scan's step, which computes its terms."""
     edge_width: int | None = None
     """If set, the version with masks loops over narrower vectors. The loop then carries nothing."""
-    is_branchless: bool = False
-    """Branches of mere arithmetic run on both sides."""
     overreads: bool = False
     """It only fills a held tile, and so may read past its row while it stays in the tensor."""
     windowed: tuple[Buffer, ...] = ()
@@ -124,6 +122,8 @@ class Pipeline:
     """The part of the loop's body that fills them."""
     only_multiplies: bool
     """The rest is products, so their totals need not return to their tiles between trips."""
+    lag: int = 0
+    """How many trips' products may still be running when a trip ends."""
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,10 @@ class _ProductGrid:
         if views and not self._has_rows and self._stage_output(room):
             loops = self._loop_layouts(loops)
         self._choose_stages(blocks, room)
+        # With a second block to keep the tensor cores busy, a stage is better spent on loads.
+        if self._first.unit == "wgmma" and not self._first.promotes and blocks.resident == 1:
+            pipelines = self._pipelines.items()
+            self._pipelines = {k: replace(v, lag=int(v.only_multiplies)) for k, v in pipelines}
         for tile, stages in self._stages.items():
             size = stages * _bytes([tile])
             tiles[tile] = TileLayout("staged", size, panels=_panels(tile), stages=stages)
@@ -117,10 +121,6 @@ class _ProductGrid:
         return all(isinstance(op, TileCopy | TileGather) for op in ahead)
 
     @property
-    def _gathers_again(self) -> bool:
-        return any(op.overlaps for op in find(self._grid.body, TileGather))
-
-    @property
     def _least_stages(self) -> int:
         overlaps = any(each.only_multiplies for each in self._pipelines.values())
         return LEAST_STAGES[self._first.unit] if overlaps and not self._is_single_step else 2
@@ -148,10 +148,9 @@ class _ProductGrid:
             room -= _bytes(others)
         legal = range(least, min(room // stage, 2 * policy.most_stages) + 1)
         default = policy.most_stages if self._only_multiplies else least + 1
-        if not self._only_copies:
-            default = least  # What threads compute is ready at once.
-        elif self._gathers_again:
-            default = least + 1  # Shared memory is taken from the first-level cache.
+        # What threads compute is ready at once, and a producer keeps ahead of longer trips.
+        if not self._only_copies or (self._has_producer and not self._only_multiplies):
+            default = least
         default = min(default, legal[-1])
         stages = self._context.choose("stages", self._grid.span, legal, default, regroups=False)
         self._stages |= dict.fromkeys(self._pipelined, stages)
@@ -198,8 +197,8 @@ class _ProductGrid:
         )
 
     def _alternates(self) -> bool:
-        """It pays if threads have work of their own between products."""
-        pays = self._first.promotes or not self._only_multiplies
+        """It pays if threads have much work of their own between products."""
+        pays = not self._only_multiplies
         return self._threads == 2 * WARPGROUP and self._context.choose(
             "alternate", self._grid.span, SWITCH, pays, regroups=False
         )
@@ -233,17 +232,13 @@ class _ProductGrid:
         is_lean = self._first.unit == "wgmma" and self._is_lean and self._only_copies
         each = held + (policy.roomy_registers if is_lean else held)
         each += policy.roomy_registers * contains(self._grid.body, TileGather)
-        further = 2 if self._only_multiplies and self._only_copies else 1
+        further = 2 if self._only_multiplies and self._only_copies else self._least_stages - 1
         shared += _bytes(self._stages) + further * _bytes(self._pipelined)
         is_slow = self._threads == WARP or not self._only_copies
         fitting = min(
             target.dynamic_shared_bytes // (shared + policy.product_spare_bytes),
             target.registers // (blocks.block_threads * each),
-            1
-            if blocks.producers == WARPGROUP or self._gathers_again
-            else policy.computing_blocks
-            if is_slow
-            else 2,
+            1 if blocks.producers == WARPGROUP else policy.computing_blocks if is_slow else 2,
         )
         return self._context.choose(
             "resident", self._grid.span, range(1, max(fitting, 1) + 1), max(fitting, 1), False

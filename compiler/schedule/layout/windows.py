@@ -65,7 +65,8 @@ def _in_interior(load: Load) -> Load:
                 return Poly.of(near)
         return Poly.of(value)
 
-    return replace(load, index=tuple(at.substitute(inside) for at in load.index))
+    index = tuple(at.substitute(inside) for at in load.index)
+    return load if index == load.index else replace(load, index=index)
 
 
 def _is_aligned(taps: list[Load], loop: LaneLoop, context: Scheduling) -> bool:

@@ -36,7 +36,7 @@ from klc.lang.ir.ops import (
     While,
 )
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import find, walk
+from klc.lang.ir.traverse import find
 from klc.lang.ir.values import TRUE, Cell, Value, constant
 
 _ARITHMETIC = (Compute, Declare, Get, Set)
@@ -47,8 +47,6 @@ class MaskedLowering(ScalarLowering, ABC):
         super().__init__(builder, context)
         self.width = width
         self.mask = TRUE
-        self.is_branchless = False
-        """Whether branches of mere arithmetic run on both sides, and so can overlap."""
         self.varying: AbstractSet[Value | Cell] = frozenset()
         """What may differ between lanes, in the block being lowered."""
         self._declared_under: dict[Cell, Value] = {}
@@ -65,14 +63,6 @@ class MaskedLowering(ScalarLowering, ABC):
                 self._declared_under[cell] = self.mask
             case Set():
                 self.assign(self.mapped(op.cell), self.mapped(op.value))
-            case If() if self.is_branchless and self._takes_both_sides(op):
-                condition = self.mapped(op.condition)
-                for mask, side in (
-                    (condition, op.then),
-                    (builder.compute(Opcode.NOT, condition), op.otherwise),
-                ):
-                    with self._masked(builder.all_of(self.mask, mask)):
-                        self.inline(side)
             case If() if (condition := self.mapped(op.condition)).lanes > 1:
                 otherwise = builder.compute(Opcode.NOT, condition)
                 self._where(condition, lambda: self.inline(op.then), is_rare=not op.otherwise)
@@ -145,10 +135,6 @@ class MaskedLowering(ScalarLowering, ABC):
         """Scalar code for each lane that is on, in order."""
         for lane in range(self.width):
             self.builder.branch(take(self.builder, self.mask, [lane]), partial(write, lane))
-
-    def _takes_both_sides(self, op: If) -> bool:
-        is_harmless = all(isinstance(each, (*_ARITHMETIC, If)) for each in walk((op,)))
-        return is_harmless and self.mapped(op.condition).lanes > 1
 
     def _parts(self, op: Print, lane: int) -> tuple[str | Value, ...]:
         return tuple(

@@ -169,7 +169,6 @@ class Steps:
             windowed=layout.windowed,
             planes=self._planes(first) if uses_planes(self._loop) else None,
             is_typical=is_interior,
-            is_branchless=layout.is_branchless,
         )
         vectoriser = Vectoriser(self._scope, layout.width, mask, known)
         if layout.width > 1:

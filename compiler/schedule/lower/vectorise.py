@@ -73,7 +73,6 @@ class StepFacts:
     windowed: tuple[Buffer, ...] = ()
     planes: Planes | None = None
     is_typical: bool = True
-    is_branchless: bool = False
 
 
 class Vectoriser(MaskedLowering):
@@ -85,7 +84,6 @@ class Vectoriser(MaskedLowering):
         self.mask = self._step_mask = mask
         self._scope, self._storage = scope, scope.storage
         self._step = step or StepFacts()
-        self.is_branchless = self._step.is_branchless
         self._lane = lane_numbers(self.builder, Elem.I64, width)
 
     def visit(self, op: Op) -> None:

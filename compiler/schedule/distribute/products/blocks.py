@@ -13,9 +13,9 @@ from klc.compiler.schedule.distribute.products.nests import ProductNest
 from klc.compiler.schedule.extents import powers_of_two
 from klc.compiler.schedule.ops import LEAST_STAGES, ProductUnit
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Load
+from klc.lang.ir.ops import If, Load
 from klc.lang.ir.poly import Poly, product
-from klc.lang.ir.traverse import find
+from klc.lang.ir.traverse import contains, find
 from klc.lang.source import Span
 
 _WIDENED = {Elem.F8E4M3: Elem.F16, Elem.F8E5M2: Elem.F16}
@@ -132,8 +132,9 @@ def _for_cpu(nest: ProductNest, elem: Elem, context: Scheduling) -> Blocking:
 def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduling) -> Blocking:
     policy, span, magnitude = context.policy, nest.loop.span, context.assumptions.magnitude
     row_sizes = powers_of_two(_LEAST_SIDE[unit], policy.gpu_block_side)
-    is_quick = unit != "fma" and elem.size <= 2
-    column_sizes = powers_of_two(_LEAST_SIDE[unit], policy.gpu_block_side * (1 + is_quick))
+    # The widest block leaves no registers for a second set of totals.
+    is_wide = unit == "wgmma" and not _promotes(nest, elem)
+    column_sizes = powers_of_two(_LEAST_SIDE[unit], policy.gpu_block_side * (1 + is_wide))
     deepest = PANEL_BYTES // elem.size // (2 if unit == "fma" else 1)
     depths = powers_of_two(deepest if unit == "wgmma" else DEPTH_BYTES // elem.size, deepest)
     sizes = row_sizes, column_sizes, depths
@@ -141,14 +142,16 @@ def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduli
         magnitude(extent, each[:-1]) or each[-1]
         for extent, each in zip(nest.shape, sizes, strict=True)
     )
-    if unit == "mma" and (rows < policy.gpu_block_side or not _has_room_for_wide(context)):
-        columns = min(columns, policy.gpu_block_side)
     if unit == "mma" and elem.size <= 2 and rows == columns == policy.gpu_block_side:
         depth = min(depth, deepest // 2)  # Two blocks with several stages then fit.
     blocking = Blocking(unit, elem, rows, columns, depth, (0, 0))
     steps = cost(nest.epilogue) // policy.epilogue_per_step
-    if columns > policy.gpu_block_side and context.assumptions.at_most(
-        nest.shape[2], steps * depth
+    # A thread of a lone warpgroup would have too many units of a gathered operand to keep track of.
+    is_crowded = rows < policy.gpu_block_side and any(
+        contains(each.right.body, If) for each in nest.contractions
+    )
+    if columns > policy.gpu_block_side and (
+        is_crowded or context.assumptions.at_most(nest.shape[2], steps * depth)
     ):
         blocking = replace(blocking, columns=policy.gpu_block_side)
     while not _fits_gpu(blocking, nest, context) and (half := _halved(blocking, row_sizes[0])):
@@ -172,10 +175,9 @@ def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduli
     return Blocking(unit, elem, rows, columns, depth, (height, width))
 
 
-def _has_room_for_wide(context: Scheduling) -> bool:
-    """Whether shared memory has room for three stages of the largest block."""
-    stage = 3 * context.policy.gpu_block_side * PANEL_BYTES
-    return 3 * stage + context.policy.product_spare_bytes <= context.target.dynamic_shared_bytes
+def _promotes(nest: ProductNest, operand: Elem) -> bool:
+    is_fast = all(each.is_fast for each in nest.contractions)
+    return MATRIX_INSTRUCTIONS[operand].drops_low_bits and not is_fast
 
 
 def _gpu_patch(unit: ProductUnit, rows: int, columns: int) -> tuple[int, int]:
@@ -185,7 +187,7 @@ def _gpu_patch(unit: ProductUnit, rows: int, columns: int) -> tuple[int, int]:
     if unit == "fma":
         return max(rows // 16, 2), max(columns // 16, 2)
     down = 1 if rows == 16 else 2 if columns > 16 else min(rows // 16, 4)
-    return rows // down, min(max(columns // (4 // down), 16), 64)
+    return rows // down, max(columns // (4 // down), 16)
 
 
 def threads_of(unit: ProductUnit, rows: int, columns: int, patch: tuple[int, int]) -> int:
@@ -205,6 +207,7 @@ def _fits_gpu(blocking: Blocking, nest: ProductNest, context: Scheduling) -> boo
     threads = threads_of(unit, rows, columns, _gpu_patch(unit, rows, columns))
     stage = count * (rows + columns) * blocking.depth * blocking.operand.size
     room = context.target.dynamic_shared_bytes - context.policy.product_spare_bytes
+    count *= 1 + (unit == "wgmma" and _promotes(nest, blocking.operand))
     has_registers = count * rows * columns * total.size <= threads * context.policy.total_bytes
     return has_registers and LEAST_STAGES[unit] * stage <= room
 

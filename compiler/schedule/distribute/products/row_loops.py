@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.distribute.products.rare_branches import speculated
 from klc.compiler.schedule.distribute.serialise import in_order, serialise
 from klc.compiler.schedule.loops import combines, is_pinned, outermost_loops, replace_loops
 from klc.compiler.schedule.ops import LaneLoop, RowLoop
@@ -33,7 +34,7 @@ def row_loop(loop: Forall, context: Scheduling) -> RowLoop:
             outer = replace(inner, indices=inner.indices[:1], extents=inner.extents[:1])
             return replace_loops(in_order(replace(outer, body=_row(inner)), context), along_row)
         body = remove_dead_code(serialise(inner.body, context))
-        return (LaneLoop(inner.indices, inner.extents, body, inner.span),)
+        return speculated(LaneLoop(inner.indices, inner.extents, body, inner.span), context)
 
     return RowLoop(
         loop.indices[:1], loop.extents[:1], replace_loops(_row(loop), along_row), loop.span

@@ -241,7 +241,7 @@ class _Tiler:
                 axes = int(left.view.is_depth_last), int(right.view.is_depth_last)
                 operands = left.tile, right.tile, axes
                 product = TileProduct(totals[each], *operands, rest, blocking.unit, blocking.patch)
-                builder.emit(replace(product, is_fast=each.is_fast))
+                builder.emit(replace(product, is_fast=all(c.is_fast for c in totals)))
         return totals
 
     def _zeros(self, contraction: Contraction, live: Index) -> Buffer:

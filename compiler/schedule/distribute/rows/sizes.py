@@ -94,10 +94,11 @@ def pairs_blocks(program: RowProgram, sizes: Sizes, context: Scheduling) -> bool
     """If later rows have more keys, every pair has about as many, and any order is a fair one."""
     if not (context.target.is_gpu and program.has_own_keys):
         return False
-    is_many = context.assumptions.exceeds(
-        _blocks(program, sizes.rows), 2 * context.policy.busy_blocks
-    )
-    return context.choose("pair_blocks", program.loop.span, SWITCH, is_many, regroups=False)
+    assumptions, policy = context.assumptions, context.policy
+    is_many = assumptions.exceeds(_blocks(program, sizes.rows), 2 * policy.busy_blocks)
+    # The start of a longer group hardly counts, and the hardware deals those out more evenly.
+    is_short = assumptions.at_most(_most_keys(program, context), policy.paired_steps * sizes.keys)
+    return context.choose("pair_blocks", program.loop.span, SWITCH, is_many and is_short, False)
 
 
 def _gpu_sizes(program: RowProgram, context: Scheduling) -> Sizes:
@@ -112,13 +113,7 @@ def _gpu_sizes(program: RowProgram, context: Scheduling) -> Sizes:
     room = LONGEST_SIDE - mixed
     # With one score and nothing else, the block is that of a plain product.
     fitting = [n for n in (side, 2 * side) if n * max(len(program.scores), 1) <= room]
-    # Lower blocks waste less on a mask's edge, and a narrow one's operands are few enough for that.
-    is_low = program.has_own_keys and sum(_sides(program, context)) <= side
-    return Sizes(side // (1 + is_low), max(fitting, default=side // 2))
-
-
-def _sides(program: RowProgram, context: Scheduling) -> list[int]:
-    return [side_bound(each, context.assumptions) or LONGEST_SIDE for each in program.product_sides]
+    return Sizes(side, max(fitting, default=side // 2))
 
 
 def _fits(program: RowProgram, context: Scheduling) -> bool:

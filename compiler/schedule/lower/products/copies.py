@@ -26,15 +26,13 @@ def start_copy(scope: GroupScope, op: LaneLoop, layout: LoopLayout, thread: Poly
     load, [store] = find(op.body, Load)[-1], find(op.body, Store)
     (rows, columns), (height, width) = scalar.mapped(op.extents), store.buffer.shape
 
-    is_cached = isinstance(op, TileGather) and op.overlaps
-
     def start(offset: Poly, size: Value) -> None:
         storage = scalar.storage_of(store.buffer)
         places = (storage, storage.offset(builder, scalar.mapped(store.index))), (source, offset)
         units = (
             Location(e.memory, builder.index(at), builder.index(0), UNIT_BYTES) for e, at in places
         )
-        builder.emit(CopyAsync(next(units), next(units), builder.cast(size, Elem.I32), is_cached))
+        builder.emit(CopyAsync(next(units), next(units), builder.cast(size, Elem.I32)))
 
     def whole(row: Poly, column: Poly) -> None:
         start(source.offset(builder, scalar.mapped(load.index)), builder.index(UNIT_BYTES))

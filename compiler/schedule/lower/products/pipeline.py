@@ -43,7 +43,7 @@ class PipelineLowering:
         if self._pipeline.only_multiplies:
             totals, rank = self._layout.products[first], self._team.rank
             multiplier = multiplier_for(self._scope, self._products, totals, rank)
-        stages, lag = self._layout.tiles[tiles[0]].stages, multiplier.lag if multiplier else 0
+        stages, lag = self._layout.tiles[tiles[0]].stages, self._pipeline.lag
         ahead = stages - 1 - lag
         self._divide_early()
         with builder.loop(ahead) as trip:
@@ -55,14 +55,14 @@ class PipelineLowering:
             if first.unit == "wgmma":
                 builder.emit(FenceShared())
             self._team.barrier()
-            # A product that runs by itself is started first, and any other as late as it can be.
-            if lag:
+            # Products start first. Other work may wait for loads, and so follows the copies.
+            if multiplier:
                 self._work(Poly.of(trip), used.advance(), multiplier)
             self._fill(Poly.of(trip) + ahead, filled.advance())
-            if not lag:
+            if not multiplier:
                 self._work(Poly.of(trip), used.advance(), multiplier)
             if multiplier:
-                multiplier.end_trip()
+                multiplier.end_trip(lag)
         if multiplier:
             multiplier.finish()
         select_stage(self._scope, tiles, ZERO)

@@ -166,7 +166,7 @@ class Producer:
             for copy in find(loop.body, TileCopy):
                 self.receive(scope, copy)
             multiplier.multiply()
-            multiplier.end_trip()
+            multiplier.end_trip(lag=1)
             release(Poly.of(trip), earlier)
         multiplier.finish()
         release(count, self._last_stages(tiles))

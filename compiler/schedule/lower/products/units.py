@@ -33,16 +33,12 @@ from klc.lang.ir.ops import Opcode
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.values import Value, constant
 
-_PROMOTED_STEPS = 16
 _STRAIGHT_BYTES = 64
 """Multiply-adds go through this much of the depth without a loop."""
 
 
 class Multiplier(ABC):
     """It takes the totals from their tiles when it is made, and `finish` puts them back."""
-
-    lag = 0
-    """How many trips' products may still be running when a trip ends."""
 
     def __init__(
         self, scope: GroupScope, products: Sequence[TileProduct], layout: LoopLayout, thread: Poly
@@ -58,8 +54,8 @@ class Multiplier(ABC):
     @abstractmethod
     def multiply(self) -> None: ...
 
-    def end_trip(self) -> None:  # noqa: B027
-        """Leaves no more than `lag` trips' products running."""
+    def end_trip(self, lag: int) -> None:  # noqa: B027
+        """Leaves no more than so many trips' products running."""
 
     @abstractmethod
     def finish(self, pending: int = 0) -> None:
@@ -107,31 +103,6 @@ class Multiplier(ABC):
         """The row of a thread's turn, or the first column of its step."""
         own = thread_position(self.builder, self.layout, axis, thread)
         return own + vector_position(self.builder, self.layout, axis, Poly.of(number))
-
-    def matrices(self, op: TileProduct, side: int, number: int, depth: int) -> Value:
-        """Sixteen rows or columns, from those of turn or step `number`, by an instruction's depth.
-
-        The four matrices are the halves of the side at the halves of the depth, in the order that
-        an instruction takes them. In any other, each would be moved to another register.
-        """
-        builder, half = self.builder, UNIT_BYTES // op.left.elem.size
-        lane = low_part(builder, self.thread, WARP)
-        row, matrix = low_part(builder, lane, 8), high_part(builder, lane, 8)
-        bits = low_part(builder, matrix, 2), high_part(builder, matrix, 2)
-        along, down = bits if side == ROW else reversed(bits)
-        first = Poly.of(builder.relate(Opcode.AND, self.thread, -WARP))
-        position, deep = self.position(side, number, first) + 8 * along, depth + half * down
-        by_columns = not op.depth_axes[side]
-        place = self.in_operand(
-            op, side, position + row * (not by_columns), deep + row * by_columns
-        )
-
-        def read() -> Value:
-            result = Value(Elem.U32, lanes=4)
-            builder.emit(ReadMatrices(result, place, by_columns))
-            return result
-
-        return builder.remember((self, place, by_columns), read)
 
     def _held(self, op: TileProduct, turn: int, step: int) -> Location:
         size, memory = self.layout.width * op.totals.elem.size, self.scope.storage[op.totals].memory
@@ -228,12 +199,12 @@ class _WarpMultiplier(Multiplier):
             )
         if self.holds_left(op):
             return self.held_left(op, turn, depth)
-        return self.matrices(op, ROW, turn, depth)
+        return self._matrices(op, ROW, turn, depth)
 
     def _right(self, op: TileProduct, step: int, depth: int) -> Value:
         if op.right.elem is Elem.F64:
             return self._double(op, COLUMN, step, depth)
-        pair, half = self.matrices(op, COLUMN, step & -2, depth), 2 * (step & 1)
+        pair, half = self._matrices(op, COLUMN, step & -2, depth), 2 * (step & 1)
         return take(self.builder, pair, (half, half + 1))
 
     def _double(self, op: TileProduct, side: int, number: int, depth: int) -> Value:
@@ -243,11 +214,34 @@ class _WarpMultiplier(Multiplier):
         place = self.in_operand(op, side, position, depth + low_part(builder, lane, ROW_THREADS), 8)
         return builder.remember((self, place), lambda: self.read(place, Elem.F64))
 
+    def _matrices(self, op: TileProduct, side: int, number: int, depth: int) -> Value:
+        """Sixteen rows or columns, from those of turn or step `number`, by an instruction's depth.
+
+        The four matrices are the halves of the side at the halves of the depth, in the order that
+        an instruction takes them. In any other, each would be moved to another register.
+        """
+        builder, half = self.builder, UNIT_BYTES // op.left.elem.size
+        lane = low_part(builder, self.thread, WARP)
+        row, matrix = low_part(builder, lane, 8), high_part(builder, lane, 8)
+        bits = low_part(builder, matrix, 2), high_part(builder, matrix, 2)
+        along, down = bits if side == ROW else reversed(bits)
+        first = Poly.of(builder.relate(Opcode.AND, self.thread, -WARP))
+        position, deep = self.position(side, number, first) + 8 * along, depth + half * down
+        by_columns = not op.depth_axes[side]
+        place = self.in_operand(
+            op, side, position + row * (not by_columns), deep + row * by_columns
+        )
+
+        def read() -> Value:
+            result = Value(Elem.U32, lanes=4)
+            builder.emit(ReadMatrices(result, place, by_columns))
+            return result
+
+        return builder.remember((self, place, by_columns), read)
+
 
 class _WarpgroupMultiplier(Multiplier):
     """Each warpgroup starts one product of 64 rows straight from shared memory, and goes on."""
-
-    lag = 1
 
     def start(self) -> None:
         self._elem = self.products[0].totals.elem
@@ -261,8 +255,8 @@ class _WarpgroupMultiplier(Multiplier):
                     Write(self._register(op, turn, step, lane), take(self.builder, pair, [lane]), 1)
                 )
 
-    def multiply(self) -> None:
-        first = self._first_row()
+    def multiply(self, overwrites: bool = False) -> None:
+        first = warpgroup_of(self.builder, self.thread) * self.products[0].patch[0]
         for op, sums in self._sums.items():
             instruction = MATRIX_INSTRUCTIONS[op.left.elem]
             depths = range(0, op.shape[2], instruction.depth)
@@ -272,19 +266,19 @@ class _WarpgroupMultiplier(Multiplier):
                 else self._operand(op, ROW, first, depths)
             )
             right = self._operand(op, COLUMN, ZERO, depths)
-            self.builder.emit(StartProduct(sums, instruction, left, right, op.adds))
+            self.builder.emit(
+                StartProduct(sums, instruction, left, right, op.adds and not overwrites)
+            )
 
-    def end_trip(self) -> None:
-        self.builder.emit(AwaitProducts(len(self._sums), tuple(self._sums.values()), self._elem))
+    def end_trip(self, lag: int) -> None:
+        sums = tuple(self._sums.values())
+        self.builder.emit(AwaitProducts(lag * len(sums), sums, self._elem))
 
     def finish(self, pending: int = 0) -> None:
         self.builder.emit(AwaitProducts(pending, tuple(self._sums.values()), self._elem))
         for op, turn, step in self.places():
             pair = [self.read(self._register(op, turn, step, lane), self._elem) for lane in (0, 1)]
             self.write_totals(op, turn, step, pack(self.builder, pair))
-
-    def _first_row(self) -> Poly:
-        return warpgroup_of(self.builder, self.thread) * self.products[0].patch[0]
 
     def _register(self, op: TileProduct, turn: int, step: int, lane: int) -> Location:
         size = self._elem.size
@@ -301,43 +295,27 @@ class _WarpgroupMultiplier(Multiplier):
 
 
 class _PromotingMultiplier(_WarpgroupMultiplier):
-    """For operands whose totals drop low bits: each trip's are added to the real ones at once.
-
-    It takes the columns a part at a time, since both kinds of totals must fit the registers.
-    """
-
-    lag = 0
+    """For operands whose totals drop low bits: each trip's are added to the real ones at once."""
 
     def start(self) -> None:
         self._elem = self.products[0].totals.elem
+        self._sums = {op: Private("sums", 4 * self.steps * self._elem.size) for op in self.products}
         self._totals = {
             place: [self.builder.declare(take(self.builder, pair, [lane])) for lane in (0, 1)]
             for place in self.places()
             for pair in [self.read_totals(*place)]
         }
 
-    def multiply(self) -> None:
-        builder, steps = self.builder, min(self.steps, _PROMOTED_STEPS // len(self.products))
-        first = self._first_row()
-        for op, start in itertools.product(self.products, range(0, self.steps, steps)):
-            self._sums = {op: Private("sums", 4 * steps * self._elem.size)}
-            instruction = MATRIX_INSTRUCTIONS[op.left.elem]
-            depths = range(0, op.shape[2], instruction.depth)
-            # Shared memory could not keep up if each part read the left operand again.
-            left = (
-                tuple(self.matrices(op, ROW, 0, depth) for depth in depths)
-                if steps < self.steps
-                else self._operand(op, ROW, first, depths)
-            )
-            right = self._operand(op, COLUMN, Poly.of(8 * start), depths)
-            builder.emit(StartProduct(self._sums[op], instruction, left, right, adds=False))
-            builder.emit(AwaitProducts(0, (self._sums[op],), self._elem))
-            for turn, step, lane in itertools.product(range(self.turns), range(steps), (0, 1)):
-                cell = self._totals[op, turn, start + step][lane]
-                part = self.read(self._register(op, turn, step, lane), self._elem)
+    def multiply(self, overwrites: bool = True) -> None:
+        builder = self.builder
+        super().multiply(overwrites)
+        super().end_trip(lag=0)
+        for place, cells in self._totals.items():
+            for lane, cell in enumerate(cells):
+                part = self.read(self._register(*place, lane), self._elem)
                 builder.set(cell, builder.compute(Opcode.ADD, builder.get(cell), part))
 
-    def end_trip(self) -> None:
+    def end_trip(self, lag: int) -> None:
         pass
 
     def finish(self, pending: int = 0) -> None:
