@@ -63,6 +63,14 @@ class TileGather(LaneLoop):
 
 
 @dataclass(frozen=True, eq=False)
+class TileTranspose(LaneLoop):
+    """On a CPU, fills a tile of two axes at the loop's own indices, but the other way round.
+
+    Its rows and the tile's axes are whole vectors. Past its last extent the tile gets any values.
+    """
+
+
+@dataclass(frozen=True, eq=False)
 class RowLoop(Forall):
     """Gives each row of a GPU's products to the few threads that hold that row's totals.
 

@@ -160,6 +160,13 @@ class Policy:
     """Of one tile."""
     staged_loads = 2
 
+    # Staging the terms of a serial loop
+
+    staged_terms = 4
+    """The most values that a trip may pass from its terms to its chain."""
+    staged_rows = 32
+    staged_term_bytes = 32 * 1024
+
     # Widths and unrolling
 
     quick_body = 40

@@ -4,9 +4,19 @@ from __future__ import annotations
 
 from klc.compiler.schedule.layout.layouts import GridLayout, Schedule
 from klc.compiler.schedule.layout.linear import Basis, LinearLayout
-from klc.compiler.schedule.ops import Grid, GroupBarrier, LaneLoop, RowLoop, TileCopy, TileGather
+from klc.compiler.schedule.ops import (
+    Grid,
+    GroupBarrier,
+    LaneLoop,
+    RowLoop,
+    TileCopy,
+    TileGather,
+    TileTranspose,
+)
 from klc.lang.ir.ops import Allocate, For, KernelIR, Load, Op
 from klc.lang.ir.printer import Printer
+
+_LOOP_NAMES = {TileCopy: "copy", TileGather: "gather", TileTranspose: "transpose"}
 
 
 def show_grids(kernel: KernelIR) -> str:
@@ -31,7 +41,7 @@ class _GridPrinter(Printer):
                 return f"grid {self.text(op.indices)} in {self.text(op.extents)}{order}{label}"
             case LaneLoop():
                 simd = f" simd {op.simd}" if op.simd else ""
-                name = {TileCopy: "copy", TileGather: "gather"}.get(type(op), "lanes")
+                name = _LOOP_NAMES.get(type(op), "lanes")
                 return f"{name} {self.text(op.indices)} in {self.text(op.extents)}{simd}"
             case RowLoop():
                 return f"rows {self.text(op.indices)} in {self.text(op.extents)}"

@@ -378,3 +378,34 @@ def test_division_by_data_on_either_side_of_32_bits(device, sign):
     edges = [1, 7, 2**31 - 1, 2**31, 2**32 + 5, 2**62]
     a, b = (each.ravel() for each in np.meshgrid(sign * np.array([0, *edges]), [-3, *edges]))
     np.testing.assert_array_equal(klc.compile(source).k(a, b, device=device), np.divmod(a, b))
+
+
+SERIAL_SUMS = """kernel k(a: f32[M, N], x: f32[N]) -> (y: f32[M], at: i64[M]) requires N > 0 {
+    elementwise i in M {
+        let scale = f32(i % 3)
+        var (total, best, place) = (a[i, 0], 0.0, -1)
+        for j in N {
+            let term = a[i, j] * x[j] * scale + a[i, j] * a[i, j] * (x[j] + 2) * (x[j] - 3)
+            total += term
+            if term > best { (best, place) = (term, j) }
+        }
+        (y[i], at[i]) = (total * scale, place)
+    }
+}"""
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_few_long_serial_sums_keep_their_order(device, order):
+    rng = np.random.default_rng(0)
+    a, x = rng.standard_normal((37, 531), "f4").copy(order), rng.standard_normal(531, "f4")
+    scale = (np.arange(37) % 3).astype("f4")
+    terms = a * x * scale[:, None] + a * a * (x + 2) * (x - 3)
+    totals = np.cumsum(np.column_stack([a[:, 0], terms]), axis=1)[:, -1]
+    y, at = klc.compile(SERIAL_SUMS).k(a, x, device=device)
+    np.testing.assert_array_equal(y, totals * scale)
+    np.testing.assert_array_equal(at, terms.argmax(1))
+
+
+@pytest.mark.parametrize(("rows", "is_staged"), [(37, True), (1 << 20, False)])
+def test_a_group_shares_the_terms_of_a_few_serial_loops(rows, is_staged):
+    assert chosen(scheduled(SERIAL_SUMS, GPU, M=rows, N=531), "stage_terms") == [is_staged]

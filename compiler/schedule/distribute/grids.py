@@ -43,6 +43,7 @@ from klc.compiler.schedule.distribute.residency import place_scalars
 from klc.compiler.schedule.distribute.rows.blocking import block_rows
 from klc.compiler.schedule.distribute.serial_sums import compensate_serial_sums
 from klc.compiler.schedule.distribute.serialise import in_order
+from klc.compiler.schedule.distribute.staged_terms import with_staged_terms
 from klc.compiler.schedule.distribute.staging import stage_crosswise_loads
 from klc.compiler.schedule.distribute.tensor_reductions import privatise_tensors
 from klc.compiler.schedule.distribute.transposed_copies import transpose_operands
@@ -132,6 +133,8 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
         return ragged
     if owners := with_row_owners(loop, context):
         return _by_groups(owners, context)
+    if stages := with_staged_terms(loop, context):
+        return replace_loops(stages, lambda groups: _by_groups(groups, context))
     loop = split_divided_axes(store_always(loop, context), context)
     legal = legal_mappings(loop, context)
     if "lanes" in legal and (stages := transpose_operands(loop, context)):

@@ -14,7 +14,7 @@ from klc.compiler.schedule.layout.loop_bodies import fitted, legal_unrolls
 from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles
 from klc.compiler.schedule.loops import accesses_in, combines, longest, uses_planes
-from klc.compiler.schedule.ops import Grid, LaneLoop, TileProduct
+from klc.compiler.schedule.ops import Grid, LaneLoop, TileProduct, TileTranspose
 from klc.compiler.schedule.widths import adjacent_accesses, legal_widths, preferred_width
 from klc.lang.analysis.places import axes
 from klc.lang.elements import Elem
@@ -118,6 +118,9 @@ def _prefetches(grid: Grid, ahead: Value, context: Scheduling) -> dict[LaneLoop,
 def _loop_layout(
     loop: LaneLoop, read: set[Buffer], panels: dict[Buffer, Panels], context: Scheduling
 ) -> LoopLayout:
+    if isinstance(loop, TileTranspose):
+        side = context.target.vector_bytes // find(loop.body, Store)[-1].buffer.elem.size
+        return fitted(LoopLayout(blocked(side), side), loop, context)
     legal, default = legal_widths(loop, context), preferred_width(loop, context)
     for access in adjacent_accesses(loop, context):
         # Only then is a vector known to lie in one panel.

@@ -13,6 +13,7 @@ from klc.compiler.schedule.lower.products.copies import start_copy
 from klc.compiler.schedule.lower.products.cpu import multiply_on_cpu
 from klc.compiler.schedule.lower.products.pipeline import PipelineLowering
 from klc.compiler.schedule.lower.products.producer import Producer
+from klc.compiler.schedule.lower.products.transposes import fill_by_squares
 from klc.compiler.schedule.lower.products.units import Multiplier, multiplier_for
 from klc.compiler.schedule.lower.row_loops import lower_rows
 from klc.compiler.schedule.lower.team import Team
@@ -26,6 +27,7 @@ from klc.compiler.schedule.ops import (
     TileCopy,
     TileGather,
     TileProduct,
+    TileTranspose,
 )
 from klc.lang.ir.ops import Allocate, Atomic, Block, For, Forall, Load, Op, Print, Store, While
 from klc.lang.ir.values import Cell, Value, constant
@@ -65,6 +67,8 @@ class GroupLowering(Vectoriser):
             case TileCopy() | TileGather():
                 start_copy(scope, op, layout.loops[op], thread)
                 self.builder.emit(AwaitCopies(0))
+            case TileTranspose():
+                fill_by_squares(scope, op, layout.loops[op])
             case LaneLoop():
                 self._lane_loop(op, layout.loops[op])
             case RowLoop():

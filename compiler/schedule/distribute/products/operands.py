@@ -13,7 +13,7 @@ from klc.compiler.schedule.distribute.products.views import OperandView, oriente
 from klc.compiler.schedule.distribute.serialise import serialise
 from klc.compiler.schedule.extents import lesser
 from klc.compiler.schedule.loops import replace_loops
-from klc.compiler.schedule.ops import LaneLoop, TileCopy, TileGather, new_lane_loop
+from klc.compiler.schedule.ops import LaneLoop, TileCopy, TileGather, TileTranspose, new_lane_loop
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Block, Forall, Index, Opcode, Store
 from klc.lang.ir.poly import Poly
@@ -39,13 +39,24 @@ class OperandTile:
         may_gather = context.target.is_gpu and not may_copy and view.is_gatherable()
         moves = (may_copy or may_gather) and context.choose("copy", span, SWITCH, True, False)
         self._is_copied, self._is_gathered = may_copy and moves, may_gather and moves
+        lanes = context.target.vector_bytes // view.elem.size
+        self._is_turned = (
+            not context.target.is_gpu
+            and view.reads_along_depth
+            and not view.is_depth_last
+            and self._granule % lanes == blocking.depth % lanes == 0
+            and context.choose("squares", span, SWITCH, True, regroups=False)
+        )
 
-    def fill(self, builder: Builder, batch: Index, corner: Index) -> None:
-        """Writes the loop that fills it, from `corner`: a position on the side, and a depth."""
+    def fill(self, builder: Builder, batch: Index, corner: Index, most: Poly | None = None) -> None:
+        """Writes the loop that fills it, from `corner`: a position on the side, and a depth.
+
+        No more than `most` of the side is needed.
+        """
         if self._is_copied:
             self._copy(builder, batch, corner)
         else:
-            versions: Block = (self.computation(builder, batch, corner),)
+            versions: Block = (self.computation(builder, batch, corner, most),)
             if self._context.target.is_gpu and not self._is_gathered:
                 # With no test between a thread's rows, their loads can overlap.
                 versions = with_interior(versions)
@@ -53,7 +64,7 @@ class OperandTile:
 
     def by_lanes(self, computation: Forall) -> LaneLoop:
         body = remove_dead_code(serialise(computation.body, self._context))
-        kind = TileGather if self._is_gathered else LaneLoop
+        kind = TileGather if self._is_gathered else TileTranspose if self._is_turned else LaneLoop
         return kind(computation.indices, computation.extents, body, computation.span)
 
     def _copy(self, builder: Builder, batch: Index, corner: Index) -> None:
@@ -67,7 +78,9 @@ class OperandTile:
             value = view.copy(builder, batch, corner[0] + along, corner[1] + down)
             self._store(builder, along, down, value)
 
-    def computation(self, builder: Builder, batch: Index, corner: Index) -> Forall:
+    def computation(
+        self, builder: Builder, batch: Index, corner: Index, most: Poly | None = None
+    ) -> Forall:
         """A loop that computes the tile. `builder` gets only what its extents need.
 
         A GPU multiplies the whole tile, and a CPU whole patches of the live depth.
@@ -76,6 +89,7 @@ class OperandTile:
         sizes = zip(self._shape, view.shape, corner, strict=True)
         live = [lesser(builder, size, whole - at) for size, whole, at in sizes]
         if not self._context.target.is_gpu:
+            live[0] = live[0] if most is None else most
             extents = live[0].ceil_div(self._granule) * self._granule, live[1]
         order = view.is_depth_last if self._is_gathered else view.reads_along_depth
         with builder.forall(oriented(*extents, order), self._span) as (outer, inner):

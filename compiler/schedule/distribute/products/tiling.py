@@ -137,9 +137,13 @@ class _Tiler:
     ) -> None:
         self._builder, self._nest, self._blocking, self._context = builder, nest, blocking, context
         self._access = Access(nest.loop.span)
+        self._height = Poly.of(blocking.rows)
+        """The rows that a block covers. Its tiles may have more."""
 
     def grid(self, pieces: Poly, finish: _Finish) -> Grid:
         builder, nest = self._builder, self._nest
+        if not self._context.target.is_gpu:
+            self._height = self._even_height(pieces)
         extents = self._extents(pieces)
         with builder.block(EVERY_CELL) as body:
             indices = builder.indices(extents, [*["batch"] * len(nest.batch), "piece", "block"])
@@ -166,6 +170,17 @@ class _Tiler:
         indices, extents = (*outer.indices, share), (*outer.extents, shares)
         return Grid(indices, extents, tuple(body), outer.span, label=outer.label)
 
+    def _even_height(self, pieces: Poly) -> Poly:
+        """Lower blocks, if more of them would fill a CPU's last round. This changes no bit."""
+        builder, blocking, (rows, columns) = self._builder, self._blocking, self._sides()
+        batch, workers = self._nest.extents(self._nest.batch), Poly.of(self._context.workers)
+        beside = count_of(builder, (*batch, pieces, columns.ceil_div(blocking.columns)))
+        rounds = (beside * rows.ceil_div(blocking.rows)).ceil_div(workers)
+        down = greater(builder, rounds * workers // greater(builder, beside, 1), 1)
+        patches = rows.ceil_div(down).ceil_div(blocking.patch[0])
+        most = blocking.rows // blocking.patch[0]
+        return lesser(builder, greater(builder, patches, -(-most // 2)), most) * blocking.patch[0]
+
     def _sides(self) -> tuple[Poly, Poly]:
         rows, columns = map(self._nest.extents, (self._nest.rows, self._nest.columns))
         return count_of(self._builder, rows), count_of(self._builder, columns)
@@ -173,19 +188,19 @@ class _Tiler:
     def _extents(self, pieces: Poly) -> Index:
         """The batch, the pieces of the depth, and the blocks."""
         (rows, columns), blocking = self._sides(), self._blocking
-        blocks = rows.ceil_div(blocking.rows) * columns.ceil_div(blocking.columns)
+        blocks = rows.ceil_div(self._height) * columns.ceil_div(blocking.columns)
         return *self._nest.extents(self._nest.batch), pieces, blocks
 
     def _block(self, index: Index, pieces: Poly, finish: _Finish) -> None:
         builder, blocking, (rows, columns) = self._builder, self._blocking, self._sides()
-        down, across = rows.ceil_div(blocking.rows), columns.ceil_div(blocking.columns)
+        down, across = rows.ceil_div(self._height), columns.ceil_div(blocking.columns)
         steps = self._nest.shape[2].ceil_div(blocking.depth)
         each = steps.ceil_div(pieces)
         *batch, piece, block = index
         row, column = banded(builder, block, down, across, self._context.policy.block_band)
-        corner = row * blocking.rows, column * blocking.columns
+        corner = row * self._height, column * blocking.columns
         live = (
-            clipped(builder, blocking.rows, row, rows),
+            clipped(builder, self._height, row, rows),
             clipped(builder, blocking.columns, column, columns),
         )
         trips = steps if pieces == 1 else clipped(builder, each, piece, steps)
@@ -232,11 +247,11 @@ class _Tiler:
         with builder.loop(steps, "step") as step:
             at = first_step + Poly.of(step)
             for operand in tiles.values():
-                operand.fill(
-                    builder, batch, (corner[not operand.view.is_left], at * blocking.depth)
-                )
+                side = not operand.view.is_left
+                operand.fill(builder, batch, (corner[side], at * blocking.depth), live[side])
             first = (*corner, at * blocking.depth)
             rest = tuple(whole - done for whole, done in zip(nest.shape, first, strict=True))
+            rest = rest if self._context.target.is_gpu else (live[0], *rest[1:])
             for each, (left, right) in pairs.items():
                 axes = int(left.view.is_depth_last), int(right.view.is_depth_last)
                 operands = left.tile, right.tile, axes

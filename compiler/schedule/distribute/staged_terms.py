@@ -1,0 +1,204 @@
+"""Shares out the work of a few long serial loops, such as sums whose order is fixed.
+
+Most of a trip does not depend on the trips before it. A whole group works out those *terms* for a
+stretch of trips, into a tile. Each iteration's lane then runs only the *chain* that uses them, in
+order, so no bit changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from klc.compiler.lane.matrices import UNIT_BYTES
+from klc.compiler.passes.cost import cost
+from klc.compiler.schedule.choices import SWITCH
+from klc.compiler.schedule.context import Scheduling
+from klc.compiler.schedule.distribute.partials import allocate
+from klc.compiler.schedule.extents import clipped, count_of
+from klc.compiler.schedule.loops import combines, is_ordered, is_pinned
+from klc.compiler.schedule.slices import slice_for
+from klc.lang.analysis.effects import effects
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import (
+    Access,
+    Block,
+    Compute,
+    Declare,
+    For,
+    Forall,
+    Get,
+    If,
+    Index,
+    Load,
+    Op,
+    Set,
+    Store,
+)
+from klc.lang.ir.poly import Poly, product, unflatten
+from klc.lang.ir.rewriter import Rewriter
+from klc.lang.ir.traverse import defined_in, definitions, find, free_values, state, walk
+from klc.lang.ir.values import Buffer, Cell, Value
+
+_ARITHMETIC = Compute | Declare | Get | Set | If
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """The body of a loop, about its one serial loop."""
+
+    before: Block
+    serial: For
+    after: Block
+    cells: tuple[Cell, ...]
+    """Those of `before` that the rest uses."""
+    terms: Block
+    chain: Block
+    passed: tuple[Value, ...]
+    """From the terms to the chain."""
+
+
+def with_staged_terms(loop: Forall, context: Scheduling) -> Block | None:
+    """A loop for groups that does the same, if that is possible and chosen."""
+    policy, assumptions = context.policy, context.assumptions
+    parts = _parts(loop) if context.target.is_gpu else None
+    if parts is None or not 0 < len(parts.passed) <= policy.staged_terms:
+        return None
+    pays = (
+        cost(parts.terms) >= cost(parts.chain)
+        and assumptions.at_most(product(loop.extents), policy.few_long_lanes // 2)
+        and assumptions.exceeds(Poly.of(parts.serial.count), policy.short_loop_in_group)
+    )
+    if not context.choose("stage_terms", loop.span, SWITCH, pays, regroups=False):
+        return None
+    return _Stager(loop, parts, context).write()
+
+
+def _parts(loop: Forall) -> _Parts | None:
+    serial = [op for op in loop.body if isinstance(op, For)]
+    if len(serial) != 1 or is_pinned(loop) or is_ordered(loop) or combines(loop):
+        return None
+    [inner], at = serial, loop.body.index(serial[0])
+    before, after = loop.body[:at], loop.body[at + 1 :]
+    is_plain = all(isinstance(op, _ARITHMETIC | Load | Store) for op in walk(before + after))
+    if inner.running or not is_plain or inner.count in {*loop.indices, *defined_in(before)}:
+        return None
+    used = {each for op in walk((inner, *after)) for each in state(op)}
+    cells = tuple(op.cell for op in before if isinstance(op, Declare) and op.cell in used)
+    chain = _chain(inner.body, cells)
+    terms = tuple(op for op in inner.body if op not in chain)
+    # What the later phases take from `before`, each works out again.
+    again = slice_for(before, free_values((inner, *after)))
+    written = effects(loop.body).writes
+    is_possible = (
+        all(isinstance(op, _ARITHMETIC) for op in walk(chain))
+        and all(isinstance(op, _ARITHMETIC | Load) for op in walk(terms + again))
+        and not any(op.buffer in written or op.access.unordered for op in find(terms + again, Load))
+        and not any(each in cells for op in walk(again) for each in state(op))
+        and all(isinstance(each, Buffer) for each in effects(loop.body).reads)
+    )
+    made = {value for op in terms for value in definitions(op)}
+    passed = tuple(value for value in free_values(chain) if value in made)
+    return _Parts(before, inner, after, cells, terms, chain, passed) if is_possible else None
+
+
+def _chain(body: Block, cells: tuple[Cell, ...]) -> Block:
+    """The operations that `cells` reach, with all that share a cell with one of them."""
+    reached, chain = set[object](cells), set[Op]()
+
+    def mentions(op: Op) -> list[object]:
+        return [each for inner in walk((op,)) for each in state(inner) if isinstance(each, Cell)]
+
+    while new := [
+        op
+        for op in body
+        if op not in chain and not reached.isdisjoint([*mentions(op), *free_values((op,))])
+    ]:
+        chain.update(new)
+        reached.update(defined_in(tuple(new)), *map(mentions, new))
+    return tuple(op for op in body if op in chain)
+
+
+class _Stager:
+    def __init__(self, loop: Forall, parts: _Parts, context: Scheduling) -> None:
+        self._loop, self._parts, self._builder = loop, parts, Builder()
+        self._access, policy = Access(loop.span), context.policy
+        self._height = policy.staged_rows
+        room = policy.staged_term_bytes // self._height // sum(v.elem.size for v in parts.passed)
+        self._length = 1 << room.bit_length() - 1
+        geometry = context.geometry
+        self._is_by_columns = any(
+            geometry.is_adjacent(op, loop.indices[-1])
+            and geometry.step(op, parts.serial.index) != 0
+            for op in find(parts.terms, Load)
+        )
+        """Whether neighbouring iterations, rather than trips, are neighbours in memory."""
+
+    def write(self) -> Block:
+        builder, loop, parts, span = self._builder, self._loop, self._parts, self._loop.span
+        total, count = count_of(builder, loop.extents), Poly.of(parts.serial.count)
+        groups = (total.ceil_div(self._height),)
+        with builder.forall(groups, span, construct="parallel", label=loop.label) as (group,):
+            self._top = Poly.of(group) * self._height
+            self._rows = clipped(builder, self._height, Poly.of(group), total)
+            shape = (Poly.of(self._height),)
+            self._kept = {c: allocate(builder, c.name, c.elem, shape, span) for c in parts.cells}
+            self._tiles = {value: self._tile(value) for value in parts.passed}
+            with self._each_row(resumes=False) as (row, _):
+                row.inline(parts.before)
+            with builder.loop(count.ceil_div(self._length), "stretch") as stretch:
+                trips = clipped(builder, self._length, Poly.of(stretch), count)
+                self._stretch(Poly.of(stretch) * self._length, trips)
+            with self._each_row(parts.after) as (row, _):
+                row.inline(parts.after)
+        return tuple(builder.ops)
+
+    def _stretch(self, first: Poly, trips: Poly) -> None:
+        builder, parts = self._builder, self._parts
+        with builder.forall(self._oriented(self._rows, trips), self._loop.span) as indices:
+            place, trip = self._oriented(*map(Poly.of, indices))
+            row = self._copier(place, parts.terms)
+            row.bind([parts.serial.index], [first + trip])
+            row.inline(parts.terms)
+            for value, tile in self._tiles.items():
+                builder.emit(
+                    Store(tile, self._oriented(place, trip), row.mapped(value), self._access)
+                )
+        with (
+            self._each_row(parts.chain) as (row, place),
+            builder.loop(trips, span=parts.serial.span) as index,
+        ):
+            row.bind([parts.serial.index], [first + Poly.of(index)])
+            at = self._oriented(place, Poly.of(index))
+            for value, tile in self._tiles.items():
+                row.replacements[value] = builder.load(tile, at, self._access)
+            row.inline(parts.chain)
+
+    @contextmanager
+    def _each_row(self, code: Block = (), resumes: bool = True) -> Iterator[tuple[Rewriter, Poly]]:
+        """A lane for each iteration, with its cells, which are kept again afterwards."""
+        builder = self._builder
+        with builder.forall((self._rows,), self._loop.span, simd=1) as (index,):
+            row, at = self._copier(Poly.of(index), code), (Poly.of(index),)
+            for cell, tile in self._kept.items() if resumes else ():
+                row.replacements[cell] = builder.declare(builder.load(tile, at, self._access))
+            yield row, Poly.of(index)
+            for cell, tile in self._kept.items():
+                builder.emit(Store(tile, at, builder.get(row.mapped(cell)), self._access))
+
+    def _copier(self, place: Poly, code: Block) -> Rewriter:
+        """For `code`, in the iteration at `place` in the group."""
+        copier = Rewriter(self._builder)
+        copier.bind(self._loop.indices, unflatten(self._top + place, self._loop.extents))
+        copier.inline(slice_for(self._parts.before, free_values(code)))
+        return copier
+
+    def _tile(self, value: Value) -> Buffer:
+        # Lanes that walk along rows need those to start in different banks.
+        pitch = self._length + (not self._is_by_columns) * UNIT_BYTES // value.elem.size
+        shape = self._oriented(Poly.of(self._height), Poly.of(pitch))
+        return allocate(self._builder, "terms", value.elem, shape, self._loop.span)
+
+    def _oriented(self, row: Poly, trip: Poly) -> Index:
+        return (trip, row) if self._is_by_columns else (row, trip)
