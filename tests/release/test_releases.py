@@ -22,6 +22,16 @@ import pytest
 
 RELEASES = sorted(module.parent for module in Path(__file__).parent.glob("*/kernels.klm"))
 
+# The scripts import `kernels.klm`. Transformers installs a Python package of that name, which wins.
+WITHOUT_INSTALLED_KERNELS = """
+import runpy
+from importlib.machinery import PathFinder
+
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name == "kernels" else find(name, *rest)
+runpy.run_path("script.py", run_name="__main__")
+"""
+
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
 def run(request, tmp_path):
@@ -46,7 +56,7 @@ def test_programs(run, target):
 
 
 def test_python_script(run, device):
-    run(sys.executable, "script.py", device)
+    run(sys.executable, "-c", WITHOUT_INSTALLED_KERNELS, device)
 
 
 def test_commands(run):

@@ -72,7 +72,7 @@ def with_staged_terms(loop: Forall, context: Scheduling) -> Block | None:
     )
     if not context.choose("stage_terms", loop.span, SWITCH, pays, regroups=False):
         return None
-    return _Stager(loop, parts, context).write()
+    return _TermStager(loop, parts, context).write()
 
 
 def _parts(loop: Forall) -> _Parts | None:
@@ -120,7 +120,7 @@ def _chain(body: Block, cells: tuple[Cell, ...]) -> Block:
     return tuple(op for op in body if op in chain)
 
 
-class _Stager:
+class _TermStager:
     def __init__(self, loop: Forall, parts: _Parts, context: Scheduling) -> None:
         self._loop, self._parts, self._builder = loop, parts, Builder()
         self._access, policy = Access(loop.span), context.policy
