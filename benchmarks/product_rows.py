@@ -69,3 +69,7 @@ PRODUCTS = (
     ProductRow("experts", (32768, 4096, 4096), 0.85),
     ProductRow("integer", (8192,) * 3, 0.85, "i8"),
 )
+BACKWARD_PRODUCTS = (
+    ProductRow("matmul", (4096,) * 3, 0.9, layout="NN"),
+    ProductRow("linear_gelu", _LAYERS[0], 0.6),
+)

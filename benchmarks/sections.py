@@ -9,7 +9,7 @@ from functools import partial
 from benchmarks.attention_rows import ATTENTION
 from benchmarks.corpus.section import corpus
 from benchmarks.peers import COMPILING, takes_on
-from benchmarks.product_rows import GPU_ONLY, PRODUCTS
+from benchmarks.product_rows import BACKWARD_PRODUCTS, GPU_ONLY, PRODUCTS, ProductRow
 from benchmarks.results import KL, Measurement, ResultLine
 from benchmarks.rows import BACKWARD, GROWING, NEIGHBOURS, SUITE, SuiteRow
 from benchmarks.session import Session
@@ -55,13 +55,17 @@ def throughput(rows: tuple[SuiteRow, ...], session: Session) -> Iterator[ResultL
 
 def backward(session: Session) -> Iterator[ResultLine]:
     peers = [peer for peer in session.peers if peer in ("eager", "compile")]
-    for row in session.chosen(BACKWARD):
+
+    def line(probe: str, row: SuiteRow | ProductRow, target: float) -> ResultLine:
         arguments = session.device, session.seconds
-        sides = {
-            side: session.measure("backward:checked_time", row, side, *arguments)
-            for side in (KL, *peers)
-        }
-        yield ResultLine(f"{row.name}, backward", sides, OF_BEST_BACKWARD)
+        sides = {side: session.measure(probe, row, side, *arguments) for side in (KL, *peers)}
+        return ResultLine(f"{row.name}, backward", sides, target)
+
+    for row in session.chosen(BACKWARD):
+        yield line("backward:checked_time", row, OF_BEST_BACKWARD)
+    for each in (row.fitted(session.device, session.shrink) for row in BACKWARD_PRODUCTS):
+        if session.wants(each.name):
+            yield line("backward:of_product", each, each.target)
 
 
 def products(session: Session) -> Iterator[ResultLine]:

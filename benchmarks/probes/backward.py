@@ -9,21 +9,42 @@ from typing import Any
 import torch
 import torch._functorch.config
 
+import klc
 from benchmarks.peers import eager
+from benchmarks.probes import products
 from benchmarks.probes.sides import as_tensor, suite
 from benchmarks.probes.timing import median_seconds
 from benchmarks.probes.workload import PEER_TOLERANCES, workload
+from benchmarks.product_rows import ProductRow
 from benchmarks.results import KL, Measurement
 from benchmarks.rows import SuiteRow
 
 
 def checked_time(row: SuiteRow, side: str, device: str, budget: float) -> Measurement:
+    pair = getattr(suite(), row.kernel), getattr(eager, row.kernel)
+    return _measured(*pair, workload(row, device).arguments, row.elem, side, budget)
+
+
+def of_product(row: ProductRow, side: str, device: str, budget: float) -> Measurement:
+    pair = getattr(products.kernels(), row.kernel), products.DEFINITIONS[row.kernel]
+    # Unit variance keeps an activation off its flat ends.
+    left, *rest = products.inputs_of(row, device)
+    return _measured(*pair, (left * row.shape[2] ** -0.5, *rest), row.elem, side, budget)
+
+
+def _measured(
+    kernel: klc.Kernel,
+    function: Callable[..., torch.Tensor],
+    arguments: Sequence[torch.Tensor],
+    elem: str,
+    side: str,
+    budget: float,
+) -> Measurement:
     """PyTorch keeps what its forward pass saved. KL starts from the arguments alone."""
-    arguments, function = workload(row, device).arguments, getattr(eager, row.kernel)
     with torch.no_grad():
         seed = torch.randn_like(function(*arguments))
     if side == KL:
-        call = partial(getattr(suite(), row.kernel).gradient(), seed, *arguments)
+        call = partial(kernel.gradient(), seed, *arguments)
     else:
         torch.compiler.reset()
         # A compiled backward pass that reuses its saved buffers can run only once.
@@ -35,9 +56,9 @@ def checked_time(row: SuiteRow, side: str, device: str, budget: float) -> Measur
     wanted = _backward(function, widened, seed.double())()
     error = max(map(_error, found if isinstance(found, tuple) else (found,), wanted))
     del found, widened, wanted
-    tolerance = PEER_TOLERANCES[row.elem]
+    tolerance = PEER_TOLERANCES[elem]
     failure = "" if error <= tolerance else f"wrong: the error is {error:.2g}, over {tolerance:.2g}"
-    return Measurement(median_seconds(call, device, budget), error, failure=failure)
+    return Measurement(median_seconds(call, seed.device.type, budget), error, failure=failure)
 
 
 def _backward(

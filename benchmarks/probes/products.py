@@ -67,7 +67,7 @@ PEER_FUNCTIONS = DEFINITIONS | {
 
 
 def checked_time(row: ProductRow, side: str, device: str, budget: float) -> Measurement:
-    inputs = _inputs(row, device)
+    inputs = inputs_of(row, device)
     call = partial(_function(row.kernel, side), *(inputs if side == KL else _for_peer(row, inputs)))
     start = time.perf_counter()
     result = call()
@@ -87,13 +87,13 @@ def checked_time(row: ProductRow, side: str, device: str, budget: float) -> Meas
 
 
 @cache
-def _kernels() -> klc.Module:
+def kernels() -> klc.Module:
     return klc.load(PRODUCTS_SOURCE)
 
 
 def _function(kernel: str, side: str) -> Callable[..., Tensor]:
     if side == KL:
-        return getattr(_kernels(), kernel)
+        return getattr(kernels(), kernel)
     peer = PEER_FUNCTIONS[kernel]
     return torch.compile(peer, dynamic=False) if side == "compile" else peer
 
@@ -108,7 +108,7 @@ def _for_peer(row: ProductRow, inputs: tuple[Tensor, ...]) -> tuple[object, ...]
     return inputs
 
 
-def _inputs(row: ProductRow, device: str) -> tuple[Tensor, ...]:
+def inputs_of(row: ProductRow, device: str) -> tuple[Tensor, ...]:
     torch.manual_seed(0)
 
     def drawn(*shape: int) -> Tensor:
