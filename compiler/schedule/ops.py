@@ -104,7 +104,8 @@ def side_bound(extent: Poly, assumptions: Assumptions) -> int | None:
 class TileProduct(Op):
     """`totals += left @ right`, by the whole group, on tiles of constant shape.
 
-    A loop of its own fills each operand, and only products read it.
+    A loop of its own fills each operand, and only products read it. On a CPU any tile may be
+    the left one.
     """
 
     totals: Buffer

@@ -256,3 +256,29 @@ def test_scores_far_below_the_greatest_without_fast(rows, device):
     assert ((expected > 1e-44) & (expected < 1e-39)).any()
     found = rows.probabilities(q, k, device=device)
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=2e-45)
+
+
+@pytest.mark.parametrize("kernel", ["attention", "tiled_attention"])
+def test_a_cpu_multiplies_scores_and_weights_where_they_lie(kernel):
+    call = request_for(PRODUCTS, kernel, "x86-64-v4", Elem.F32, {"D": 128}, B=8, N=4096, D=128)
+    scores, mixture = find(pipeline.schedule(*call).kernel.body, TileProduct)
+    assert {"totals", "left"}.isdisjoint(
+        t.name for t in (scores.totals, mixture.totals, mixture.left)
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 19, 48])
+def test_a_product_into_part_of_a_tile_keeps_the_rest(device, rows):
+    source = """
+    kernel k(a: f32[B, M, 64], b: f32[64, 64]) -> (y: f32[B, 48, 64]) requires M <= 48 {
+        parallel i in B {
+            var tile = broadcast(f32(7), (48, 64))
+            tile[:M] = a[i] @ b
+            y[i] = tile @ b
+        }
+    }
+    """
+    a, b = integers((3, rows, 64), np.float32), integers((64, 64), np.float32)
+    tile = np.full((3, 48, 64), 7, np.float32)
+    tile[:, :rows] = a @ b
+    np.testing.assert_array_equal(klc.compile(source).k(a, b, device=device), tile @ b)

@@ -17,10 +17,8 @@ from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.interior import with_interior
 from klc.compiler.schedule.distribute.mapping import group_body
 from klc.compiler.schedule.distribute.products.blocks import Blocking, describe
-from klc.compiler.schedule.distribute.products.nests import (
-    ProductNest,
-    product_nests,
-)
+from klc.compiler.schedule.distribute.products.in_place import tile_of_left, tile_of_totals
+from klc.compiler.schedule.distribute.products.nests import ProductNest, product_nests
 from klc.compiler.schedule.distribute.products.operands import OperandTile
 from klc.compiler.schedule.distribute.products.overlap import overlap_products
 from klc.compiler.schedule.distribute.products.rounding import round_late
@@ -38,7 +36,6 @@ from klc.compiler.schedule.distribute.products.totals import (
     moved_totals,
     seed_of,
 )
-from klc.compiler.schedule.distribute.products.views import OperandView
 from klc.compiler.schedule.loops import (
     is_ordered,
     is_pinned,
@@ -189,6 +186,9 @@ class _TileProgram:
             describe(nest, blocking, contraction.loop.span, self._context)
             [elem], shape = contraction.update.operator.elems, (blocking.rows, blocking.columns)
             tile = Buffer("totals", elem, tuple(map(Poly.of, shape)), Role.LOCAL, nest.loop.span)
+            may_share = len(nests) == 1 and not self._context.target.is_gpu
+            if may_share and (own := tile_of_totals(nest, tile, seed, self._loop)):
+                return self._product(nest, own, seed)
             self._totals.append(tile)
             parts += self._product(nest, tile, seed)
             totals[nest] = tile
@@ -201,17 +201,24 @@ class _TileProgram:
 
     def _product(self, nest: ProductNest, totals: Buffer, seed: Seed | None) -> list[_Part]:
         blocking = self._blockings[nest]
-        left, right = (self._operand(nest, view) for view in self._operands.views[nest])
+        is_shallow = self._context.assumptions.facts.at_most(nest.shape[2], blocking.depth)
+        left, right = (
+            OperandTile(view, blocking, nest.loop.span, self._context)
+            for view in self._operands.views[nest]
+        )
+        may_share = is_shallow and not self._context.target.is_gpu
+        own = tile_of_left(left.view, left.tile, self._loop) if may_share else None
+        filled = [right] if own else [left, right]
+        for operand in filled:
+            operand.tile = self._tiles.setdefault(self._places[operand.view], operand.tile)
+        tiles = own or left.tile, right.tile
 
         def step(depth: Poly, adds: bool) -> list[_Part]:
             axes = int(left.view.is_depth_last), int(right.view.is_depth_last)
             rest = *nest.shape[:2], nest.shape[2] - depth
-            product = TileProduct(
-                totals, left.tile, right.tile, axes, rest, blocking.unit, blocking.patch, adds
-            )
-            return [self._fill(left, depth), self._fill(right, depth), _Part((product,))]
+            product = TileProduct(totals, *tiles, axes, rest, blocking.unit, blocking.patch, adds)
+            return [*(self._fill(operand, depth) for operand in filled), _Part((product,))]
 
-        is_shallow = self._context.assumptions.facts.at_most(nest.shape[2], blocking.depth)
         if is_shallow and seed is None:
             return step(ZERO, adds=False)
         start = _Part(self._statements(first_totals(nest, totals, seed)))
@@ -221,11 +228,6 @@ class _TileProgram:
         with builder.loop(nest.shape[2].ceil_div(blocking.depth), "step") as index:
             builder.splice(_joined(step(Poly.of(index) * blocking.depth, adds=True)))
         return [start, _Part(tuple(builder.ops))]
-
-    def _operand(self, nest: ProductNest, view: OperandView) -> OperandTile:
-        operand = OperandTile(view, self._blockings[nest], nest.loop.span, self._context)
-        operand.tile = self._tiles.setdefault(self._places[view], operand.tile)
-        return operand
 
     def _fill(self, operand: OperandTile, depth: Poly) -> _Part:
         builder = Builder()

@@ -25,6 +25,7 @@ from klc.compiler.schedule.distribute.rows.sizes import (
     pieces_of,
 )
 from klc.compiler.schedule.extents import clipped, greater, lesser
+from klc.compiler.schedule.ops import side_bound
 from klc.compiler.schedule.slices import slice_for
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Block, Forall, Index, Opcode, Store
@@ -57,9 +58,9 @@ class _Blocker:
             f"blocks of {sizes.rows} rows take {passes} over their keys, {sizes.keys} at a time",
         )
         pieces = pieces_of(builder, program, sizes, self._context)
-        partials = (
-            None if pieces is None else Results(program, Rewriter(builder), (pieces, *loop.extents))
-        )
+        partials = None
+        if pieces is not None:
+            partials = Results(program, builder, (pieces, *loop.extents), lambda width: width)
         blocks = self._rows.ceil_div(sizes.rows)
         is_paired = pairs_blocks(program, sizes, self._context)
         batch = (loop.extents[axis] for axis in self._axes)
@@ -116,7 +117,7 @@ class _Blocker:
         )
 
         shape, span = (Poly.of(size),), self._loop.span
-        kept = Kept(Results(program, uniform, shape))
+        kept = Kept(Results(program, builder, shape, partial(self._room_for, uniform)))
         for each in needs:
             if isinstance(each, Value) and not program.is_cheap([each]):
                 kept.values[each] = allocate(builder, each.name or "kept", each.elem, shape, span)
@@ -125,6 +126,11 @@ class _Blocker:
             kept.tiles[tile] = allocate(builder, tile.name, tile.elem, whole, tile.span)
         height = Poly.of(size) if self._context.target.is_gpu else live
         return RowBlock(program, uniform, kept, top, live, size, height), hull
+
+    def _room_for(self, uniform: Rewriter, width: Poly) -> Poly:
+        """A CPU's product adds to the tile itself, if that is as wide as its totals."""
+        bound = side_bound(width, self._context.assumptions)
+        return uniform.mapped(width) if self._context.target.is_gpu else Poly.of(bound or width)
 
     def _piece_of(self, keys: KeyRange, piece: Poly, pieces: Poly) -> KeyRange:
         builder, (start, end), size = self._builder, keys, self._sizes.keys
@@ -135,7 +141,7 @@ class _Blocker:
     def _leave(self, row: RowCopier, results: Results, partials: Results, piece: Poly) -> None:
         index = piece, *row.mapped(tuple(map(Poly.of, self._loop.indices)))
         for tile, tensor in zip(results.tensors, partials.tensors, strict=True):
-            with self._builder.forall(tile.shape[1:], self._loop.span) as indices:
+            with self._builder.forall(tensor.shape[len(index) :], self._loop.span) as indices:
                 column = tuple(map(Poly.of, indices))
                 self._builder.emit(
                     Store(tensor, index + column, row.read(tile, *column), row.access)

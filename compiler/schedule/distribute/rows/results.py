@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from klc.compiler.schedule.distribute.partials import allocate
@@ -31,14 +32,18 @@ from klc.lang.ir.values import Buffer, Cell, Value, constant
 class Results:
     """A tensor for each running value of a program's sinks. A mixture's has one more axis."""
 
-    def __init__(self, program: RowProgram, copier: Rewriter, shape: Index) -> None:
+    def __init__(
+        self, program: RowProgram, builder: Builder, shape: Index, width: Callable[[Poly], Poly]
+    ) -> None:
+        """`width` gives the room for a mixture's columns."""
+
         def tensor(name: str, elem: Elem, *columns: Poly) -> Buffer:
-            return allocate(copier.builder, name, elem, (*shape, *columns), program.loop.span)
+            return allocate(builder, name, elem, (*shape, *columns), program.loop.span)
 
         self.peaks = {peak: tensor("peak", peak.value.elem) for peak in program.peaks}
         self.totals: dict[tuple[Sink, Cell], Buffer] = {}
         for sink in program.sinks:
-            columns = copier.mapped(sink.mixture.columns.extents) if sink.mixture else ()
+            columns = [*map(width, sink.mixture.columns.extents)] if sink.mixture else []
             for cell in (cell for cells in sink.reductions for cell in cells):
                 found = program.found_peaks.get(sink)
                 own = self.peaks[found] if found else tensor(cell.name, cell.elem, *columns)
