@@ -139,6 +139,11 @@ class Policy:
     """The most in a scan down columns. Each piece adds up the totals of all before it."""
     band_rows = 8
     """How many rows a CPU reads side by side: few enough streams for its prefetcher."""
+    short_band = 32
+    """Rows up to this length are a few vectors, so a walk down their columns is in order anyway."""
+    longest_band = 2048
+    banded_groups = 32
+    """Bands are shorter than the longest if there would be fewer groups than this."""
     tensor_copies = _PerDevice(cpu=64, gpu=512)
     """How many private copies of a large tensor keep the device busy."""
     copied_elements = _PerDevice(cpu=1 << 12, gpu=1 << 19)

@@ -17,6 +17,7 @@ from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.chained_scan import chained_scan
 from klc.compiler.schedule.distribute.chunks import chunk, chunk_size
 from klc.compiler.schedule.distribute.column_scans import split_column_scan
+from klc.compiler.schedule.distribute.column_walks import chunk_in_bands
 from klc.compiler.schedule.distribute.columns import split_columns
 from klc.compiler.schedule.distribute.contractions import implicit_product, with_depth_in_units
 from klc.compiler.schedule.distribute.corner_checks import check_at_corners
@@ -174,6 +175,8 @@ def _by_lanes(outer: Forall, context: Scheduling) -> Block:
         is_few = assumptions.at_most(total, context.policy.few_long_lanes)
         if context.choose("thread_each", loop.span, SWITCH, is_few):
             loop = replace(loop, simd=1)
+    if banded := chunk_in_bands(builder, loop, context):
+        return (*builder.ops, banded)
     size = chunk_size(loop, context)
     saves_launch = total.constant is not None or combines(loop)
     if saves_launch and context.choose(

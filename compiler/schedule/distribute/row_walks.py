@@ -6,7 +6,9 @@ as a vector: a GPU thread takes whole sectors, and a CPU transposes a square in 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.context import Scheduling
@@ -19,12 +21,19 @@ from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, find
 from klc.lang.ir.values import Cell, Value
 
+_Loop = TypeVar("_Loop", bound=Forall)
+
 
 def unroll_row_walks(loop: Forall, context: Scheduling) -> Forall:
     """For a loop whose last axis goes to lanes, and whose body has no parallel loop left."""
     serial = find(loop.body, For)
     differing = varying(loop.body, loop.indices[-1:]) if serial else set()
     factors = {each: _factor(each, loop, differing, context) for each in serial}
+    return partly_unrolled(loop, factors)
+
+
+def partly_unrolled(loop: _Loop, factors: Mapping[For, int]) -> _Loop:
+    """With so many trips of some serial loops in each, and a second loop for the rest."""
     if all(factor == 1 for factor in factors.values()):
         return loop
     unroller = _PartialUnroller(factors)
@@ -57,12 +66,12 @@ def _factor(walk: For, loop: Forall, differing: set[Value | Cell], context: Sche
 
 
 class _PartialUnroller(Rewriter):
-    def __init__(self, factors: dict[For, int]) -> None:
+    def __init__(self, factors: Mapping[For, int]) -> None:
         super().__init__()
         self._factors = factors
 
     def visit(self, op: Op) -> None:
-        if not isinstance(op, For) or (factor := self._factors[op]) == 1:
+        if not isinstance(op, For) or (factor := self._factors.get(op, 1)) == 1:
             self.copy(op)
             return
         builder, count = self.builder, Poly.of(self.mapped(op.count))

@@ -100,18 +100,27 @@ def _prefetches(grid: Grid, ahead: Value, context: Scheduling) -> dict[LaneLoop,
     first, asker = passes[0], max(later, key=lambda loop: cost(loop.body))
     row, local = grid.indices[-1], defined_in(grid.body) - set(first.indices)
     moved = {first.indices[0]: Poly.of(asker.indices[0]), row: Poly.of(row) + Poly.of(ahead)}
+
+    def row_loads(loop: LaneLoop) -> list[Load]:
+        return [
+            load
+            for load in adjacent_accesses(loop, context)
+            if isinstance(load, Load)
+            and load.buffer in context.geometry.addresses
+            and context.geometry.offset(load).mentions(row)
+        ]
+
     loads = tuple(
         replace(load, index=tuple(subscript.at(moved) for subscript in load.index))
-        for load in adjacent_accesses(first, context)
-        if isinstance(load, Load)
-        and load.buffer in context.geometry.addresses
-        and context.geometry.offset(load).mentions(row)
-        and local.isdisjoint(context.geometry.offset(load).values())
+        for load in row_loads(first)
+        if local.isdisjoint(context.geometry.offset(load).values())
     )
     if not (loads and context.assumptions.is_known(first.extents[0])):
         return {}
     sizes = context.policy.prefetched_row, context.policy.cached_row
     pays = context.assumptions.magnitude(first.extents[0], sizes) == sizes[1]
+    # A pass that reads a row of its own keeps memory busy as it is.
+    pays &= {op.buffer for op in row_loads(asker)} <= {op.buffer for op in loads}
     return {asker: loads} if context.choose("prefetch", grid.span, SWITCH, pays, False) else {}
 
 
