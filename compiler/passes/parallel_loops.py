@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from klc.compiler.passes.exact_folds import with_accumulations
 from klc.lang.analysis.dependence import Dependence
 from klc.lang.analysis.effects import effects
 from klc.lang.analysis.touches import survey
@@ -26,7 +27,7 @@ from klc.lang.ir.ops import (
 )
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks, contains, find, walk, with_blocks
-from klc.lang.ir.values import Buffer
+from klc.lang.ir.values import Cell
 
 
 def parallelise_loops(kernel: KernelIR) -> KernelIR:
@@ -38,9 +39,8 @@ def parallelise_loops(kernel: KernelIR) -> KernelIR:
 def _parallelised(block: Block, in_device_scope: bool) -> Block:
     ops: list[Op] = []
     for op in block:
-        if isinstance(op, For) and _would_gain(op, in_device_scope) and _is_independent(op):
-            assert op.span is not None
-            op = Forall((op.index,), (Poly.of(op.count),), op.body, op.span)
+        if isinstance(op, For) and _would_gain(op, in_device_scope):
+            op = _in_any_order(op) or op
         is_outside = in_device_scope and not isinstance(op, Forall)
         ops.append(with_blocks(op, [_parallelised(each, is_outside) for each in blocks(op)]))
     return tuple(ops)
@@ -48,7 +48,7 @@ def _parallelised(block: Block, in_device_scope: bool) -> Block:
 
 def _would_gain(loop: For, in_device_scope: bool) -> bool:
     """Not if the workers have enough to share already, in a way that they would lose."""
-    if loop.span is None or contains(loop.body, Allocate):
+    if contains(loop.body, Allocate):
         return False
     inner = find(loop.body, Forall)
     if not in_device_scope:
@@ -60,16 +60,23 @@ def _would_gain(loop: For, in_device_scope: bool) -> bool:
     )
 
 
-def _is_independent(loop: For) -> bool:
+def _in_any_order(loop: For) -> Forall | None:
     use = effects((loop,))
     if (
-        loop.running
+        loop.span is None
+        or loop.running
         or use.communicates
         or not use.writes
-        or not all(isinstance(state, Buffer) for state in use.writes)
         or contains(loop.body, Check, Atomic, AccumulateAt, While)
         or any(isinstance(op, Accessor) and op.access.unordered for op in walk(loop.body))
     ):
-        return False
-    dependence = Dependence(survey((loop,), use.writes.__contains__))
-    return all(dependence.is_partitioned(loop, each) for each in dependence.survey.touches.values())
+        return None
+    cells = {each for each in use.writes if isinstance(each, Cell)}
+    if (folded := with_accumulations(loop, cells, loop.span) if cells else loop) is None:
+        return None
+    dependence = Dependence(survey((loop,), (use.writes - cells).__contains__))
+    if not all(
+        dependence.is_partitioned(loop, each) for each in dependence.survey.touches.values()
+    ):
+        return None
+    return Forall((loop.index,), (Poly.of(loop.count),), folded.body, loop.span)

@@ -169,6 +169,10 @@ class Policy:
 
     staged_terms = 4
     """The most values that a trip may pass from its terms to its chain."""
+    terms_over_chain = _PerDevice(cpu=6, gpu=1)
+    """How much more they must cost than it. A core hides cheap terms in the chain's latency."""
+    staged_trips = 512
+    """In each stretch of a group's own loop."""
     staged_rows = 32
     staged_term_bytes = 32 * 1024
 

@@ -19,6 +19,7 @@ from klc.compiler.schedule.distribute.lane_tensors import keep_in_registers, lan
 from klc.compiler.schedule.distribute.register_blocks import block_in_registers, jam_short_axes
 from klc.compiler.schedule.distribute.row_walks import unroll_row_walks
 from klc.compiler.schedule.distribute.serialise import in_order, serialise
+from klc.compiler.schedule.distribute.staged_terms import with_staged_loops
 from klc.compiler.schedule.distribute.trips import Trips
 from klc.compiler.schedule.lane_tiles import lane_tile_shape, tile_too_large
 from klc.compiler.schedule.loops import (
@@ -168,7 +169,7 @@ def group_body(loop: Forall, context: Scheduling) -> Block:
             return group_body(replace(inner, body=in_order(inner, context), simd=simd), context)
         return (lane_loop(inner if uses_planes(inner) else replace(inner, simd=simd), context),)
 
-    return replace_loops(loop.body, assign)
+    return replace_loops(with_staged_loops(loop.body, context), assign)
 
 
 def lane_loop(loop: Forall, context: Scheduling) -> LaneLoop:

@@ -1,4 +1,4 @@
-"""Shares out the work of a few long serial loops, such as sums whose order is fixed.
+"""Shares out the work of long serial loops, such as sums whose order is fixed.
 
 Most of a trip does not depend on the trips before it. A whole group works out those *terms* for a
 stretch of trips, into a tile. Each iteration's lane then runs only the *chain* that uses them, in
@@ -7,7 +7,7 @@ order, so no bit changes.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -38,10 +38,30 @@ from klc.lang.ir.ops import (
 )
 from klc.lang.ir.poly import Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import defined_in, definitions, find, free_values, state, walk
+from klc.lang.ir.traverse import (
+    blocks,
+    contains,
+    defined_in,
+    definitions,
+    find,
+    free_values,
+    state,
+    walk,
+    with_blocks,
+)
 from klc.lang.ir.values import Buffer, Cell, Value
 
 _ARITHMETIC = Compute | Declare | Get | Set | If
+
+
+@dataclass(frozen=True)
+class _Split:
+    """The body of a serial loop."""
+
+    terms: Block
+    chain: Block
+    passed: tuple[Value, ...]
+    """From the terms to the chain."""
 
 
 @dataclass(frozen=True)
@@ -53,26 +73,88 @@ class _Parts:
     after: Block
     cells: tuple[Cell, ...]
     """Those of `before` that the rest uses."""
-    terms: Block
-    chain: Block
-    passed: tuple[Value, ...]
-    """From the terms to the chain."""
+    split: _Split
 
 
 def with_staged_terms(loop: Forall, context: Scheduling) -> Block | None:
     """A loop for groups that does the same, if that is possible and chosen."""
     policy, assumptions = context.policy, context.assumptions
     parts = _parts(loop) if context.target.is_gpu else None
-    if parts is None or not 0 < len(parts.passed) <= policy.staged_terms:
+    if parts is None or len(parts.split.passed) > policy.staged_terms:
         return None
     pays = (
-        cost(parts.terms) >= cost(parts.chain)
+        _is_heavy(parts.split, context)
         and assumptions.at_most(product(loop.extents), policy.few_long_lanes // 2)
         and assumptions.exceeds(Poly.of(parts.serial.count), policy.short_loop_in_group)
     )
     if not context.choose("stage_terms", loop.span, SWITCH, pays, regroups=False):
         return None
     return _TermStager(loop, parts, context).write()
+
+
+def with_staged_loops(block: Block, context: Scheduling) -> Block:
+    """The body of a group, whose lanes work out the terms of its own serial loops."""
+    ops: list[Op] = []
+    for op in block:
+        if isinstance(op, For) and not contains(op.body, Forall, For):
+            ops += _staged_in_group(op, context)
+        elif isinstance(op, Forall):
+            ops.append(op)
+        else:
+            ops.append(with_blocks(op, [with_staged_loops(each, context) for each in blocks(op)]))
+    return tuple(ops)
+
+
+def _staged_in_group(serial: For, context: Scheduling) -> Block:
+    policy, count, span = context.policy, Poly.of(serial.count), serial.span
+    written = effects((serial,)).writes
+    split = _split(serial.body, [each for each in written if isinstance(each, Cell)], written)
+    if span is None or serial.running or not split or len(split.passed) > policy.staged_terms:
+        return (serial,)
+    pays = _is_heavy(split, context) and context.assumptions.exceeds(
+        count, policy.short_loop_in_group
+    )
+    if not context.choose("stage_terms", span, SWITCH, pays, regroups=False):
+        return (serial,)
+    builder, access, length = Builder(), Access(span), policy.staged_trips
+    tiles = {v: allocate(builder, "terms", v.elem, (Poly.of(length),), span) for v in split.passed}
+    with builder.loop(count.ceil_div(length), "stretch") as stretch:
+        first, trips = Poly.of(stretch) * length, clipped(builder, length, Poly.of(stretch), count)
+        with builder.forall((trips,), span) as (index,):
+            lane = Rewriter(builder)
+            lane.bind([serial.index], [first + Poly.of(index)])
+            lane.inline(split.terms)
+            for value, tile in tiles.items():
+                builder.emit(Store(tile, (Poly.of(index),), lane.mapped(value), access))
+        with builder.loop(trips, span=span) as index:
+            chain = Rewriter(builder)
+            chain.bind([serial.index], [first + Poly.of(index)])
+            for value, tile in tiles.items():
+                chain.replacements[value] = builder.load(tile, (Poly.of(index),), access)
+            chain.inline(split.chain)
+    return tuple(builder.ops)
+
+
+def _is_heavy(split: _Split, context: Scheduling) -> bool:
+    return cost(split.terms) >= context.policy.terms_over_chain * cost(split.chain)
+
+
+def _split(body: Block, cells: Iterable[Cell], written: Container[object]) -> _Split | None:
+    """None unless the chain only computes, and the terms only read what is not `written`."""
+    chain = _chain(body, cells)
+    terms = tuple(op for op in body if op not in chain)
+    made = {value for op in terms for value in definitions(op)}
+    passed = tuple(value for value in free_values(chain) if value in made)
+    is_possible = all(isinstance(op, _ARITHMETIC) for op in walk(chain)) and _is_repeatable(
+        terms, written
+    )
+    return _Split(terms, chain, passed) if passed and is_possible else None
+
+
+def _is_repeatable(block: Block, written: Container[object]) -> bool:
+    return all(isinstance(op, _ARITHMETIC | Load) for op in walk(block)) and not any(
+        op.buffer in written or op.access.unordered for op in find(block, Load)
+    )
 
 
 def _parts(loop: Forall) -> _Parts | None:
@@ -86,24 +168,18 @@ def _parts(loop: Forall) -> _Parts | None:
         return None
     used = {each for op in walk((inner, *after)) for each in state(op)}
     cells = tuple(op.cell for op in before if isinstance(op, Declare) and op.cell in used)
-    chain = _chain(inner.body, cells)
-    terms = tuple(op for op in inner.body if op not in chain)
     # What the later phases take from `before`, each works out again.
-    again = slice_for(before, free_values((inner, *after)))
-    written = effects(loop.body).writes
+    again, use = slice_for(before, free_values((inner, *after))), effects(loop.body)
+    split = _split(inner.body, cells, use.writes)
     is_possible = (
-        all(isinstance(op, _ARITHMETIC) for op in walk(chain))
-        and all(isinstance(op, _ARITHMETIC | Load) for op in walk(terms + again))
-        and not any(op.buffer in written or op.access.unordered for op in find(terms + again, Load))
+        _is_repeatable(again, use.writes)
         and not any(each in cells for op in walk(again) for each in state(op))
-        and all(isinstance(each, Buffer) for each in effects(loop.body).reads)
+        and all(isinstance(each, Buffer) for each in use.reads)
     )
-    made = {value for op in terms for value in definitions(op)}
-    passed = tuple(value for value in free_values(chain) if value in made)
-    return _Parts(before, inner, after, cells, terms, chain, passed) if is_possible else None
+    return _Parts(before, inner, after, cells, split) if split and is_possible else None
 
 
-def _chain(body: Block, cells: tuple[Cell, ...]) -> Block:
+def _chain(body: Block, cells: Iterable[Cell]) -> Block:
     """The operations that `cells` reach, with all that share a cell with one of them."""
     reached, chain = set[object](cells), set[Op]()
 
@@ -125,13 +201,15 @@ class _TermStager:
         self._loop, self._parts, self._builder = loop, parts, Builder()
         self._access, policy = Access(loop.span), context.policy
         self._height = policy.staged_rows
-        room = policy.staged_term_bytes // self._height // sum(v.elem.size for v in parts.passed)
+        room = (
+            policy.staged_term_bytes // self._height // sum(v.elem.size for v in parts.split.passed)
+        )
         self._length = 1 << room.bit_length() - 1
         geometry = context.geometry
         self._is_by_columns = any(
             geometry.is_adjacent(op, loop.indices[-1])
             and geometry.step(op, parts.serial.index) != 0
-            for op in find(parts.terms, Load)
+            for op in find(parts.split.terms, Load)
         )
         """Whether neighbouring iterations, rather than trips, are neighbours in memory."""
 
@@ -144,7 +222,7 @@ class _TermStager:
             self._rows = clipped(builder, self._height, Poly.of(group), total)
             shape = (Poly.of(self._height),)
             self._kept = {c: allocate(builder, c.name, c.elem, shape, span) for c in parts.cells}
-            self._tiles = {value: self._tile(value) for value in parts.passed}
+            self._tiles = {value: self._tile(value) for value in parts.split.passed}
             with self._each_row(resumes=False) as (row, _):
                 row.inline(parts.before)
             with builder.loop(count.ceil_div(self._length), "stretch") as stretch:
@@ -158,22 +236,22 @@ class _TermStager:
         builder, parts = self._builder, self._parts
         with builder.forall(self._oriented(self._rows, trips), self._loop.span) as indices:
             place, trip = self._oriented(*map(Poly.of, indices))
-            row = self._copier(place, parts.terms)
+            row = self._copier(place, parts.split.terms)
             row.bind([parts.serial.index], [first + trip])
-            row.inline(parts.terms)
+            row.inline(parts.split.terms)
             for value, tile in self._tiles.items():
                 builder.emit(
                     Store(tile, self._oriented(place, trip), row.mapped(value), self._access)
                 )
         with (
-            self._each_row(parts.chain) as (row, place),
+            self._each_row(parts.split.chain) as (row, place),
             builder.loop(trips, span=parts.serial.span) as index,
         ):
             row.bind([parts.serial.index], [first + Poly.of(index)])
             at = self._oriented(place, Poly.of(index))
             for value, tile in self._tiles.items():
                 row.replacements[value] = builder.load(tile, at, self._access)
-            row.inline(parts.chain)
+            row.inline(parts.split.chain)
 
     @contextmanager
     def _each_row(self, code: Block = (), resumes: bool = True) -> Iterator[tuple[Rewriter, Poly]]:

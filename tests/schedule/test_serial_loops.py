@@ -1,0 +1,79 @@
+"""Loops written one element at a time are shared out, as far as no bit can change."""
+
+import numpy as np
+import pytest
+from schedule.examples import AVX2, GPU, chosen, scheduled
+
+import klc
+from klc.lang.ir.ops import Accumulate
+from klc.lang.ir.traverse import find
+
+TALLIES = """kernel k(x: f32[N]) -> (peak: f32, count: i64, bits: i32, any_nan: bool) {
+    var (m, n, b, found) = (f32(-inf), 0, i32(0), false)
+    for j in N {
+        if j % 7 != 3 { m = max(x[j], m) }
+        if x[j] > 0 { n += j }
+        b ^= bitcast(i32, x[j])
+        found |= x[j] != x[j]
+    }
+    (peak, count, bits, any_nan) = (m, n, b, found)
+}"""
+
+BY_HAND = """kernel k(x: f32[M, N]) -> (y: f32[M, N]) {
+    parallel i in M {
+        var (m, s) = (f32(-inf), f32(0))
+        for j in N { m = max(m, x[i, j]) }
+        for j in N { s += sqrt(m - x[i, j]) / 3 }
+        for j in N { y[i, j] = x[i, j] / s }
+    }
+}"""
+
+
+def regroups(source, **extents):
+    return bool(find(scheduled(source, AVX2, **extents).kernel.body, Accumulate))
+
+
+@pytest.mark.parametrize("length", [0, 5, 2051])
+def test_extremes_and_integers_are_folded_in_any_order(device, length):
+    x, j = np.random.default_rng(0).standard_normal(length, np.float32), np.arange(length)
+    x[3::7] = np.nan
+    expected = (
+        x[j % 7 != 3].max(initial=-np.inf),
+        j[x > 0].sum(),
+        np.bitwise_xor.reduce(x.view("i4")),
+        length > 3,
+    )
+    assert tuple(klc.compile(TALLIES).k(x, device=device)) == expected
+    assert regroups(TALLIES, N=1 << 20)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "s += x[j]",
+        "n = n * 3 + i64(x[j])",
+        "n += n",
+        "n += i64(x[j])\n n *= j",
+        "n += i64(x[j])\n y[j] = f32(n)",
+        "if n < 9 { n += i64(x[j]) }",
+        "let old = n\n n += i64(x[j])\n n = old + j",
+    ],
+)
+def test_a_loop_whose_order_shows_keeps_it(step):
+    source = f"""kernel k(x: f32[N]) -> (y: f32[N], total: f32) {{
+        var (s, n) = (f32(0), 1)
+        for j in N {{ {step} }}
+        total = s + f32(n)
+    }}"""
+    assert not regroups(source, N=1 << 20)
+
+
+def test_a_group_shares_out_the_terms_of_a_sum_and_adds_them_in_order(device):
+    x = np.random.default_rng(0).standard_normal((3, 1100), np.float32)
+    totals = np.cumsum(np.sqrt(x.max(1, keepdims=True) - x) / 3, axis=1)[:, -1:]
+    np.testing.assert_array_equal(klc.compile(BY_HAND).k(x, device=device), x / totals)
+
+
+@pytest.mark.parametrize("arch", [AVX2, GPU])
+def test_long_sums_of_costly_terms_are_staged(arch):
+    assert chosen(scheduled(BY_HAND, arch, M=3, N=1100), "stage_terms") == [True]
