@@ -6,7 +6,7 @@ A page runs in a scratch folder with a copy of `samples/`. The words after a blo
     kl error=CODE   must be refused with that code
     python, sh      run in order, the Python blocks in one process
       norun         except these, which install something or need a GPU
-      needs=A,B     and these, where one of those programs is missing
+      needs=A,B     and these, where one of those programs or Python packages is missing
     rust            is saved under the name in its first line, `// NAME.rs`
     text output     is what the block before it prints; for a refused program, how that starts
 """
@@ -18,6 +18,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,7 +49,8 @@ class Block(NamedTuple):
 
     @property
     def can_run(self):
-        has_tools = all(map(shutil.which, self.options.get("needs", "sh").split(",")))
+        needs = self.options.get("needs", "sh").split(",")
+        has_tools = all(shutil.which(each) or find_spec(each) for each in needs)
         return self.language in ("python", "sh") and "norun" not in self.options and has_tools
 
 
