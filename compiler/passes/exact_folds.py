@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from klc.lang.elements import wide
@@ -20,6 +21,8 @@ from klc.lang.source import Span
 
 _EXTREMES = Opcode.MIN, Opcode.MAX
 _OF_INTEGERS = Opcode.ADD, Opcode.MUL, Opcode.AND, Opcode.OR, Opcode.XOR
+_Users = dict[object, list[Op]]
+"""The operations that mention each value or cell."""
 
 
 class _Fold(NamedTuple):
@@ -35,9 +38,9 @@ class _Fold(NamedTuple):
 
 def with_accumulations(loop: For, cells: set[Cell], span: Span) -> For | None:
     """`loop` with an `Accumulate` for each change of `cells`, if it uses them for nothing else."""
-    users: dict[Value | Cell, list[Op]] = defaultdict(list)
+    users: _Users = defaultdict(list)
     for op in walk(loop.body):
-        for each in (*operands(op), *(item for item in state(op) if isinstance(item, Cell))):
+        for each in chain(operands(op), cells.intersection(state(op))):
             users[each].append(op)
     folds = {fold.ops[-1]: fold for fold in _folds(loop.body, cells, users)}
     operators = {op: fold.operator for fold in folds.values() for op in fold.ops}
@@ -60,7 +63,7 @@ def with_accumulations(loop: For, cells: set[Cell], span: Span) -> For | None:
     return replace(loop, body=rewritten(loop.body))
 
 
-def _folds(block: Block, cells: set[Cell], users: dict[Value | Cell, list[Op]]) -> Iterator[_Fold]:
+def _folds(block: Block, cells: set[Cell], users: _Users) -> Iterator[_Fold]:
     for op in block:
         for inner in blocks(op):
             yield from _folds(inner, cells, users)
@@ -71,19 +74,20 @@ def _folds(block: Block, cells: set[Cell], users: dict[Value | Cell, list[Op]]) 
                 yield fold
 
 
-def _fold(get: Get, users: dict[Value | Cell, list[Op]]) -> _Fold | None:
+def _fold(get: Get, users: _Users) -> _Fold | None:
     old = get.result
+    steps: Block
     match users[old]:
         case [Compute() as step]:
-            steps, condition = (step,), None
+            steps, new, condition = (step,), step.result, None
         case [Compute() as step, Compute(opcode=Opcode.SELECT) as choice] if choice.args[1:] == (
             step.result,
             old,
         ) and users[step.result] == [choice]:
-            steps, condition = (step, choice), choice.args[0]
+            steps, new, condition = (step, choice), choice.result, choice.args[0]
         case _:
             return None
-    match users[steps[-1].result]:
+    match users[new]:
         case [Set() as end] if end.cell is get.cell and _is_exact(step.opcode, old):
             term = step.args[step.args[0] is old]
             return _Fold(

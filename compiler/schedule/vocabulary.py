@@ -73,6 +73,8 @@ CHOICES = {
     "fix_extents": _switch("small dimensions are compiled as constants"),
     "hold_rows": _switch("a lane moves its own short rows whole"),
     "row_unroll": _power("neighbours that a lane takes at once from a long row of its own"),
+    "walk_in_bands": _switch("a CPU's lanes go down their columns a few rows at a time"),
+    "stage_terms": _switch("a whole group works out the terms of a serial loop"),
     "lane_registers": _switch("a lane's small tiles become registers"),
     # Reuse
     "jam": _count("iterations that run side by side, and share what they load"),
@@ -104,7 +106,6 @@ CHOICES = {
     "space": _word("where a tile lives", "shared", "private", "scratch"),
     "measure_tiles": _switch("tiles whose shape follows data are measured before they get room"),
     "stage": _switch("crosswise loads go through a tile"),
-    "stage_terms": _switch("a whole group works out the terms of a few serial loops"),
     "stage_side": _power("the side of that tile"),
     "prefetch": _switch("the next row is fetched early"),
     "stream": _switch("stores bypass the caches"),
