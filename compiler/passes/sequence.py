@@ -15,6 +15,7 @@ from klc.compiler.passes.calls import drop_kernel_calls, inline_calls
 from klc.compiler.passes.copies import elide_copies
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.passes.fuse import fuse
+from klc.compiler.passes.narrow_storage import narrow_temporaries
 from klc.compiler.passes.parallel_loops import parallelise_loops
 from klc.compiler.passes.periodic import open_periods
 from klc.compiler.passes.promotion import promote_elements
@@ -61,6 +62,7 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("dead code", _remove_dead_code),
     # After merging has made one loop of a swap, and its temporary is gone.
     ("swaps", rename_swaps),
+    ("narrow storage", narrow_temporaries),
 ]
 
 REORDERING = parallelise_loops, merge_borders, nest_rows, merge_statements

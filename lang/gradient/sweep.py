@@ -9,7 +9,7 @@ from functools import cache
 
 from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import axes
-from klc.lang.elements import wide
+from klc.lang.elements import Elem, wide
 from klc.lang.gradient import partials
 from klc.lang.gradient.activity import Activity, Surrogate, smooth_operands
 from klc.lang.gradient.adjoints import Adjoints, Readable
@@ -165,11 +165,15 @@ class Sweep:
         return lambda given, by: partials.scaled(self._builder, given, by, self._span, is_taken)
 
     def _reverse_product(self, op: ops.Compute, adjoint: Value, total: ops.Accumulate) -> None:
+        """If both factors have one 16-bit type, so has the adjoint: tensor cores then take all."""
         assert total.factors is not None
-        mapped = self.replay.mapped
+        builder, mapped, (left, right) = self._builder, self.replay.mapped, total.factors
+        is_narrow = left.elem is right.elem and left.elem in (Elem.BF16, Elem.F16)
+        rounded = builder.cast(adjoint, left.elem) if is_narrow else adjoint
+        adjoint = builder.cast(rounded, adjoint.elem)
         for own, other in (0, 1), (1, 0):
-            share = self._builder.compute(Opcode.MUL, adjoint, mapped(op.args[other]), fast=True)
-            factors = adjoint, mapped(total.factors[other])
+            share = builder.compute(Opcode.MUL, adjoint, mapped(op.args[other]), fast=True)
+            factors = rounded, mapped(total.factors[other])
             # The left factor is the one that moves with the rows of the result.
             self._factors[share] = Factors(total.operator, factors[::-1] if own else factors)
             self.adjoints.add(op.args[own], share)

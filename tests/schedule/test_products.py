@@ -26,6 +26,7 @@ from klc.compiler import pipeline
 from klc.compiler.abi.targets import TARGETS
 from klc.compiler.schedule.ops import TileGather, TileProduct
 from klc.lang.elements import Elem
+from klc.lang.ir.ops import Check, For
 from klc.lang.ir.traverse import find
 
 MATMUL = "kernel k[T: float](a: T[M, K], b: T[K, N]) -> (c: T[M, N]) { c = a @ b }"
@@ -210,6 +211,50 @@ def test_rows_that_data_picks(device):
     assert_product(kernel(x, at, w, device=device), x[at], w)
     with pytest.raises(klc.Error, match="outside"):
         kernel(x, at + 1, w, device=device)
+
+
+PICKED = {
+    "rows": "y = x[at] @ w[0]",
+    "padded rows": "y = padded(x[at])[:, 1 : K + 1] @ w[0]",
+    "runs of rows": """parallel e in E {
+        let (first, last) = (e * M // E, (e + 1) * M // E + min(at[0], 0))
+        unordered(y)[first:last] = x[at[first:last]] @ w[e]
+    }""",
+}
+
+
+def picking(form):
+    head = "kernel k(x: bf16[R, K], at: i64[M], w: bf16[E, K, N]) -> (y: bf16[M, N])"
+    return f"{head} requires E > 0 and M > 0 {{\n{PICKED[form]}\n}}"
+
+
+@pytest.mark.parametrize("form", PICKED)
+def test_no_thread_fails_while_tensor_cores_need_it(form):
+    schedule = scheduled(picking(form), "sm_90a", R=50, K=256, M=700, E=2, N=128)
+    [steps] = [op for op in find(schedule.kernel.body, For) if find(op.body, TileProduct)][-1:]
+    assert not find(steps.body, Check)
+
+
+@pytest.mark.parametrize("form", PICKED)
+def test_the_checks_of_an_operand_are_made_all_the_same(device, form):
+    x, at, w = integers((50, 72)), np.arange(70) * 7 % 50, integers((1, 72, 40))
+    kernel = klc.compile(picking(form)).k
+    left = np.pad(x[at, 1:], ((0, 0), (0, 1))) if form == "padded rows" else x[at]
+    assert_product(kernel(x, at, w, device=device), left, w[0])
+    at[69] = 1 << 40
+    with pytest.raises(klc.Error, match=str(at[69])):
+        kernel(x, at, w, device=device)
+
+
+def test_a_product_after_a_stored_one_is_blocked_too(device):
+    source = """kernel k(x: bf16[M, K], a: bf16[K, N], b: bf16[K, N]) -> (y: f32[M, N], z: f32[M, N]) {
+        y = x @ a
+        z = x @ b
+    }"""
+    assert len(find(scheduled(source, "sm_90a", M=512, N=512, K=512).kernel.body, TileProduct)) == 2
+    x, (a, b) = integers((70, 72)), integers((2, 72, 40))
+    for found, right in zip(klc.compile(source).k(x, a, b, device=device), (a, b), strict=True):
+        np.testing.assert_array_equal(found, exact(x, right))
 
 
 def test_a_product_under_a_condition_is_still_blocked():

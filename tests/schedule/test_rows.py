@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from backend.rig import assemble
-from schedule.examples import chosen, compiled_with, preferring, request_for, spaces
+from schedule.examples import chosen, compiled_with, preferring, request_for, scheduled, spaces
 from schedule.units import BF16, PRODUCTS, UNITS, integers, select
 
 import klc
 from klc.compiler import pipeline
 from klc.compiler.schedule.ops import TileProduct
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Allocate
+from klc.lang.ir.ops import Allocate, Check
 from klc.lang.ir.traverse import find
 
 ROWS = Path(__file__).with_name("rows.kl").read_text()
@@ -282,3 +282,16 @@ def test_a_product_into_part_of_a_tile_keeps_the_rest(device, rows):
     tile = np.full((3, 48, 64), 7, np.float32)
     tile[:, :rows] = a @ b
     np.testing.assert_array_equal(klc.compile(source).k(a, b, device=device), tile @ b)
+
+
+def test_the_launch_that_folds_pieces_relies_on_no_earlier_check():
+    """A GPU makes it even after a failure."""
+    source = """kernel k(x: f32[M, K], w: f32[V, K], label: i64[M]) -> (y: f32[M]) {
+        parallel i in M {
+            let logits = w @ x[i]
+            y[i] = max(logits) - logits[label[i]]
+        }
+    }"""
+    schedule = scheduled(source, "sm_90a", M=18, K=24, V=3000)
+    assert chosen(schedule, "split_keys") == [True]
+    assert [bool(find(grid.body, Check)) for grid in schedule.layouts] == [True, True]

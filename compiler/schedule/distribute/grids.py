@@ -131,7 +131,8 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if grid := tile_program(loop, context):
         return _launched(grid, context)
     if ragged := block_ragged_product(loop, context):
-        return ragged
+        before, launch = ragged
+        return (*_spread(before, context), *launch)
     if owners := with_row_owners(loop, context):
         return _by_groups(owners, context)
     if stages := with_staged_terms(loop, context):

@@ -9,6 +9,7 @@ from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.geometry import Geometry
 from klc.compiler.schedule.loops import is_ordered, is_pinned
 from klc.compiler.schedule.slices import checks_in, slice_for
+from klc.lang.analysis.effects import effects
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Accumulate, Block, Check, Forall, Index, Op, Store
@@ -147,7 +148,10 @@ def _factors(outer: Forall, at: int, update: Accumulate) -> tuple[Factor, Factor
     local = {*outer.indices, *defined_in(outer.body)}
     if not local.isdisjoint(operands(inner)):
         return None
-    before = outer.body[:at] + inner.body[:-1]
+    # The operands cannot tell whether an earlier result has been stored.
+    read = effects(outer.body).reads
+    earlier = (op for op in outer.body[:at] if not isinstance(op, Store) or op.buffer in read)
+    before = *earlier, *inner.body[:-1]
     if not only_reads(remove_dead_code(before, update.factors)):
         return None
     # A check inside the code of one operand is no business of the other's.

@@ -14,6 +14,7 @@ from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import allocate
 from klc.compiler.schedule.distribute.products.blocks import Blocking
 from klc.compiler.schedule.distribute.products.nests import Factor, ProductNest
+from klc.compiler.schedule.distribute.products.operand_checks import has_nested_checks
 from klc.compiler.schedule.distribute.products.views import OperandView, oriented
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Block, Load, Store
@@ -48,6 +49,8 @@ def pack_operands(
 def _is_chosen(
     view: OperandView, nest: ProductNest, blocking: Blocking, context: Scheduling
 ) -> bool:
+    if has_nested_checks(view.factor) and blocking.unit != "fma":
+        return True
     other, block = nest.shape[view.is_left], blocking.columns if view.is_left else blocking.rows
     is_reused = context.assumptions.exceeds(other, context.policy.unpacked_blocks * block)
     return context.choose("pack", nest.loop.span, SWITCH, is_reused, regroups=False)

@@ -24,6 +24,7 @@ from klc.compiler.schedule.distribute.products.nests import (
     only_reads,
     product_nest,
 )
+from klc.compiler.schedule.distribute.products.operand_checks import check_operands_first
 from klc.compiler.schedule.distribute.products.operands import OperandTile
 from klc.compiler.schedule.distribute.products.packing import pack_operands
 from klc.compiler.schedule.distribute.products.totals import add_total
@@ -45,13 +46,15 @@ def block_product(
 ) -> tuple[Block, Block, Block]:
     """The grid that makes the products of `nest`, between the loops that go before and after it."""
     span, builder = nest.loop.span, Builder()
+    checks, nest = ((), nest) if blocking.unit == "fma" else check_operands_first(nest, nest.loop)
     packing, nest = pack_operands(nest, blocking, context)
+    before = *checks, *packing
     pieces = _pieces(builder, nest, blocking, context)
     describe(nest, blocking, span, context)
     tiler = _Tiler(builder, nest, blocking, context)
     if pieces is None:
         folds = run_grid(builder, tiler.grid(ONE, tiler.run_epilogue))
-        return packing, tuple(builder.ops), tuple(folds)
+        return before, tuple(builder.ops), tuple(folds)
 
     partials = {
         each: Partials(builder, each.update.operator, (pieces, *nest.loop.extents), span)
@@ -63,11 +66,14 @@ def block_product(
             partials[each].store((piece, *index), [total])
 
     builder.emit(tiler.grid(pieces, store))
-    return packing, tuple(builder.ops), _fold(builder, nest, partials, pieces)
+    return before, tuple(builder.ops), _fold(builder, nest, partials, pieces)
 
 
-def block_ragged_product(outer: Forall, context: Scheduling) -> Block | None:
-    """For a loop that ends in a product whose size it works out, as from offsets in a tensor."""
+def block_ragged_product(outer: Forall, context: Scheduling) -> tuple[Block, Block] | None:
+    """For a loop that ends in a product whose size it works out, as from offsets in a tensor.
+
+    Gives the loops that go before the grid, and then that.
+    """
     if not outer.body or not isinstance(outer.body[-1], Forall) or is_pinned(outer):
         return None
     checks, inner = check_at_corners(outer.body[-1])
@@ -81,10 +87,13 @@ def block_ragged_product(outer: Forall, context: Scheduling) -> Block | None:
         return None
     if (blocking := choose_blocking(nest, context)) is None:
         return None
-    builder = Builder()
+    builder, copier = Builder(), Rewriter()
+    checks, nest = ((), nest) if blocking.unit == "fma" else check_operands_first(nest, outer)
+    if checks:
+        copier.copy(replace(outer, body=(*prelude, *checks)))
     describe(nest, blocking, inner.span, context)
     builder.emit(_Tiler(builder, nest, blocking, context).ragged_grid(outer, prelude))
-    return tuple(builder.ops)
+    return tuple(copier.builder.ops), tuple(builder.ops)
 
 
 def _suits_blocks(nest: ProductNest, context: Scheduling) -> bool:

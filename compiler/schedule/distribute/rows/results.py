@@ -75,7 +75,8 @@ class RowCopier(Rewriter):
         self.replacements.update(outer.replacements)
         self._program, self._kept, self.place = program, kept, place
         self._sinks: dict[Op, Sink] = {sink.loop: sink for sink in program.sinks}
-        self._settled = set(find(tuple(program.checks), Check))
+        # Pieces are folded by another launch, which a GPU makes even after a failure.
+        self._settled = set(find(tuple(program.checks), Check) if kept.pieces is None else ())
         self._given = set(outer.replacements)
         self.access = Access(program.loop.span)
 
