@@ -15,7 +15,7 @@ from klc.compiler.sim.threads import accesses
 from klc.lang.environment import standard_environment
 from klc.lang.errors import DeviceError, InternalError
 from klc.lang.ir import ops
-from klc.lang.ir.traverse import defined_in
+from klc.lang.ir.traverse import contains, defined_in
 from klc.lang.ir.values import Value
 
 WORKERS = 4
@@ -32,12 +32,12 @@ def simulate(plan: lane.Plan, slots: Slots) -> tuple[int, ...] | None:
         with standard_environment():
             host.block(plan.body)
     except CheckFailedError as failure:
-        return failure.record
+        return (host.failure or failure).record
     except FaultError as fault:
         raise InternalError(f"the GPU schedule of {plan.name} is at fault: {fault}") from None
     except MemoryError:
         raise DeviceError(f"the simulator ran out of memory in {plan.name}") from None
-    return None
+    return host.failure.record if host.failure else None
 
 
 class _Host(Interpreter):
@@ -51,11 +51,20 @@ class _Host(Interpreter):
         self._scratch: list[Region] = []
         self._released: set[int] = set()
         self._maps: dict[Value, TensorMap] = {}
+        self.failure: CheckFailedError | None = None
+        """The first in a launch. As on a GPU, later launches still run, and must be safe."""
 
     def statement(self, op: ops.Op) -> None:
         match op:
+            case lane.Fetch() | lane.Poll() if self.failure:
+                raise self.failure
+            case lane.Run() if self.failure and contains(op.launch.body, lane.Poll):
+                pass  # It would stop at its first poll.
             case lane.Run():
-                self._run(op)
+                try:
+                    self._run(op)
+                except CheckFailedError as failure:
+                    self.failure = self.failure or failure
             case MapTensor():
                 extents, strides = (
                     [self.operand(v).item() for v in each] for each in (op.extents, op.strides)

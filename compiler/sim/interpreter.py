@@ -26,7 +26,7 @@ class FaultError(Exception):
 
 
 class CheckFailedError(Exception):
-    """A worker reached a `Fail`. Outputs are now unspecified, so nothing more need run."""
+    """A worker reached a `Fail`. Outputs are now unspecified, so no more of its launch need run."""
 
     def __init__(self, record: tuple[int, ...]) -> None:
         super().__init__(record)
@@ -102,7 +102,7 @@ class Interpreter:
             case lane.Fail():
                 raise CheckFailedError((op.site.key, *(int(self.scalars(v)[0]) for v in op.values)))
             case lane.Poll():
-                pass  # The first failure has already ended the run.
+                pass  # A failure has already ended the launch.
             case _:
                 raise FaultError(f"{type(op).__name__} cannot run here")
 
