@@ -247,7 +247,8 @@ def test_the_checks_of_an_operand_are_made_all_the_same(device, form):
 
 
 def test_a_product_after_a_stored_one_is_blocked_too(device):
-    source = """kernel k(x: bf16[M, K], a: bf16[K, N], b: bf16[K, N]) -> (y: f32[M, N], z: f32[M, N]) {
+    source = """
+    kernel k(x: bf16[M, K], a: bf16[K, N], b: bf16[K, N]) -> (y: f32[M, N], z: f32[M, N]) {
         y = x @ a
         z = x @ b
     }"""
