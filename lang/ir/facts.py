@@ -196,8 +196,11 @@ class Facts:
         """Polynomials over older atoms that `atom` does not exceed."""
         self._fuel = _FUEL
         for _, scale, rest in self._constraints_on(atom):
-            if scale.constant is not None and scale.constant < 0:
-                yield rest // -scale.constant
+            if scale.constant is None or scale.constant >= 0:
+                continue
+            # A quotient's own definition gives it back.
+            if (bound := rest // -scale.constant) != Poly.of(atom):
+                yield bound
 
     def about(self, polys: Iterable[Poly]) -> tuple[Poly, ...]:
         """Polynomials that are at least 0 here, and bear on the atoms of `polys`."""

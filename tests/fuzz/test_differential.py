@@ -52,6 +52,7 @@ def test_other_routes(device, route, theme):
     assert outcome.kind == "agreed", f"{outcome.detail}\n{trial}"
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
+# In 627 a tile's extent holds a quotient of the row's index.
+@pytest.mark.parametrize("seed", [0, 1, 2, 627])
 def test_random_loops_whose_rows_share_their_keys(device, seed):
     rows.check(seed, device)

@@ -18,7 +18,7 @@ from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import Check, Index, Opcode
-from klc.lang.ir.poly import ZERO, Poly
+from klc.lang.ir.poly import ZERO, Poly, Quotient
 from klc.lang.ir.values import Buffer, Dimension, Value
 
 _LEAST_ROOM = 4096
@@ -142,6 +142,9 @@ class Tiles:
         slope, rest = poly.split(atom)
         if facts.nonnegative(slope):
             bounds = list(facts.upper_bounds(atom))
+            if isinstance(atom, Quotient) and (atom.denominator.constant or 0) > 0:
+                most = self._host_bound(facts, atom.numerator)
+                bounds += [] if most is None else [most // atom.denominator]
         else:
             bounds = [Poly.of(facts.interval(Poly.of(atom))[0])] if facts.at_most(slope, 0) else []
         modest = (bound for bound in bounds if abs(bound.offset) <= MODEST_EXTENT)
