@@ -5,24 +5,20 @@ Those are extremes, and all that combines integers. A float sum rounds, so it ke
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
 from typing import NamedTuple
 
 from klc.lang.elements import wide
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.operators import builtin
 from klc.lang.ir.ops import Accumulate, Block, Compute, For, Get, Op, Opcode, Operator, Set
-from klc.lang.ir.traverse import blocks, operands, state, walk, with_blocks
+from klc.lang.ir.traverse import Users, blocks, users_in, walk, with_blocks
 from klc.lang.ir.values import Cell, Value
 from klc.lang.source import Span
 
 _EXTREMES = Opcode.MIN, Opcode.MAX
 _OF_INTEGERS = Opcode.ADD, Opcode.MUL, Opcode.AND, Opcode.OR, Opcode.XOR
-_Users = dict[object, list[Op]]
-"""The operations that mention each value or cell."""
 
 
 class _Fold(NamedTuple):
@@ -38,10 +34,7 @@ class _Fold(NamedTuple):
 
 def with_accumulations(loop: For, cells: set[Cell], span: Span) -> For | None:
     """`loop` with an `Accumulate` for each change of `cells`, if it uses them for nothing else."""
-    users: _Users = defaultdict(list)
-    for op in walk(loop.body):
-        for each in chain(operands(op), cells.intersection(state(op))):
-            users[each].append(op)
+    users = users_in(loop.body)
     folds = {fold.ops[-1]: fold for fold in _folds(loop.body, cells, users)}
     operators = {op: fold.operator for fold in folds.values() for op in fold.ops}
     for cell in cells:
@@ -63,7 +56,7 @@ def with_accumulations(loop: For, cells: set[Cell], span: Span) -> For | None:
     return replace(loop, body=rewritten(loop.body))
 
 
-def _folds(block: Block, cells: set[Cell], users: _Users) -> Iterator[_Fold]:
+def _folds(block: Block, cells: set[Cell], users: Users) -> Iterator[_Fold]:
     for op in block:
         for inner in blocks(op):
             yield from _folds(inner, cells, users)
@@ -74,7 +67,7 @@ def _folds(block: Block, cells: set[Cell], users: _Users) -> Iterator[_Fold]:
                 yield fold
 
 
-def _fold(get: Get, users: _Users) -> _Fold | None:
+def _fold(get: Get, users: Users) -> _Fold | None:
     old = get.result
     steps: Block
     match users[old]:

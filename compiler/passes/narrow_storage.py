@@ -5,28 +5,24 @@ It then takes less memory, and a product can copy it to the tensor cores as it i
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
 
 from klc.lang.elements import Elem, wide
 from klc.lang.ir.ops import Allocate, Compute, Forall, KernelIR, Load, Op, Opcode, Store
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import find, operands, state, walk
+from klc.lang.ir.traverse import Users, find, users_in
 from klc.lang.ir.values import Buffer
 
 
 def narrow_temporaries(kernel: KernelIR) -> KernelIR:
     tiles = {op for loop in find(kernel.body, Forall) for op in find(loop.body, Allocate)}
     temporaries = [op.buffer for op in find(kernel.body, Allocate) if op not in tiles]
-    users: dict[object, list[Op]] = defaultdict(list)
-    for op in walk(kernel.body) if temporaries else ():
-        for each in (*operands(op), *state(op)):
-            users[each].append(op)
+    users = users_in(kernel.body) if temporaries else {}
     narrowed = {each: elem for each in temporaries if (elem := _rounded_to(each, users))}
     return _Narrower(narrowed).kernel(kernel) if narrowed else kernel
 
 
-def _rounded_to(buffer: Buffer, users: dict[object, list[Op]]) -> Elem | None:
+def _rounded_to(buffer: Buffer, users: Users) -> Elem | None:
     if not all(isinstance(op, Allocate | Load | Store) for op in users[buffer]):
         return None
     elems = {

@@ -8,9 +8,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from klc.compiler.passes.exact_folds import with_accumulations
-from klc.lang.analysis.dependence import Dependence
+from klc.lang.analysis.dependence import keeps_to_itself
 from klc.lang.analysis.effects import effects
-from klc.lang.analysis.touches import survey
 from klc.lang.ir.ops import (
     Accessor,
     Accumulate,
@@ -74,9 +73,6 @@ def _in_any_order(loop: For) -> Forall | None:
     cells = {each for each in use.writes if isinstance(each, Cell)}
     if (folded := with_accumulations(loop, cells, loop.span) if cells else loop) is None:
         return None
-    dependence = Dependence(survey((loop,), (use.writes - cells).__contains__))
-    if not all(
-        dependence.is_partitioned(loop, each) for each in dependence.survey.touches.values()
-    ):
+    if not keeps_to_itself(loop, (use.writes - cells).__contains__):
         return None
     return Forall((loop.index,), (Poly.of(loop.count),), folded.body, loop.span)

@@ -12,17 +12,24 @@ from klc.lang.ir.ops import (
     Accumulate,
     Allocate,
     Block,
+    Compute,
     Declare,
     For,
     Forall,
+    Get,
+    If,
     Op,
     Operator,
     Plane,
     Prefix,
+    Set,
 )
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import blocks, contains, find, walk, with_blocks
 from klc.lang.ir.values import Buffer, Cell
+
+ARITHMETIC = Compute | Declare | Get | Set | If
+"""The operations that touch no memory, cannot fail and do not loop."""
 
 
 def accesses_in(block: Block) -> list[Accessor]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache
 
 from klc.lang.analysis.effects import effects
 from klc.lang.analysis.feasibility import assuming, is_feasible
 from klc.lang.analysis.overflow import is_exact
 from klc.lang.analysis.places import Loop, axes
-from klc.lang.analysis.touches import AccessSurvey, Touch
+from klc.lang.analysis.touches import AccessSurvey, Touch, survey
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import (
     Allocate,
@@ -26,7 +26,7 @@ from klc.lang.ir.ops import (
 )
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import definitions, operands, walk
-from klc.lang.ir.values import Value
+from klc.lang.ir.values import Buffer, Value
 
 _MAX_STEP = 1 << 15
 """With a longer step, a loop could run until its subscripts wrap."""
@@ -165,3 +165,9 @@ def _changing(loop: Loop) -> set[Value]:
         if not is_fixed or not changing.isdisjoint(operands(op)):
             changing.update(definitions(op))
     return changing
+
+
+def keeps_to_itself(loop: Loop, is_watched: Callable[[Buffer], bool]) -> bool:
+    """Whether the quick proof gives each iteration its own elements of every watched tensor."""
+    dependence = Dependence(survey((loop,), is_watched))
+    return all(dependence.is_partitioned(loop, each) for each in dependence.survey.touches.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -30,6 +31,7 @@ from klc.lang.ir.ops import (
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Cell, Lazy, Role, Value
 
+Users = dict[object, list[Op]]
 OpT = TypeVar("OpT", bound=Op)
 
 _STATE = Cell, Buffer, Lazy
@@ -135,6 +137,15 @@ def state(op: Op) -> tuple[Cell | Buffer | Lazy, ...]:
     if isinstance(op, KernelCall):
         return *(arg for arg in op.args if isinstance(arg, Lazy)), *op.results
     return tuple(item for item in vars(op).values() if isinstance(item, _STATE))
+
+
+def users_in(block: Block) -> Users:
+    """For each value, cell and tensor, the operations that mention it, once for each mention."""
+    users: Users = defaultdict(list)
+    for op in walk(block):
+        for each in (*operands(op), *state(op)):
+            users[each].append(op)
+    return users
 
 
 def defined_in(block: Block) -> set[Value]:

@@ -12,9 +12,8 @@ from klc.compiler.passes.promotion import promote_elements
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.loops import accesses_in, is_ordered, is_pinned, tiles_in
-from klc.lang.analysis.dependence import Dependence
+from klc.lang.analysis.dependence import keeps_to_itself
 from klc.lang.analysis.effects import effects
-from klc.lang.analysis.touches import survey
 from klc.lang.ir.ops import AccumulateAt, Atomic, Block, For, Forall, KernelIR, Op, Store, While
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import blocks, contains, defined_in, find, with_blocks
@@ -68,8 +67,7 @@ def _swapped(loop: For, tiles: set[Buffer], context: Scheduling) -> Forall | Non
     ):
         return None
     swapped = replace(inner, body=(replace(loop, body=loop.body[:-1] + inner.body),))
-    dependence = Dependence(survey((swapped,), use.writes.__contains__))
-    if not all(dependence.is_partitioned(swapped, t) for t in dependence.survey.touches.values()):
+    if not keeps_to_itself(swapped, use.writes.__contains__):
         return None
     # With no lanes, nothing would make the checks that precede them.
     has_lanes = all(context.assumptions.bound(1 - n, [0]) is not None for n in inner.extents)

@@ -10,8 +10,7 @@ from dataclasses import replace
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.loops import accesses_in, index_facts
-from klc.lang.analysis.dependence import Dependence
-from klc.lang.analysis.touches import survey
+from klc.lang.analysis.dependence import keeps_to_itself
 from klc.lang.ir.ops import Compute, Forall, If, Load, Op, Store
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import defined_in
@@ -59,6 +58,4 @@ def _owns(loop: Forall, store: Store) -> bool:
         or not all(map(facts.in_range, store.index, store.buffer.shape))
     ):
         return False
-    bare = replace(loop, body=(store,))
-    dependence = Dependence(survey((bare,), lambda state: state is store.buffer))
-    return all(dependence.is_partitioned(bare, each) for each in dependence.survey.touches.values())
+    return keeps_to_itself(replace(loop, body=(store,)), lambda state: state is store.buffer)

@@ -17,23 +17,19 @@ from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import allocate
 from klc.compiler.schedule.extents import clipped, count_of
-from klc.compiler.schedule.loops import combines, is_ordered, is_pinned
+from klc.compiler.schedule.loops import ARITHMETIC, combines, is_ordered, is_pinned
 from klc.compiler.schedule.slices import slice_for
 from klc.lang.analysis.effects import effects
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import (
     Access,
     Block,
-    Compute,
     Declare,
     For,
     Forall,
-    Get,
-    If,
     Index,
     Load,
     Op,
-    Set,
     Store,
 )
 from klc.lang.ir.poly import Poly, product, unflatten
@@ -50,8 +46,6 @@ from klc.lang.ir.traverse import (
     with_blocks,
 )
 from klc.lang.ir.values import Buffer, Cell, Value
-
-_ARITHMETIC = Compute | Declare | Get | Set | If
 
 
 @dataclass(frozen=True)
@@ -145,14 +139,14 @@ def _split(body: Block, cells: Iterable[Cell], written: Container[object]) -> _S
     terms = tuple(op for op in body if op not in chain)
     made = {value for op in terms for value in definitions(op)}
     passed = tuple(value for value in free_values(chain) if value in made)
-    is_possible = all(isinstance(op, _ARITHMETIC) for op in walk(chain)) and _is_repeatable(
+    is_possible = all(isinstance(op, ARITHMETIC) for op in walk(chain)) and _is_repeatable(
         terms, written
     )
     return _Split(terms, chain, passed) if passed and is_possible else None
 
 
 def _is_repeatable(block: Block, written: Container[object]) -> bool:
-    return all(isinstance(op, _ARITHMETIC | Load) for op in walk(block)) and not any(
+    return all(isinstance(op, ARITHMETIC | Load) for op in walk(block)) and not any(
         op.buffer in written or op.access.unordered for op in find(block, Load)
     )
 
@@ -163,7 +157,7 @@ def _parts(loop: Forall) -> _Parts | None:
         return None
     [inner], at = serial, loop.body.index(serial[0])
     before, after = loop.body[:at], loop.body[at + 1 :]
-    is_plain = all(isinstance(op, _ARITHMETIC | Load | Store) for op in walk(before + after))
+    is_plain = all(isinstance(op, ARITHMETIC | Load | Store) for op in walk(before + after))
     if inner.running or not is_plain or inner.count in {*loop.indices, *defined_in(before)}:
         return None
     used = {each for op in walk((inner, *after)) for each in state(op)}

@@ -14,6 +14,7 @@ from klc.compiler.schedule.distribute.products.nests import Factor, ProductNest
 from klc.compiler.schedule.distribute.products.views import plain_read
 from klc.compiler.schedule.extents import lesser
 from klc.compiler.schedule.loops import index_facts
+from klc.compiler.schedule.ops import ProductUnit
 from klc.compiler.schedule.slices import checks_in, depends_on, slice_for
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Block, Check, Forall, Op
@@ -26,8 +27,12 @@ def has_nested_checks(factor: Factor) -> bool:
     return not all(isinstance(op, Check) for op in checks_in(factor.body))
 
 
-def check_operands_first(nest: ProductNest, outermost: Forall) -> tuple[Block, ProductNest]:
+def check_operands_first(
+    nest: ProductNest, unit: ProductUnit, outermost: Forall
+) -> tuple[Block, ProductNest]:
     """The loops that check, and `nest` with no check left in an operand but for nested ones."""
+    if unit == "fma":
+        return (), nest
     builder, facts, made = Builder(), index_facts((outermost,)), set[Op]()
 
     def operand(factor: Factor) -> Factor:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
-from klc.compiler.schedule.loops import accesses_in, is_ordered, reductions
+from klc.compiler.schedule.loops import ARITHMETIC, accesses_in, is_ordered, reductions
 from klc.compiler.schedule.ops import LaneLoop
 from klc.compiler.schedule.slices import slice_for
 from klc.lang.analysis.effects import effects
@@ -19,21 +19,15 @@ from klc.lang.ir import operators
 from klc.lang.ir.ops import (
     Accumulate,
     Block,
-    Compute,
-    Declare,
-    Get,
     If,
     Load,
     Op,
     Opcode,
-    Set,
     Store,
 )
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, find, walk
 from klc.lang.ir.values import FALSE, Buffer
-
-_ARITHMETIC = Compute | Declare | Get | Set | If
 
 
 def speculated(loop: LaneLoop, context: Scheduling) -> Block:
@@ -65,7 +59,7 @@ def speculated(loop: LaneLoop, context: Scheduling) -> Block:
 
 def _is_rare(op: Op) -> bool:
     """A branch with one side that the passes did not turn into selects, as the library has."""
-    is_arithmetic = all(isinstance(each, _ARITHMETIC) for each in walk((op,)))
+    is_arithmetic = all(isinstance(each, ARITHMETIC) for each in walk((op,)))
     return isinstance(op, If) and not op.otherwise and is_arithmetic
 
 
@@ -77,7 +71,7 @@ def _may_run_twice(loop: LaneLoop) -> bool:
     steering = slice_for(loop.body, [*places, *guards])
     return (
         not is_ordered(loop)
-        and all(isinstance(op, _ARITHMETIC | Load | Store | Accumulate) for op in walk(loop.body))
+        and all(isinstance(op, ARITHMETIC | Load | Store | Accumulate) for op in walk(loop.body))
         and not any(isinstance(each, Buffer) for each in own.reads & own.writes)
         and all(op in loop.body and not op.access.unordered for op in stores)
         and not any(map(_is_rare, steering))

@@ -46,7 +46,7 @@ def block_product(
 ) -> tuple[Block, Block, Block]:
     """The grid that makes the products of `nest`, between the loops that go before and after it."""
     span, builder = nest.loop.span, Builder()
-    checks, nest = ((), nest) if blocking.unit == "fma" else check_operands_first(nest, nest.loop)
+    checks, nest = check_operands_first(nest, blocking.unit, nest.loop)
     packing, nest = pack_operands(nest, blocking, context)
     before = *checks, *packing
     pieces = _pieces(builder, nest, blocking, context)
@@ -88,7 +88,7 @@ def block_ragged_product(outer: Forall, context: Scheduling) -> tuple[Block, Blo
     if (blocking := choose_blocking(nest, context)) is None:
         return None
     builder, copier = Builder(), Rewriter()
-    checks, nest = ((), nest) if blocking.unit == "fma" else check_operands_first(nest, outer)
+    checks, nest = check_operands_first(nest, blocking.unit, outer)
     if checks:
         copier.copy(replace(outer, body=(*prelude, *checks)))
     describe(nest, blocking, inner.span, context)
