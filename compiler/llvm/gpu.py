@@ -10,6 +10,7 @@ from klc.compiler.lane import ops as lane
 from klc.compiler.lane.engine import TradeRegisters
 from klc.compiler.llvm import engine, gpu_memory, printing, representation, vectors
 from klc.compiler.llvm.clusters import Mailboxes
+from klc.compiler.llvm.packed_floats import compute_packed
 from klc.compiler.llvm.products import ProductWorker
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.writer import (
@@ -104,6 +105,8 @@ class _Thread(ProductWorker):
     def statement(self, op: ops.Op) -> None:
         code = self.code
         match op:
+            case ops.Compute() if packed := compute_packed(code, op, self.operand):
+                self.values[op.result] = packed
             case lane.Update(kind="add", place=lane.Location(memory=lane.Global())) if (
                 op.result not in self._used
             ):
