@@ -15,10 +15,10 @@ from klc.lang.ir.traverse import walk
 def check_bounds(kernel: KernelIR) -> KernelIR:
     if not any(isinstance(op, Accessor) and op.access.bounds for op in walk(kernel.body)):
         return kernel
-    return _BoundsChecker().kernel(kernel)
+    return BoundsChecker().kernel(kernel)
 
 
-class _BoundsChecker(Rewriter):
+class BoundsChecker(Rewriter):
     def visit(self, op: Op) -> None:
         if isinstance(op, Accessor) and op.access.bounds:
             self.builder.check_bounds(self.mapped(op.access))

@@ -2,8 +2,9 @@
 
 Those are the regions of `guards`, and the stored tensors of which only some elements may be
 needed. In their bodies a check only yields a fault (see `faults`), and whatever could do harm after
-a failure is skipped. A stored tensor keeps a record beside each element. The fault then follows the
-value through arithmetic, and its first other use reports it, as the original check would have.
+a failure is skipped. A stored tensor keeps a record beside each element, unless a use can repeat
+the checks (see `rechecks`). The fault then follows the value through arithmetic, and its first
+other use reports it, as the original check would have.
 
 Afterwards the kernel has no `Generate` or `Element`.
 """
@@ -27,6 +28,8 @@ from klc.compiler.passes.faults import (
     has_no_fault,
     summary,
 )
+from klc.compiler.passes.rechecks import checks_alone
+from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import axes
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import (
@@ -54,7 +57,15 @@ from klc.lang.ir.ops import (
 )
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import assigned_cells, contains, definitions, operands, state, walk
+from klc.lang.ir.traverse import (
+    assigned_cells,
+    contains,
+    definitions,
+    free_values,
+    operands,
+    state,
+    walk,
+)
 from klc.lang.ir.values import TRUE, Buffer, Cell, Dimension, Lazy, Role, Value, constant
 
 T = TypeVar("T")
@@ -76,9 +87,12 @@ def _numbers_shown(op: Op) -> int:
 @dataclass(frozen=True)
 class _StoredWithFaults:
     values: Buffer
-    record: tuple[Buffer, ...]
+    record: tuple[Buffer, ...] = ()
     """All but the first are set only where an element failed."""
-    numbers: frozenset[int]
+    numbers: frozenset[int] = frozenset()
+    indices: tuple[Value, ...] = ()
+    checks: Block = ()
+    """Of the element at `indices`, if there is no record."""
 
 
 @dataclass
@@ -224,6 +238,8 @@ class _Speculator(Rewriter):
         shape = self.mapped(tensor.shape)
         elems = tensor.elem, *(each.elem for each in self._blank)
         values, *record = (Buffer(tensor.name, elem, shape, Role.LOCAL, op.span) for elem in elems)
+        inputs = *free_values(op.body), op.value, *effects(op.body).reads
+        checks = None if self._faults_of(inputs) else checks_alone(op)
         for buffer in values, *record:
             builder.emit(Allocate(buffer))
         names, clobbers = [index.name for index in op.indices], self.clobbers(op.body)
@@ -241,7 +257,11 @@ class _Speculator(Rewriter):
             builder.emit(Store(record[0], index, NO_FAULT, access))
             self._if_any(faults, store_record)
         width, numbers = summary(faults)
-        self._stored[tensor] = _StoredWithFaults(values, tuple(record[:width]), numbers)
+        self._stored[tensor] = (
+            _StoredWithFaults(values, tuple(record[:width]), numbers)
+            if checks is None
+            else _StoredWithFaults(values, indices=op.indices, checks=checks)
+        )
 
     def _take(self, op: Element) -> None:
         """Reads an element and its record. `fuse` has written the checks of its bounds."""
@@ -266,6 +286,11 @@ class _Speculator(Rewriter):
             has_failed = builder.compute(Opcode.NOT, has_no_fault(builder, number))
             record = number + load(has_failed, *stored.record[1:])
             self._carried[op.result] = self._writer.of_record(record, stored.numbers)
+        elif stored.checks:
+            self.bind(stored.indices, index)
+            with self._collecting() as met:
+                self._run(stored.checks, ())
+            self._carried[op.result] = self._writer.where(is_safe, True, self._writer.union(met))
 
     # Running on after a failure
 
