@@ -34,6 +34,7 @@ _COSTLY_ELEMENT = 20
 """An element that costs about an `exp` is not computed again all along a long axis."""
 _COSTLY_GATHER = 8
 """Nor is one that costs a division, or two reads, for each edge of a graph."""
+_COSTLY_EPILOGUE = 3 * _COSTLY_ELEMENT
 _TRIP_THROUGH_MEMORY = 128
 """About the instructions that a core runs while one element is written out and read back.
 
@@ -60,6 +61,7 @@ class Recomputation:
             _repeats_a_loop(op, copies)
             or _hides_a_product(op, copies)
             or self._repeats_arithmetic(op, copies)
+            or self._repeats_an_epilogue(op, copies)
             or self._is_gathered_often(op, copies)
             or self._work_repeated_by_windows(op, copies) >= _TRIP_THROUGH_MEMORY
         )
@@ -79,6 +81,26 @@ class Recomputation:
         is_repeated = any(_is_broadcast_outwards(copy) and copy.is_total(shape) for copy in copies)
         is_costly = self._costs[op.tensor] >= _COSTLY_ELEMENT
         return is_repeated and is_costly and not _unpacks_an_operand(op, copies)
+
+    def _repeats_an_epilogue(self, op: Generate, copies: list[Demand]) -> bool:
+        """Whether several loops compute it from a product, which they would need stored instead."""
+        return (
+            self._epilogues.get(op.tensor, 0) >= _COSTLY_EPILOGUE
+            and not self._demands.definitions[op]
+            and sum(copy.is_total(op.tensor.shape) for copy in copies) > 1
+        )
+
+    @cached_property
+    def _epilogues(self) -> dict[Lazy, int]:
+        """For each tensor that follows a product element for element, what it costs from there."""
+        costs: dict[Lazy, int] = {}
+        for op in self._demands.definitions:
+            sources = {each.tensor for each in find(op.body, Element)} & costs.keys()
+            if any(each.factors for each in find(op.body, Accumulate)):
+                costs[op.tensor] = 0
+            elif alike := [costs[each] for each in sources if each.shape == op.tensor.shape]:
+                costs[op.tensor] = cost(op.body) + max(alike)
+        return costs
 
     def _is_gathered_often(self, op: Generate, copies: list[Demand]) -> bool:
         """Whether as many iterations as it has elements each gather from it in a loop."""
