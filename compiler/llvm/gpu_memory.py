@@ -14,7 +14,7 @@ from klc.compiler.llvm import vectors
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.writer import I1, I32, VOID, Code, Reg, Type, listed, literal
 
-_READ_HINTS = {None: "", "streaming": ".cs", "keep": ".ca", "global": ".cg"}
+_READ_HINTS = {None: "", "streaming": ".cs", "keep": ".ca", "global": ".cg", "ahead": ""}
 _WRITE_HINTS = {None: "", "streaming": ".cs", "keep": ".wb", "global": ".cg"}
 
 
@@ -94,7 +94,8 @@ def _load(code: Code, piece: Transfer) -> Reg:
             piece.mask, lambda: _load(code, piece.unmasked()), lambda: literal(type, 0)
         )
 
-    name = f"ld.global{_READ_HINTS[piece.cache]}{'.nc' * piece.is_invariant}{_shape(type)}"
+    ahead = ".L2::256B" * (piece.cache == "ahead")
+    name = f"ld.global{_READ_HINTS[piece.cache]}{'.nc' * piece.is_invariant}{ahead}{_shape(type)}"
     clearing = "".join(f"mov.b32 ${word}, 0; " for word in range(count))
     text = f"{clearing}@${count + 1} {name} {_registers(count)}, [${count}];"
     result = I32 if count == 1 else Type(f"{{{listed([I32] * count)}}}")

@@ -27,6 +27,8 @@ _FEATURES = {
     "x86-64-v3": "+fast-gather",
     "x86-64-v4": "-prefer-256-bit",
     "aarch64": "+neon",
+    "sm_80": "+ptx74",  # The first version whose loads can fetch ahead.
+    "sm_86": "+ptx74",
     "sm_90": "+ptx81",  # The first version with `st.async`.
     "sm_90a": "+ptx81",
 }

@@ -135,8 +135,9 @@ class Policy:
     reused_pieces = 4
     """All-pairs work takes so many times more pieces, since a thread will run several at once."""
     shortest_piece = 16
-    scan_pieces = _PerDevice(cpu=16, gpu=64)
-    """The most in a scan down columns. Each piece adds up the totals of all before it."""
+    short_scan = 128
+    scan_pieces = _PerDevice(cpu=16, gpu=1 << 14)
+    """A longer scan down few columns is cut into at most so many."""
     band_rows = 8
     """How many rows a CPU reads side by side: few enough streams for its prefetcher."""
     short_band = 32
@@ -171,6 +172,7 @@ class Policy:
     """The most values that a trip may pass from its terms to its chain."""
     terms_over_chain = _PerDevice(cpu=6, gpu=1)
     """How much more they must cost than it. A core hides cheap terms in the chain's latency."""
+    starved_lanes = 4096
     staged_trips = 512
     """In each stretch of a group's own loop."""
     staged_rows = 32
@@ -203,6 +205,8 @@ class Policy:
     cheap_serial_body = 24
     serial_unroll = 8
     """A cheap serial reduction is unrolled, so that several loads are in flight at once."""
+    fixed_serial_unroll = _PerDevice(cpu=8, gpu=32)
+    """The same, if no iterations will be left over."""
     cheap_step = _PerDevice(cpu=8, gpu=96)
     step_unroll = _PerDevice(cpu=8, gpu=4)
     """A CPU would spend half its time counting cheap steps, and a GPU would wait for each load."""
@@ -250,6 +254,8 @@ class Policy:
     many_carried_registers = 32
     least_registers_if_carrying = 128
     """Beside so many totals, a loop over rows that never waits keeps several steps in flight."""
+    heavy_stream = 150
+    """A costlier loop that only streams is held to the least registers. `ptxas` would take more."""
     working_registers = 16
     roomy_registers = 28
     """What a thread needs beside its tiles, and what it would like."""
@@ -313,7 +319,7 @@ class Policy:
     """The shared memory that operands leave, for barriers and an epilogue's reductions."""
     epilogue_per_step = 2
     """With a costlier one for each step of the depth, two small blocks hide each other's."""
-    bulky_epilogue = 400
+    bulky_epilogue = 100
     """With more operations, it runs in a launch of its own rather than once for each register."""
 
     straight_fill_rows = 16

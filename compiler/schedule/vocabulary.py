@@ -121,6 +121,8 @@ CHOICES = {
     # Matrix products
     "block": _switch("a product is cut into blocks"),
     "unit": _word("what multiplies", "fma", "mma", "wgmma"),
+    "boxes": _switch("a block of a convolution takes a box of pixels as its rows"),
+    "hold_operand": _switch("an operand is computed straight into registers"),
     "block_rows": _count("rows of a block"),
     "block_columns": _power("columns of a block"),
     "block_depth": _power("depth of a block"),

@@ -216,7 +216,8 @@ class Call(Op):
 
 # Tensors
 
-CacheHint = Literal["streaming", "keep", "global"]
+CacheHint = Literal["streaming", "keep", "global", "ahead"]
+"""The last is the scheduler's: what follows in memory will soon be read too."""
 
 
 @dataclass(frozen=True)

@@ -268,18 +268,20 @@ def test_few_groups_grow_to_fill_a_gpu(channels, threads):
     assert chosen(scheduled(source, GPU, B=128, C=channels, N=3136), "threads") == [threads]
 
 
-def test_a_scan_down_few_columns_runs_in_pieces(device):
+@pytest.mark.parametrize(("height", "width"), [(601, 37), (20011, 5)])
+def test_a_scan_down_few_columns_runs_in_pieces(device, height, width):
     source = """@associative(identity = 0)
     fn later(a: i64, b: i64) -> i64 { return a if b == 0 else b }
     kernel k(x: i64[H, W]) -> (y: i64[H, W], z: i64[H, W]) {
         y = cumsum(x, axis = 0, exclusive = true)
         z = scan(later, x, axis = 0)
     }"""
-    x = np.random.default_rng(0).integers(-40, 3, (601, 37)).clip(0)
-    latest = np.maximum.accumulate(np.where(x != 0, np.arange(601)[:, None], 0))
+    x = np.random.default_rng(0).integers(-40, 3, (height, width)).clip(0)
+    latest = np.maximum.accumulate(np.where(x != 0, np.arange(height)[:, None], 0))
     y, z = klc.compile(source).k(x, device=device)
     np.testing.assert_equal((y, z), (x.cumsum(0) - x, np.take_along_axis(x, latest, 0)))
-    assert chosen(scheduled(source, GPU, H=8192, W=8192), "pieces") == [64, 64]
+    assert chosen(scheduled(source, GPU, H=8192, W=8192), "pieces") == [64, 1] * 2
+    assert chosen(scheduled(source, GPU, H=1 << 19, W=8), "pieces")[:3] == [1 << 14, 1 << 10, 64]
 
 
 def test_few_long_lanes_spread_over_the_multiprocessors():

@@ -1,5 +1,7 @@
 """Loops written one element at a time are shared out, as far as no bit can change."""
 
+import itertools
+
 import numpy as np
 import pytest
 from schedule.examples import AVX2, GPU, chosen, scheduled
@@ -77,3 +79,23 @@ def test_a_group_shares_out_the_terms_of_a_sum_and_adds_them_in_order(device):
 @pytest.mark.parametrize("arch", [AVX2, GPU])
 def test_long_sums_of_costly_terms_are_staged(arch):
     assert chosen(scheduled(BY_HAND, arch, M=3, N=1100), "stage_terms") == [True]
+
+
+DECAY = """kernel k(x: f32[T, D]) -> (y: f32[T, D]) {
+    var h = zeros(f32, D)
+    for t in T {
+        h = 0.9 * h + x[t]
+        y[t] = h
+    }
+}"""
+
+
+def test_few_long_recurrences_have_their_loads_staged(device):
+    x = np.random.default_rng(0).standard_normal((601, 37), np.float32)
+    expected = [*itertools.accumulate(x, lambda h, row: np.float32(0.9) * h + row)]
+    np.testing.assert_array_equal(klc.compile(DECAY).k(x, device=device), expected)
+    assert chosen(scheduled(DECAY, GPU, T=601, D=37), "stage_terms")[0]
+
+
+def test_one_warp_runs_a_long_chain():
+    assert chosen(scheduled(BY_HAND, GPU, M=8192, N=8192), "threads") == [32]

@@ -33,6 +33,7 @@ from klc.compiler.schedule.loops import (
     uses_planes,
 )
 from klc.compiler.schedule.ops import LaneLoop
+from klc.compiler.schedule.widths import typical_length
 from klc.lang.errors import CompileError
 from klc.lang.ir.ops import Accessor, Block, Compute, For, Forall, Load, Store, While
 from klc.lang.ir.poly import ZERO, Poly, product
@@ -82,9 +83,12 @@ def legal_mappings(loop: Forall, context: Scheduling) -> tuple[Assignee, ...]:
     return ("lanes", "groups") if inner else ("lanes",)
 
 
-def preferred_mapping(loop: Forall, context: Scheduling, in_group: bool = False) -> Assignee:
-    """For a loop with others inside it: whichever leaves the fewer gathers and scatters."""
-    policy, trips = context.policy, Trips(loop)
+def preferred_mapping(loop: Forall, context: Scheduling, group: Forall | None = None) -> Assignee:
+    """For a loop with others inside it: whichever leaves the fewer gathers and scatters.
+
+    `group` is the loop of the group that it stands in, if it does.
+    """
+    policy, trips, in_group = context.policy, Trips(loop), group is not None
     short = policy.short_loop_in_group if in_group else policy.short_loop
     if any((product(tile.shape).constant or 0) > policy.group_tile for tile in tiles_in(loop.body)):
         return "groups"
@@ -96,6 +100,8 @@ def preferred_mapping(loop: Forall, context: Scheduling, in_group: bool = False)
         """A window is, if no stretch of it in memory is any longer."""
         if context.assumptions.at_most(product(inner.extents), short):
             return True
+        if group and len(inner.extents) == 1 and (typical := typical_length(inner, group, context)):
+            return typical <= min(short, policy.small_tensor)
         return is_small(inner) and all(
             _run_length(inner, axis, trips, context) <= short for axis in range(len(inner.indices))
         )
@@ -164,7 +170,7 @@ def group_body(loop: Forall, context: Scheduling) -> Block:
     def assign(inner: Forall) -> Block:
         inner = flatten_nest(inner, context)
         simd, legal = inner.simd or loop.simd, legal_mappings(inner, context)
-        default = legal[0] if len(legal) == 1 else preferred_mapping(inner, context, in_group=True)
+        default = legal[0] if len(legal) == 1 else preferred_mapping(inner, context, loop)
         if context.choose("mapping", inner.span, legal, default) == "groups":
             return group_body(replace(inner, body=in_order(inner, context), simd=simd), context)
         return (lane_loop(inner if uses_planes(inner) else replace(inner, simd=simd), context),)

@@ -141,10 +141,14 @@ def _copies(best: _Candidate, outer: Forall, legal: list[int], context: Scheduli
     if best.common * policy.least_common_work < best.own:
         return 1
 
+    # Rows that data counts are often few.
+    is_ragged = best.loop is outer and assumptions.follows_data(extent)
+
     def pays(copies: int) -> bool:
         return (
             copies * best.own <= policy.jammed_operations
             and not assumptions.at_most(extent, copies - 1)
+            and (copies <= policy.jammed_axis // 2 or not is_ragged)
             and not (
                 best.loop is outer
                 and assumptions.at_most(iterations, copies * policy.fewest_jammed_iterations)

@@ -6,7 +6,7 @@ as a vector: a GPU thread takes whole sectors, and a CPU transposes a square in 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -15,10 +15,10 @@ from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.extents import lesser, powers_of_two
 from klc.compiler.schedule.loops import accesses_in, tiles_in
 from klc.lang.analysis.uniformity import varying
-from klc.lang.ir.ops import Atomic, Check, For, Forall, Op, While
-from klc.lang.ir.poly import Poly
+from klc.lang.ir.ops import Atomic, Block, Check, For, Forall, Load, Op, While
+from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import contains, find
+from klc.lang.ir.traverse import blocks, contains, find, with_blocks
 from klc.lang.ir.values import Cell, Value
 
 _Loop = TypeVar("_Loop", bound=Forall)
@@ -29,7 +29,39 @@ def unroll_row_walks(loop: Forall, context: Scheduling) -> Forall:
     serial = find(loop.body, For)
     differing = varying(loop.body, loop.indices[-1:]) if serial else set()
     factors = {each: _factor(each, loop, differing, context) for each in serial}
-    return partly_unrolled(loop, factors)
+    loop = partly_unrolled(loop, factors)
+    # Many lanes hide each other's waits, and what they all fetched ahead would not stay in cache.
+    is_few = product(loop.extents).constant in range(context.policy.block_threads + 1)
+    if context.target.is_gpu and is_few:
+        loop = replace(loop, body=reading_ahead(loop.body, _walking_loads(loop, context)))
+    return loop
+
+
+def reading_ahead(block: Block, loads: Container[Load]) -> Block:
+    """Each of `loads` takes a few sectors of a row, and its thread will wait for the next few."""
+    return tuple(
+        replace(op, access=replace(op.access, cache=op.access.cache or "ahead"))
+        if isinstance(op, Load) and op in loads
+        else with_blocks(op, [reading_ahead(each, loads) for each in blocks(op)])
+        for op in block
+    )
+
+
+def _walking_loads(loop: Forall, context: Scheduling) -> set[Load]:
+    geometry, near = context.geometry, context.target.line_bytes
+
+    def is_near(op: Load, index: Value) -> bool:
+        step = geometry.step(op, index)
+        return step is not None and step.constant in range(1, near)
+
+    return {
+        op
+        for walk in find(loop.body, For)
+        for op in find(walk.body, Load)
+        if is_near(op, walk.index)
+        and not is_near(op, loop.indices[-1])
+        and geometry.step(op, loop.indices[-1]) != 0
+    }
 
 
 def partly_unrolled(loop: _Loop, factors: Mapping[For, int]) -> _Loop:

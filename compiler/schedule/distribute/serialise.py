@@ -121,6 +121,10 @@ class _Serialiser(Rewriter):
         if combines and is_innermost:
             legal += powers_of_two(2, policy.serial_unroll)
             default = policy.serial_unroll if cost(loop.body) <= policy.cheap_serial_body else 1
+            # A GPU thread in a group has few neighbours to hide the wait for each of its loads.
+            longer, count = policy.fixed_serial_unroll, loop.extents[axis].constant or 1
+            if default != 1 and longer > policy.serial_unroll and count % longer == 0:
+                legal.append(default := longer)
         size = product(loop.extents[axis:]).constant
         if size is not None and should_unroll(size, loop.body):
             legal.append(default := "whole")

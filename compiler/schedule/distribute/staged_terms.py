@@ -76,8 +76,12 @@ def with_staged_terms(loop: Forall, context: Scheduling) -> Block | None:
     parts = _parts(loop) if context.target.is_gpu else None
     if parts is None or len(parts.split.passed) > policy.staged_terms:
         return None
+    # So few lanes cannot have enough loads in flight.
+    is_starved = contains(parts.split.terms, Load) and assumptions.at_most(
+        product(loop.extents), policy.starved_lanes
+    )
     pays = (
-        _is_heavy(parts.split, context)
+        (is_starved or _is_heavy(parts.split, context))
         and assumptions.at_most(product(loop.extents), policy.few_long_lanes // 2)
         and assumptions.exceeds(Poly.of(parts.serial.count), policy.short_loop_in_group)
     )
@@ -134,12 +138,12 @@ def _is_heavy(split: _Split, context: Scheduling) -> bool:
 
 
 def _split(body: Block, cells: Iterable[Cell], written: Container[object]) -> _Split | None:
-    """None unless the chain only computes, and the terms only read what is not `written`."""
+    """None unless the chain never reads memory, and the terms only read what is not `written`."""
     chain = _chain(body, cells)
     terms = tuple(op for op in body if op not in chain)
     made = {value for op in terms for value in definitions(op)}
     passed = tuple(value for value in free_values(chain) if value in made)
-    is_possible = all(isinstance(op, ARITHMETIC) for op in walk(chain)) and _is_repeatable(
+    is_possible = all(isinstance(op, ARITHMETIC | Store) for op in walk(chain)) and _is_repeatable(
         terms, written
     )
     return _Split(terms, chain, passed) if passed and is_possible else None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cached_property
 
 from klc.compiler.abi.targets import WARP
@@ -188,7 +189,11 @@ class Family:
 
     def _patch(self, threads: int) -> LoopLayout:
         context, loop, vectors = self._context, self.loops[0], self._vectors
-        columns = threads
+        count, columns = product(loop.extents).constant, threads
+        if count and loop.simd is None and not (vectors.peel or vectors.windowed):
+            # Threads that would stand idle may as well take some of the others' lanes.
+            width = min(vectors.width, round_up_to_power_of_two(-(-count // threads)))
+            vectors = replace(vectors, width=width, neighbours=width)
         if len(loop.extents) > 1:
             is_free = threads >= WARP and loop.simd is None and vectors.width > 1
             if is_free and context.choose("fragments", loop.span, SWITCH, False):
@@ -237,7 +242,9 @@ class Family:
         default, cheap = 1, context.policy.cheap_step
         loading = [loop for loop in self.loops if contains(loop.body, Load)]
         if loading and all(cost(loop.body) <= cheap for loop in self.loops):
-            default = 2 if context.assumptions.at_most(self._length, 2 * span) else legal[-1]
+            is_short = self._typical and self._typical <= 2 * span
+            is_short = is_short or context.assumptions.at_most(self._length, 2 * span)
+            default = 2 if is_short else legal[-1]
         return context.choose("unroll", self.loops[0].span, legal, default)
 
     def _rows_bound(self) -> list[Poly]:

@@ -15,7 +15,7 @@ from klc.compiler.schedule.layout.barriers import insert_barriers
 from klc.compiler.schedule.layout.families import Family, families_of
 from klc.compiler.schedule.layout.layouts import Blocks, GridLayout, LoopLayout
 from klc.compiler.schedule.layout.loop_bodies import fitted
-from klc.compiler.schedule.layout.narrow_extremes import narrow_extremes
+from klc.compiler.schedule.layout.occupancy import choose_resident
 from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles, shared_size
 from klc.compiler.schedule.loops import (
@@ -40,12 +40,14 @@ def lay_out_for_gpu(grid: Grid, context: Scheduling) -> tuple[Grid, GridLayout]:
     most = (
         target.block_threads // 2 * target.cluster_blocks if may_cluster else target.block_threads
     )
+    # Every warp of a group runs its scalar code.
+    if _has_long_chain(grid, context) and not _has_few_groups(grid, context):
+        most, may_cluster = WARP, False
     room = policy.held_bytes_in_cluster if may_cluster else policy.held_bytes
 
     def fits(length: Poly) -> bool:
         return context.assumptions.at_most(longest(length, grid), most * room // Elem.F32.size)
 
-    grid = replace(grid, body=narrow_extremes(grid.body))
     grid = keep_rows(grid, fits, lambda load, loop: True, context)
     families = families_of(grid, most, context)
     threads = _threads(grid, families, most, context)
@@ -74,7 +76,7 @@ def _room_for_tiles(context: Scheduling) -> int:
 
 
 def _threads(grid: Grid, families: list[Family], most: int, context: Scheduling) -> int:
-    is_few = context.assumptions.at_most(product(grid.extents), context.policy.few_groups)
+    is_few = _has_few_groups(grid, context)
     # Threads that only slight work wants would stand idle through the rest, holding registers.
     slight = (
         max((family.work or 0 for family in families), default=0) // context.policy.slight_share
@@ -85,7 +87,20 @@ def _threads(grid: Grid, families: list[Family], most: int, context: Scheduling)
     if default > block and not all(family.can_hold_tiles(default) for family in families):
         default = block
     least = WARP if any(map(uses_planes, find(grid.body, LaneLoop))) else 1
-    return context.choose("threads", grid.span, powers_of_two(least, most), default)
+    return context.choose("threads", grid.span, powers_of_two(least, most), min(default, most))
+
+
+def _has_few_groups(grid: Grid, context: Scheduling) -> bool:
+    return context.assumptions.at_most(product(grid.extents), context.policy.few_groups)
+
+
+def _has_long_chain(grid: Grid, context: Scheduling) -> bool:
+    """Whether group scope has a long serial loop with no work for lanes."""
+    in_lanes = {op for loop in find(grid.body, LaneLoop) for op in find(loop.body, For)}
+    chains = (op for op in find(grid.body, For) if not contains(op.body, LaneLoop))
+    counts = (longest(Poly.of(op.count), grid) for op in chains if op not in in_lanes)
+    assumptions, short = context.assumptions, context.policy.short_loop_in_group
+    return not all(assumptions.follows_data(n) or assumptions.at_most(n, short) for n in counts)
 
 
 def _blocks(
@@ -114,43 +129,13 @@ def _blocks(
         usual = min(usual, max(with_room, default=usual))
     groups = context.choose("groups", span, legal_groups, usual)
     blocks = Blocks(threads, cluster, groups)
-    each = _registers(grid, layouts, blocks, is_busy, context)
-    fitting = max(target.registers // (blocks.block_threads * each), 1) if each else 1
-    most = target.registers // (max(blocks.block_threads, WARP) * policy.least_registers)
-    resident = context.choose("resident", span, range(1, max(most, fitting) + 1), fitting, False)
+    resident = choose_resident(grid, layouts, blocks, is_busy, context)
     blocks = replace(blocks, resident=resident)
 
     # A thread that shuffles is apt to hold part of a row, and has no registers to spare.
     shuffles = threads > 1 and any(combines(loop) or uses_planes(loop) for loop in loops)
     legal, early = (0, policy.early_bytes), 0 if shuffles else policy.early_bytes
     return replace(blocks, early_bytes=context.choose("early_bytes", span, legal, early, False))
-
-
-def _registers(
-    grid: Grid,
-    layouts: dict[Family, LoopLayout],
-    blocks: Blocks,
-    is_busy: bool,
-    context: Scheduling,
-) -> int | None:
-    """How many each thread should make do with. None leaves that to the assembler."""
-    policy, loops = context.policy, find(grid.body, LaneLoop)
-    held = sum(family.registers_held(layout) for family, layout in layouts.items())
-    if not held:
-        # Only other blocks can hide the barriers between a trip's loops.
-        phases = max((len(find(each.body, LaneLoop)) for each in find(grid.body, For)), default=0)
-        waits = phases >= policy.many_phases and blocks.threads >= policy.block_threads
-        return policy.least_registers if waits else None
-    # Small blocks lose little to a few more registers, and then do not spill.
-    is_roomy = blocks.cluster > 1 and blocks.block_threads == policy.cluster_block_threads
-    carries = any(family.carries for family in layouts)
-    spare = policy.roomy_registers if is_roomy or is_busy else policy.working_registers
-    least = policy.least_registers
-    if is_busy and not carries:
-        least = policy.least_registers_if_busy
-    if carries and held >= policy.many_carried_registers and not any(map(combines, loops)):
-        least = policy.least_registers_if_carrying
-    return max(least, held + spare)
 
 
 def _may_cluster(grid: Grid, context: Scheduling) -> bool:

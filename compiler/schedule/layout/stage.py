@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.layout.cpu import lay_out_for_cpu
+from klc.compiler.schedule.layout.extremes import compare_first
 from klc.compiler.schedule.layout.gpu import lay_out_for_gpu
 from klc.compiler.schedule.layout.layouts import GridLayout, Schedule
 from klc.compiler.schedule.layout.polls import polled_loops
@@ -26,10 +27,9 @@ def lay_out(kernel: KernelIR, context: Scheduling) -> Schedule:
     def change(original: Forall) -> Block:
         assert isinstance(original, Grid)
         host = Builder()
-        if context.target.is_gpu and contains(original.body, TileProduct):
-            grid, layout = lay_out_products(original, context)
-        elif context.target.is_gpu:
-            grid, layout = lay_out_for_gpu(original, context)
+        if context.target.is_gpu:
+            stage = lay_out_products if contains(original.body, TileProduct) else lay_out_for_gpu
+            grid, layout = stage(replace(original, body=compare_first(original.body)), context)
         else:
             grid, layout = lay_out_for_cpu(host, original, context)
         layouts[grid] = layout
