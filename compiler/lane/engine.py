@@ -33,8 +33,11 @@ class MapTensor(Op):
     extents: tuple[Value, ...]
     strides: tuple[Value, ...]
     """In bytes, of all axes but the first: positive multiples of 16, as the address is."""
-    rows: int
-    """A *box* is one swizzled panel of so many rows, along the second axis."""
+    box: tuple[int, ...]
+    """A *box* is one swizzled panel, with so many rows along the second axis, the third, and so on.
+
+    It has one along any axis that is left out.
+    """
 
     effect = Effect(stops=True, communicates=True)
 

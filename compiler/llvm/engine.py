@@ -28,7 +28,7 @@ def map_tensor(
 ) -> tuple[Reg, Reg]:
     """Calls `cuTensorMapEncodeTiled`, at `encode`. Gives the map's address, and its `CUresult`."""
     rank, tensor_map = len(extents), code.allocate(f"[{MAP_BYTES} x i8]", MAP_ALIGNMENT)
-    box = [PANEL_BYTES // op.size, op.rows, *[1] * (rank - 2)]
+    box = [PANEL_BYTES // op.size, *op.box, *[1] * (rank - 1 - len(op.box))]
     lists = [extents, strides, *([literal(I32, n) for n in each] for each in (box, [1] * rank))]
     options = _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_WITH_ZEROS
     result = code.call(

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from klc.compiler.lane.matrices import FRAGMENT_ROWS, MATRIX_INSTRUCTIONS
+from klc.compiler.lane.matrices import FRAGMENT_ROWS, MATRIX_INSTRUCTIONS, ROW_THREADS, UNIT_BYTES
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.extents import powers_of_two, round_up_to_power_of_two
 from klc.lang.ir.builder import EVERY_CELL, Builder
@@ -45,7 +45,12 @@ class LaneLoop(Forall):
 
 
 @dataclass(frozen=True, eq=False)
-class TileCopy(LaneLoop):
+class TileMove(LaneLoop):
+    """Fills a tile with memory as it is, which need not pass through any thread."""
+
+
+@dataclass(frozen=True, eq=False)
+class TileCopy(TileMove):
     """Fills a tile of two axes with whole units of aligned memory, and with zeros past `extents`.
 
     Those reach to the end of the source, and iterations beyond the tile are left out. Its body
@@ -54,7 +59,7 @@ class TileCopy(LaneLoop):
 
 
 @dataclass(frozen=True, eq=False)
-class TileGather(LaneLoop):
+class TileGather(TileMove):
     """Fills a tile of two axes with whole units of aligned memory, each from a place of its own.
 
     Its body stores at the loop's own indices what its last load gave, or zero if it skipped that.
@@ -142,6 +147,14 @@ class TileProduct(Op):
         """Whether the unit's own totals drop low bits, and so must be added into these at once."""
         is_exact = self.unit == "fma" or not MATRIX_INSTRUCTIONS[self.left.elem].drops_low_bits
         return not (is_exact or self.is_fast)
+
+    @property
+    def takes_right_in_registers(self) -> bool:
+        """Whether it could: no two warps need the same columns, and a thread can take its words of
+        both operands in any order of the depth."""
+        is_own = self.unit == "mma" and self.patch[0] == self.shape[0] and self.left.elem.size < 8
+        has_units = self.shape[2] * self.left.elem.size >= ROW_THREADS * UNIT_BYTES
+        return is_own and has_units and self.depth_axes == (1, 1)
 
     @property
     def takes_left_in_registers(self) -> bool:

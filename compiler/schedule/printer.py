@@ -11,6 +11,7 @@ from klc.compiler.schedule.ops import (
     RowLoop,
     TileCopy,
     TileGather,
+    TileMove,
     TileTranspose,
 )
 from klc.lang.ir.ops import Allocate, For, KernelIR, Load, Op
@@ -64,7 +65,7 @@ class _SchedulePrinter(_GridPrinter):
         if self._layout and isinstance(op, RowLoop):
             return f"{text} as {self.text(self._layout.rows[op])}"
         if self._layout and isinstance(op, LaneLoop):
-            view = self._layout.views.get(op) if isinstance(op, TileCopy) else None
+            view = self._layout.views.get(op) if isinstance(op, TileMove) else None
             return f"{text} as {self.text(view or self._layout.loops[op])}"
         if self._layout and isinstance(op, For) and op.index in self._layout.pipelines:
             return f"{text} fills {self.text(self._layout.pipelines[op.index].tiles)} ahead"

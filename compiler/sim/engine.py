@@ -5,6 +5,7 @@ The two sides of a `Fork` run in turn, each until it must wait. If both must, a 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ class TensorMap(NamedTuple):
     extents: list[int]
     strides: list[int]
     """For every axis, the first included."""
-    rows: int
+    box: tuple[int, ...]
 
 
 class _Box(NamedTuple):
@@ -61,7 +62,7 @@ def tensor_map(
     )
     if address % UNIT_BYTES or not is_fit:
         raise FaultError(f"the driver would refuse to map extents {extents} and strides {strides}")
-    return TensorMap(address, extents, [op.size, *strides], op.rows)
+    return TensorMap(address, extents, [op.size, *strides], op.box)
 
 
 class EngineThreads(MatrixThreads):
@@ -135,11 +136,12 @@ class EngineThreads(MatrixThreads):
         tensor, start = self._maps[op.tensor_map], self.spread(op.place.offset)[0, thread]
         if start % (8 * PANEL_BYTES):
             raise FaultError("a box does not start where the swizzle does")
-        position = np.arange(tensor.rows * PANEL_BYTES)
+        position = np.arange(math.prod(tensor.box) * PANEL_BYTES)
         row, byte = np.divmod(position, PANEL_BYTES)
         column, byte = np.divmod(byte, tensor.strides[0])
         index = [int(self.spread(each)[0, thread]) + 0 * position for each in op.corner]
-        index[0], index[1] = index[0] + column, index[1] + row
+        for axis, within in enumerate((column, *np.unravel_index(row, tensor.box, order="F"))):
+            index[axis] += within
         is_inside = np.all(
             [(at >= 0) & (at < n) for at, n in zip(index, tensor.extents, strict=True)], axis=0
         )

@@ -11,6 +11,7 @@ import pytest
 from backend.rig import assemble
 from schedule.examples import (
     AVX2,
+    GPU,
     at_random,
     chosen,
     compiled_with,
@@ -165,21 +166,36 @@ def test_two_products_share_an_epilogue(kernels, device):
     np.testing.assert_allclose(y, expected, rtol=2**-8, atol=1e-30)
 
 
-def test_an_operand_that_is_unpacked(kernels, device):
-    x, scale = integers((20, 256)), integers((24, 2))
-    packed = np.random.default_rng(0).integers(0, 256, (24, 128), np.uint8)
-    nibbles = np.stack([packed & 15, packed >> 4], -1).reshape(24, 256).astype("f8")
+@pytest.mark.parametrize(("rows", "columns"), [(1, 200), (20, 24), (32, 129), (70, 40)])
+def test_an_operand_that_is_unpacked(kernels, device, rows, columns):
+    x, scale = integers((rows, 256)), integers((columns, 2))
+    packed = np.random.default_rng(0).integers(0, 256, (columns, 128), np.uint8)
+    nibbles = np.stack([packed & 15, packed >> 4], -1).reshape(columns, 256).astype("f8")
     weights = (nibbles - 8) * np.repeat(scale.astype("f8"), 128, axis=1)
     assert_product(kernels.linear_i4(x, packed, scale, device=device), x, weights.T)
 
 
-@pytest.mark.parametrize("channels", [8, 32])
-def test_an_operand_of_patches(kernels, device, channels):
-    x, w = integers((2, 5, 7, channels)), integers((24, 3, 3, channels))
+@pytest.mark.parametrize(("elem", "depth"), [("bf16", 77), ("f16", 40), ("i8", 200)])
+def test_few_rows_by_an_operand_that_threads_compute(device, elem, depth):
+    source = f"""kernel k(x: {elem}[M, K], w: i8[N, K]) -> (y: f32[M, N]) {{
+        y = x @ transpose({elem}(w - 1))
+    }}"""
+    dtype = {"bf16": BF16, "f16": np.float16, "i8": np.int8}[elem]
+    x, w = integers((9, depth), dtype), integers((70, depth), np.int8)
+    assert_product(klc.compile(source).k(x, w, device=device), x, w.T - 1)
+    assert chosen(scheduled(source, GPU, M=9, N=70, K=depth), "hold_operand") == [True]
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 5, 7, 8), (2, 5, 7, 32), (2, 8, 24, 64), (1, 48, 8, 128), (32, 2, 6, 64)]
+)
+def test_an_operand_of_patches(device, shape):
+    x, w = integers(shape), integers((40, 3, 3, shape[-1]))
     padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
     patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(1, 2))
-    patches = patches.transpose(0, 1, 2, 4, 5, 3).reshape(2, 5, 7, -1)
-    assert_product(kernels.convolve(x, w, device=device), patches, w.reshape(24, -1).T)
+    patches = patches.transpose(0, 1, 2, 4, 5, 3).reshape(*shape[:3], -1)
+    with compiled_with(widest, PRODUCTS) as module:
+        assert_product(module.convolve(x, w, device=device), patches, w.reshape(40, -1).T)
 
 
 def test_runs_of_rows_that_data_bounds(kernels, device):
@@ -268,6 +284,15 @@ def test_patches_are_gathered_in_whole_units():
     assert len(find(pipeline.schedule(*call).kernel.body, TileGather)) == 1
 
 
+@pytest.mark.parametrize(("width", "is_boxed"), [(56, True), (57, False)])
+def test_the_copy_engine_loads_patches_if_a_block_is_a_box_of_pixels(width, is_boxed):
+    call = request_for(PRODUCTS, "convolve", "sm_90a", Elem.BF16, B=8, H=56, W=width, C=64, F=128)
+    [layout] = pipeline.schedule(*call).layouts.values()
+    assert {view.box for view in layout.views.values()} == (
+        {(8, 8, 2), (128,)} if is_boxed else set()
+    )
+
+
 def test_a_split_depth_gives_the_same_bits_each_time(device):
     a, b = np.random.default_rng(0).standard_normal((2, 24, 1100)).astype(BF16)
     with compiled_with(preferring(split_depth=True), MATMUL) as split:
@@ -307,6 +332,12 @@ def test_a_long_depth_is_split_only_when_blocks_are_few():
 def test_a_cpu_blocks_matrices_and_not_vectors():
     for rows, is_blocked in ((512, True), (1, False)):
         assert chosen(scheduled(MATMUL, AVX2, M=rows, N=512, K=512), "block") == [is_blocked]
+
+
+@pytest.mark.parametrize("arch", [arch for arch, target in TARGETS.items() if target.is_gpu])
+def test_the_ptx_of_an_unpacked_operand_assembles(arch):
+    call = request_for(PRODUCTS, "linear_i4", arch, Elem.BF16, M=8, N=64, G=2)
+    assemble(pipeline.emit(*call, "ptx"), arch)
 
 
 @pytest.mark.parametrize("arch", [arch for arch, target in TARGETS.items() if target.is_gpu])

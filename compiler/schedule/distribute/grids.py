@@ -20,7 +20,7 @@ from klc.compiler.schedule.distribute.column_scans import split_column_scan
 from klc.compiler.schedule.distribute.column_walks import chunk_in_bands
 from klc.compiler.schedule.distribute.columns import split_columns
 from klc.compiler.schedule.distribute.contractions import implicit_product, with_depth_in_units
-from klc.compiler.schedule.distribute.corner_checks import check_at_corners
+from klc.compiler.schedule.distribute.corner_checks import check_at_corners, check_inner_corners
 from klc.compiler.schedule.distribute.divided_axes import split_divided_axes
 from klc.compiler.schedule.distribute.interchange import interchange_loops
 from klc.compiler.schedule.distribute.mapping import (
@@ -36,6 +36,7 @@ from klc.compiler.schedule.distribute.owned_rows import with_row_owners
 from klc.compiler.schedule.distribute.partials import run_grid
 from klc.compiler.schedule.distribute.private_atomics import small_atomics, with_private_copies
 from klc.compiler.schedule.distribute.products.blocks import choose_blocking, oriented_for_target
+from klc.compiler.schedule.distribute.products.boxes import with_rows_in_boxes
 from klc.compiler.schedule.distribute.products.nests import product_nest
 from klc.compiler.schedule.distribute.products.tile_programs import tile_program
 from klc.compiler.schedule.distribute.products.tiling import block_product, block_ragged_product
@@ -70,6 +71,7 @@ def distribute(context: Scheduling) -> KernelIR:
     kernel = interchange_loops(inline_exponentials(replace(context.kernel, body=body)), context)
     body = nest_reductions(kernel.body, partial(_nests_columns, context=context))
     body = replace_loops(body, lambda loop: _within_reach(loop, context))
+    body = replace_loops(body, check_inner_corners)
     for loop in find(body, For):
         context.assumptions.facts.assume_nonnegative(Poly.of(loop.index))
     body = privatise_tensors(compensate_serial_sums(body), context)
@@ -124,7 +126,7 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if stages := with_depth_in_units(unchecked, context):
         return (*checks, *_spread(stages, context, splits))
     nest = product_nest(unchecked, context.geometry) or implicit_product(unchecked, context)
-    nest = nest and oriented_for_target(nest, context)
+    nest = nest and with_rows_in_boxes(oriented_for_target(nest, context), context)
     if nest and (blocking := choose_blocking(nest, context)):
         before, launch, after = block_product(nest, blocking, context)
         return (*checks, *_spread(before, context), *launch, *_spread(after, context, splits))

@@ -9,7 +9,8 @@ from klc.compiler.lane.engine import MAX_EXTENT, MAX_RANK, MAX_STRIDE
 from klc.compiler.lane.matrices import FRAGMENT_ROWS, UNIT_BYTES
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.geometry import dot
-from klc.compiler.schedule.layout.layouts import EngineView, Pipeline
+from klc.compiler.schedule.layout.boxes import box_view, only_pads
+from klc.compiler.schedule.layout.layouts import FIRST_ROW, EngineView, Pipeline
 from klc.compiler.schedule.layout.pipelines import filled_by
 from klc.compiler.schedule.loops import (
     accesses_in,
@@ -25,6 +26,7 @@ from klc.compiler.schedule.ops import (
     ReleaseTile,
     RowLoop,
     TileCopy,
+    TileMove,
     TileProduct,
 )
 from klc.lang.ir.ops import (
@@ -48,26 +50,32 @@ from klc.lang.ir.values import Buffer, Role, Value
 
 def operand_views(
     grid: Grid, operands: Container[Buffer], context: Scheduling
-) -> dict[TileCopy, EngineView]:
+) -> dict[TileMove, EngineView]:
     """A view for each loop that fills one of `operands`, or none unless all have one."""
     fills = [loop for loop in find(grid.body, LaneLoop) if filled_by(loop, operands)]
-    copies = [loop for loop in fills if isinstance(loop, TileCopy)]
+    copies = [loop for loop in fills if isinstance(loop, TileMove)]
     if len(copies) < len(fills) or not _can_run_ahead(grid):
         return {}
-    views = {}
-    for copy in copies:
-        [load], [store] = find(copy.body, Load), find(copy.body, Store)
-        rows = store.buffer.shape[0].constant or 0
-        if view := _view(load, copy.indices, copy.extents, rows, grid, context):
-            views[copy] = view
+    views = {copy: view for copy in copies if (view := _operand_view(copy, grid, context))}
     return views if len(views) == len(copies) else {}
+
+
+def _operand_view(copy: TileMove, grid: Grid, context: Scheduling) -> EngineView | None:
+    [*others, load], [store] = find(copy.body, Load), find(copy.body, Store)
+    rows, columns = (extent.constant or 0 for extent in store.buffer.shape)
+    if isinstance(copy, TileCopy):
+        return _view(load, copy.indices, copy.extents, rows, grid, context)
+    if others or not only_pads(copy, load):
+        return None
+    view = box_view(load, copy, (rows, columns), rows, context)
+    return view if view and _is_in_reach(view, load, grid, context) else None
 
 
 def _can_run_ahead(grid: Grid) -> bool:
     """Whether a producer can follow group scope by itself, and stops only if all threads do."""
     loops = tuple(outermost_loops(grid.body))
     scalars = replace_loops(grid.body, lambda loop: ())
-    sources = (*scalars, *find(grid.body, TileCopy))
+    sources = (*scalars, *find(grid.body, TileMove))
     read = {op.buffer for op in accesses_in(sources) if op.effect.reads}
     return (
         read.isdisjoint(op.buffer for op in accesses_in(grid.body) if op.effect.writes)
@@ -84,7 +92,7 @@ def with_releases(block: Block, pipelines: Mapping[Value, Pipeline]) -> Block:
     copied: set[Buffer] = set()
     for at, op in enumerate(block):
         pipeline = pipelines.get(op.index) if isinstance(op, For) else None
-        if isinstance(op, TileCopy):
+        if isinstance(op, TileMove):
             copied.update(store.buffer for store in find(op.body, Store))
         elif not (isinstance(op, Forall) or (pipeline and pipeline.only_multiplies)):
             op = with_blocks(op, [with_releases(inner, pipelines) for inner in blocks(op)])
@@ -125,6 +133,7 @@ def with_staged_output(
     if not isinstance(store, Store) or store.buffer in reads:
         return None
     view = _view(store, users[-1].indices, op.rest[:2], FRAGMENT_ROWS, grid, context)
+    view = view or _view_of_box(store, users[-1], op, grid, context)
     if view is None and users[0].extents == op.totals.shape:
         users, view = users[:1], _view_of_whole(users[0], grid, context)
     if view is None:
@@ -141,6 +150,17 @@ def with_staged_output(
         return (replace(loop, body=tuple(body)),)
 
     return replace(grid, body=(Allocate(tile), *replace_loops(grid.body, redirect))), tile, view
+
+
+def _view_of_box(
+    store: Store, loop: LaneLoop, op: TileProduct, grid: Grid, context: Scheduling
+) -> EngineView | None:
+    """For a block with all its rows, and with columns that end where the tensor's do."""
+    view = box_view(store, loop, op.shape[:2], FRAGMENT_ROWS, context)
+    fits = (
+        view and loop.extents[0] == op.shape[0] and view.corner[0] + op.rest[1] == view.extents[0]
+    )
+    return view if view and fits and _is_in_reach(view, store, grid, context) else None
 
 
 def _view_of_whole(loop: LaneLoop, grid: Grid, context: Scheduling) -> EngineView | None:
@@ -197,7 +217,8 @@ def _view(
     offset = offset.at({row: ZERO, column: ZERO}) - dot(corner, strides)
     if len(axes) > MAX_RANK or any(n != host_part(n) for n in (offset, *extents, *strides)):
         return None
-    view = EngineView(access.buffer, offset, extents, strides[1:], corner, rows)
+    corner = corner[0], corner[1] + Poly.of(FIRST_ROW), *corner[2:]
+    view = EngineView(access.buffer, offset, extents, strides[1:], corner, (rows,))
     return view if _is_in_reach(view, access, grid, context) else None
 
 
@@ -209,7 +230,7 @@ def _is_in_reach(view: EngineView, access: Accessor, grid: Grid, context: Schedu
     limits = [(each, MAX_EXTENT) for each in view.extents]
     limits += [(each, MAX_STRIDE) for each in view.strides]
     # A blocked product copies nothing from an empty view, but a padded tile may.
-    positive = view.strides + view.extents * contains(grid.body, RowLoop)
+    positive = view.strides + view.extents * (len(view.box) > 1 or contains(grid.body, RowLoop))
     return (
         all(assumptions.facts.divisor(each) % UNIT_BYTES == 0 for each in (start, *view.strides))
         and all(assumptions.bound(-number, [-1]) is not None for number in positive)

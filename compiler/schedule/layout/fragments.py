@@ -39,6 +39,14 @@ def _fragments(rows: int, columns: int, height: int, width: int, warps: int = 1)
     return _straight(patch.in_threads(COLUMN, columns // width).in_threads(ROW, rows // height), 2)
 
 
+def right_layout(op: TileProduct) -> LoopLayout:
+    """For the loop that fills a right operand in registers. A thread has a run of each column."""
+    (_, columns, depth), width = op.shape, op.patch[1]
+    patch = blocked(depth // ROW_THREADS, ROW_THREADS, _STEP).in_registers(ROW, width // _STEP)
+    layout = _straight(patch.in_threads(ROW, columns // width), depth // ROW_THREADS)
+    return replace(layout, held=(op.right,))
+
+
 def _fma_patch(op: TileProduct) -> tuple[LinearLayout, int]:
     """A thread holds neighbours only along a side whose tile has them side by side, so that it
     reads whole units, and a warp's reads fall in different banks."""

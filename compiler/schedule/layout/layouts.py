@@ -12,10 +12,14 @@ from klc.compiler.schedule.choices import Choice, Option
 from klc.compiler.schedule.geometry import Geometry
 from klc.compiler.schedule.guards import Guards
 from klc.compiler.schedule.layout.linear import LinearLayout, count_along
-from klc.compiler.schedule.ops import Grid, LaneLoop, RowLoop, TileCopy, TileProduct
+from klc.compiler.schedule.ops import Grid, LaneLoop, RowLoop, TileMove, TileProduct
+from klc.lang.elements import Elem
 from klc.lang.ir.ops import Block, Index, KernelIR, Load, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Value
+
+FIRST_ROW = Value(Elem.I64, "row")
+"""Stands for the first of the rows that the copy engine moves."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +112,9 @@ class EngineView:
     strides: Index
     """In bytes, for all axes but the first. The host knows these, the extents and the offset."""
     corner: Index
-    """Where a tile's first element lies."""
-    rows: int
-    """How many the engine moves at once."""
+    """Where a tile's row `FIRST_ROW` starts."""
+    box: tuple[int, ...]
+    """The rows that the engine moves at once, along the second axis and any that follow."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +183,7 @@ class GridLayout:
     """On a GPU, how each one's totals lie in registers."""
     pipelines: Mapping[Value, Pipeline] = field(default_factory=dict)
     """By the index of their loop."""
-    views: Mapping[TileCopy, EngineView] = field(default_factory=dict)
+    views: Mapping[TileMove, EngineView] = field(default_factory=dict)
     """What each copy reads, if there are producers."""
 
 

@@ -13,9 +13,8 @@ from klc.lang.ir.traverse import blocks, contains, defined_in, find, free_values
 from klc.lang.ir.values import Buffer, Value
 
 
-def pipelines_of(grid: Grid) -> dict[Value, Pipeline]:
+def pipelines_of(grid: Grid, operands: Container[Buffer]) -> dict[Value, Pipeline]:
     """By the index of their loop, which has no other with products inside."""
-    operands = {tile for op in find(grid.body, TileProduct) for tile in (op.left, op.right)}
     changed = {op.buffer for op in find(grid.body, Store)} | {*effects(grid.body).writes}
     loops = [loop for loop in find(grid.body, For) if not loops_with_products(loop.body)]
     found = {loop.index: _pipeline(loop, operands, changed) for loop in loops}
@@ -46,15 +45,18 @@ def _filled_in_versions(op: Op, operands: Container[Buffer]) -> Buffer | None:
     return None
 
 
-def _pipeline(loop: For, operands: set[Buffer], changed: set[State]) -> Pipeline:
+def _pipeline(loop: For, operands: Container[Buffer], changed: set[State]) -> Pipeline:
     fills = Counter(tile for op in loop.body for tile in {e.buffer for e in find((op,), Store)})
     late: set[Value] = set()
     ahead: list[Op] = []
     tiles = []
+    # A product that comes before its fill takes what the trip before left.
+    multiplied: set[Buffer] = set()
     for op in () if loop.running else loop.body:
         is_ready = late.isdisjoint(free_values((op,))) and changed.isdisjoint(effects((op,)).reads)
         tile = _filled_in_versions(op, operands)
-        if is_ready and tile and fills[tile] == 1:
+        multiplied.update(side for e in find((op,), TileProduct) for side in (e.left, e.right))
+        if is_ready and tile and fills[tile] == 1 and tile not in multiplied:
             tiles.append(tile)
         elif not (is_ready and isinstance(op, Compute)):
             if contains((op,), Check):

@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from klc.compiler.abi.targets import WARP, WARPGROUP
 from klc.compiler.lane.engine import MAX_EXTENT
-from klc.compiler.lane.matrices import PANEL_BYTES, UNIT_BYTES
+from klc.compiler.lane.matrices import PANEL_BYTES
+from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.layout.barriers import insert_barriers
 from klc.compiler.schedule.layout.engine import operand_views, with_releases, with_staged_output
 from klc.compiler.schedule.layout.families import Family
+from klc.compiler.schedule.layout.fills import divides_rows, fill_layout, held_operands
 from klc.compiler.schedule.layout.fragments import HeldRows, totals_layout
 from klc.compiler.schedule.layout.layouts import (
     Blocks,
@@ -22,7 +24,6 @@ from klc.compiler.schedule.layout.layouts import (
     Panels,
     TileLayout,
 )
-from klc.compiler.schedule.layout.linear import COLUMN, ROW, blocked, interleaved
 from klc.compiler.schedule.layout.loop_bodies import fitted
 from klc.compiler.schedule.layout.pipelines import filled_by, loops_with_products, pipelines_of
 from klc.compiler.schedule.layout.tiles import place_tiles
@@ -33,13 +34,12 @@ from klc.compiler.schedule.ops import (
     GroupBarrier,
     LaneLoop,
     RowLoop,
-    TileCopy,
     TileGather,
+    TileMove,
     TileProduct,
 )
-from klc.compiler.schedule.runs import quotients_in
 from klc.compiler.schedule.widths import adjacent_accesses
-from klc.lang.ir.ops import Check, For, If, Load
+from klc.lang.ir.ops import Check, Compute, For
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Buffer
@@ -59,9 +59,12 @@ class _ProductGrid:
         self._rows = HeldRows(grid, self._threads, context)
         self._has_rows = contains(grid.body, RowLoop)
         """If not, it is one block of a larger product, and its lane loops lie as its totals do."""
-        operands = (tile for op in self._totals for tile in (op.left, op.right))
-        self._stages = {tile: 1 for tile in operands if tile not in self._rows.tiles}
-        self._pipelines = pipelines_of(grid)
+        operands = [tile for op in self._totals for tile in (op.left, op.right)]
+        self._held = {} if self._has_rows else held_operands(grid, context)
+        """Operands that each thread computes for itself."""
+        shared = [tile for tile in operands if tile not in self._held]
+        self._stages = {tile: 1 for tile in shared if tile not in self._rows.tiles}
+        self._pipelines = pipelines_of(grid, shared)
         self._outputs: dict[Buffer, EngineView] = {}
         self._has_producer = False
 
@@ -118,7 +121,7 @@ class _ProductGrid:
     @property
     def _only_copies(self) -> bool:
         ahead = (op for each in self._pipelines.values() for op in find(each.ahead, LaneLoop))
-        return all(isinstance(op, TileCopy | TileGather) for op in ahead)
+        return all(isinstance(op, TileMove) for op in ahead)
 
     @property
     def _least_stages(self) -> int:
@@ -168,7 +171,7 @@ class _ProductGrid:
 
     # Blocks
 
-    def _engine_views(self, private: set[Buffer]) -> dict[TileCopy, EngineView]:
+    def _engine_views(self, private: set[Buffer]) -> dict[TileMove, EngineView]:
         """With a producer, the other threads can never wait for the whole block."""
         grid, context = self._grid, self._context
         unordered = private | self._stages.keys()
@@ -231,18 +234,31 @@ class _ProductGrid:
         # With no operands in them, a thread needs few registers beside its totals.
         is_lean = self._first.unit == "wgmma" and self._is_lean and self._only_copies
         each = held + (policy.roomy_registers if is_lean else held)
-        each += policy.roomy_registers * contains(self._grid.body, TileGather)
+        if contains(self._grid.body, TileGather) and not self._has_producer:
+            each += policy.roomy_registers
         further = 2 if self._only_multiplies and self._only_copies else self._least_stages - 1
         shared += _bytes(self._stages) + further * _bytes(self._pipelined)
-        is_slow = self._threads == WARP or not self._only_copies
+        is_slow = self._threads == WARP or self._held or not self._only_copies
         fitting = min(
             target.dynamic_shared_bytes // (shared + policy.product_spare_bytes),
             target.registers // (blocks.block_threads * each),
             1 if blocks.producers == WARPGROUP else policy.computing_blocks if is_slow else 2,
         )
-        return self._context.choose(
-            "resident", self._grid.span, range(1, max(fitting, 1) + 1), max(fitting, 1), False
-        )
+        legal = range(1, max(fitting, 1) + 1)
+        default = 1 if self._is_better_alone() else legal[-1]
+        return self._context.choose("resident", self._grid.span, legal, default, regroups=False)
+
+    def _is_better_alone(self) -> bool:
+        """A lone block has more stages, and room for its results to leave by the copy engine."""
+        assumptions, policy = self._context.assumptions, self._context.policy
+        if assumptions.at_most(product(self._grid.extents), policy.busy_blocks):
+            return True
+        if not (self._has_producer and self._is_lean and self._threads == 2 * WARPGROUP):
+            return False
+        [steps] = find(self._grid.body, For)
+        *_, epilogue = find(self._grid.body, LaneLoop)
+        work = tuple(op for op in epilogue.body if not (isinstance(op, Compute) and op.result.poly))
+        return assumptions.exceeds(Poly.of(steps.count), cost(work) // policy.epilogue_per_step)
 
     # Loops
 
@@ -259,8 +275,10 @@ class _ProductGrid:
         context, filled = self._context, filled_by(loop, self._stages.keys() - self._outputs.keys())
         if not is_outermost:
             layout = self._rows.lane_layout(loop)
+        elif held := filled_by(loop, self._held):
+            layout = self._held[held]
         elif filled:
-            layout = _fill_layout(loop, filled, self._threads, context)
+            layout = fill_layout(loop, filled, self._threads, context)
         elif self._has_rows:
             layout = Family([loop], [], self._grid, self._threads, context).layout(self._threads)
         else:
@@ -276,40 +294,8 @@ class _ProductGrid:
         layout = fitted(layout, loop, context)
         # Only a block on the edge is ragged, and its code is long enough as it is. A warp that
         # takes whole rows of patches would run both versions.
-        always_masks = layout.held or (filled and _divides_rows(loop))
+        always_masks = layout.held or (filled and divides_rows(loop))
         return replace(layout, always_masks=True) if always_masks else layout
-
-
-def _fill_layout(loop: LaneLoop, tile: Buffer, threads: int, context: Scheduling) -> LoopLayout:
-    """Each thread takes whole units, unless the rows that it reads are not aligned."""
-    is_copy = isinstance(loop, TileCopy | TileGather)
-    rows, length = (extent.constant or 0 for extent in (tile.shape if is_copy else loop.extents))
-    width = UNIT_BYTES // tile.elem.size
-    columns = min(length // width, threads)
-    patch = blocked(width, columns, threads // columns)
-    # A place that takes divisions to find is better shared by a whole unit.
-    if not (is_copy or _has_aligned_loads(loop, context) or _divides_rows(loop)):
-        width = min(width, max(length // WARP, 1))
-        columns = min(length // width, threads)
-        patch = interleaved(width, columns, threads // columns)
-    turns = -(-rows // patch.extent(ROW))
-    is_brisk = turns <= context.policy.straight_fill_rows and not contains(loop.body, If)
-    is_straight = is_copy or is_brisk
-    return LoopLayout(patch, width, turns if is_straight else None, length // patch.extent(COLUMN))
-
-
-def _divides_rows(loop: LaneLoop) -> bool:
-    return any(each.numerator.mentions(loop.indices[0]) for each in quotients_in(loop))
-
-
-def _has_aligned_loads(loop: LaneLoop, context: Scheduling) -> bool:
-    """Whether its rows start on whole units, whatever their address."""
-    geometry, index = context.geometry, loop.indices[-1]
-    loads = [op for op in adjacent_accesses(loop, context) if isinstance(op, Load)]
-    for load in find(loop.body, Load):
-        geometry.learn_alignment(load, UNIT_BYTES, context.assumptions)
-    starts = (geometry.offset(load).split(index)[1] for load in loads)
-    return all(context.assumptions.facts.divisor(start) % UNIT_BYTES == 0 for start in starts)
 
 
 def _bytes(tiles: Iterable[Buffer]) -> int:

@@ -24,8 +24,7 @@ from klc.compiler.schedule.ops import (
     LaneLoop,
     ReleaseTile,
     RowLoop,
-    TileCopy,
-    TileGather,
+    TileMove,
     TileProduct,
     TileTranspose,
 )
@@ -52,7 +51,7 @@ class GroupLowering(Vectoriser):
         is_producing = producer is not None and producer.is_producing
         pipeline = layout.pipelines.get(op.index) if isinstance(op, For) else None
         match op:
-            case TileCopy() if producer:
+            case TileMove() if producer:
                 (producer.fetch if is_producing else producer.receive)(scope, op)
             case Forall() | TileProduct() | AwaitProduct() | ReleaseTile() | Store() | Print() if (
                 is_producing
@@ -64,7 +63,7 @@ class GroupLowering(Vectoriser):
                 PipelineLowering(scope, self._team, op, layout, self.visit).lower()
             case For() if pipeline and pipeline.only_multiplies and producer and not is_producing:
                 producer.multiply_in_loop(scope, op, thread)
-            case TileCopy() | TileGather():
+            case TileMove():
                 start_copy(scope, op, layout.loops[op], thread)
                 self.builder.emit(AwaitCopies(0))
             case TileTranspose():

@@ -136,16 +136,25 @@ class Vectoriser(MaskedLowering):
         return is_typical and dividend.lanes > 1 and divisor.lanes == 1
 
     def _divide_once(self, op: Compute) -> Value | None:
-        """If all lanes have the same quotient."""
+        """If all lanes have the same quotient, or each the same remainder in every step."""
         if op.result.elem is not Elem.I64 or self.width == 1:
             return None
         facts, (dividend, divisor) = self.builder.facts, map(Poly.of, self.mapped(op.args))
-        if dividend.lanes == 1 or (quotient := by_runs(dividend // divisor, facts)).lanes > 1:
+        if dividend.lanes == 1:
             return None
+        if (quotient := by_runs(dividend // divisor, facts)).lanes > 1:
+            return self._fixed_remainders(dividend, divisor) if op.opcode is Opcode.MOD else None
         if op.opcode is Opcode.FLOORDIV:
             return self.builder.index(quotient)
         is_defined = facts.nonnegative(divisor - 1)
         return self.builder.index(dividend - quotient * divisor) if is_defined else None
+
+    def _fixed_remainders(self, dividend: Poly, divisor: Poly) -> Value | None:
+        """Only a power of two still divides a sum that has wrapped."""
+        first, modulus = dividend - Poly.of(self._lane), divisor.constant or 0
+        if modulus <= 0 or modulus.bit_count() > 1 or self.builder.facts.divisor(first) % modulus:
+            return None
+        return self.builder.compute(Opcode.AND, self._lane, self.builder.index(modulus - 1))
 
     def _in_range(self, op: Compute) -> Value | None:
         """A test of neighbouring subscripts for which no lane needs its own."""

@@ -129,21 +129,31 @@ def _for_cpu(nest: ProductNest, elem: Elem, context: Scheduling) -> Blocking:
     )
 
 
+def _gpu_sizes(
+    nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduling
+) -> tuple[list[int], list[int], list[int]]:
+    """The rows, columns and depths that a block may have."""
+    least, side, panel = _LEAST_SIDE[unit], context.policy.gpu_block_side, PANEL_BYTES // elem.size
+    rows = columns = powers_of_two(least, side)
+    wide, depths = [*columns, 2 * side], powers_of_two(DEPTH_BYTES // elem.size, panel)
+    if unit == "fma":
+        return rows, columns, depths[:-1]
+    if unit == "wgmma":
+        # The widest block leaves no registers for a second set of totals.
+        return rows, columns if _promotes(nest, elem) else wide, [panel]
+    if not context.assumptions.at_most(nest.shape[0], side // 2):
+        return rows, wide if elem.size <= 2 else columns, depths
+    # A thread that unpacks weights for itself can then load whole units of them.
+    return rows, columns, depths + [2 * panel] * nest.contractions[0].right.is_computed
+
+
 def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduling) -> Blocking:
     policy, span, magnitude = context.policy, nest.loop.span, context.assumptions.magnitude
-    row_sizes = powers_of_two(_LEAST_SIDE[unit], policy.gpu_block_side)
-    # The widest block leaves no registers for a second set of totals.
-    is_wide = unit == "wgmma" and not _promotes(nest, elem)
-    column_sizes = powers_of_two(_LEAST_SIDE[unit], policy.gpu_block_side * (1 + is_wide))
-    deepest = PANEL_BYTES // elem.size // (2 if unit == "fma" else 1)
-    depths = powers_of_two(deepest if unit == "wgmma" else DEPTH_BYTES // elem.size, deepest)
-    sizes = row_sizes, column_sizes, depths
+    sizes = _gpu_sizes(nest, unit, elem, context)
     rows, columns, depth = (
         magnitude(extent, each[:-1]) or each[-1]
         for extent, each in zip(nest.shape, sizes, strict=True)
     )
-    if unit == "mma" and elem.size <= 2 and rows == columns == policy.gpu_block_side:
-        depth = min(depth, deepest // 2)  # Two blocks with several stages then fit.
     blocking = Blocking(unit, elem, rows, columns, depth, (0, 0))
     steps = cost(nest.epilogue) // policy.epilogue_per_step
     # A thread of a lone warpgroup would have too many units of a gathered operand to keep track of.
@@ -154,9 +164,15 @@ def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduli
         is_crowded or context.assumptions.at_most(nest.shape[2], steps * depth)
     ):
         blocking = replace(blocking, columns=policy.gpu_block_side)
-    while not _fits_gpu(blocking, nest, context) and (half := _halved(blocking, row_sizes[0])):
+    while not _fits_gpu(blocking, nest, context) and (half := _halved(blocking, sizes[0][0])):
         blocking = half
     blocking = _shrunk_to_fill_device(blocking, nest, policy.gpu_block_side // 2, context)
+    # Warps want three stages, and if they are few, a second block beside theirs.
+    stage = (blocking.rows + blocking.columns) * depth * elem.size
+    blocks = 1 + (blocking.rows == blocking.columns == policy.gpu_block_side)
+    is_tight = 3 * stage * blocks > context.target.dynamic_shared_bytes
+    if unit == "mma" and elem.size <= 2 and is_tight:
+        depth //= 2
     # Any smaller block fits too.
     rows, columns, depth = (
         context.choose(f"block_{name}", span, [size for size in legal if size <= most], most)
@@ -186,8 +202,14 @@ def _gpu_patch(unit: ProductUnit, rows: int, columns: int) -> tuple[int, int]:
         return _LEAST_SIDE[unit], columns
     if unit == "fma":
         return max(rows // 16, 2), max(columns // 16, 2)
-    down = 1 if rows == 16 else 2 if columns > 16 else min(rows // 16, 4)
-    return rows // down, max(columns // (4 // down), 16)
+    down = (
+        1
+        if rows == 16 or (rows == 32 and columns >= 64)
+        else 2
+        if columns > 16
+        else min(rows // 16, 4)
+    )
+    return rows // down, min(max(columns // (4 // down), 16), 64)
 
 
 def threads_of(unit: ProductUnit, rows: int, columns: int, patch: tuple[int, int]) -> int:

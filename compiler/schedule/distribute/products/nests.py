@@ -28,6 +28,11 @@ class Factor:
     value: Value
     depth_index: Value
 
+    @property
+    def is_computed(self) -> bool:
+        """Whether its value comes from arithmetic, and not straight from memory."""
+        return self.value.definition is not None
+
 
 @dataclass(frozen=True)
 class Contraction:

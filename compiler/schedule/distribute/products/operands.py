@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from klc.compiler.passes.dead_code import remove_dead_code
@@ -10,13 +11,15 @@ from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.interior import with_interior
 from klc.compiler.schedule.distribute.products.blocks import Blocking
 from klc.compiler.schedule.distribute.products.views import OperandView, oriented
+from klc.compiler.schedule.distribute.row_walks import reading_ahead
 from klc.compiler.schedule.distribute.serialise import serialise
 from klc.compiler.schedule.extents import lesser
 from klc.compiler.schedule.loops import replace_loops
 from klc.compiler.schedule.ops import LaneLoop, TileCopy, TileGather, TileTranspose, new_lane_loop
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Access, Block, Forall, Index, Opcode, Store
+from klc.lang.ir.ops import Access, Block, Forall, Index, Load, Opcode, Store
 from klc.lang.ir.poly import Poly
+from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Buffer, Role, Value, constant
 from klc.lang.source import Span
 
@@ -60,6 +63,8 @@ class OperandTile:
             if self._context.target.is_gpu and not self._is_gathered:
                 # With no test between a thread's rows, their loads can overlap.
                 versions = with_interior(versions)
+                if self.view.reads_along_depth:
+                    versions = reading_ahead(versions, find(versions, Load))
             builder.splice(replace_loops(versions, lambda loop: (self.by_lanes(loop),)))
 
     def by_lanes(self, computation: Forall) -> LaneLoop:
@@ -88,6 +93,8 @@ class OperandTile:
         view, extents = self.view, self._shape
         sizes = zip(self._shape, view.shape, corner, strict=True)
         live = [lesser(builder, size, whole - at) for size, whole, at in sizes]
+        if self._context.target.is_gpu and self._has_whole_steps():
+            live[1] = self._shape[1]
         if not self._context.target.is_gpu:
             live[0] = live[0] if most is None else most
             extents = live[0].ceil_div(self._granule) * self._granule, live[1]
@@ -105,6 +112,16 @@ class OperandTile:
         loop = builder.ops.pop()
         assert isinstance(loop, Forall)
         return replace(loop, body=remove_dead_code(loop.body))
+
+    def _has_whole_steps(self) -> bool:
+        """Then only rows need a test, and all the lanes of a vector agree on it."""
+        assumptions, depth = self._context.assumptions, self.view.shape[1]
+        step = self._shape[1].constant or 1
+        for value in depth.values():
+            assumptions.learn_divisor(
+                value, step // math.gcd(assumptions.facts.divisor(depth), step)
+            )
+        return assumptions.facts.divisor(depth) % step == 0
 
     def _store(self, builder: Builder, along: Poly, down: Poly, value: Value) -> None:
         index = oriented(along, down, self.view.is_depth_last)

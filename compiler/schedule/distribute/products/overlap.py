@@ -28,6 +28,7 @@ from klc.lang.ir.traverse import (
     walk,
     with_blocks,
 )
+from klc.lang.ir.values import Buffer
 from klc.lang.source import Span
 
 
@@ -57,7 +58,7 @@ def _parts(loop: For) -> tuple[Block, Block] | None:
     if len(products) < 2 or not is_straight or loop.running or contains(body, Check):
         return None
     first = body.index(products[-1])
-    while isinstance(body[first - 1], TileCopy):
+    while isinstance(body[first - 1], TileCopy) or _fills(body[first - 1], products[-1].right):
         first -= 1
     moved = list(body[first : body.index(products[-1]) + 1])
     for op in body[first + len(moved) :]:
@@ -69,6 +70,10 @@ def _parts(loop: For) -> tuple[Block, Block] | None:
     if needs_trip or not all(isinstance(op, Compute) for op in scalars):
         return None
     return staying, (*scalars, *moved)
+
+
+def _fills(op: Op, tile: Buffer) -> bool:
+    return tile in effects((op,)).writes
 
 
 def _fits(loop: For, context: Scheduling) -> bool:

@@ -11,12 +11,13 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
+from klc.compiler.lane.matrices import FRAGMENT_ROWS
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.interior import with_interior
 from klc.compiler.schedule.distribute.mapping import group_body
-from klc.compiler.schedule.distribute.products.blocks import Blocking, describe
+from klc.compiler.schedule.distribute.products.blocks import Blocking, describe, tensor_core_operand
 from klc.compiler.schedule.distribute.products.in_place import tile_of_left, tile_of_totals
 from klc.compiler.schedule.distribute.products.nests import ProductNest, product_nests
 from klc.compiler.schedule.distribute.products.operands import OperandTile
@@ -111,7 +112,14 @@ def _is_worthwhile(nest: ProductNest, context: Scheduling) -> bool:
         nest.shape,
     )
     is_tiny = at_most(rows * columns * depth, policy.smallest_tile_product)
-    return not (is_tiny or at_most(depth, policy.shallowest_product))
+    # A GPU's tile has at least a fragment's rows, which only tensor cores can afford to waste.
+    [contraction], target = nest.contractions, context.target
+    is_thin = (
+        target.is_gpu
+        and tensor_core_operand(*contraction.elems, target) is None
+        and at_most(rows, FRAGMENT_ROWS // 4)
+    )
+    return not (is_tiny or is_thin or at_most(depth, policy.shallowest_product))
 
 
 class _Part(NamedTuple):

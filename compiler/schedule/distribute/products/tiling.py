@@ -117,7 +117,8 @@ def _pieces(
     )
     if context.choose("split_depth", span, SWITCH, is_idle):
         shallowest = policy.shallowest_piece if is_idle else blocking.depth
-        wanted = Poly.of(2 * busy) // greater(builder, blocks, 1)
+        # Warpgroups keep a multiprocessor busy with one block.
+        wanted = Poly.of(busy * (1 + (blocking.unit != "wgmma"))) // greater(builder, blocks, 1)
         return greater(builder, lesser(builder, wanted, depth // shallowest), 1)
     return None if _suits_blocks(nest, context) else ONE
 
@@ -207,6 +208,7 @@ class _Tiler:
         each = steps.ceil_div(pieces)
         *batch, piece, block = index
         row, column = banded(builder, block, down, across, self._context.policy.block_band)
+        row, column = (ZERO, block) if down == 1 else (row, column)
         corner = row * self._height, column * blocking.columns
         live = (
             clipped(builder, self._height, row, rows),

@@ -15,7 +15,7 @@ from klc.compiler.schedule.lower.products.stages import RingPosition, select_sta
 from klc.compiler.schedule.lower.products.units import Multiplier, multiplier_for
 from klc.compiler.schedule.lower.team import Team
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
-from klc.compiler.schedule.ops import TileCopy, TileGather, TileProduct
+from klc.compiler.schedule.ops import TileGather, TileMove, TileProduct
 from klc.lang.ir.ops import Compute, For, Op, Opcode
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import find
@@ -43,6 +43,7 @@ class PipelineLowering:
         if self._pipeline.only_multiplies:
             totals, rank = self._layout.products[first], self._team.rank
             multiplier = multiplier_for(self._scope, self._products, totals, rank)
+            multiplier.stagger()
         stages, lag = self._layout.tiles[tiles[0]].stages, self._pipeline.lag
         ahead = stages - 1 - lag
         self._divide_early()
@@ -88,7 +89,7 @@ class PipelineLowering:
             select_stage(self._scope, self._pipeline.tiles, stage)
             self._scalar.bind([self._loop.index], [trip])
             for op in self._pipeline.ahead:
-                if isinstance(op, TileCopy | TileGather):
+                if isinstance(op, TileMove):
                     start_copy(self._scope, op, self._layout.loops[op], self._team.rank)
                 else:
                     self._lower(op)

@@ -29,13 +29,19 @@ from klc.compiler.lane.engine import (
 from klc.compiler.lane.matrices import FRAGMENT_ROWS, UNIT_BYTES, FenceShared
 from klc.compiler.lane.ops import Barrier, Global, Location, Shared
 from klc.compiler.schedule.extents import greater, high_part, lesser, low_part
-from klc.compiler.schedule.layout.layouts import Blocks, EngineView, GridLayout, LoopLayout
+from klc.compiler.schedule.layout.layouts import (
+    FIRST_ROW,
+    Blocks,
+    EngineView,
+    GridLayout,
+    LoopLayout,
+)
 from klc.compiler.schedule.lower.products.baton import with_baton
 from klc.compiler.schedule.lower.products.stages import RingPosition, select_stage
 from klc.compiler.schedule.lower.products.units import multiplier_for, warpgroup_of
 from klc.compiler.schedule.lower.storage import Storage
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
-from klc.compiler.schedule.ops import TileCopy, TileProduct
+from klc.compiler.schedule.ops import TileMove, TileProduct
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Declare, For, If, Opcode, Store
@@ -128,7 +134,7 @@ class Producer:
         assert isinstance(roles, If)
         builder.emit(Fork(roles.condition, roles.then, roles.otherwise))
 
-    def fetch(self, scope: GroupScope, copy: TileCopy) -> None:
+    def fetch(self, scope: GroupScope, copy: TileMove) -> None:
         builder, tile, view = self._builder, _tile_of(copy), self._layout.views[copy]
         ring = self._rings[tile]
         # The phase before the first counts as ended, so the first round does not wait.
@@ -139,7 +145,7 @@ class Producer:
         for box, corner in _boxes(scope, tile, view, ZERO):
             builder.emit(LoadBox(box, self._maps[view], corner, ring.full(stage)))
 
-    def receive(self, scope: GroupScope, copy: TileCopy) -> None:
+    def receive(self, scope: GroupScope, copy: TileMove) -> None:
         builder, ring = self._builder, self._rings[_tile_of(copy)]
         parity = ring.position.parity
         select_stage(scope, [_tile_of(copy)], stage := ring.position.advance())
@@ -163,7 +169,7 @@ class Producer:
 
         with builder.loop(count, "step") as trip:
             earlier = self._last_stages(tiles)
-            for copy in find(loop.body, TileCopy):
+            for copy in find(loop.body, TileMove):
                 self.receive(scope, copy)
             multiplier.multiply()
             multiplier.end_trip(lag=1)
@@ -202,7 +208,7 @@ class Producer:
         self._in_first_lane(thread, lambda: self._builder.splice(map(Arrive, barriers)))
 
 
-def _tile_of(copy: TileCopy) -> Buffer:
+def _tile_of(copy: TileMove) -> Buffer:
     [store] = find(copy.body, Store)
     return store.buffer
 
@@ -219,7 +225,7 @@ def _map(host: Rewriter, storage: Storage, view: EngineView) -> Value:
     extents = tuple(builder.index(greater(builder, n, 1)) for n in host.mapped(view.extents))
     strides = tuple(map(builder.index, host.mapped(view.strides)))
     size = view.buffer.elem.size
-    builder.emit(MapTensor(result, builder.index(address), size, extents, strides, view.rows))
+    builder.emit(MapTensor(result, builder.index(address), size, extents, strides, view.box))
     return result
 
 
@@ -228,12 +234,14 @@ def _boxes(
 ) -> Iterable[tuple[Location, tuple[Value, ...]]]:
     """For each panel of `tile`, where its `row` lies, and where that is in the tensor."""
     builder, storage = scope.builder, scope.storage[tile]
-    within = Vectoriser(scope).mapped(view.corner)
+    corner = (each.at({FIRST_ROW: row}) for each in Vectoriser(scope).mapped(view.corner))
     # A padded tile may lie so far out that its place would wrap.
-    first_column, first_row, *batch = (lesser(builder, each, MAX_EXTENT) for each in within)
+    first_column, *others = (
+        lesser(builder, greater(builder, each, -MAX_EXTENT), MAX_EXTENT) for each in corner
+    )
     assert storage.panels is not None
     for column in range(0, tile.shape[1].constant or 0, storage.panels.width):
         offset = builder.index(storage.offset(builder, (row, Poly.of(column))))
-        corner = first_column + column, first_row + row, *batch
-        coordinates = tuple(builder.cast(builder.index(each), Elem.I32) for each in corner)
+        place = first_column + column, *others
+        coordinates = tuple(builder.cast(builder.index(each), Elem.I32) for each in place)
         yield Location(storage.memory, offset, builder.index(0), UNIT_BYTES), coordinates

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 from klc.compiler.abi.targets import WARP, WARPGROUP
 from klc.compiler.lane.matrices import (
@@ -13,6 +14,7 @@ from klc.compiler.lane.matrices import (
     ROW_THREADS,
     UNIT_BYTES,
     AwaitProducts,
+    MatrixInstruction,
     PanelOperand,
     ReadMatrices,
     StartProduct,
@@ -25,13 +27,13 @@ from klc.compiler.schedule.layout.linear import COLUMN, ROW
 from klc.compiler.schedule.lower.positions import thread_position, vector_position
 from klc.compiler.schedule.lower.products.arithmetic import multiply_add, operand_index
 from klc.compiler.schedule.lower.vectorise import GroupScope
-from klc.compiler.schedule.lower.vectors import pack, take
+from klc.compiler.schedule.lower.vectors import pack, permute, take
 from klc.compiler.schedule.ops import ProductUnit, TileProduct
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode
 from klc.lang.ir.poly import ZERO, Poly
-from klc.lang.ir.values import Value, constant
+from klc.lang.ir.values import Cell, Value, constant
 
 _STRAIGHT_BYTES = 64
 """Multiply-adds go through this much of the depth without a loop."""
@@ -53,6 +55,9 @@ class Multiplier(ABC):
 
     @abstractmethod
     def multiply(self) -> None: ...
+
+    def stagger(self) -> None:  # noqa: B027
+        """Lets a trip's work run on into the next. It is called before the loop."""
 
     def end_trip(self, lag: int) -> None:  # noqa: B027
         """Leaves no more than so many trips' products running."""
@@ -172,27 +177,65 @@ class _WarpMultiplier(Multiplier):
             for place in self.places()
             for pair in [self.read_totals(*place)]
         }
+        self._waiting: dict[tuple[TileProduct, int, int], Cell] = {}
+
+    def stagger(self) -> None:
+        """Each trip leaves the fragments of its last instructions to the next. Those then hide the
+        wait for its first, which cannot be read until its barrier is passed."""
+        if self.products[0].left.elem.size < 8:
+            zero = constant(Elem.U32, 0)
+            self._waiting = {
+                place: self.builder.declare(zero, lanes=4 if place[1] == ROW else 2)
+                for place in self._fragment_places()
+            }
 
     def multiply(self) -> None:
-        builder, instruction = self.builder, MATRIX_INSTRUCTIONS[self.products[0].left.elem]
-        depths = range(0, self.products[0].shape[2], instruction.depth)
-        for depth, op in itertools.product(depths, self.products):
-            rights = [self._right(op, step, depth) for step in range(self.steps)]
-            for turn in range(0, self.turns, 2):
-                left = self._left(op, turn, depth)
-                for step, right in enumerate(rights):
-                    cells = self._sums[op, turn, step] + self._sums[op, turn + 1, step]
-                    totals = pack(builder, [*map(builder.get, cells)])
-                    result = Value(totals.elem, lanes=totals.lanes)
-                    builder.emit(WarpProduct(result, instruction, left, right, totals))
-                    for lane, cell in enumerate(cells):
-                        builder.set(cell, take(builder, result, [lane]))
+        depths = range(0, self.products[0].shape[2], self._instruction.depth)
+        earlier = self._left_over()
+        for depth in depths:
+            fragments = {
+                (op, side, number): (self._left, self._right)[side](op, number, depth)
+                for op, side, number in self._fragment_places()
+            }
+            self._add_products(earlier)
+            earlier = fragments
+        for place, cell in self._waiting.items():
+            self.builder.set(cell, earlier.pop(place))
+        self._add_products(earlier)
+
+    @property
+    def _instruction(self) -> MatrixInstruction:
+        return MATRIX_INSTRUCTIONS[self.products[0].left.elem]
+
+    def _fragment_places(self) -> list[tuple[TileProduct, int, int]]:
+        """Each operand of an instruction, by its product, its side, and its turn or step."""
+        numbers = {COLUMN: range(self.steps), ROW: range(0, self.turns, 2)}
+        return [(op, side, n) for op in self.products for side in numbers for n in numbers[side]]
+
+    def _left_over(self) -> dict[tuple[TileProduct, int, int], Value]:
+        return {place: self.builder.get(cell) for place, cell in self._waiting.items()}
+
+    def _add_products(self, fragments: Mapping[tuple[TileProduct, int, int], Value]) -> None:
+        builder = self.builder
+        for op, turn, step in self.places():
+            if (op, ROW, turn) in fragments:
+                cells = self._sums[op, turn, step] + self._sums[op, turn + 1, step]
+                totals = pack(builder, [*map(builder.get, cells)])
+                result = Value(totals.elem, lanes=totals.lanes)
+                sides = fragments[op, ROW, turn], fragments[op, COLUMN, step]
+                builder.emit(WarpProduct(result, self._instruction, *sides, totals))
+                for lane, cell in enumerate(cells):
+                    builder.set(cell, take(builder, result, [lane]))
 
     def finish(self, pending: int = 0) -> None:
+        self._add_products(self._left_over())
         for place, cells in self._sums.items():
             self.write_totals(*place, pack(self.builder, [*map(self.builder.get, cells)]))
 
     def _left(self, op: TileProduct, turn: int, depth: int) -> Value:
+        if self.scope.storage[op.right].is_private:
+            upper, lower = (self._words_in_run(op, turn + each, depth) for each in (0, 1))
+            return permute(self.builder, (upper, lower), (0, 2, 1, 3))
         if op.left.elem is Elem.F64:
             return pack(
                 self.builder, [self._double(op, ROW, turn + each, depth) for each in (0, 1)]
@@ -202,10 +245,26 @@ class _WarpMultiplier(Multiplier):
         return self._matrices(op, ROW, turn, depth)
 
     def _right(self, op: TileProduct, step: int, depth: int) -> Value:
+        if (storage := self.scope.storage[op.right]).is_private:
+            offset = (step * op.shape[2] + depth) * op.right.elem.size // ROW_THREADS
+            return self.read(self.at(storage.memory, offset, Elem.U32, 8), Elem.U32, 2)
         if op.right.elem is Elem.F64:
             return self._double(op, COLUMN, step, depth)
         pair, half = self._matrices(op, COLUMN, step & -2, depth), 2 * (step & 1)
         return take(self.builder, pair, (half, half + 1))
+
+    def _words_in_run(self, op: TileProduct, turn: int, depth: int) -> Value:
+        """Of the left operand, the two that match those of a right one in registers.
+
+        There a thread has one run of the depth, and each instruction takes the next part of it.
+        """
+        builder, size, run = self.builder, op.left.elem.size, op.shape[2] // ROW_THREADS
+        unit, byte = divmod(depth * size // ROW_THREADS, UNIT_BYTES)
+        first = low_part(builder, self.thread, ROW_THREADS) * run + unit * UNIT_BYTES // size
+        place = self.in_operand(op, ROW, self.position(ROW, turn, self.thread), first)
+        place = replace(place, stride=builder.index(Elem.U32.size))
+        words = builder.remember((self, place), lambda: self.read(place, Elem.U32, 4))
+        return take(builder, words, (byte // 4, byte // 4 + 1))
 
     def _double(self, op: TileProduct, side: int, number: int, depth: int) -> Value:
         builder, lane = self.builder, low_part(self.builder, self.thread, WARP)
