@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from klc.lang.ir.ops import Accessor, KernelIR, Op
+from klc.lang.ir.ops import Accessor, Block, KernelIR, Op
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import walk
 
@@ -15,10 +15,17 @@ from klc.lang.ir.traverse import walk
 def check_bounds(kernel: KernelIR) -> KernelIR:
     if not any(isinstance(op, Accessor) and op.access.bounds for op in walk(kernel.body)):
         return kernel
-    return BoundsChecker().kernel(kernel)
+    return _BoundsChecker().kernel(kernel)
 
 
-class BoundsChecker(Rewriter):
+def with_checks(block: Block) -> Block:
+    """The same for a part of a kernel. Its values are all new."""
+    checker = _BoundsChecker()
+    checker.inline(block)
+    return tuple(checker.builder.ops)
+
+
+class _BoundsChecker(Rewriter):
     def visit(self, op: Op) -> None:
         if isinstance(op, Accessor) and op.access.bounds:
             self.builder.check_bounds(self.mapped(op.access))

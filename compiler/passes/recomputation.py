@@ -35,6 +35,7 @@ _COSTLY_ELEMENT = 20
 _COSTLY_GATHER = 8
 """Nor is one that costs a division, or two reads, for each edge of a graph."""
 _COSTLY_EPILOGUE = 3 * _COSTLY_ELEMENT
+_LARGEST_TABLE = 1 << 12
 _TRIP_THROUGH_MEMORY = 128
 """About the instructions that a core runs while one element is written out and read back.
 
@@ -103,7 +104,8 @@ class Recomputation:
         return costs
 
     def _is_gathered_often(self, op: Generate, copies: list[Demand]) -> bool:
-        """Whether as many iterations as it has elements each gather from it in a loop."""
+        """Whether it is a table that a loop looks up, or as many iterations as it has elements each
+        gather from it in a loop."""
         reads = sum(isinstance(each, Load | Element) for each in walk(op.body))
         if rank(op.tensor.shape) != 1 or (reads < 2 and self._costs[op.tensor] < _COSTLY_GATHER):
             return False
@@ -114,6 +116,8 @@ class Recomputation:
 
         size = product(op.tensor.shape)
         repeats = (list(copy.ignored_axes.values()) for copy in copies if is_by_data(copy))
+        if size.constant in range(_LARGEST_TABLE + 1):
+            return any(product(extents).constant is None for extents in repeats)
         return any(len(extents) > 1 and size in extents for extents in repeats)
 
     def _work_repeated_by_windows(self, op: Generate, copies: list[Demand]) -> float:

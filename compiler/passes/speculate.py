@@ -3,8 +3,8 @@
 Those are the regions of `guards`, and the stored tensors of which only some elements may be
 needed. In their bodies a check only yields a fault (see `faults`), and whatever could do harm after
 a failure is skipped. A stored tensor keeps a record beside each element, unless a use can repeat
-the checks (see `rechecks`). The fault then follows the value through arithmetic, and its first
-other use reports it, as the original check would have.
+the checks. The fault then follows the value through arithmetic, and its first other use reports it,
+as the original check would have.
 
 Afterwards the kernel has no `Generate` or `Element`.
 """
@@ -16,6 +16,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from klc.compiler.passes.bounds import with_checks
+from klc.compiler.passes.corner_checks import hoist_checks
+from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.passes.faults import (
     NO_FAULT,
     Cause,
@@ -28,7 +31,6 @@ from klc.compiler.passes.faults import (
     has_no_fault,
     summary,
 )
-from klc.compiler.passes.rechecks import checks_alone
 from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import axes
 from klc.lang.ir.builder import Builder
@@ -47,6 +49,7 @@ from klc.lang.ir.ops import (
     Forall,
     Generate,
     Get,
+    If,
     Index,
     KernelIR,
     Op,
@@ -82,6 +85,14 @@ def _numbers_shown(op: Op) -> int:
     if isinstance(op, Accessor):
         return max((2 * len(bounds.index) for bounds in op.access.bounds), default=0)
     return len(op.values) if isinstance(op, Check) else 0
+
+
+def _checks_alone(op: Generate) -> Block | None:
+    """Code over its indices that fails just when its body would, if that needs no load or loop."""
+    if contains(op.body, Element, Generate):
+        return None
+    checks = remove_dead_code(hoist_checks(with_checks(op.body)))
+    return checks if all(isinstance(each, Compute | Check | If) for each in walk(checks)) else None
 
 
 @dataclass(frozen=True)
@@ -239,7 +250,7 @@ class _Speculator(Rewriter):
         elems = tensor.elem, *(each.elem for each in self._blank)
         values, *record = (Buffer(tensor.name, elem, shape, Role.LOCAL, op.span) for elem in elems)
         inputs = *free_values(op.body), op.value, *effects(op.body).reads
-        checks = None if self._faults_of(inputs) else checks_alone(op)
+        checks = None if self._faults_of(inputs) else _checks_alone(op)
         for buffer in values, *record:
             builder.emit(Allocate(buffer))
         names, clobbers = [index.name for index in op.indices], self.clobbers(op.body)
@@ -308,6 +319,10 @@ class _Speculator(Rewriter):
                 self.copy(op)
             case _ if isinstance(op, Accessor):
                 self._access(op)
+            case Forall() if not contains(op.body, Element, Generate):
+                # A loop that folds no faults can still become a product on tensor cores.
+                for each in hoist_checks(with_checks((op,))):
+                    (self._control if isinstance(each, Forall) else self.visit)(each)
             case _ if op.nested:
                 self._control(op)
             case _:

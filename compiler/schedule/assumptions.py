@@ -16,7 +16,7 @@ from klc.lang.elements import Elem
 from klc.lang.formula import Formula, evaluate, variables_in
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import Opcode
-from klc.lang.ir.poly import Atom, Poly, Quotient
+from klc.lang.ir.poly import ZERO, Atom, Poly, Quotient
 from klc.lang.ir.values import Value
 
 _LARGE = 1 << 30
@@ -29,10 +29,23 @@ class Assumptions:
         self.facts = Facts()
         """What holds throughout the kernel."""
         self._example, self._granted = example, granted
+        self._counts: dict[Value, Poly] = {}
 
     def slot(self, value: Value, slot: Slot) -> Value:
         self.guards.inputs[value] = slot
         return value
+
+    def note_loop(self, index: Value, count: Poly) -> None:
+        """Lets questions see through a serial loop's index. Outer loops are noted first."""
+        self.facts.assume_nonnegative(Poly.of(index))
+        self._counts[index] = count
+
+    def ceiling(self, poly: Poly) -> Poly:
+        """The most that it is on any trip of the noted loops, if it only grows or shrinks."""
+        for index, count in reversed(self._counts.items()):
+            if (slope := poly.slope(index)) is not None and slope.constant:
+                poly = poly.at({index: count - 1 if slope.constant > 0 else ZERO})
+        return poly
 
     # Questions whose answers only steer a choice
 
@@ -62,7 +75,7 @@ class Assumptions:
         below = None
         for limit in classes:
             if self.at_most(poly, limit):
-                self._rely(limit - poly)
+                self._rely(limit - self.ceiling(poly))
                 if below is not None and self.exceeds(poly, below):
                     self._rely(poly - below - 1)
                     self._note_constant(poly, below + 1, limit)
@@ -114,7 +127,8 @@ class Assumptions:
             return greatest <= limit
         formula = self._formula(poly)
         if formula is None:
-            return None
+            ceiling = self.ceiling(poly)
+            return (ceiling != poly and self._compare(ceiling, limit)) or None
         holds = evaluate(formula, self._example) <= limit
         self.guards.prefers[("<=", formula, limit) if holds else ("<", limit, formula)] = None
         return holds

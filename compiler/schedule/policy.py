@@ -223,6 +223,8 @@ class Policy:
     prefetched_row = 512
     """The hardware keeps up with rows no longer than this."""
     prefetched_groups = 16
+    prefetched_rows = 16
+    """How far down an operand its packing looks ahead."""
     tasks_per_thread = 4
     """Prefetching wants long tasks, but sharing out the work wants several for each thread."""
     streamed_bytes = 24 << 20

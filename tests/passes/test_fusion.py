@@ -218,3 +218,11 @@ def test_a_needed_element_is_checked_in_the_users_terms():
     [check] = find(kernel.body, Check)
     assert check.message == "index [{}, {}] is outside `x`, whose shape is [{}, {}]"
     assert outcome(kernel) == "a check failed"
+
+
+def test_a_small_table_is_computed_once_and_not_at_each_lookup():
+    source = """kernel f(x: i64[M, N], v: i64[N]) -> (y: i64[M, N]) {
+        let table = arange(16) * 1000 // (M + 1)
+        y = table[x & 15]
+    }"""
+    assert len(temporaries(lowered(source))) == 1

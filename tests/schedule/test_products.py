@@ -239,14 +239,14 @@ PICKED = {
 }
 
 
-def picking(form):
+def picking(body):
     head = "kernel k(x: bf16[R, K], at: i64[M], w: bf16[E, K, N]) -> (y: bf16[M, N])"
-    return f"{head} requires E > 0 and M > 0 {{\n{PICKED[form]}\n}}"
+    return f"{head} requires E > 0 and M > 0 {{\n{body}\n}}"
 
 
 @pytest.mark.parametrize("form", PICKED)
 def test_no_thread_fails_while_tensor_cores_need_it(form):
-    schedule = scheduled(picking(form), "sm_90a", R=50, K=256, M=700, E=2, N=128)
+    schedule = scheduled(picking(PICKED[form]), "sm_90a", R=50, K=256, M=700, E=2, N=128)
     [steps] = [op for op in find(schedule.kernel.body, For) if find(op.body, TileProduct)][-1:]
     assert not find(steps.body, Check)
 
@@ -254,12 +254,43 @@ def test_no_thread_fails_while_tensor_cores_need_it(form):
 @pytest.mark.parametrize("form", PICKED)
 def test_the_checks_of_an_operand_are_made_all_the_same(device, form):
     x, at, w = integers((50, 72)), np.arange(70) * 7 % 50, integers((1, 72, 40))
-    kernel = klc.compile(picking(form)).k
+    kernel = klc.compile(picking(PICKED[form])).k
     left = np.pad(x[at, 1:], ((0, 0), (0, 1))) if form == "padded rows" else x[at]
     assert_product(kernel(x, at, w, device=device), left, w[0])
     at[69] = 1 << 40
     with pytest.raises(klc.Error, match=str(at[69])):
         kernel(x, at, w, device=device)
+
+
+PICKED_IN_TILES = """parallel i in 0..M step 32 {
+    var totals = zeros(f32, (32, 32))
+    for j in 0..64 step 32 {
+        totals += x[padded(at)[i : i + 32], j : j + 32] @ w[0, j : j + 32, :32]
+    }
+    padded(y)[i : i + 32, :32] = totals
+}"""
+
+
+def test_a_warp_whose_thread_fails_keeps_off_the_tensor_cores(device):
+    layouts = scheduled(picking(PICKED_IN_TILES), GPU, R=50, K=64, M=70, E=1, N=32).layouts
+    assert any(each.loses_threads for each in layouts.values())
+    x, at, w = integers((50, 64)), np.arange(70) * 7 % 50, integers((1, 64, 32))
+    kernel = klc.compile(picking(PICKED_IN_TILES)).k
+    assert_product(kernel(x, at, w, device=device), x[at], w[0])
+    at[37] = 50
+    with pytest.raises(klc.Error, match="outside `x`"):
+        kernel(x, at, w, device=device)
+
+
+def test_a_product_of_which_some_elements_may_be_unneeded_is_blocked(device):
+    source = """kernel k(x: bf16[M, K], w: bf16[K, N]) -> (y: bf16[M, 32]) {
+        parallel i in 0..M step 32 { padded(y)[i : i + 32] = x[i : i + 32, :64] @ w[:64, :32] }
+    }"""
+    kernel, x, w = klc.compile(source).k, integers((70, 72)), integers((72, 40))
+    assert_product(kernel(x, w, device=device), x[:, :64], w[:64, :32])
+    with pytest.raises(klc.Error, match="outside `w`"):
+        kernel(x, w[:, :31], device=device)
+    assert chosen(scheduled(source, GPU, M=7000, K=72, N=40), "unit") == ["mma"]
 
 
 def test_a_product_after_a_stored_one_is_blocked_too(device):

@@ -99,3 +99,15 @@ def test_few_long_recurrences_have_their_loads_staged(device):
 
 def test_one_warp_runs_a_long_chain():
     assert chosen(scheduled(BY_HAND, GPU, M=8192, N=8192), "threads") == [32]
+
+
+def test_a_triangular_loop_is_known_to_be_as_short_as_its_square():
+    source = """kernel k(x: f64[B, N, N]) -> (y: f64[B, N]) {
+        parallel b in B {
+            for j in N { y[b, j] = x[b, j, :j] @ y[b, :j] + 1 }
+        }
+    }"""
+    for length, is_long in (48, False), (1 << 13, True):
+        schedule = scheduled(source, AVX2, B=64, N=length)
+        loops = [each for layout in schedule.layouts.values() for each in layout.loops.values()]
+        assert any(each.is_compensated for each in loops) == bool(schedule.polled) == is_long

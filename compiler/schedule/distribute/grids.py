@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from klc.compiler.passes.calls import inline_exponentials
+from klc.compiler.passes.corner_checks import check_at_corners, hoist_checks
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.passes.rows import nest_reductions
 from klc.compiler.schedule.choices import SWITCH
@@ -20,7 +21,6 @@ from klc.compiler.schedule.distribute.column_scans import split_column_scan
 from klc.compiler.schedule.distribute.column_walks import chunk_in_bands
 from klc.compiler.schedule.distribute.columns import split_columns
 from klc.compiler.schedule.distribute.contractions import implicit_product, with_depth_in_units
-from klc.compiler.schedule.distribute.corner_checks import check_at_corners, check_inner_corners
 from klc.compiler.schedule.distribute.divided_axes import split_divided_axes
 from klc.compiler.schedule.distribute.interchange import interchange_loops
 from klc.compiler.schedule.distribute.mapping import (
@@ -71,9 +71,9 @@ def distribute(context: Scheduling) -> KernelIR:
     kernel = interchange_loops(inline_exponentials(replace(context.kernel, body=body)), context)
     body = nest_reductions(kernel.body, partial(_nests_columns, context=context))
     body = replace_loops(body, lambda loop: _within_reach(loop, context))
-    body = replace_loops(body, check_inner_corners)
+    body = replace_loops(body, lambda loop: (replace(loop, body=hoist_checks(loop.body)),))
     for loop in find(body, For):
-        context.assumptions.facts.assume_nonnegative(Poly.of(loop.index))
+        context.assumptions.note_loop(loop.index, Poly.of(loop.count))
     body = privatise_tensors(compensate_serial_sums(body), context)
     body = place_scalars(
         remove_dead_code(_spread(body, context)),

@@ -11,6 +11,7 @@ from klc.compiler.schedule.extents import count_of, greater, lesser, powers_of_t
 from klc.compiler.schedule.layout.layouts import GridLayout, LoopLayout, Panels, Peel, Tasks
 from klc.compiler.schedule.layout.linear import blocked
 from klc.compiler.schedule.layout.loop_bodies import fitted, legal_unrolls
+from klc.compiler.schedule.layout.prefetches import next_row_prefetches, operand_prefetches
 from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles
 from klc.compiler.schedule.loops import accesses_in, combines, longest, uses_planes
@@ -42,8 +43,8 @@ def lay_out_for_cpu(host: Builder, grid: Grid, context: Scheduling) -> tuple[Gri
     panels = {op.right: Panels(op.patch[1]) for op in find(grid.body, TileProduct)}
     loops = {loop: _loop_layout(loop, read, panels, context) for loop in find(grid.body, LaneLoop)}
     ahead = Value(Elem.I64, "ahead")
-    prefetches = _prefetches(grid, ahead, context)
-    for loop, loads in prefetches.items():
+    prefetches = next_row_prefetches(grid, ahead, context)
+    for loop, loads in (prefetches | operand_prefetches(grid, context)).items():
         loops[loop] = replace(loops[loop], prefetched=loads)
     groups = _groups_in_task(host, grid, bool(prefetches), context)
     tasks = Tasks(groups, ahead if prefetches else None)
@@ -89,39 +90,6 @@ def _group_cost(grid: Grid, context: Scheduling) -> Poly:
         return work
 
     return lane_work(grid.body) + cost(grid.body)
-
-
-def _prefetches(grid: Grid, ahead: Value, context: Scheduling) -> dict[LaneLoop, tuple[Load, ...]]:
-    """Only the first pass over a row reads memory, so the longest later one asks for the next."""
-    passes = [op for op in grid.body if isinstance(op, LaneLoop)]
-    later = [loop for loop in passes[1:] if loop.extents == passes[0].extents]
-    if not later or len(passes[0].extents) > 1 or grid.looks_back:
-        return {}
-    first, asker = passes[0], max(later, key=lambda loop: cost(loop.body))
-    row, local = grid.indices[-1], defined_in(grid.body) - set(first.indices)
-    moved = {first.indices[0]: Poly.of(asker.indices[0]), row: Poly.of(row) + Poly.of(ahead)}
-
-    def row_loads(loop: LaneLoop) -> list[Load]:
-        return [
-            load
-            for load in adjacent_accesses(loop, context)
-            if isinstance(load, Load)
-            and load.buffer in context.geometry.addresses
-            and context.geometry.offset(load).mentions(row)
-        ]
-
-    loads = tuple(
-        replace(load, index=tuple(subscript.at(moved) for subscript in load.index))
-        for load in row_loads(first)
-        if local.isdisjoint(context.geometry.offset(load).values())
-    )
-    if not (loads and context.assumptions.is_known(first.extents[0])):
-        return {}
-    sizes = context.policy.prefetched_row, context.policy.cached_row
-    pays = context.assumptions.magnitude(first.extents[0], sizes) == sizes[1]
-    # A pass that reads a row of its own keeps memory busy as it is.
-    pays &= {op.buffer for op in row_loads(asker)} <= {op.buffer for op in loads}
-    return {asker: loads} if context.choose("prefetch", grid.span, SWITCH, pays, False) else {}
 
 
 def _loop_layout(

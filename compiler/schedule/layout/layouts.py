@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from klc.compiler.abi.targets import Target
@@ -14,8 +15,9 @@ from klc.compiler.schedule.guards import Guards
 from klc.compiler.schedule.layout.linear import LinearLayout, count_along
 from klc.compiler.schedule.ops import Grid, LaneLoop, RowLoop, TileMove, TileProduct
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Block, Index, KernelIR, Load, Op
+from klc.lang.ir.ops import Block, Check, Index, KernelIR, Load, Op
 from klc.lang.ir.poly import Poly
+from klc.lang.ir.traverse import contains
 from klc.lang.ir.values import Buffer, Value
 
 FIRST_ROW = Value(Elem.I64, "row")
@@ -66,7 +68,7 @@ class LoopLayout:
     streamed: tuple[Buffer, ...] = ()
     """Buffers whose stores bypass the caches."""
     prefetched: tuple[Load, ...] = ()
-    """Loads that the next group will make, subscripted by this loop's index."""
+    """Loads that a later group or row will make, subscripted by this loop's index."""
     outputs: tuple[tuple[Buffer, EngineView], ...] = ()
     """Tiles that it fills, and where the copy engine then takes each warp's rows of them."""
 
@@ -185,6 +187,12 @@ class GridLayout:
     """By the index of their loop."""
     views: Mapping[TileMove, EngineView] = field(default_factory=dict)
     """What each copy reads, if there are producers."""
+
+    @cached_property
+    def loses_threads(self) -> bool:
+        """Whether some threads of a warp can fail, and the rest go on to its tensor cores."""
+        uses_warps = any(op.unit == "mma" for op in self.products)
+        return uses_warps and contains((*self.loops, *self.rows), Check)
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,7 @@ def _work(block: Block, context: Scheduling) -> Poly | None:
 
 def _bound(extent: Poly, context: Scheduling) -> Poly:
     """In terms of dimensions alone, since a scalar's value is not worth a guard."""
+    extent = context.assumptions.ceiling(extent)
     if all(isinstance(value, Dimension) for value in extent.values()):
         return extent
     return Poly.of(max(context.assumptions.facts.interval(extent)[1], 0))

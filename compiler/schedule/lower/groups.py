@@ -78,6 +78,8 @@ class GroupLowering(Vectoriser):
                 scope.storage[op.buffer] = storage
                 self.inline(checks)
             case TileProduct() if op in layout.products:
+                if layout.loses_threads:
+                    self._team.leave_together()
                 multiplier = multiplier_for(scope, [op], layout.products[op], thread)
                 multiplier.multiply()
                 self._running.append(multiplier)

@@ -10,8 +10,10 @@ from contextlib import contextmanager
 
 from klc.compiler.abi.targets import WARP
 from klc.compiler.lane.ops import (
+    Ballot,
     Barrier,
     Location,
+    Poll,
     Read,
     Receive,
     Send,
@@ -24,7 +26,7 @@ from klc.lang.elements import Elem, wide
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Opcode, Operator, QualifiedName
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.values import Value, constant
+from klc.lang.ir.values import TRUE, Value, constant
 
 Values = tuple[Value, ...]
 Apply = Callable[[Operator, Values, Values], Values]
@@ -64,6 +66,13 @@ class Team:
         outer, self._repeats = self._repeats, True
         yield
         self._repeats = outer
+
+    def leave_together(self) -> None:
+        """If a thread has failed, the rest of its warp stops too. Tensor cores need all of it."""
+        builder, present = self._builder, Value(Elem.U32)
+        builder.emit(Ballot(present, TRUE, self._members))
+        is_short = builder.compute(Opcode.NE, present, self._members)
+        builder.branch(is_short, lambda: builder.emit(Poll()), expected=False)
 
     def barrier(self) -> None:
         if self._cluster > 1:

@@ -42,8 +42,13 @@ class Blocking:
         return batch * rows.ceil_div(self.rows) * columns.ceil_div(self.columns)
 
 
-def choose_blocking(nest: ProductNest, context: Scheduling) -> Blocking | None:
-    """None if the product is better left as loops."""
+def choose_blocking(
+    nest: ProductNest, context: Scheduling, waits_safely: bool = True
+) -> Blocking | None:
+    """None if the product is better left as loops.
+
+    `waits_safely` is false if a thread could fail while its warpgroup waits for it.
+    """
     span, narrow = nest.loop.span, tensor_core_operand(*nest.contractions[0].elems, context.target)
     if not context.choose("block", span, SWITCH, _is_worth_blocking(nest, narrow, context)):
         return None
@@ -52,7 +57,8 @@ def choose_blocking(nest: ProductNest, context: Scheduling) -> Blocking | None:
         return _for_cpu(nest, total, context)
     units: list[ProductUnit] = ["fma"]
     if narrow is not None:
-        units += ["mma", "wgmma"] if context.target.has_warpgroups and narrow.size < 8 else ["mma"]
+        has_warpgroups = context.target.has_warpgroups and waits_safely and narrow.size < 8
+        units += ["mma", "wgmma"] if has_warpgroups else ["mma"]
     least = _LEAST_SIDE["wgmma"] // 2
     is_thin = "wgmma" in units and any(
         context.assumptions.at_most(n, least) for n in nest.shape[:2]

@@ -11,10 +11,10 @@ from dataclasses import replace
 from functools import partial
 
 from klc.compiler.lane.matrices import FRAGMENT_ROWS
+from klc.compiler.passes.corner_checks import check_at_corners
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
-from klc.compiler.schedule.distribute.corner_checks import check_at_corners
 from klc.compiler.schedule.distribute.partials import Partials, allocate, run_grid
 from klc.compiler.schedule.distribute.products.blocks import Blocking, choose_blocking, describe
 from klc.compiler.schedule.distribute.products.nests import (
@@ -24,7 +24,10 @@ from klc.compiler.schedule.distribute.products.nests import (
     only_reads,
     product_nest,
 )
-from klc.compiler.schedule.distribute.products.operand_checks import check_operands_first
+from klc.compiler.schedule.distribute.products.operand_checks import (
+    check_operands_first,
+    has_nested_checks,
+)
 from klc.compiler.schedule.distribute.products.operands import OperandTile
 from klc.compiler.schedule.distribute.products.packing import pack_operands
 from klc.compiler.schedule.distribute.products.totals import add_total
@@ -85,7 +88,8 @@ def block_ragged_product(outer: Forall, context: Scheduling) -> tuple[Block, Blo
     nest = product_nest(inner, context.geometry)
     if nest is None or combines(inner) or not _suits_blocks(nest, context):
         return None
-    if (blocking := choose_blocking(nest, context)) is None:
+    sides = (side for each in nest.contractions for side in (each.left, each.right))
+    if (blocking := choose_blocking(nest, context, not any(map(has_nested_checks, sides)))) is None:
         return None
     builder, copier = Builder(), Rewriter()
     checks, nest = check_operands_first(nest, blocking.unit, outer)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from klc.compiler.passes.corner_checks import check_at_corners
 from klc.compiler.schedule.assumptions import Assumptions
-from klc.compiler.schedule.distribute.corner_checks import check_at_corners
 from klc.compiler.schedule.distribute.products.nests import Factor, contractions_in, only_reads
 from klc.compiler.schedule.distribute.products.rounding import before_rounding
 from klc.compiler.schedule.distribute.rows.scores import (

@@ -77,6 +77,8 @@ class PipelineLowering:
     def _work(self, trip: Poly, stage: Poly, multiplier: Multiplier | None) -> None:
         select_stage(self._scope, self._pipeline.tiles, stage)
         if multiplier:
+            if self._layout.loses_threads:
+                self._team.leave_together()
             multiplier.multiply()
             return
         self._scalar.bind([self._loop.index], [trip])

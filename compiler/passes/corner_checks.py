@@ -10,26 +10,25 @@ from dataclasses import replace
 from functools import partial
 
 from klc.compiler.passes.dead_code import remove_dead_code
-from klc.compiler.schedule.loops import replace_loops
 from klc.lang.analysis.places import axes
 from klc.lang.ir.facts import conjuncts
-from klc.lang.ir.ops import Block, Check, Compute, Forall, Opcode
+from klc.lang.ir.ops import Block, Check, Compute, Forall, Op, Opcode
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import contains, defined_in, find, free_values
+from klc.lang.ir.traverse import blocks, contains, defined_in, find, free_values, with_blocks
 from klc.lang.ir.values import Value
 
 
-def check_inner_corners(loop: Forall) -> Block:
-    """`loop`, with the checks of each loop inside it as far out as they go."""
-
-    def hoisted(inner: Forall) -> Block:
-        checks, unchecked = check_at_corners(inner)
-        return *checks, *check_inner_corners(unchecked)
-
-    if not contains(loop.body, Check):
-        return (loop,)
-    return (replace(loop, body=replace_loops(loop.body, hoisted)),)
+def hoist_checks(block: Block) -> Block:
+    """`block`, with the checks of each parallel loop in it as far out as they go."""
+    ops: list[Op] = []
+    for op in block:
+        if contains((op,), Check):
+            checks, op = check_at_corners(op) if isinstance(op, Forall) else ((), op)
+            ops += checks
+            op = with_blocks(op, [*map(hoist_checks, blocks(op))])
+        ops.append(op)
+    return tuple(ops)
 
 
 def check_at_corners(loop: Forall) -> tuple[Block, Forall]:
