@@ -296,6 +296,8 @@ class Policy:
     """With no more totals than the first, or depth than the second, a product is not blocked."""
     thinnest_product = 3
     """Nor is one with so few rows or columns, unless it goes to tensor cores."""
+    fused_side = 15
+    """One with a side this short stays in the loop over its rows, which has other work."""
     busy_blocks = _PerDevice(cpu=32, gpu=128)
     """With fewer blocks of totals, a product takes smaller ones, and then splits its depth."""
     shallowest_piece = 512

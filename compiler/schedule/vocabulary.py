@@ -121,6 +121,7 @@ CHOICES = {
     # Matrix products
     "block": _switch("a product is cut into blocks"),
     "unit": _word("what multiplies", "fma", "mma", "wgmma"),
+    "product_apart": _switch("a product runs after the loop over its rows, and not in it"),
     "boxes": _switch("a block of a convolution takes a box of pixels as its rows"),
     "hold_operand": _switch("an operand is computed straight into registers"),
     "block_rows": _count("rows of a block"),

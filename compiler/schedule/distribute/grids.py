@@ -12,6 +12,7 @@ from functools import partial
 from klc.compiler.passes.calls import inline_exponentials
 from klc.compiler.passes.corner_checks import check_at_corners, hoist_checks
 from klc.compiler.passes.dead_code import remove_dead_code
+from klc.compiler.passes.producers import in_device_scope
 from klc.compiler.passes.rows import nest_reductions
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
@@ -37,12 +38,14 @@ from klc.compiler.schedule.distribute.partials import run_grid
 from klc.compiler.schedule.distribute.private_atomics import small_atomics, with_private_copies
 from klc.compiler.schedule.distribute.products.blocks import choose_blocking, oriented_for_target
 from klc.compiler.schedule.distribute.products.boxes import with_rows_in_boxes
+from klc.compiler.schedule.distribute.products.conditions import with_unconditional_product
 from klc.compiler.schedule.distribute.products.nests import product_nest
 from klc.compiler.schedule.distribute.products.tile_programs import tile_program
 from klc.compiler.schedule.distribute.products.tiling import block_product, block_ragged_product
 from klc.compiler.schedule.distribute.register_blocks import block_in_registers
 from klc.compiler.schedule.distribute.residency import place_scalars
 from klc.compiler.schedule.distribute.rows.blocking import block_rows
+from klc.compiler.schedule.distribute.rows.nesting import with_product_apart
 from klc.compiler.schedule.distribute.serial_sums import compensate_serial_sums
 from klc.compiler.schedule.distribute.serialise import in_order
 from klc.compiler.schedule.distribute.staged_terms import with_staged_terms
@@ -58,7 +61,7 @@ from klc.compiler.schedule.loops import (
 )
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Block, For, Forall, If, KernelIR, Prefix, While
+from klc.lang.ir.ops import Block, For, Forall, If, KernelIR, Op, Prefix, While
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, find, walk
 from klc.lang.ir.values import Dimension
@@ -67,7 +70,7 @@ _REACH = 1 << 62
 
 
 def distribute(context: Scheduling) -> KernelIR:
-    body = replace_loops(context.kernel.body, lambda loop: block_rows(loop, context))
+    body = in_device_scope(context.kernel.body, partial(block_rows, context=context))
     kernel = interchange_loops(inline_exponentials(replace(context.kernel, body=body)), context)
     body = nest_reductions(kernel.body, partial(_nests_columns, context=context))
     body = replace_loops(body, lambda loop: _within_reach(loop, context))
@@ -125,7 +128,8 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     checks, unchecked = check_at_corners(loop)
     if stages := with_depth_in_units(unchecked, context):
         return (*checks, *_spread(stages, context, splits))
-    nest = product_nest(unchecked, context.geometry) or implicit_product(unchecked, context)
+    nest = product_nest(with_unconditional_product(unchecked), context.geometry)
+    nest = nest or implicit_product(unchecked, context)
     nest = nest and with_rows_in_boxes(oriented_for_target(nest, context), context)
     if nest and (blocking := choose_blocking(nest, context)):
         before, launch, after = block_product(nest, blocking, context)
@@ -135,6 +139,8 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if ragged := block_ragged_product(loop, context):
         before, launch = ragged
         return (*_spread(before, context), *launch)
+    if (stages := with_product_apart(loop)) and _is_large_product(stages[-1], context):
+        return _spread(stages, context, splits)
     if owners := with_row_owners(loop, context):
         return _by_groups(owners, context)
     if stages := with_staged_terms(loop, context):
@@ -153,6 +159,15 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
             preferred = "groups"
     mapping = context.choose("mapping", loop.span, legal, preferred)
     return _by_groups(loop, context) if mapping == "groups" else _by_lanes(loop, context)
+
+
+def _is_large_product(loop: Op, context: Scheduling) -> bool:
+    """Whether it is chosen to run apart from the rows that lead to it."""
+    assert isinstance(loop, Forall)
+    if (nest := product_nest(loop, context.geometry)) is None:
+        return False
+    pays = all(context.assumptions.exceeds(n, context.policy.fused_side) for n in nest.shape)
+    return context.choose("product_apart", loop.span, SWITCH, pays)
 
 
 def _by_groups(loop: Forall, context: Scheduling) -> Block:

@@ -38,7 +38,7 @@ class Blocking:
     def count(self, nest: ProductNest) -> Poly:
         """How many blocks of totals cover `nest`."""
         rows, columns, _ = nest.shape
-        batch = product(nest.extents(nest.batch))
+        batch = product(nest.extents(nest.batch)) * nest.repeats
         return batch * rows.ceil_div(self.rows) * columns.ceil_div(self.columns)
 
 

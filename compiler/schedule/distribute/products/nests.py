@@ -13,7 +13,7 @@ from klc.lang.analysis.effects import effects
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Accumulate, Block, Check, Forall, Index, Op, Store
-from klc.lang.ir.poly import Poly, product
+from klc.lang.ir.poly import ONE, Poly, product
 from klc.lang.ir.traverse import defined_in, find, operands, state, walk
 from klc.lang.ir.values import Cell, Value
 
@@ -64,6 +64,8 @@ class ProductNest:
     """The axes that only the left operands depend on."""
     columns: Axes
     """Those that only the right operands do."""
+    repeats: Poly = ONE
+    """The iterations of a loop around it, which share its grid."""
 
     @property
     def batch(self) -> Axes:

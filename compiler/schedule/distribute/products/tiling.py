@@ -38,7 +38,7 @@ from klc.compiler.schedule.ops import Grid, TileProduct, new_lane_loop
 from klc.lang.analysis.effects import effects
 from klc.lang.ir.builder import EVERY_CELL, Builder
 from klc.lang.ir.ops import Access, Allocate, Block, Forall, Index, Op, Opcode, Store
-from klc.lang.ir.poly import ONE, ZERO, Poly, unflatten
+from klc.lang.ir.poly import ONE, ZERO, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, walk
 from klc.lang.ir.values import FALSE, Buffer, Value
@@ -88,6 +88,7 @@ def block_ragged_product(outer: Forall, context: Scheduling) -> tuple[Block, Blo
     nest = product_nest(inner, context.geometry)
     if nest is None or combines(inner) or not _suits_blocks(nest, context):
         return None
+    nest = replace(nest, repeats=product(outer.extents))
     sides = (side for each in nest.contractions for side in (each.left, each.right))
     if (blocking := choose_blocking(nest, context, not any(map(has_nested_checks, sides)))) is None:
         return None

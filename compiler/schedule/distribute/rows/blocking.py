@@ -13,9 +13,10 @@ from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import allocate
 from klc.compiler.schedule.distribute.rows.blocks import RowBlock
 from klc.compiler.schedule.distribute.rows.hulls import Hull, KeyRange, hull_of
+from klc.compiler.schedule.distribute.rows.nesting import with_own_rows
 from klc.compiler.schedule.distribute.rows.passes import KeyPass
 from klc.compiler.schedule.distribute.rows.positions import short_positions
-from klc.compiler.schedule.distribute.rows.programs import RowProgram, row_programs
+from klc.compiler.schedule.distribute.rows.programs import RowProgram
 from klc.compiler.schedule.distribute.rows.results import Kept, Results, RowCopier
 from klc.compiler.schedule.distribute.rows.sizes import (
     Sizes,
@@ -28,17 +29,32 @@ from klc.compiler.schedule.extents import clipped, greater, lesser
 from klc.compiler.schedule.ops import side_bound
 from klc.compiler.schedule.slices import slice_for
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Block, Forall, Index, Opcode, Store
+from klc.lang.ir.ops import Block, Forall, Index, Op, Opcode, Store
 from klc.lang.ir.poly import ONE, ZERO, Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.values import TRUE, Value
 
 
-def block_rows(loop: Forall, context: Scheduling) -> Block:
-    """`loop`, or loops over tiles that do the same."""
-    program = choose_program(row_programs(loop, context.assumptions), context)
+def block_rows(block: Block, context: Scheduling) -> Block:
+    """A block of device scope, with loops over tiles in place of those whose rows can share."""
+    changes: dict[Op, Block] = {}
+    for loop in (op for op in block if isinstance(op, Forall)):
+        nested, needless = with_own_rows(loop, block) or (None, set())
+        if (
+            nested
+            and needless.isdisjoint(changes)
+            and (blocks := _in_blocks(nested, True, context))
+        ):
+            changes |= dict.fromkeys(needless, ()) | {loop: blocks}
+        elif blocks := _in_blocks(loop, False, context):
+            changes[loop] = blocks
+    return tuple(new for op in block for new in changes.get(op, (op,)))
+
+
+def _in_blocks(loop: Forall, is_merged: bool, context: Scheduling) -> Block | None:
+    program = choose_program(loop, is_merged, context)
     if program is None:
-        return (loop,)
+        return None
     program.short_positions = short_positions(program.loop, context.assumptions)
     return remove_dead_code(_Blocker(program, choose_sizes(program, context), context).write())
 

@@ -8,7 +8,8 @@ from klc.compiler.lane.matrices import FRAGMENT_ROWS
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.products.blocks import tensor_core_operand
-from klc.compiler.schedule.distribute.rows.programs import RowProgram
+from klc.compiler.schedule.distribute.rows.nesting import with_product_apart
+from klc.compiler.schedule.distribute.rows.programs import RowProgram, row_programs
 from klc.compiler.schedule.extents import greater, lesser, powers_of_two
 from klc.compiler.schedule.ops import LONGEST_SIDE, side_bound
 from klc.compiler.schedule.slices import depends_on
@@ -23,10 +24,13 @@ class Sizes(NamedTuple):
     keys: int
 
 
-def choose_program(programs: list[RowProgram], context: Scheduling) -> RowProgram | None:
-    """The one with the most rows, if blocking it is legal and chosen."""
+def choose_program(loop: Forall, is_merged: bool, context: Scheduling) -> RowProgram | None:
+    """The one with the most rows, if blocking it is legal and chosen.
+
+    `is_merged` says that `loop` stands for several, which could each have blocks of their own.
+    """
     assumptions, policy = context.assumptions, context.policy
-    programs = [each for each in programs if _fits(each, context)]
+    programs = [each for each in row_programs(loop, assumptions) if _fits(each, context)]
     if not programs:
         return None
     classes = powers_of_two(1, LONGEST_SIDE // 2)
@@ -48,7 +52,11 @@ def choose_program(programs: list[RowProgram], context: Scheduling) -> RowProgra
     is_lone = not (contains(tuple(others), Forall) or program.has_own_keys) and isinstance(
         last, Forall
     )
-    pays = not (is_thin or is_small or (is_lone and len(program.shared_sides) == 1))
+    # So is a deep one, whose rows' vectors would be computed again for each step of its keys.
+    is_deep = not all(assumptions.at_most(each, LONGEST_SIDE) for each in program.product_sides)
+    is_lone = is_lone or (is_deep and with_product_apart(loop) is not None)
+    is_better_apart = (is_lone and len(program.shared_sides) == 1) or (is_deep and is_merged)
+    pays = not (is_thin or is_small or is_better_apart)
     return program if context.choose("block_keys", program.loop.span, SWITCH, pays) else None
 
 
