@@ -2,11 +2,7 @@
 
 import torch
 
-from benchmarks.corpus.cases import (
-    case,
-    dominant,
-    uniform,
-)
+from benchmarks.corpus.cases import case, dominant, uniform
 
 
 @case(M=(8000, 2000, 7), N=(8200, 2100, 37), numba=True)

@@ -37,7 +37,7 @@ def case(
                 a tensor, a `Maker`, if it is not to be standard normal. `T` is `bf16` on a GPU, and
                 `f32` on a CPU.
     compiles    False if `torch.compile` would unroll a long loop, or has no code of its own.
-    numba       Whether `with_numba` has a peer too.
+    numba       Whether the set's module in `with_numba` has a peer too.
     slack       How many times the usual error an ill-conditioned result may have.
     flips       The share of elements that may be wrong, since a rounding decides a comparison.
     """

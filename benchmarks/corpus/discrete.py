@@ -3,13 +3,7 @@
 import torch
 from torch.nn import functional
 
-from benchmarks.corpus.cases import (
-    ascending,
-    below,
-    case,
-    offsets,
-    uniform,
-)
+from benchmarks.corpus.cases import ascending, below, case, offsets, uniform
 
 
 @case(

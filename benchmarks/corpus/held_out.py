@@ -3,15 +3,7 @@
 import torch
 from torch.nn import functional
 
-from benchmarks.corpus.cases import (
-    below,
-    case,
-    chance,
-    dominant,
-    offsets,
-    uniform,
-    wide,
-)
+from benchmarks.corpus.cases import below, case, chance, dominant, offsets, uniform, wide
 
 
 @case(B=(4096, 256, 3), V=(32000, 32000, 37), p=uniform())

@@ -5,12 +5,7 @@ import math
 import torch
 from torch.nn import functional
 
-from benchmarks.corpus.cases import (
-    below,
-    case,
-    edged,
-    uniform,
-)
+from benchmarks.corpus.cases import below, case, edged, uniform
 
 
 @case(H=(8192, 2048, 11), W=(8192, 2048, 37), taps=uniform(), numba=True)

@@ -5,12 +5,7 @@ import math
 import torch
 from torch.nn import functional
 
-from benchmarks.corpus.cases import (
-    case,
-    chance,
-    normal,
-    uniform,
-)
+from benchmarks.corpus.cases import case, chance, normal, uniform
 
 
 def _nearby(it):

@@ -3,13 +3,7 @@
 import torch
 from torch.nn import functional
 
-from benchmarks.corpus.cases import (
-    below,
-    case,
-    distinct,
-    uniform,
-    wide,
-)
+from benchmarks.corpus.cases import below, case, distinct, uniform, wide
 
 
 @case(B=(16384, 2048, 9), N=(4096, 4096, 37))

@@ -3,12 +3,7 @@
 import torch
 from torch.nn import functional
 
-from benchmarks.corpus.cases import (
-    below,
-    boxes,
-    case,
-    uniform,
-)
+from benchmarks.corpus.cases import below, boxes, case, uniform
 
 
 @case(B=(32768, 2048, 3), H=(28, 28, 3), W=(28, 28, 19))

@@ -12,6 +12,7 @@ from numpy import float32 as f32
 NumbaArray = np.ndarray[Any, Any]
 
 jit = njit(parallel=True, fastmath=True, error_model="numpy", cache=True)
+serial = njit(fastmath=True, error_model="numpy", cache=True)
 inline = njit(inline="always", fastmath=True, error_model="numpy")
 
 THREADS = get_num_threads()
@@ -215,7 +216,7 @@ def histogram(x: NumbaArray) -> NumbaArray:
     return tables.reshape(-1, 256).sum(0)
 
 
-@njit(fastmath=True, error_model="numpy", cache=True)
+@serial
 def _mandelbrot_row(out: NumbaArray, cy: float, limit: int) -> None:
     """Steps `LANES` pixels together without a branch, which is what lets LLVM use SIMD."""
     width = len(out)

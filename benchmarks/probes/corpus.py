@@ -110,7 +110,7 @@ class CorpusWork:
                 n: each.numpy() if torch.is_tensor(each) else each for n, each in values.items()
             }
         if side == "numba":
-            module = importlib.import_module("benchmarks.corpus.with_numba")
+            module = importlib.import_module(f"benchmarks.corpus.with_numba.{self.row.set}")
             return _bound(getattr(module, self.row.kernel), values)
         consts = (each for each in self.signature.generics if isinstance(each, ConstGeneric))
         names = (each.name for each in (*consts, *self.signature.parameters))

@@ -38,6 +38,13 @@ def test_a_kernel_agrees_with_its_peer(probe, name, kernel, target):
     assert not work.failure(work.call(kernel)(), is_peer=False)
 
 
+def test_each_numba_peer_is_in_the_module_of_its_set(probe):
+    pytest.importorskip("numba")
+    for row in probe.rows():
+        if "numba" in row.peers:
+            assert callable(probe.CorpusWork(row, "cpu", "small").call("numba"))
+
+
 @pytest.mark.parametrize("output", [0, 1])
 @pytest.mark.parametrize("change", [0.1, float("nan")])
 def test_one_wrong_element_is_noticed(probe, output, change):
