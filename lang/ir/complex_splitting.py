@@ -8,19 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
+from klc.lang.analysis.effects import effects
 from klc.lang.elements import Elem, real
 from klc.lang.ir import operators as algebra
 from klc.lang.ir import ops
 from klc.lang.ir.ops import Block, Index, KernelIR, Op, Opcode, Operator, QualifiedName
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import assigned_cells, operands, state, walk
+from klc.lang.ir.traverse import assigned_cells, mentions, state, walk
 from klc.lang.ir.values import Buffer, Cell, Lazy, Role, Value, constant
 
-PART_NAMES = "re", "im"
+_PART_NAMES = "re", "im"
 _SIDES = 0, 1
+_Combining = ops.Accumulate | ops.AccumulateAt | ops.Prefix
 
 
 def split_complex(kernel: KernelIR) -> KernelIR:
@@ -35,7 +37,7 @@ def split_complex(kernel: KernelIR) -> KernelIR:
 
 
 def with_complex_scalars_as_tensors(kernel: KernelIR) -> KernelIR:
-    """These have no axes. Splitting then leaves every parameter in its position."""
+    """Each complex scalar as a tensor of no axes, which splitting leaves in one piece."""
     tensors = {
         each: Buffer(each.name, each.elem, (), Role.INPUT, kernel.span)
         for each in kernel.parameters
@@ -63,11 +65,32 @@ def _is_complex(op: Op) -> bool:
     """Whether `op` itself, apart from the blocks in it, has to do with a complex number."""
     if isinstance(op, ops.Compute):
         return op.result.elem.is_complex or op.args[0].elem.is_complex
-    named: list[Value | Cell | Buffer | Lazy] = [*operands(op), *state(op)]
+    named: list[Value | Cell | Buffer | Lazy] = [*mentions(op), *state(op)]
     if any(each.elem.is_complex for each in named):
         return True
-    is_combining = isinstance(op, ops.Accumulate | ops.AccumulateAt | ops.Prefix)
-    return is_combining and _has_complex(op.operator.body)  # type: ignore[attr-defined]
+    return isinstance(op, _Combining) and _has_complex(op.operator.body)
+
+
+def _is_complex_sum(op: Op) -> TypeGuard[ops.AccumulateAt]:
+    return isinstance(op, ops.AccumulateAt) and op.buffer.elem.is_complex
+
+
+def _with_sums_apart(loop: ops.Forall) -> Block:
+    """`loop` leaves the terms of its complex sums in tiles, and a second loop adds them."""
+    tiles: list[Op] = []
+    body: list[Op] = []
+    sums: list[Op] = []
+    for op in loop.body:
+        if not _is_complex_sum(op):
+            body.append(op)
+            continue
+        term, access = Value(op.value.elem), ops.Access(op.access.span)
+        tile = Buffer(op.buffer.name, term.elem, loop.extents, Role.LOCAL, op.buffer.span)
+        tiles.append(ops.Allocate(tile))
+        body.append(ops.Store(tile, op.index, op.value, access))
+        sums += ops.Load(term, tile, op.index, access), replace(op, value=term)
+    adding = ops.Forall(loop.indices, loop.extents, tuple(sums), loop.span, label=loop.label)
+    return *tiles, replace(loop, body=tuple(body)), adding
 
 
 def _number_parts(number: complex) -> tuple[float, float]:
@@ -84,7 +107,7 @@ class _ComplexSplitter(Rewriter):
         if isinstance(whole, Buffer):
             return [self.buffer(whole)]
         if whole.elem.is_complex:
-            names = (f"{whole.name}.{part}" for part in PART_NAMES)
+            names = (f"{whole.name}.{part}" for part in _PART_NAMES)
             self._pairs[whole] = tuple(Value(real(whole.elem), name) for name in names)
         return self._flat([whole])
 
@@ -104,13 +127,15 @@ class _ComplexSplitter(Rewriter):
         return {part for cell in cells for part in self._pairs.get(cell) or [self.mapped(cell)]}
 
     def visit(self, op: Op) -> None:
-        if isinstance(op, ops.Forall) and any(
-            isinstance(each, ops.AccumulateAt) and each.buffer.elem.is_complex for each in op.body
-        ):
-            self._loop_over_parts(op)
+        if isinstance(op, ops.Forall) and any(map(_is_complex_sum, op.body)):
+            # The body will run once for each part, so it may do nothing but sum.
+            if effects(tuple(each for each in op.body if not _is_complex_sum(each))).is_pure:
+                self._loop_over_parts(op)
+            else:
+                self.inline(_with_sums_apart(op))
         elif not _is_complex(op):
             self.copy(op)
-        elif isinstance(op, ops.Accumulate | ops.AccumulateAt | ops.Prefix):
+        elif isinstance(op, _Combining):
             self._combine(op)
         else:
             self._split(op)
@@ -145,7 +170,8 @@ class _ComplexSplitter(Rewriter):
             case ops.Compute(result, Opcode.COMPLEX, args):
                 pairs[result] = mapped(args)
             case ops.Compute(result, opcode, args):
-                self.replacements[result] = flat(args)[opcode is Opcode.IMAG]
+                re, im = flat(args)
+                self.replacements[result] = re if opcode is Opcode.REAL else im
             case ops.Declare(cell, initial):
                 pairs[cell] = tuple(builder.declare(part, cell.name) for part in flat([initial]))
             case ops.Get(result, cell, span):
@@ -199,15 +225,12 @@ class _ComplexSplitter(Rewriter):
         )
         return tensor
 
-    def _combine(self, op: ops.Accumulate | ops.AccumulateAt | ops.Prefix) -> None:
+    def _combine(self, op: _Combining) -> None:
         emit, flat, operator = self.builder.emit, self._flat, op.operator
         if isinstance(op, ops.Accumulate) and operator.kind is Opcode.ADD:
             for cell, value in zip(flat(op.cells), flat(op.values), strict=True):
-                emit(
-                    ops.Accumulate(
-                        algebra.builtin(Opcode.ADD, cell.elem), (cell,), (value,), op.span
-                    )
-                )
+                add = algebra.builtin(Opcode.ADD, cell.elem)
+                emit(ops.Accumulate(add, (cell,), (value,), op.span))
         elif isinstance(op, ops.Accumulate):
             emit(ops.Accumulate(self._operator(operator), flat(op.cells), flat(op.values), op.span))
         elif isinstance(op, ops.Prefix):

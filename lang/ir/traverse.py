@@ -107,13 +107,18 @@ def operands(op: Op) -> list[Value]:
     """The values that `op` itself reads, those in its subscripts and shapes included."""
     if isinstance(op, Compute):
         return [arg for arg in op.args if arg.constant is None]
+    own = definitions(op)
+    return [value for value in mentions(op) if value.constant is None and value not in own]
+
+
+def mentions(op: Op) -> list[Value]:
+    """Every value that `op` itself names: its operands, its constants and what it defines."""
     found: list[Value] = []
     nested = op.nested
     for name, item in vars(op).items():
         if name not in nested:
             _collect(item, found)
-    own = definitions(op)
-    return [value for value in found if value.constant is None and value not in own]
+    return found
 
 
 def _collect(item: object, found: list[Value]) -> None:

@@ -147,3 +147,31 @@ def test_assigning_a_part_keeps_the_other(device):
     }"""
     y, z = klc.compile(source).k(np.complex64([1 + 2j, 3 + 4j, 5 + 6j]), device=device)
     assert (y.tolist(), z) == ([2 + 2j, 6 + 4j, 10 + 2j], 1 + 1j)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    ["parallel m in M { elementwise n in N { BODY } }", "elementwise (m, n) in (M, N) { BODY }"],
+)
+def test_what_stands_beside_a_sum_into_a_tensor_runs_once(device, loop):
+    body = "y[n] += a[m, n]; count += 1; re[n] += a[m, n].re; visits[m, n] += 1"
+    source = f"""kernel k(a: c64[M, N]) -> (y: c64[N], count: i32, re: f32[N], visits: i32[M, N]) {{
+        {loop.replace("BODY", body)}
+    }}"""
+    a = np.arange(35, dtype=np.complex64).reshape(5, 7) * (1 + 2j)
+    y, count, re, visits = klc.compile(source).k(a, device=device)
+    np.testing.assert_array_equal(y, a.sum(axis=0))
+    np.testing.assert_array_equal(re, a.real.sum(axis=0))
+    assert count == a.size
+    assert (visits == 1).all()
+
+
+def test_a_constant_may_be_the_only_complex_operand(device, capfd):
+    source = """kernel k() -> (y: c64[32]) {
+        print(2j)
+        elementwise i in 32 { y[i] = plane_sum(c64(1j)) }
+    }"""
+    y = klc.compile(source).k(device=device)
+    klc.synchronize()
+    assert y.tolist() == [32j] * 32
+    assert capfd.readouterr().out == "complex(0, 2)\n"
