@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,25 +25,17 @@ class CuPy(Framework):
             array.data.ptr, elem_of(array.dtype), array.shape, array.strides, True, array
         )
 
-    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
+    def empty(self, elem: Elem, shape: Shape, place: Placement) -> Any:
         assert place.gpu is not None
-        if place.stream == self.current_stream(place.gpu):
-            return partial(_empty, elem, shape, place.gpu)
-        return partial(_empty_on_stream, elem, shape, place)
+        with cupy.cuda.Device(place.gpu):
+            if place.stream == self.current_stream(place.gpu):
+                return cupy.empty(shape, elem.dtype)
+            # CuPy reuses memory in the order of the stream that it was taken on.
+            with _stream_at(place):
+                return cupy.empty(shape, elem.dtype)
 
 
 CUPY = CuPy()
-
-
-def _empty(elem: Elem, shape: Shape, gpu: int | None) -> Any:
-    with cupy.cuda.Device(gpu):
-        return cupy.empty(shape, elem.dtype)
-
-
-def _empty_on_stream(elem: Elem, shape: Shape, place: Placement) -> Any:
-    """CuPy reuses memory in the order of the stream that it was taken on."""
-    with cupy.cuda.Device(place.gpu), _stream_at(place):
-        return _empty(elem, shape, place.gpu)
 
 
 def _stream_at(place: Placement) -> Any:

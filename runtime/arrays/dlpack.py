@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from klc.compiler.abi.structures import DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED
+from klc.compiler.abi.structures import DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED, DLTensor
 from klc.compiler.abi.type_codes import dlpack_code
 from klc.lang.elements import Elem
 from klc.runtime.arrays.numpy import NUMPY
@@ -19,27 +17,13 @@ from klc.runtime.arrays.view import (
     Shape,
     packed_strides,
 )
+from klc.runtime.cpython import capsule_name, capsule_pointer
 from klc.runtime.devices import cuda
 from klc.runtime.errors import Misfit, spelled
 
 _READ_ONLY, _IS_COPY = 1, 2
 
 _ELEMS = {(dlpack_code(elem), 8 * elem.size, 1): elem for elem in DTYPE_NAMES}
-
-
-class _CapsuleTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
 
 
 class _VersionedTensor(ctypes.Structure):
@@ -49,16 +33,8 @@ class _VersionedTensor(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _CapsuleTensor),
+        ("tensor", DLTensor),
     )
-
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class DLPack(Framework):
@@ -82,17 +58,17 @@ class DLPack(Framework):
             raise Misfit(
                 f"has elements that KL lacks (DLPack type {tensor.code}, {tensor.bits} bits)"
             )
-        shape = tuple(tensor.shape[: tensor.ndim])
+        shape = _words_at(tensor.shape, tensor.ndim)
         strides = packed_strides(shape, elem.size)
         if tensor.strides:
-            strides = tuple(step * elem.size for step in tensor.strides[: tensor.ndim])
+            strides = tuple(step * elem.size for step in _words_at(tensor.strides, tensor.ndim))
         writable = not flags & (_READ_ONLY | _IS_COPY)
         return ArrayView(tensor.data + tensor.byte_offset, elem, shape, strides, writable, capsule)
 
-    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
+    def empty(self, elem: Elem, shape: Shape, place: Placement) -> Any:
         if place.gpu is None:
-            return NUMPY.allocator(elem, shape, place)
-        return partial(Exported.empty, elem, shape, place.gpu)
+            return NUMPY.empty(elem, shape, place)
+        return Exported.empty(elem, shape, place.gpu)
 
     def result_view(self, array: Any, place: Placement) -> ArrayView:
         return array.view if isinstance(array, Exported) else NUMPY.view(array, place)
@@ -155,13 +131,17 @@ def _capsule_of(array: Any, place: Placement) -> object:
         raise Misfit(f"cannot be shared through DLPack: {error}") from None
 
 
-def _opened(capsule: object) -> tuple[_CapsuleTensor, int]:
+def _opened(capsule: object) -> tuple[DLTensor, int]:
     """The tensor inside a capsule, and its flags."""
-    name = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
+    name = capsule_name(capsule)
     if name == b"dltensor":
-        return _CapsuleTensor.from_address(_capsule_pointer(capsule, name)), 0
+        return DLTensor.from_address(capsule_pointer(capsule, name)), 0
     if name == b"dltensor_versioned":
-        managed = _VersionedTensor.from_address(_capsule_pointer(capsule, name))
+        managed = _VersionedTensor.from_address(capsule_pointer(capsule, name))
         if managed.major == 1:
             return managed.tensor, managed.flags
     raise Misfit("gave something other than an unused capsule of DLPack 1 or earlier")
+
+
+def _words_at(address: int, count: int) -> Shape:
+    return tuple((ctypes.c_int64 * count).from_address(address))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -44,9 +43,9 @@ class Jax(DLPack):
         # JAX's capsule does not say that it is read-only.
         return super().view(array, place)._replace(writable=False)
 
-    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
+    def empty(self, elem: Elem, shape: Shape, place: Placement) -> Any:
         require_width(elem)
-        return super().allocator(elem, shape, place)
+        return super().empty(elem, shape, place)
 
     def finish(self, array: Any) -> Any:
         if isinstance(array, Exported):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,8 +25,8 @@ class NumPy(Framework):
         elem = elem_of(array.dtype)
         return ArrayView(address, elem, array.shape, array.strides, not read_only, array)
 
-    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
-        return AlignedEmpty(shape, elem.dtype)
+    def empty(self, elem: Elem, shape: Shape, place: Placement) -> Any:
+        return aligned_empty(shape, elem.dtype)
 
 
 NUMPY = NumPy()
@@ -42,20 +41,10 @@ def elem_of(dtype: np.dtype[Any]) -> Elem:
     return elem_named(dtype.name)
 
 
-class AlignedEmpty:
-    """Makes arrays that start on a cache line. NumPy advises huge pages for a large one.
-
-    It works in two steps, which the fast entry takes without Python.
-    """
-
-    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
-        size = math.prod(shape) * dtype.itemsize + ADDRESS_MODULUS
-        self.padded = partial(np.empty, size, np.dtype(np.uint8))
-        self.view = partial(np.ndarray, shape, dtype)  # type: ignore[arg-type]
-
-    def __call__(self) -> NDArray[Any]:
-        memory = self.padded()
-        return self.view(memory, -memory.ctypes.data % ADDRESS_MODULUS)
+def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An array that starts on a cache line. NumPy advises huge pages for a large one."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ADDRESS_MODULUS, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ADDRESS_MODULUS)
 
 
 def number_from(value: object) -> Number | None:
@@ -105,7 +94,7 @@ def literal_numbers(literal: object) -> tuple[Shape, list[Number]]:
 
 
 def array_of(shape: Shape, numbers: list[Number], elem: Elem) -> NDArray[Any]:
-    array = AlignedEmpty(shape, elem.dtype)()
+    array = aligned_empty(shape, elem.dtype)
     array.reshape(-1)[:] = np.array([fitted(number, elem) for number in numbers], elem.dtype)
     return array
 

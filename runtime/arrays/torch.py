@@ -17,7 +17,6 @@ from torch.utils import _python_dispatch
 from klc.lang.elements import Elem, plain
 from klc.runtime.arrays.view import DTYPE_NAMES, ArrayView, Framework, Placement, Shape, elem_named
 from klc.runtime.errors import Misfit
-from klc.runtime.untraced import Untraced
 
 HUGE_PAGES_FROM = 4 << 20
 """From this size NumPy advises huge pages, which PyTorch's allocator does not."""
@@ -123,19 +122,19 @@ class Torch(Framework):
         layout = ArrayView(0, elem, tuple(array.shape), strides, True, array)
         return layout._replace(address=_address_of(array, layout.reach[1]))
 
-    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
+    def empty(self, elem: Elem, shape: Shape, place: Placement) -> Any:
         dtype, size = dtype_of(elem), math.prod(shape) * elem.size
         if place.gpu is None:
+            tensor = torch.empty(shape, dtype=dtype, device="cpu")
             if size >= HUGE_PAGES_FROM:
-                return Untraced(partial(_on_huge_pages, shape, dtype, size))
-            return partial(torch.empty, shape, dtype=dtype, device=torch.device("cpu"))
+                _advise_huge_pages(_address_of(tensor, size), size)
+            return tensor
         device = torch.device("cuda", place.gpu)
-        empty = partial(torch.empty, shape, dtype=dtype, device=device)
         if place.stream == self.current_stream(place.gpu):
-            return empty
-        if place.stream == 0:
-            return partial(_on_stream, empty, torch.cuda.default_stream(device))
-        return partial(_on_stream, empty, torch.cuda.ExternalStream(place.stream, device))
+            return torch.empty(shape, dtype=dtype, device=device)
+        # PyTorch reuses memory in the order of the stream that it was taken on.
+        with torch.cuda.stream(_stream_at(place.stream, device)):
+            return torch.empty(shape, dtype=dtype, device=device)
 
     def memory_of(self, array: Any) -> object:
         # `set_` and `.data =` part a tensor from its storage.
@@ -181,14 +180,11 @@ def _address_of(tensor: Any, span: int) -> int:
     return int(address)
 
 
-def _on_huge_pages(shape: Shape, dtype: Any, size: int) -> Any:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    start = _address_of(tensor, size)
+def _advise_huge_pages(start: int, size: int) -> None:
     _madvise(start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
-    return tensor
 
 
-def _on_stream(empty: Callable[[], Any], stream: Any) -> Any:
-    """PyTorch reuses memory in the order of the stream that it was taken on."""
-    with torch.cuda.stream(stream):
-        return empty()
+def _stream_at(handle: int, device: Any) -> Any:
+    if handle == 0:
+        return torch.cuda.default_stream(device)
+    return torch.cuda.ExternalStream(handle, device)

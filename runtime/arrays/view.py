@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -121,7 +120,7 @@ class Framework(ABC):
     """One family of array types. A fault is a `Misfit` that reads on from the argument's name."""
 
     out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
-    """What its allocators raise."""
+    """What `empty` raises when there is no room."""
 
     def gpu_of(self, array: Any) -> int | None:
         """The GPU that holds `array`, or None for the host."""
@@ -136,15 +135,15 @@ class Framework(ABC):
         """`array` as it will be read at `place`."""
 
     @abstractmethod
-    def allocator(self, elem: Elem, shape: Shape, place: Placement) -> Callable[[], Any]:
-        """Makes packed arrays whose elements are not set."""
+    def empty(self, elem: Elem, shape: Shape, place: Placement) -> Any:
+        """A new packed array whose elements are not set."""
 
     def result_view(self, array: Any, place: Placement) -> ArrayView:
-        """The view of something that the allocator made."""
+        """The view of something that `empty` made."""
         return self.view(array, place)
 
     def finish(self, array: Any) -> Any:
-        """What the user gets for something that the allocator made, once it is written."""
+        """What the user gets for something that `empty` made, once it is written."""
         return array
 
     def memory_of(self, array: Any) -> object:

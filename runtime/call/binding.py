@@ -6,7 +6,7 @@ In order: where it runs, element types, shapes, overlap. Only then are results a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,13 +16,7 @@ from klc.lang.errors import DeviceError
 from klc.lang.signature import ConstGeneric, Generics, Parameter, Signature, concrete, numbers_in
 from klc.runtime.arrays.frameworks import framework_of
 from klc.runtime.arrays.numpy import NUMPY, array_of, fitted, literal_numbers, number_from
-from klc.runtime.arrays.view import (
-    HOST,
-    ArrayView,
-    Framework,
-    Placement,
-    Shape,
-)
+from klc.runtime.arrays.view import HOST, ArrayView, Framework, Placement, Shape
 from klc.runtime.call.arguments import Arguments
 from klc.runtime.call.generics import choose_types, given_generics, scalar_types
 from klc.runtime.call.overlap import find_aliases
@@ -37,8 +31,8 @@ class FrameworkArray(NamedTuple):
     value: Any
     framework: Framework
     gpu: int | None
-    allocator: Callable[[], Any] | None = None
-    """For a result that the call allocated, what made it."""
+    is_new: bool = False
+    """Whether it is a result that the call allocated."""
 
 
 @dataclass(frozen=True)
@@ -201,11 +195,9 @@ def _allocate(
     if math.prod(filter(None, shape)) * elem.size >= 2**62:
         raise Misfit(f"would have shape {spelled(shape)}, whose size overflows")
     framework, place = model.framework, HOST if model.gpu is None else place
-    allocator = framework.allocator(elem, shape, place)
     try:
-        value = allocator()
+        value = framework.empty(elem, shape, place)
     except framework.out_of_memory as error:
         raise DeviceError(f"out of memory for a result of type {elem}{spelled(shape)}") from error
-    return FrameworkArray(value, framework, model.gpu, allocator), framework.result_view(
-        value, place
-    )
+    array = FrameworkArray(value, framework, model.gpu, is_new=True)
+    return array, framework.result_view(value, place)

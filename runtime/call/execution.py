@@ -40,6 +40,6 @@ def prepared(store: CodeStore, call: BoundCall) -> Iterator[Prepared]:
         )
         code = store.code_for(request, call.device, gpu)
         for name in call.written:
-            if (array := call.arrays[name]).allocator is None:
+            if not (array := call.arrays[name]).is_new:
                 array.framework.mark_written(array.value)
         yield Prepared(code, slots, call.place, views)

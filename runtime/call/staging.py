@@ -14,7 +14,7 @@ import numpy as np
 
 from klc.compiler.abi.variant import ADDRESS_MODULUS
 from klc.lang.errors import DeviceError
-from klc.runtime.arrays.numpy import AlignedEmpty
+from klc.runtime.arrays.numpy import aligned_empty
 from klc.runtime.arrays.view import ArrayView
 from klc.runtime.call.binding import BoundCall
 from klc.runtime.call.retention import retain
@@ -73,7 +73,7 @@ def _same_views(call: BoundCall) -> list[list[str]]:
 @contextmanager
 def _packed(view: ArrayView, is_read: bool, is_written: bool) -> Iterator[ArrayView]:
     original = view.as_bits()
-    copy = AlignedEmpty(view.shape, original.dtype)()
+    copy = aligned_empty(view.shape, original.dtype)
     if is_read:
         copy[...] = original
     yield ArrayView.packed(copy.ctypes.data, view.elem, view.shape, copy)
@@ -123,20 +123,19 @@ def _in_stream_order(call: BoundCall) -> Iterator[None]:
     failures.report(device.native.take_failure())
     streams = _streams(call)
     # A stream that none of the frameworks is on came from `stream=`, whose user orders it.
-    others = streams - {stream} if stream in streams else set()
+    is_current = stream in streams
+    others = [other for other in streams if is_current and other is not None and other != stream]
     for other in others:
-        if other is not None:
-            device.order(other, stream)
+        device.order(other, stream)
     try:
         yield
     finally:
         # A call that fails may have launched some of its work.
         for other in others:
-            if other is not None:
-                device.order(stream, other)
-        if stream not in streams:
+            device.order(stream, other)
+        if not is_current:
             # What the call allocated was taken on `stream`, and is reused only in its order.
-            given = [array.value for array in call.arrays.values() if array.allocator is None]
+            given = [array.value for array in call.arrays.values() if not array.is_new]
             retain(call.place.gpu, stream, given)
     if must_wait(call):
         device.call("cuStreamSynchronize", stream=stream)

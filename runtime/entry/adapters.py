@@ -71,7 +71,7 @@ class Adapter:
 
         def allocate(shape: Shape) -> object:
             place = HOST if gpu is None else Placement(gpu, framework.current_stream(gpu) or 0)
-            return framework.allocator(elem, shape, place)()
+            return framework.empty(elem, shape, place)
 
         return Untraced(allocate)
 
@@ -108,8 +108,8 @@ class NumpyAdapter(Adapter):
             place=expected.place,
             size=elem.size,
             detail=script.loans.object(elem.dtype),
-            low=NUMPY_WRITEABLE * expected.is_written,
-            high=(NUMPY_WRITEABLE | NUMPY_WARN_ON_WRITE) * expected.is_written,
+            low=NUMPY_WRITEABLE if expected.is_written else 0,
+            high=NUMPY_WRITEABLE | NUMPY_WARN_ON_WRITE if expected.is_written else 0,
         )
         return None
 
@@ -128,8 +128,10 @@ class TorchAdapter(Adapter):
         from klc.runtime.arrays.torch import TRANSFORM_PROBES
 
         torch, needs_no_grad = sys.modules["torch"], self.mode(arrays)
-        for probe in (*TRANSFORM_PROBES, *[torch.is_grad_enabled] * bool(needs_no_grad)):
+        for probe in TRANSFORM_PROBES:
             script.require_false(probe)
+        if needs_no_grad:
+            script.require_false(torch.is_grad_enabled)
         for source, array in zip(sources, arrays, strict=True):
             script.require_false(torch.Tensor.is_neg, source)
             if array.is_complex():

@@ -25,8 +25,6 @@ from klc.runtime.untraced import Untraced
 
 _INTEGERS, _FLOATS = (int, np.integer), (float, np.floating)
 _COMPLEX = complex, np.complexfloating
-_EXACT = -(2**53), 2**53
-"""The integers that an `f64` holds, so that they are rounded only once."""
 _CONSTANTS = (NoneType, str, Elem, type, np.dtype, np.bool_, *_INTEGERS, *_FLOATS)
 
 
@@ -72,7 +70,7 @@ class FormReader:
         if call.place.gpu is None:
             return True
         # Which allocator suits a given stream depends on the stream that is current.
-        if self._arguments.stream is not None and any(a.allocator for a in call.arrays.values()):
+        if self._arguments.stream is not None and any(a.is_new for a in call.arrays.values()):
             return False
         # Waiting, and ordering the streams of two frameworks, are done in Python.
         return not must_wait(call) and len({array.framework for array in call.arrays.values()}) == 1
@@ -84,7 +82,7 @@ class FormReader:
                 return False
             adapter = made.setdefault(kind, kind(array.framework, array.gpu))
             self._adapters[name] = adapter
-            if array.allocator is None:
+            if not array.is_new:
                 self._given.setdefault(adapter, []).append(name)
         return True
 
@@ -211,7 +209,7 @@ class FormReader:
                 source, value = script.call(getter, source, on=type(value)), getter(value)
         kind = type(value)
         if isinstance(value, _INTEGERS) or not elem.is_float:
-            low, high = (0, 1) if elem is Elem.BOOL else int_range(elem) if elem.is_int else _EXACT
+            low, high = _integers_for(elem)
             fields = {"place": place, "low": low, "high": min(high, GREATEST_WORD)}
             script.add(ScriptAction.READ_INTEGER, source, kind, **fields)
         if elem.is_float:
@@ -228,6 +226,13 @@ class FormReader:
         if self._call.place.gpu is not None:
             next(iter(self._adapters.values())).read_stream(script, place)
         return None
+
+
+def _integers_for(elem: Elem) -> tuple[int, int]:
+    """The range that a script takes. For a float it is what an `f64` holds, to round only once."""
+    if elem.is_float:
+        return -(2**53), 2**53
+    return (0, 1) if elem is Elem.BOOL else int_range(elem)
 
 
 def _retain(gpu: int, stream: int, *arrays: object) -> None:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from klc.compiler.abi.structures import EntryHook
+from klc.runtime.cpython import python_api
 
 IS_SUPPORTED = sys.implementation.name == "cpython" and object.__basicsize__ == 16
 """The entry reads objects in place and leans on the GIL. Builds without one have larger objects."""
@@ -48,10 +48,6 @@ class _TypeSpecification(ctypes.Structure):
 
 _specifications: list[_TypeSpecification] = []
 """CPython keeps pointers into them."""
-
-
-def python_api(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
 def with_entry_hook(base: _Class) -> _Class:

@@ -18,17 +18,14 @@ from klc.compiler.abi.script import (
     NumpyArray,
 )
 from klc.compiler.abi.structures import EntryHook
-from klc.runtime.entry.hook import hook_offset, python_api
+from klc.runtime.cpython import capsule_name, capsule_pointer
+from klc.runtime.entry.hook import hook_offset
 from klc.runtime.native import services, tracing
 
 _NUMPY_ABI = 0x2000000
 _ABI_VERSION, _NEW_FROM_DESCR, _SET_BASE_OBJECT = 0, 94, 282
 """Places in NumPy's table of C functions."""
 _BYTE = np.dtype(np.uint8)
-
-_open_capsule = python_api(
-    "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
-)
 
 
 def install_entry(kernel: object, general: Callable[..., Any]) -> EntryHook:
@@ -54,7 +51,7 @@ def knows_numpy() -> bool:
     """Whether the entry may read and make NumPy's arrays itself. If so, it is now ready to."""
     try:
         capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API
-        functions = ctypes.cast(_open_capsule(capsule, None), ctypes.POINTER(ctypes.c_void_p))
+        functions = ctypes.cast(capsule_pointer(capsule, None), ctypes.POINTER(ctypes.c_void_p))
     except (ImportError, AttributeError, ValueError):
         return False
     version = ctypes.PYFUNCTYPE(ctypes.c_uint)(functions[_ABI_VERSION])()
@@ -72,33 +69,30 @@ def _has_known_layout() -> bool:
     if np.ndarray.__basicsize__ < ctypes.sizeof(NumpyArray):
         return False
     for array in (whole[1:, ::-2], np.broadcast_to(whole[0, 0], (2, 7))):
-        seen, (address, is_read_only) = NumpyArray.from_address(id(array)), _data_of(array)
+        seen = NumpyArray.from_address(id(array))
+        address, is_read_only = array.__array_interface__["data"]
         is_writeable = seen.flags & (NUMPY_WRITEABLE | NUMPY_WARN_ON_WRITE) == NUMPY_WRITEABLE
         fields = seen.data, seen.ndim, seen.base, seen.dtype, is_writeable
         # Only once the fields around them agree is it safe to follow the two pointers.
         if fields != (address, array.ndim, id(array.base), id(array.dtype), not is_read_only):
             return False
         axes = ctypes.c_int64 * array.ndim
-        if [tuple(axes.from_address(at)) for at in (seen.shape, seen.strides)] != [
-            array.shape,
-            array.strides,
-        ]:
+        shape, strides = (
+            tuple(axes.from_address(seen.shape)),
+            tuple(axes.from_address(seen.strides)),
+        )
+        if shape != array.shape or strides != array.strides:
             return False
     return True
-
-
-def _data_of(array: np.ndarray[Any, Any]) -> tuple[int, bool]:
-    data: tuple[int, bool] = array.__array_interface__["data"]
-    return data
 
 
 @cache
 def knows_torch() -> bool:
     """Whether PyTorch has version 1 of DLPack's C interface. If so, the entry now uses it."""
     capsule = getattr(sys.modules["torch"].Tensor, "__dlpack_c_exchange_api__", None)
-    if type(capsule).__name__ != "PyCapsule":
+    if (name := capsule_name(capsule)) != b"dlpack_exchange_api":
         return False
-    exchange_api = _open_capsule(capsule, b"dlpack_exchange_api")
+    exchange_api = capsule_pointer(capsule, name)
     if ctypes.c_uint32.from_address(exchange_api).value != 1:
         return False
     _state().exchange_api = exchange_api

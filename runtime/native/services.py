@@ -12,6 +12,7 @@ from importlib import import_module
 from klc.compiler.abi.build import Service, compile_service
 from klc.compiler.abi.structures import Interrupt, Pool
 from klc.runtime.cache import cached
+from klc.runtime.cpython import python_api
 from klc.runtime.host import host_arch
 from klc.runtime.native.loader import Image
 
@@ -19,20 +20,20 @@ _offered: dict[Service, bytes] = {}
 _images: dict[Service, Image] = {}
 
 
-def offer(unit: Service, object_code: bytes) -> None:
-    """Saves compiling a unit. The code must be this klc's, and for our family of CPUs."""
-    _offered[unit] = object_code
+def offer(service: Service, object_code: bytes) -> None:
+    """Saves compiling it. The code must be this klc's, and for our family of CPUs."""
+    _offered[service] = object_code
 
 
-def symbol(unit: Service, name: str) -> int:
-    if unit not in _images:
+def symbol(service: Service, name: str) -> int:
+    if service not in _images:
         arch = host_arch()
-        code = _offered.get(unit) or cached(
-            f"support {unit} {arch}", lambda: compile_service(unit, arch)
+        code = _offered.get(service) or cached(
+            f"service {service} {arch}", lambda: compile_service(service, arch)
         )
         # Threads may race to here. All use the first image, and no lock can outlive a fork.
-        _images.setdefault(unit, Image(code))
-    return _images[unit].symbols[f"kl.{name}"]
+        _images.setdefault(service, Image(code))
+    return _images[service].symbols[f"kl.{name}"]
 
 
 # Threads
@@ -69,10 +70,8 @@ os.register_at_fork(after_in_child=_after_fork)
 
 # Ctrl-C
 
-_get_handler = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-_set_handler = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int, ctypes.c_int64)(
-    ("PyOS_setsig", ctypes.pythonapi)
-)
+_get_handler = python_api("PyOS_getsig", ctypes.c_int64, ctypes.c_int)
+_set_handler = python_api("PyOS_setsig", ctypes.c_int64, ctypes.c_int, ctypes.c_int64)
 
 
 @cache

@@ -126,7 +126,7 @@ class Kernel:
             self._was_called = True
 
         results = [
-            array.value if array.allocator is None else array.framework.finish(array.value)
+            array.framework.finish(array.value) if array.is_new else array.value
             for array in (call.arrays[result.name] for result in signature.results)
         ]
         return self._returned(results)
