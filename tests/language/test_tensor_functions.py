@@ -23,6 +23,7 @@ CASES = {
         ("3, 4", "x[rows, columns]", X[ROWS, COLUMNS]),
         ("3, 2, 4", "reshape(x[:, :36], (M, 4, -1))[rows, :, [8, 0]]", CUBE[ROWS, :, [8, 0]]),
         ("M, N", "x - max(x, axis = 1, keepdims = true)", X - X.max(1, keepdims=True)),
+        ("M, N", "x - reduce(min, x, axis = 1, keepdims = true)", X - X.min(1, keepdims=True)),
         ("1, 1", "f32(argmin(x, keepdims = true))", X.argmin(keepdims=True)),
         ("N, M", "max(x.T, -3, x[0][:, None])", np.maximum(np.maximum(X.T, -3), X[0][:, None])),
     ],

@@ -165,11 +165,11 @@ def _position(cx: Context, call: Invocation) -> Item:
 )
 def _reduce(cx: Context, call: Invocation) -> Item:
     combination = combiners.applied_to(cx, call["op"], call["x"])
-    axes = _axes(cx, call, combination.shape)
+    shape = combination.shape
+    axes = _axes(cx, call, shape)
 
     def finish(totals: Sequence[Value]) -> Item:
         return shaped_like(combination.model, map(Scalar, totals))
 
-    return reduced(
-        cx, combination.operator, combination.shape, axes, combination.term, finish, call.node
-    )
+    totals = reduced(cx, combination.operator, shape, axes, combination.term, finish, call.node)
+    return _shaped(cx, call, totals, shape, axes)
