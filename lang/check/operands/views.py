@@ -147,6 +147,12 @@ def reach(cx: Context, tensor: Tensor, index: Index, act: Action, at: ast.Node) 
     return _descend(cx, tensor, index, Access(span), act)
 
 
+def unproved_axes(cx: Context, view: View, index: Index) -> list[int]:
+    """The axes of the view's parent on which `index`, an index of that, may be out of range."""
+    shape = view.parent.shape
+    return [k for k in view.doubtful if not cx.builder.facts.in_range(index[k], shape[k])]
+
+
 def _descend(
     cx: Context, tensor: Tensor, index: Index, access: Access, act: Action
 ) -> Value | None:
@@ -156,12 +162,9 @@ def _descend(
         if view.unordered or view.cache:
             unordered, cache = access.unordered or view.unordered, access.cache or view.cache
             access = replace(access, unordered=unordered, cache=cache)
-        unproved = [
-            k for k in view.doubtful if not builder.facts.in_range(index[k], tensor.shape[k])
-        ]
-        mode = tensor.edge.mode if tensor.edge else None
-        if not unproved:
+        if not (unproved := unproved_axes(cx, view, index)):
             continue
+        mode = tensor.edge.mode if tensor.edge else None
         if mode == "unchecked":
             access = replace(access, unchecked=True)
             continue

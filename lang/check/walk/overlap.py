@@ -65,8 +65,10 @@ def _any_element(cx: Context, tensor: Tensor, arbitrary: set[Value]) -> Index:
     index = anywhere(tensor.shape)
     while isinstance(view := tensor.origin, View):
         tensor, index = view.parent, view.locate(index)
-        if tensor.edge and tensor.edge.mode == "clamped":
-            index = anywhere(tensor.shape)
+        if tensor.edge and tensor.edge.mode in ("clamped", "wrapped"):
+            # A subscript that is out of range lands somewhere else on its axis.
+            unproved, elsewhere = views.unproved_axes(cx, view, index), anywhere(tensor.shape)
+            index = tuple(elsewhere[k] if k in unproved else i for k, i in enumerate(index))
     return index
 
 
