@@ -6,7 +6,7 @@ exponential, nor what its derivative is.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context, ElaboratedFunction, Frame
@@ -48,7 +48,7 @@ def function_call(cx: Context, callee: Declared, node: ast.Function) -> Scalar |
     is_fit = len(args if has_rule else floats) == len(given)
     if not is_fit or all(arg.constant is not None for arg in floats):
         return None
-    key = node, generics_of(cx.frame, node), cx.builder.fast
+    key = node, tuple(map(_generic_key, generics_of(cx.frame, node))), cx.builder.fast
     if known := cx.functions.get(key):
         # Each call will be inlined in the end, so each counts towards the limits.
         cx.count_inlined(known.calls, known.expressions)
@@ -62,6 +62,11 @@ def function_call(cx: Context, callee: Declared, node: ast.Function) -> Scalar |
     if known.function is None:
         return None
     return Scalar(cx.builder.call(known.function, args, cx.site(node)))
+
+
+def _generic_key(chosen: GenericValue) -> Hashable:
+    """To Python 1, 1.0 and `true` are equal, and so are 0.0 and -0.0, but not to a function."""
+    return type(chosen), chosen
 
 
 def _elaborated(
