@@ -11,10 +11,11 @@ from klc.compiler.schedule.layout.linear import ROW
 from klc.compiler.schedule.lower.lane_loops import LaneLoopLowering
 from klc.compiler.schedule.lower.products.copies import start_copy
 from klc.compiler.schedule.lower.products.cpu import multiply_on_cpu
+from klc.compiler.schedule.lower.products.multiplier import Multiplier
 from klc.compiler.schedule.lower.products.pipeline import PipelineLowering
 from klc.compiler.schedule.lower.products.producer import Producer
 from klc.compiler.schedule.lower.products.transposes import fill_by_squares
-from klc.compiler.schedule.lower.products.units import Multiplier, multiplier_for
+from klc.compiler.schedule.lower.products.units import multiplier_for
 from klc.compiler.schedule.lower.row_loops import lower_rows
 from klc.compiler.schedule.lower.team import Team
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser

@@ -12,6 +12,7 @@ from klc.compiler.schedule.extents import greater, lesser
 from klc.compiler.schedule.layout.layouts import LoopLayout
 from klc.compiler.schedule.layout.linear import COLUMN, ROW
 from klc.compiler.schedule.lower.positions import thread_position, vector_position
+from klc.compiler.schedule.lower.storage import Storage
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
 from klc.compiler.schedule.ops import LaneLoop, TileGather
 from klc.lang.elements import Elem
@@ -26,13 +27,13 @@ def start_copy(scope: GroupScope, op: LaneLoop, layout: LoopLayout, thread: Poly
     load, [store] = find(op.body, Load)[-1], find(op.body, Store)
     (rows, columns), (height, width) = scalar.mapped(op.extents), store.buffer.shape
 
+    def unit(storage: Storage, offset: Poly) -> Location:
+        return Location(storage.memory, builder.index(offset), builder.index(0), UNIT_BYTES)
+
     def start(offset: Poly, size: Value) -> None:
         storage = scalar.storage_of(store.buffer)
-        places = (storage, storage.offset(builder, scalar.mapped(store.index))), (source, offset)
-        units = (
-            Location(e.memory, builder.index(at), builder.index(0), UNIT_BYTES) for e, at in places
-        )
-        builder.emit(CopyAsync(next(units), next(units), builder.cast(size, Elem.I32)))
+        in_tile = unit(storage, storage.offset(builder, scalar.mapped(store.index)))
+        builder.emit(CopyAsync(in_tile, unit(source, offset), builder.cast(size, Elem.I32)))
 
     def whole(row: Poly, column: Poly) -> None:
         start(source.offset(builder, scalar.mapped(load.index)), builder.index(UNIT_BYTES))

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from klc.compiler.lane.matrices import AwaitCopies, FenceShared
 from klc.compiler.schedule.layout.layouts import GridLayout
 from klc.compiler.schedule.lower.products.copies import divide_early, start_copy
+from klc.compiler.schedule.lower.products.multiplier import Multiplier
 from klc.compiler.schedule.lower.products.stages import RingPosition, select_stage
-from klc.compiler.schedule.lower.products.units import Multiplier, multiplier_for
+from klc.compiler.schedule.lower.products.units import multiplier_for
 from klc.compiler.schedule.lower.team import Team
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
 from klc.compiler.schedule.ops import TileGather, TileMove, TileProduct
@@ -58,12 +59,12 @@ class PipelineLowering:
             self._team.barrier()
             # Products start first. Other work may wait for loads, and so follows the copies.
             if multiplier:
-                self._work(Poly.of(trip), used.advance(), multiplier)
-            self._fill(Poly.of(trip) + ahead, filled.advance())
-            if not multiplier:
-                self._work(Poly.of(trip), used.advance(), multiplier)
-            if multiplier:
+                self._multiply(multiplier, used.advance())
+                self._fill(Poly.of(trip) + ahead, filled.advance())
                 multiplier.end_trip(lag)
+            else:
+                self._fill(Poly.of(trip) + ahead, filled.advance())
+                self._work(Poly.of(trip), used.advance())
         if multiplier:
             multiplier.finish()
         select_stage(self._scope, tiles, ZERO)
@@ -74,13 +75,14 @@ class PipelineLowering:
         for op in find(self._pipeline.ahead, TileGather):
             divide_early(self._scope, op, self._layout.loops[op], self._team.rank)
 
-    def _work(self, trip: Poly, stage: Poly, multiplier: Multiplier | None) -> None:
+    def _multiply(self, multiplier: Multiplier, stage: Poly) -> None:
         select_stage(self._scope, self._pipeline.tiles, stage)
-        if multiplier:
-            if self._layout.loses_threads:
-                self._team.leave_together()
-            multiplier.multiply()
-            return
+        if self._layout.loses_threads:
+            self._team.leave_together()
+        multiplier.multiply()
+
+    def _work(self, trip: Poly, stage: Poly) -> None:
+        select_stage(self._scope, self._pipeline.tiles, stage)
         self._scalar.bind([self._loop.index], [trip])
         for op in self._loop.body:
             if isinstance(op, Compute) or op not in self._pipeline.ahead:

@@ -38,7 +38,8 @@ from klc.compiler.schedule.layout.layouts import (
 )
 from klc.compiler.schedule.lower.products.baton import with_baton
 from klc.compiler.schedule.lower.products.stages import RingPosition, select_stage
-from klc.compiler.schedule.lower.products.units import multiplier_for, warpgroup_of
+from klc.compiler.schedule.lower.products.units import multiplier_for
+from klc.compiler.schedule.lower.products.wgmma import warpgroup_of
 from klc.compiler.schedule.lower.storage import Storage
 from klc.compiler.schedule.lower.vectorise import GroupScope, Vectoriser
 from klc.compiler.schedule.ops import TileMove, TileProduct
