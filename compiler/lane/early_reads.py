@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from klc.compiler.lane.ops import Global, Permute, Read, Vote, Write
+from klc.compiler.lane.ops import Permute, Read, Vote, Write
 from klc.lang.ir.ops import Block, Compute, Declare, Get, If, Op, Set
 from klc.lang.ir.traverse import blocks, definitions, operands, walk, with_blocks
 from klc.lang.ir.values import Value
@@ -26,7 +26,7 @@ def read_early(block: Block, most_bytes: int) -> Block:
         if not all(isinstance(each, _PASSABLE) for each in walk((op,))):
             settled += [*passed, op]
             passed, in_flight = [], 0
-        elif isinstance(op, Read) and _is_read_only(op):
+        elif isinstance(op, Read) and op.place.is_read_only_global:
             size = op.result.elem.size * op.result.lanes
             needed = _needed_by(op, passed)
             if in_flight + size > most_bytes or not all(isinstance(n, _MOVABLE) for n in needed):
@@ -36,10 +36,6 @@ def read_early(block: Block, most_bytes: int) -> Block:
         else:
             passed.append(op)
     return (*settled, *passed)
-
-
-def _is_read_only(op: Read) -> bool:
-    return isinstance(op.place.memory, Global) and op.place.memory.read_only
 
 
 def _needed_by(read: Read, earlier: list[Op]) -> set[Op]:

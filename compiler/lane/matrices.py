@@ -1,7 +1,7 @@
 """The operations of lane IR that feed a GPU's tensor cores, and use them.
 
-A whole warp must reach `ReadMatrices` and `WarpProduct` together, and a whole warpgroup the two
-that follow them.
+A whole warp must reach `ReadMatrices` and `WarpProduct` together, and a whole warpgroup
+`StartProduct` and `AwaitProducts`.
 """
 
 from __future__ import annotations

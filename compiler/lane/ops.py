@@ -82,6 +82,10 @@ class Location(Compound):
     unordered: bool = False
     """Other workers may touch it at the same time."""
 
+    @property
+    def is_read_only_global(self) -> bool:
+        return isinstance(self.memory, Global) and self.memory.read_only
+
 
 @dataclass(frozen=True, eq=False)
 class Read(Op):

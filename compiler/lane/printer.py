@@ -19,7 +19,9 @@ def show_plan(plan: lane.Plan) -> str:
         header += f" at {printer.text((launch.number, launch.worker))}"
         if plan.target.is_gpu:
             header += f" in {launch.cluster} x {launch.threads} threads"
-        lines += printer.function(header + " ordered" * launch.ordered, launch.body)
+        if launch.ordered:
+            header += " ordered"
+        lines += printer.function(header, launch.body)
     return "\n".join(lines)
 
 

@@ -85,7 +85,5 @@ def _check_access(op: lane.Read | lane.Write, lanes: int) -> None:
     require(op.mask is None or op.mask.elem is Elem.BOOL, "a mask is not a bool", op)
     _require_lanes(lanes, filter(None, [place.offset, op.mask]), op)
     _require_lanes(1, [place.stride], op)
-    is_read_only = isinstance(place.memory, lane.Table) or (
-        isinstance(place.memory, lane.Global) and place.memory.read_only
-    )
+    is_read_only = isinstance(place.memory, lane.Table) or place.is_read_only_global
     require(not (op.effect.writes and is_read_only), "a write to read-only memory", op)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from klc.compiler.llvm import casts, floats, integers, representation
 from klc.compiler.llvm.writer import Code, Reg
-from klc.lang.elements import Elem
 from klc.lang.ir.ops import Compute, Opcode
 
 
@@ -21,8 +20,7 @@ def compute(code: Code, op: Compute, args: Sequence[Reg]) -> Reg:
         case Opcode.BITCAST:
             stored = representation.to_stored(code, args[0])
             return representation.from_word(code, code.as_integer(stored), result)
-    if source.is_float and source.size == 2:
-        name = "half" if source is Elem.F16 else "bfloat"
+    if name := representation.HALVES.get(source):
         halves = [code.convert("bitcast", arg, name) for arg in args]
         return code.as_integer(floats.compute(code, op.opcode, halves, fast=False))
     if source.is_float:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from klc.compiler.abi.targets import WARPGROUP
 from klc.compiler.lane.engine import MapTensor
 from klc.compiler.lane.matrices import PANEL_BYTES
-from klc.compiler.llvm.matrices import shared_address
-from klc.compiler.llvm.writer import I1, I32, VOID, Code, Reg, listed, literal
+from klc.compiler.llvm import ptx
+from klc.compiler.llvm.ptx import shared_address
+from klc.compiler.llvm.writer import I32, Code, Reg, literal
 
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
 """Of a `CUtensorMap`."""
@@ -49,33 +50,31 @@ def load_box(code: Code, box: Reg, tensor_map: Reg, corner: Sequence[Reg], barri
         f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     )
     addresses = shared_address(code, box), shared_address(code, barrier), tensor_map
-    _do(code, f"{name} [$0], [$2, {_coordinates(3, corner)}], [$1];", *addresses, *corner)
+    ptx.do(code, f"{name} [$0], [$2, {ptx.vector(3, len(corner))}], [$1];", *addresses, *corner)
 
 
 def store_box(code: Code, box: Reg, tensor_map: Reg, corner: Sequence[Reg]) -> None:
     name = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
-    text = f"{name} [$1, {_coordinates(2, corner)}], [$0]; cp.async.bulk.commit_group;"
-    _do(code, text, shared_address(code, box), tensor_map, *corner)
+    text = f"{name} [$1, {ptx.vector(2, len(corner))}], [$0]; cp.async.bulk.commit_group;"
+    ptx.do(code, text, shared_address(code, box), tensor_map, *corner)
 
 
 def await_stores(code: Code) -> None:
-    _do(code, "cp.async.bulk.wait_group.read 0;")
+    ptx.do(code, "cp.async.bulk.wait_group.read 0;")
 
 
 def init_barrier(code: Code, barrier: Reg, arrivals: int) -> None:
-    _do(code, f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", shared_address(code, barrier))
+    ptx.do(code, f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", shared_address(code, barrier))
 
 
 def arrive(code: Code, barrier: Reg, announced: int) -> None:
     name, count = ("arrive.expect_tx", f", {announced}") if announced else ("arrive", "")
-    _do(code, f"mbarrier.{name}.shared::cta.b64 _, [$0]{count};", shared_address(code, barrier))
+    ptx.do(code, f"mbarrier.{name}.shared::cta.b64 _, [$0]{count};", shared_address(code, barrier))
 
 
 def await_phase(code: Code, barrier: Reg, parity: Reg) -> None:
     text = "mbarrier.try_wait.parity.shared::cta.b64 $0, [$1], $2;"
-    with code.loop() as only_while:
-        has_ended = code.asm(I1, text, "=b,r,r", shared_address(code, barrier), parity, pure=False)
-        only_while(code.op("xor", has_ended, True))
+    ptx.repeat_until(code, text, shared_address(code, barrier), parity)
 
 
 def baton(code: Code, action: str, warpgroup: Reg) -> None:
@@ -85,20 +84,12 @@ def baton(code: Code, action: str, warpgroup: Reg) -> None:
     match action:
         case "open":
             with code.when(code.compare("ne", warpgroup, 0)):
-                _do(code, arrive, other)
+                ptx.do(code, arrive, other)
         case "take":
-            _do(code, f"bar.sync $0, {2 * WARPGROUP};", own)
+            ptx.do(code, f"bar.sync $0, {2 * WARPGROUP};", own)
         case "pass":
-            _do(code, arrive, other)
+            ptx.do(code, arrive, other)
 
 
 def trade_registers(code: Code, count: int, gains: bool) -> None:
-    _do(code, f"setmaxnreg.{'inc' if gains else 'dec'}.sync.aligned.u32 {count};")
-
-
-def _coordinates(first: int, corner: Sequence[Reg]) -> str:
-    return f"{{{listed([f'${first + axis}' for axis in range(len(corner))])}}}"
-
-
-def _do(code: Code, text: str, *args: Reg) -> None:
-    code.asm(VOID, text, ",".join(arg.type.ptx_register for arg in args), *args, pure=False)
+    ptx.do(code, f"setmaxnreg.{'inc' if gains else 'dec'}.sync.aligned.u32 {count};")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from klc.compiler.lane.ops import Global
-from klc.compiler.llvm import vectors
+from klc.compiler.llvm import ptx, vectors
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.writer import I1, I32, VOID, Code, Reg, Type, listed, literal
 
@@ -127,4 +127,4 @@ def _shape(type: Type) -> str:
 
 def _registers(count: int) -> str:
     """The first `count` operands, as the data of a load or a store."""
-    return "$0" if count == 1 else f"{{{listed([f'${k}' for k in range(count)])}}}"
+    return "$0" if count == 1 else ptx.vector(0, count)

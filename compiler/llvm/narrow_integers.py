@@ -50,7 +50,8 @@ class NarrowIntegers:
         is_signed = min(lows) < 0
         needed = max(max(highs), ~min(lows)).bit_length() + is_signed
         # A GPU's registers have 32 bits, and no CPU multiplies bytes.
-        fewest = 32 if code.target.is_gpu else 16 if op.opcode is Opcode.MUL else 8
+        on_cpu = 16 if op.opcode is Opcode.MUL else 8
+        fewest = 32 if code.target.is_gpu else on_cpu
         bits = max(1 << (needed - 1).bit_length(), fewest)
         if bits >= 8 * numbers[0].elem.size:
             return None

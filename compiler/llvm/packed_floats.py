@@ -17,7 +17,6 @@ from klc.lang.ir.intervals import interval_of
 from klc.lang.ir.ops import Compute, Opcode
 from klc.lang.ir.values import Value, constant
 
-_TYPES = {Elem.F16: "half", Elem.BF16: "bfloat"}
 _INSTRUCTIONS = {Opcode.ADD: "fadd", Opcode.SUB: "fsub", Opcode.MUL: "fmul"}
 _BOTH = 0x10001
 """Times this, a number stands in both halves of a word."""
@@ -28,7 +27,7 @@ _DEPTH = 12
 def compute_packed(code: Code, op: Compute, operand: Callable[[Value, int], Reg]) -> Reg | None:
     """The result of a cast to a 16-bit float, if packed arithmetic can give it."""
     elem, lanes = op.result.elem, op.result.lanes
-    if op.opcode is not Opcode.CAST or elem not in _TYPES or lanes == 1:
+    if op.opcode is not Opcode.CAST or elem not in representation.HALVES or lanes == 1:
         return None
     pairs, source = _Pairs(code, elem, lanes, operand), op.args[0]
     if pairs.holds(source):
@@ -46,12 +45,15 @@ def compute_packed(code: Code, op: Compute, operand: Callable[[Value, int], Reg]
 
 
 class _Pairs:
+    """Gives values as vectors of one 16-bit float type, where that loses nothing."""
+
     def __init__(
         self, code: Code, elem: Elem, lanes: int, operand: Callable[[Value, int], Reg]
     ) -> None:
         self._code, self._elem, self._lanes, self._operand = code, elem, lanes, operand
         self._unit = 1 << FLOAT_FORMATS[str(elem)].precision - 1
         """From this number to its double, the fraction counts in ones."""
+        self._unit_bits: int = encode([self._unit], elem).item()
 
     def holds(self, value: Value) -> bool:
         """Whether the narrow type is known to hold it exactly."""
@@ -90,40 +92,31 @@ class _Pairs:
         return args[0] if value.definition.opcode is Opcode.CAST else code.op("fsub", *args)
 
     def _floats(self, bits: Reg) -> Reg:
-        return self._code.bitcast(bits, Type(_TYPES[self._elem], self._lanes))
+        return self._code.bitcast(bits, Type(representation.HALVES[self._elem], self._lanes))
 
     def _planted(self, integer: Value) -> Reg:
+        """With `integer - least` in its fraction, the unit is `integer` plus a known bias."""
         code, (least, _) = self._code, interval_of(integer, _DEPTH)
-        unit = encode([self._unit], self._elem).item()
         match integer.definition:
             case Compute(_, Opcode.SUB, (field, Value(constant=zero))) if zero == -least:
-                planted = self._bit_fields(field, unit)
+                planted = self._bit_fields(field)
             case _:
-                planted = self._bit_fields(integer, unit) if least == 0 else None
+                planted = self._bit_fields(integer) if least == 0 else None
         if planted is None:
             halves = code.resize(self._operand(integer, self._lanes), 16, integer.elem.is_signed)
             words = code.bitcast(code.op("sub", halves, least), I32.by(self._lanes // 2))
-            planted = code.op("or", words, unit * _BOTH)
+            planted = code.op("or", words, self._unit_bits * _BOTH)
         bias = self.exactly(constant(self._elem, self._unit - least))
         return code.op("fsub", self._floats(planted), bias)
 
-    def _bit_fields(self, integer: Value, unit: int) -> Reg | None:
+    def _bit_fields(self, integer: Value) -> Reg | None:
         """Pairs of `word >> shift & mask | unit`, each by one permutation of bytes.
 
         LLVM folds the positions if they are constants, and lanes then share their shifted words.
         """
-        match integer.definition:
-            case Compute(_, Opcode.AND, (shifted, Value(constant=int(mask)))) if 0 <= mask < 256:
-                pass
-            case _:
-                return None
-        match shifted.definition:
-            case Compute(_, Opcode.SHR, (source, distance)):
-                pass
-            case _:
-                source, distance = shifted, constant(Elem.I32, 0)
-        while (cast := source.definition) and cast.opcode is Opcode.CAST and _widens(cast):
-            source = cast.args[0]
+        if (found := _as_bit_field(integer)) is None:
+            return None
+        source, distance, mask = found
         size, (nearest, furthest) = source.elem.size, interval_of(distance, _DEPTH)
         is_inside = nearest >= 0 and furthest + mask.bit_length() <= 8 * size
         if not is_inside or size > 4 or size * self._lanes < 4:
@@ -144,10 +137,23 @@ class _Pairs:
             selector = code.op("or", low_byte, code.op("shl", code.op("add", high_byte, 4), 8))
             both = code.intrinsic("nvvm.prmt", I32, low, high, selector)
             # `ptxas` would take two instructions for two constants.
-            text = f"lop3.b32 $0, $1, {mask * _BOTH}, {unit * _BOTH}, 0xEA;"
+            text = f"lop3.b32 $0, $1, {mask * _BOTH}, {self._unit_bits * _BOTH}, 0xEA;"
             return code.asm(I32, text, "=r,r", both)
 
         return vectors.pack(code, [*map(pair, range(0, lanes, 2))])
+
+
+def _as_bit_field(integer: Value) -> tuple[Value, Value, int] | None:
+    """The parts of `source >> distance & mask`, for a mask of one byte. `source` is unwidened."""
+    match integer.definition:
+        case Compute(_, Opcode.AND, (source, Value(constant=int(mask)))) if 0 <= mask < 256:
+            distance = constant(Elem.I32, 0)
+            if (shift := source.definition) and shift.opcode is Opcode.SHR:
+                source, distance = shift.args
+            while (cast := source.definition) and cast.opcode is Opcode.CAST and _widens(cast):
+                source = cast.args[0]
+            return source, distance, mask
+    return None
 
 
 def _widens(cast: Compute) -> bool:

@@ -10,6 +10,8 @@ from klc.compiler.llvm.writer import Code, Reg, Type, literal
 from klc.lang.elements import Elem, Number
 from klc.lang.ir.arithmetic import encode
 
+HALVES = {Elem.F16: "half", Elem.BF16: "bfloat"}
+"""LLVM's own types for 16-bit floats, in which a GPU can compute."""
 _SCALARS = {Elem.F32: "float", Elem.F64: "double", Elem.BOOL: "i1"}
 
 

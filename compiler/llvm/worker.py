@@ -225,7 +225,7 @@ class Worker(ABC):
             start, step = self.address(place), self.operand(place.stride)
         else:
             start, step = self.base(memory), self.operand(place.offset)
-        is_read_only = isinstance(memory, lane.Global) and memory.read_only
+        is_read_only = place.is_read_only_global and self.trusts_read_only
         return Transfer(
             memory,
             start,
@@ -234,7 +234,7 @@ class Worker(ABC):
             place.align,
             mask=None if op.mask is None or op.mask is TRUE else self.operand(op.mask),
             cache=op.cache if isinstance(memory, lane.Global) else None,
-            is_invariant=isinstance(memory, lane.Table) or (is_read_only and self.trusts_read_only),
+            is_invariant=isinstance(memory, lane.Table) or is_read_only,
         )
 
     def _read(self, op: lane.Read) -> Reg:

@@ -75,7 +75,8 @@ def _by_reciprocal(builder: Builder, op: Compute, reciprocal: Reciprocal) -> tup
     """Whether the result is right, and the result."""
     dividend = op.args[0]
     is_small = builder.compute(Opcode.LT, builder.cast(dividend, Elem.U64), reciprocal.limit)
-    return is_small, reciprocal.divide(builder, dividend)[op.opcode is Opcode.MOD]
+    quotient, remainder = reciprocal.divide(builder, dividend)
+    return is_small, remainder if op.opcode is Opcode.MOD else quotient
 
 
 def _in_32_bits(builder: Builder, op: Compute) -> tuple[Value, Value]:

@@ -108,9 +108,8 @@ class Steps:
         )
 
     def _ends(self, step: Poly) -> tuple[Poly, Poly]:
-        return self._first(step), self._first(step) + (
-            self._layout.width - 1
-        ) * self._layout.lane_stride
+        first = self._first(step)
+        return first, first + (self._layout.width - 1) * self._layout.lane_stride
 
     def _is_whole(self, step: Poly) -> Value:
         relate, (first, last) = self._builder.relate, self._ends(step)

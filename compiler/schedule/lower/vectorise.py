@@ -164,8 +164,8 @@ class Vectoriser(MaskedLowering):
         if subscript.lanes == 1:
             return None
         args = self.builder, subscript, extent, self._lane
-        by_runs = in_range_by_runs(*args) if self._step.windowed else None
-        return by_runs or in_range_by_bits(*args)
+        test = in_range_by_runs(*args) if self._step.windowed else None
+        return test or in_range_by_bits(*args)
 
     def _picks_a_lane(self, op: Compute) -> Value | None:
         """`i == label` as a test of 32-bit lane numbers, so that no lane needs its own index."""
@@ -238,7 +238,9 @@ class Vectoriser(MaskedLowering):
             self.builder.emit(plain)
             return plain.result
 
-        return self.builder.remember((place, mask, lanes), read) if _is_read_only(place) else read()
+        if place.is_read_only_global:
+            return self.builder.remember((place, mask, lanes), read)
+        return read()
 
     def _read_better(self, op: Load, plain: Read, guard: Value) -> Value | None:
         """Another way to read a tap or an edge, if there is one. Idle lanes may hold anything."""
@@ -252,7 +254,7 @@ class Vectoriser(MaskedLowering):
             return read_tap(builder, plain, self._bytes_of(op.buffer), target, is_safe)
         is_tap = guard is not TRUE or plain.place.stride.constant != op.buffer.elem.size
         is_packed = self.context.geometry.packed_bytes(op.buffer) is not None
-        if not target.is_gpu and is_tap and is_packed and _is_read_only(plain.place):
+        if not target.is_gpu and is_tap and is_packed and plain.place.is_read_only_global:
             return read_past_mask(builder, plain, self._bytes_of(op.buffer), target)
         return None
 
@@ -296,10 +298,6 @@ class Vectoriser(MaskedLowering):
 
         self.each_lane(update)
         return pack(builder, [builder.get(old) for old in olds])
-
-
-def _is_read_only(place: Location) -> bool:
-    return isinstance(place.memory, Global) and place.memory.read_only
 
 
 def _describe(op: Accessor, place: Location, lanes: int) -> str:
