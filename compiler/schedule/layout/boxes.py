@@ -10,7 +10,7 @@ from klc.compiler.schedule.layout.layouts import FIRST_ROW, EngineView
 from klc.compiler.schedule.ops import LaneLoop
 from klc.compiler.schedule.runs import by_runs
 from klc.lang.ir.facts import conjuncts
-from klc.lang.ir.ops import Accessor, If, Load, Opcode
+from klc.lang.ir.ops import Accessor, Compute, If, Load, Opcode
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import defined_in, find
 
@@ -33,27 +33,29 @@ def box_view(
         or not defined_in(loop.body).isdisjoint(value for at in index for value in at.values())
     ):
         return None
+    # The rows are a box if they count through it in order, and so the last is its far corner.
     moves = [
         tuple((at.at({row: Poly.of(number)}) - at.at({row: ZERO})).constant for at in leading)
         for number in range(shape[0])
     ]
     whole, box = ([(move or 0) + 1 for move in moves[count - 1]] for count in (shape[0], rows))
-    if any(side not in range(1, shape[0] + 1) for side in whole):
-        return None
-    if moves != [*product(*map(range, whole))]:
+    if not all(0 < side <= shape[0] for side in whole) or moves != [*product(*map(range, whole))]:
         return None
     corner = tuple(at.at({row: Poly.of(FIRST_ROW), column: ZERO}) for at in reversed(index))
-    return EngineView(buffer, ZERO, buffer.shape[::-1], (*strides[::-1],), corner, (*box[::-1],))
+    return EngineView(
+        buffer, ZERO, buffer.shape[::-1], tuple(strides[::-1]), corner, tuple(box[::-1])
+    )
 
 
 def only_pads(loop: LaneLoop, load: Load) -> bool:
     """Whether its branches skip `load` only outside the tensor, where the engine gives zeros."""
-    bounds = set(zip(load.index, load.buffer.shape, strict=True))
-    parts = (part for op in find(loop.body, If) for part in conjuncts(op.condition, True))
-    return not any(op.otherwise for op in find(loop.body, If)) and all(
-        truth
-        and (test := part.definition) is not None
-        and test.opcode in (Opcode.IN_RANGE, Opcode.LT)
-        and tuple(map(Poly.of, test.args)) in bounds
-        for part, truth in parts
-    )
+    bounds, branches = set(zip(load.index, load.buffer.shape, strict=True)), find(loop.body, If)
+
+    def is_bound(test: Compute | None) -> bool:
+        if test is None or test.opcode not in (Opcode.IN_RANGE, Opcode.LT):
+            return False
+        return tuple(map(Poly.of, test.args)) in bounds
+
+    parts = (part for op in branches for part in conjuncts(op.condition, True))
+    has_else = any(op.otherwise for op in branches)
+    return not has_else and all(truth and is_bound(part.definition) for part, truth in parts)

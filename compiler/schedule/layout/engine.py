@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from dataclasses import replace
 
 from klc.compiler.lane.engine import MAX_EXTENT, MAX_RANK, MAX_STRIDE
@@ -10,7 +10,7 @@ from klc.compiler.lane.matrices import FRAGMENT_ROWS, UNIT_BYTES
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.geometry import dot
 from klc.compiler.schedule.layout.boxes import box_view, only_pads
-from klc.compiler.schedule.layout.layouts import FIRST_ROW, EngineView, Pipeline
+from klc.compiler.schedule.layout.layouts import FIRST_ROW, EngineView
 from klc.compiler.schedule.layout.pipelines import filled_by
 from klc.compiler.schedule.loops import (
     accesses_in,
@@ -19,16 +19,7 @@ from klc.compiler.schedule.loops import (
     outermost_loops,
     replace_loops,
 )
-from klc.compiler.schedule.ops import (
-    AwaitProduct,
-    Grid,
-    LaneLoop,
-    ReleaseTile,
-    RowLoop,
-    TileCopy,
-    TileMove,
-    TileProduct,
-)
+from klc.compiler.schedule.ops import Grid, LaneLoop, RowLoop, TileCopy, TileMove, TileProduct
 from klc.lang.ir.ops import (
     Access,
     Accessor,
@@ -40,11 +31,10 @@ from klc.lang.ir.ops import (
     Forall,
     Index,
     Load,
-    Op,
     Store,
 )
 from klc.lang.ir.poly import ZERO, Poly
-from klc.lang.ir.traverse import blocks, contains, defined_in, find, state, walk, with_blocks
+from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Buffer, Role, Value
 
 
@@ -84,34 +74,6 @@ def _can_run_ahead(grid: Grid) -> bool:
         and not contains(loops, Check)
         and not any(map(combines, loops))
     )
-
-
-def with_releases(block: Block, pipelines: Mapping[Value, Pipeline]) -> Block:
-    """`block` with each copied tile released once the last product of it is done."""
-    ops: list[Op] = []
-    copied: set[Buffer] = set()
-    for at, op in enumerate(block):
-        pipeline = pipelines.get(op.index) if isinstance(op, For) else None
-        if isinstance(op, TileMove):
-            copied.update(store.buffer for store in find(op.body, Store))
-        elif not (isinstance(op, Forall) or (pipeline and pipeline.only_multiplies)):
-            op = with_blocks(op, [with_releases(inner, pipelines) for inner in blocks(op)])
-        done = [tile for tile in _multiplied((op,)) if tile in copied]
-        done = [tile for tile in done if not _is_needed(tile, block[at + 1 :])]
-        ops += op, *map(ReleaseTile, done)
-        copied -= {*done}
-    return tuple(ops)
-
-
-def _multiplied(block: Block) -> dict[Buffer, None]:
-    products = (op for op in walk(block) if isinstance(op, TileProduct | AwaitProduct))
-    return dict.fromkeys(tile for op in products for tile in (op.left, op.right))
-
-
-def _is_needed(tile: Buffer, block: Block) -> bool:
-    """Whether `block` multiplies it before it fills it again."""
-    users = (op for op in walk(block) if tile in state(op))
-    return isinstance(next(users, None), TileProduct | AwaitProduct)
 
 
 def with_staged_output(
@@ -157,10 +119,10 @@ def _view_of_box(
 ) -> EngineView | None:
     """For a block with all its rows, and with columns that end where the tensor's do."""
     view = box_view(store, loop, op.shape[:2], FRAGMENT_ROWS, context)
-    fits = (
-        view and loop.extents[0] == op.shape[0] and view.corner[0] + op.rest[1] == view.extents[0]
-    )
-    return view if view and fits and _is_in_reach(view, store, grid, context) else None
+    if view is None:
+        return None
+    fits = loop.extents[0] == op.shape[0] and view.corner[0] + op.rest[1] == view.extents[0]
+    return view if fits and _is_in_reach(view, store, grid, context) else None
 
 
 def _view_of_whole(loop: LaneLoop, grid: Grid, context: Scheduling) -> EngineView | None:
@@ -212,7 +174,8 @@ def _view(
     strides = context.geometry.strides(access.buffer)
     for extent, stride, subscript in zip(access.buffer.shape, strides, access.index, strict=True):
         is_batch = not any(map(subscript.mentions, indices)) and subscript != host_part(subscript)
-        axes += [(extent, stride, subscript)] * (is_batch and stride != 0)
+        if is_batch and stride != 0:
+            axes.append((extent, stride, subscript))
     extents, strides, corner = zip(*axes, strict=True)
     offset = offset.at({row: ZERO, column: ZERO}) - dot(corner, strides)
     if len(axes) > MAX_RANK or any(n != host_part(n) for n in (offset, *extents, *strides)):

@@ -32,11 +32,12 @@ def _compared_first(loop: Op) -> Block:
     if not (isinstance(loop, Forall) and loop.body):
         return (loop,)
     last = loop.body[-1]
-    is_extreme = isinstance(last, Accumulate) and last.operator.kind in _EXTREMES
-    if not (isinstance(last, Accumulate) and is_extreme and last.cells in reductions(loop)):
+    if not (isinstance(last, Accumulate) and last.operator.kind in _EXTREMES):
         return (loop,)
     step = last.values[0].definition
-    if step is None or (term := _ordered_operand(step)) is None:
+    if step is None or last.cells not in reductions(loop):
+        return (loop,)
+    if (term := _ordered_operand(step)) is None:
         return (loop,)
     assert isinstance(last.operator.kind, Opcode)
     operator, cell, best = builtin(last.operator.kind, term.elem), Cell(term.elem), Value(term.elem)
@@ -53,7 +54,7 @@ def _compared_first(loop: Op) -> Block:
 
 
 def _ordered_operand(op: Compute) -> Value | None:
-    """One whose order `op` keeps, infinities included. Any other is a constant."""
+    """The operand whose order `op` keeps, infinities included, if any other is a constant."""
     match op.opcode, op.args:
         case Opcode.CAST, (Value(elem=Elem.F16 | Elem.BF16) as narrow,) if op.result.elem.is_float:
             return narrow

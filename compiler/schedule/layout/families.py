@@ -178,7 +178,7 @@ class Family:
             for op in find(loop.body, Load)
             if op.buffer.is_read_only and op.index == (Poly.of(loop.indices[-1]),)
         }
-        return sum(each.elem.size for each in rows) * self.carries
+        return sum(each.elem.size for each in rows) if self.carries else 0
 
     def _threads_to_fill_device(self) -> int:
         """For each group, if only more than the usual number would keep memory busy."""

@@ -56,13 +56,14 @@ def fill_layout(loop: LaneLoop, tile: Buffer, threads: int, context: Scheduling)
     return LoopLayout(patch, width, turns if is_straight else None, length // patch.extent(COLUMN))
 
 
+def divides_rows(loop: LaneLoop) -> bool:
+    """Whether it divides its row's index, as a convolution does to find a pixel."""
+    return any(each.numerator.mentions(loop.indices[0]) for each in quotients_in(loop))
+
+
 def _learn_alignment(loop: LaneLoop, context: Scheduling) -> None:
     for load in find(loop.body, Load):
         context.geometry.learn_alignment(load, UNIT_BYTES, context.assumptions)
-
-
-def divides_rows(loop: LaneLoop) -> bool:
-    return any(each.numerator.mentions(loop.indices[0]) for each in quotients_in(loop))
 
 
 def _has_aligned_loads(loop: LaneLoop, context: Scheduling) -> bool:

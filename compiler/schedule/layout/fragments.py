@@ -109,7 +109,8 @@ class HeldRows:
             elif op.index != (row,) or (inner and not isinstance(op, Load)):
                 continue
             self._heights[op.buffer].add(self._height(loop))
-            own += [op] * (not isinstance(op, Atomic))
+            if not isinstance(op, Atomic):
+                own.append(op)
         return own
 
     def _size(self, tile: Buffer) -> int | None:

@@ -58,8 +58,8 @@ def lay_out_for_gpu(grid: Grid, context: Scheduling) -> tuple[Grid, GridLayout]:
         for family, layout in layouts.items()
         for loop in family.loops
     }
-    shared = _room_for_tiles(context) // blocks.groups
-    tiles = place_tiles(grid, loops, shared * (blocks.cluster == 1), context)
+    shared = _room_for_tiles(context) // blocks.groups if blocks.cluster == 1 else 0
+    tiles = place_tiles(grid, loops, shared, context)
     # A cluster makes each exchange just once, and a group that is waited for cannot queue.
     may_take_turns = blocks.cluster == 1 and not grid.looks_back
     if may_take_turns and any(tile.space == "scratch" for tile in tiles.values()):

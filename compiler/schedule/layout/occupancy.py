@@ -24,8 +24,8 @@ def choose_resident(
 ) -> int:
     """`is_busy` says that the grid has many reductions."""
     target, policy = context.target, context.policy
-    each = _registers(grid, layouts, blocks, is_busy, context)
-    fitting = max(target.registers // (blocks.block_threads * each), 1) if each else 1
+    needed = _registers(grid, layouts, blocks, is_busy, context)
+    fitting = max(target.registers // (blocks.block_threads * needed), 1) if needed else 1
     # Registers need not be spared for blocks that the grid does not have.
     few, groups = policy.computing_blocks, product(grid.extents) * blocks.cluster
     is_crowded = fitting > few and blocks.threads > WARP

@@ -35,27 +35,24 @@ def _waits_in_vain(grid: Grid) -> list[While]:
     """The loops that wait for another group, if that one can fail before it has answered."""
     ops = list(walk(grid.body))
     waits = [op for op in ops if isinstance(op, While) and contains(op.head, Atomic)]
-    return (
-        waits if waits and any(isinstance(op, Check) for op in ops[: ops.index(waits[0])]) else []
-    )
+    earlier = ops[: ops.index(waits[0])] if waits else []
+    return waits if any(isinstance(op, Check) for op in earlier) else []
 
 
 def _long_loops(block: Block, context: Scheduling) -> Iterator[Op]:
-    work = _work(block, context)
-    if work is not None and context.assumptions.at_most(work, context.policy.brief_work):
+    if _is_brief(block, context):
         return
     for op in block:
-        is_loop = isinstance(op, For | While | LaneLoop)
-        if is_loop and _is_brief(op, context):
-            continue
-        if is_loop:
+        if isinstance(op, For | While | LaneLoop):
+            if _is_brief((op,), context):
+                continue
             yield op
         for inner in _code_in(op):
             yield from _long_loops(inner, context)
 
 
-def _is_brief(op: Op, context: Scheduling) -> bool:
-    work = _work((op,), context)
+def _is_brief(block: Block, context: Scheduling) -> bool:
+    work = _work(block, context)
     return work is not None and context.assumptions.at_most(work, context.policy.brief_work)
 
 

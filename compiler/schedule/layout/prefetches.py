@@ -26,7 +26,7 @@ def next_row_prefetches(
         return {}
     first, asker = passes[0], max(later, key=lambda loop: cost(loop.body))
     row, local = grid.indices[-1], defined_in(grid.body) - set(first.indices)
-    moved = {first.indices[0]: Poly.of(asker.indices[0]), row: Poly.of(row) + Poly.of(ahead)}
+    next_row = {first.indices[0]: Poly.of(asker.indices[0]), row: Poly.of(row) + Poly.of(ahead)}
 
     def row_loads(loop: LaneLoop) -> list[Load]:
         return [
@@ -38,7 +38,7 @@ def next_row_prefetches(
         ]
 
     loads = tuple(
-        replace(load, index=tuple(subscript.at(moved) for subscript in load.index))
+        _moved(load, next_row)
         for load in row_loads(first)
         if local.isdisjoint(context.geometry.offset(load).values())
     )
@@ -62,7 +62,7 @@ def operand_prefetches(grid: Grid, context: Scheduling) -> dict[LaneLoop, tuple[
         (row, column), local = loop.indices, defined_in(loop.body)
         later = {row: Poly.of(row) + context.policy.prefetched_rows}
         loads = tuple(
-            replace(load, index=tuple(subscript.at(later) for subscript in load.index))
+            _moved(load, later)
             for load in find(loop.body, Load)
             if load.buffer in geometry.addresses
             and (geometry.is_adjacent(load, column) or geometry.repeats_neighbours(load, column))
@@ -72,3 +72,7 @@ def operand_prefetches(grid: Grid, context: Scheduling) -> dict[LaneLoop, tuple[
         if loads and context.choose("prefetch", loop.span, SWITCH, True, regroups=False):
             found[loop] = loads
     return found
+
+
+def _moved(load: Load, bindings: dict[Value, Poly]) -> Load:
+    return replace(load, index=tuple(subscript.at(bindings) for subscript in load.index))

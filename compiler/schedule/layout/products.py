@@ -12,7 +12,7 @@ from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.layout.barriers import insert_barriers
-from klc.compiler.schedule.layout.engine import operand_views, with_releases, with_staged_output
+from klc.compiler.schedule.layout.engine import operand_views, with_staged_output
 from klc.compiler.schedule.layout.families import Family
 from klc.compiler.schedule.layout.fills import divides_rows, fill_layout, held_operands
 from klc.compiler.schedule.layout.fragments import HeldRows, totals_layout
@@ -26,6 +26,7 @@ from klc.compiler.schedule.layout.layouts import (
 )
 from klc.compiler.schedule.layout.loop_bodies import fitted
 from klc.compiler.schedule.layout.pipelines import filled_by, loops_with_products, pipelines_of
+from klc.compiler.schedule.layout.releases import with_releases
 from klc.compiler.schedule.layout.tiles import place_tiles
 from klc.compiler.schedule.loops import accesses_in, outermost_loops, tiles_in
 from klc.compiler.schedule.ops import (
@@ -221,7 +222,9 @@ class _ProductGrid:
         if not self._has_rows:
             return 1
         persists = self._context.choose("persist", grid.span, SWITCH, is_even or is_paired, False)
-        return persists * (1 + is_paired)
+        if not persists:
+            return 0
+        return 2 if is_paired else 1
 
     def _resident(self, blocks: Blocks, shared: int) -> int:
         """Several if there is room, since they hide each other's first loads and epilogues."""
@@ -239,10 +242,11 @@ class _ProductGrid:
         further = 2 if self._only_multiplies and self._only_copies else self._least_stages - 1
         shared += _bytes(self._stages) + further * _bytes(self._pipelined)
         is_slow = self._threads == WARP or self._held or not self._only_copies
+        useful = policy.computing_blocks if is_slow else 2
         fitting = min(
             target.dynamic_shared_bytes // (shared + policy.product_spare_bytes),
             target.registers // (blocks.block_threads * each),
-            1 if blocks.producers == WARPGROUP else policy.computing_blocks if is_slow else 2,
+            1 if blocks.producers == WARPGROUP else useful,
         )
         legal = range(1, max(fitting, 1) + 1)
         default = 1 if self._is_better_alone() else legal[-1]

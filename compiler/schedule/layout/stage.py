@@ -1,6 +1,7 @@
 """Layout: decides how each grid falls on threads, registers and memories.
 
-It rewrites a grid only to keep rows in tiles and to add barriers. All else that it decides is data.
+It rewrites a grid only to keep rows and results in tiles, to compare before it widens, and to add
+barriers and releases. All else that it decides is data.
 """
 
 from __future__ import annotations

@@ -35,8 +35,10 @@ def place_tiles(
             assert shape is not None, "the mapping gives large tiles to groups"
             size = max(math.prod(shape), 1) * tile.elem.size * layout.width
             needed = 0 if on_gpu else size * _copies_of_body(loop, layout)
-            placed[tile] = TileLayout("private" if needed <= room else "scratch", size, shape)
-            room -= needed * (needed <= room)
+            if needed <= room:
+                placed[tile], room = TileLayout("private", size, shape), room - needed
+            else:
+                placed[tile] = TileLayout("scratch", size, shape)
     for tile in tiles_in(grid.body):
         if tile not in placed:
             placed[tile] = _group_tile(tile, room, context)
@@ -52,7 +54,8 @@ def shared_size(grid: Grid, in_registers: Set[Buffer], context: Scheduling) -> i
 
 def _copies_of_body(loop: LaneLoop, layout: LoopLayout) -> int:
     """At most. Each has private tiles of its own, so that one's masks do not spill another's."""
-    return 2 * (layout.steps or layout.unroll) * (1 + is_ordered(loop))
+    versions = 4 if is_ordered(loop) else 2
+    return versions * (layout.steps or layout.unroll)
 
 
 def _group_tile(tile: Buffer, room: int, context: Scheduling) -> TileLayout:
