@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from klc.compiler.schedule.ops import LaneLoop
 from klc.lang.analysis.places import axes
+from klc.lang.elements import Elem, int_range
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import (
     Accessor,
@@ -14,7 +15,6 @@ from klc.lang.ir.ops import (
     Block,
     Compute,
     Declare,
-    For,
     Forall,
     Get,
     If,
@@ -42,11 +42,17 @@ def tiles_in(block: Block) -> list[Buffer]:
 
 
 def index_facts(block: Block) -> Facts:
-    """The ranges of the indices of all the loops in `block`."""
-    facts = Facts()
+    """The ranges of the indices of all the loops in `block`, anywhere inside its outermost."""
+    facts, (least, _) = Facts(), int_range(Elem.I64)
     for loop in walk(block):
-        for index, extent in axes(loop).items() if isinstance(loop, For | Forall) else ():
-            facts.assume_index(Poly.of(index), extent)
+        for index, extent in axes(loop).items():
+            if loop in block:
+                facts.assume_index(Poly.of(index), extent)
+                continue
+            # An inner loop may be empty, so that its extent is positive must not become a fact.
+            facts.assume_nonnegative(Poly.of(index))
+            if facts.interval(extent)[0] >= least:
+                facts.assume_nonnegative(extent - 1 - Poly.of(index))
     return facts
 
 

@@ -98,11 +98,20 @@ def tile_side(extent: int) -> int:
     return max(round_up_to_power_of_two(extent), FRAGMENT_ROWS)
 
 
-def side_bound(extent: Poly, assumptions: Assumptions) -> int | None:
+def padded_bound(extent: Poly, assumptions: Assumptions) -> int | None:
     """The side of a tile that is sure to hold `extent`. If it is exactly that, a guard says so."""
     sides = powers_of_two(FRAGMENT_ROWS, LONGEST_SIDE)
     bound = assumptions.bound(extent, [n for side in sides for n in (side - 1, side)])
     return None if bound is None else tile_side(bound)
+
+
+def side_bound(extent: Poly, assumptions: Assumptions) -> int | None:
+    """The same for rows or columns, whose loops are sized by `Facts.interval`.
+
+    That does not follow a guard on a sum or a product, or on the count of a loop around `extent`.
+    """
+    side = padded_bound(extent, assumptions)
+    return side if side and assumptions.facts.interval(extent)[1] <= side else None
 
 
 @dataclass(frozen=True, eq=False)

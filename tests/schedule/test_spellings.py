@@ -82,3 +82,50 @@ def test_a_triangle_of_products(device):
     expected = np.tril(x.astype("f8") @ x.astype("f8").T)
     np.testing.assert_array_equal(klc.compile(TRIANGLE).k(x, device=device), expected)
     assert is_all_in_blocks(scheduled(TRIANGLE, GPU, M=45, K=40).kernel.body)
+
+
+def under_a_condition(condition, body):
+    return f"""kernel k(a: f32[M, K], b: f32[N, K]) -> (y: f32[M, N]) {{
+        elementwise (i, j) in (M, N) {{ if {condition} {{\n{body}\n}} }}
+    }}"""
+
+
+RELYING_ON_A_CONDITION = {
+    "a loop": (
+        "0 < i",
+        "var n = i\nwhile n % 2 == 0 { n = n // 2 }\ny[i, j] = f32(n) * (a[i] @ b[j])",
+    ),
+    "a store": ("i < 9", "var t = zeros(f32, 9)\nt[i] = 1\ny[i, j] = a[i] @ b[j] + t[j % 9]"),
+    "a load": ("0 < i", "y[i, j] = a[i - 1] @ b[j]\nfor t in i { y[i, j] += f32(t) }"),
+}
+
+
+@pytest.mark.parametrize("what", RELYING_ON_A_CONDITION)
+def test_a_product_stays_under_a_condition_that_its_code_relies_on(what):
+    source = under_a_condition(*RELYING_ON_A_CONDITION[what])
+    assert not find(scheduled(source, AVX512, M=45, N=42, K=40).kernel.body, TileProduct)
+
+
+def test_a_product_whose_rows_grow_with_each_trip(device):
+    source = """kernel k(a: bf16[B, N, 32], w: bf16[B, 32, 32]) -> (y: f32[B, N, 32]) {
+        parallel b in B { for t in N { y[b, : t + 1] += a[b, : t + 1] @ w[b] } }
+    }"""
+    a, w = integers((2, 20, 32)), integers((2, 32, 32))
+    expected = a.astype("f8") @ w.astype("f8") * np.arange(20, 0, -1)[:, None]
+    np.testing.assert_array_equal(klc.compile(source).k(a, w, device=device), expected)
+
+
+@pytest.mark.parametrize("extent", ["P + Q", "P * Q"])
+def test_products_whose_sides_are_made_of_several_dimensions(device, extent):
+    source = f"""kernel k(p: f32[P, Q], a: bf16[B, {extent}, {extent}])
+        -> (y: f32[B, {extent}, {extent}]) {{
+        parallel b in B {{
+            let square = a[b] @ a[b]
+            y[b] = bf16(clamp(square, 0, 9)) @ a[b]
+        }}
+    }}"""
+    side = {"P + Q": 38, "P * Q": 72}[extent]
+    a = integers((2, side, side))
+    wide = a.astype("f8")
+    found = klc.compile(source).k(np.zeros((36, 2), "f4"), a, device=device)
+    np.testing.assert_array_equal(found, (wide @ wide).clip(0, 9) @ wide)

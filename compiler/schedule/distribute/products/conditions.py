@@ -8,14 +8,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from klc.compiler.schedule.distribute.products.nests import contractions_in, only_reads
-from klc.compiler.schedule.loops import index_facts
-from klc.lang.ir.ops import Assume, Check, Forall, If, Load, Opcode
+from klc.compiler.schedule.loops import accesses_in, index_facts
+from klc.lang.ir.ops import Assume, Block, Check, For, Forall, If, Opcode, While
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import contains, defined_in, find
+from klc.lang.ir.traverse import contains, defined_in
 
 
 def with_unconditional_product(loop: Forall) -> Forall:
-    """If the product's loads are in bounds whatever the condition."""
+    """If the code up to the product's end is harmless whatever the condition."""
     for at, branch in enumerate(loop.body):
         if not (isinstance(branch, If) and _cuts_off_a_corner(branch, loop)):
             continue
@@ -23,13 +23,17 @@ def with_unconditional_product(loop: Forall) -> Forall:
             continue
         end = branch.then.index(first.loop) + 1
         code, rest = branch.then[:end], replace(branch, then=branch.then[end:])
-        facts = index_facts((loop,))
-        is_safe = only_reads(code) and not contains(code, Check, Assume)
-        if is_safe and all(
-            all(map(facts.in_range, op.index, op.buffer.shape)) for op in find(code, Load)
-        ):
+        if _is_harmless(code, loop):
             return replace(loop, body=(*loop.body[:at], *code, rest, *loop.body[at + 1 :]))
     return loop
+
+
+def _is_harmless(code: Block, loop: Forall) -> bool:
+    """Whether it ends, and stays in bounds, in every iteration of `loop`."""
+    if not only_reads(code) or contains(code, Check, Assume, For, While):
+        return False
+    facts = index_facts((loop,))
+    return all(all(map(facts.in_range, op.index, op.buffer.shape)) for op in accesses_in(code))
 
 
 def _cuts_off_a_corner(branch: If, loop: Forall) -> bool:

@@ -19,7 +19,7 @@ from klc.compiler.schedule.distribute.products.blocks import (
 )
 from klc.compiler.schedule.distribute.products.nests import ProductNest
 from klc.compiler.schedule.extents import powers_of_two
-from klc.compiler.schedule.ops import ProductUnit, side_bound
+from klc.compiler.schedule.ops import ProductUnit, padded_bound, side_bound
 from klc.lang.source import Span
 
 _WARPGROUP_ROWS = FRAGMENT_ROWS * WARPGROUP // WARP
@@ -27,7 +27,8 @@ _WARPGROUP_ROWS = FRAGMENT_ROWS * WARPGROUP // WARP
 
 def first_blocking(nest: ProductNest, context: Scheduling) -> Blocking | None:
     """With the whole depth if that is modest. None if the totals are too large for one block."""
-    rows, columns, depth = (side_bound(extent, context.assumptions) for extent in nest.shape)
+    rows, columns = (side_bound(extent, context.assumptions) for extent in nest.shape[:2])
+    depth = padded_bound(nest.shape[2], context.assumptions)
     if rows is None or columns is None:
         return None
     [contraction] = nest.contractions
