@@ -149,6 +149,7 @@ def _number(row: CsvRow, cell: str) -> Number:
             f"line {row.line}: {quoted(cell)} is not a number; under one header line at most, write"
             " only plain numbers such as -1234.5, or nan"
         )
-    if abs(number) == math.inf and cell[-1].isdigit():
+    infinite_parts = sum(abs(part) == math.inf for part in (number.real, number.imag))
+    if infinite_parts > cell.lower().count("inf"):
         raise DataError(f"line {row.line}: {quoted(cell)} is too large; floats stop at 1.8e308")
     return number

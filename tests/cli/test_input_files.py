@@ -32,6 +32,12 @@ def write_png(samples, depth, colour_type, transparent=None):
     Path("x.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
 
 
+def test_a_csv_takes_complex_numbers_with_huge_or_infinite_parts(klc):
+    Path("same.kl").write_text("kernel same(x: c128[N]) -> (y: c128[N]) { y = x }")
+    Path("x.csv").write_text("1.5e308+1.5e308j\ninf+1j\n")
+    assert klc.json("run same.kl x=x.csv") == {"y": [[1.5e308, 1.5e308], [np.inf, 1]]}
+
+
 @pytest.mark.parametrize(("dtype", "order"), [("<f4", "C"), ("<f4", "F"), (">f4", "F")])
 def test_npy_in_any_order(klc, dtype, order):
     np.save("x.npy", np.array(TABLE, dtype, order=order))
@@ -175,6 +181,8 @@ def test_csv_forms(klc, text):
         (b"#DIV/0!,#NAME?\n3,4\n", "line 1: `#DIV/0!` is not a number"),
         (b"<NA>\n3\n", "line 1: `<NA>` is not a number"),
         (b"1,-1e999\n", "line 1: `-1e999` is too large"),
+        (b"1,1e999+1j\n", "line 1: `1e999+1j` is too large"),
+        (b"1,inf-1e999j\n", "line 1: `inf-1e999j` is too large"),
         (b"1,two\n3,4\n", "line 1: `two` is not a number"),
         (b"NA\n3\n", "line 1: `NA` is not a number"),
         (b"1O\n3\n", "line 1: `1O` is not a number"),
