@@ -12,10 +12,13 @@ import typer
 
 from klc.cli.errors import DataError, UsageError
 from klc.cli.options import (
+    ARCHS,
     Defines,
     File,
+    Hardware,
     Includes,
     assignments,
+    choose_archs,
     generics_from,
     kernel_named,
     source_of,
@@ -46,11 +49,6 @@ class Emit(StrEnum):
     SHARED = "shared"
 
 
-class Hardware(StrEnum):
-    CPU = "cpu"
-    CUDA = "cuda"
-
-
 SUFFIXES = {Emit.KLM: ".klm", Emit.OBJECT: ".o", Emit.SHARED: ".so"}
 LISTINGS: dict[Emit, Form] = {
     Emit.CHECKED: "checked",
@@ -62,7 +60,6 @@ LISTINGS: dict[Emit, Form] = {
     Emit.ASM: "asm",
     Emit.PTX: "ptx",
 }
-ARCHS = ("native", *TARGETS)
 
 
 def compile(
@@ -136,27 +133,6 @@ def compile(
     else:
         header = _export(unit, signatures, generics, _only(chosen_archs, emit), emit, output)
         tell(f"wrote {output} and {header}")
-
-
-def choose_archs(targets: Sequence[Hardware], archs: Sequence[str], default: Hardware) -> list[str]:
-    """Each named architecture, and the usual one of each target that has none named."""
-    from klc.runtime.devices.architectures import arch_for
-
-    def target_of(arch: str) -> Hardware:
-        return Hardware.CUDA if TARGETS[arch].is_gpu else Hardware.CPU
-
-    for arch in set(archs) - set(ARCHS):
-        raise UsageError(f"there is no architecture `{arch}`; choose from {', '.join(ARCHS)}")
-    named = [arch for arch in archs if arch != "native"]
-    covered = {target_of(arch) for arch in named}
-    wanted = list(targets)
-    for arch in named:
-        if wanted and target_of(arch) not in wanted:
-            raise UsageError(f"--arch {arch} needs --target {target_of(arch)}")
-    if not wanted and ("native" in archs or not named):
-        wanted = [default]
-    usual = [arch_for(t.value) for t in wanted if t not in covered or "native" in archs]
-    return list(dict.fromkeys(usual + named))
 
 
 def _only(archs: Sequence[str], emit: Emit) -> str:

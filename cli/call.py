@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -45,8 +46,9 @@ class CommandCall:
         # As in Python, a generic may also stand among the arguments.
         named = [f"{g.name}={texts.pop(g.name)}" for g in signature.generics if g.name in texts]
         generics = generics_from(assignments([*named, *(defines or ())], "NAME=VALUE"), [signature])
-        for unknown in texts.keys() - {parameter.name for parameter in signature.parameters}:
-            raise argument_error(signature, f"there is no parameter `{unknown}`")
+        known = {parameter.name for parameter in signature.parameters}
+        if unknown := [given for given in texts if given not in known]:
+            raise argument_error(signature, f"there is no parameter `{unknown[0]}`")
         return cls(unit, signature, texts, generics)
 
     def arguments(self, seed: int) -> dict[str, object]:
@@ -65,6 +67,13 @@ class CommandCall:
             is_number = parameter.shape is None and not array.ndim
             arguments[parameter.name] = array.item() if is_number else np.require(array, None, "W")
         return arguments
+
+    def results(self, returned: Any) -> dict[str, Any]:
+        """By name, from what the kernel returned: nothing, one result, or a tuple of several."""
+        names = [result.name for result in self.signature.results]
+        if len(names) == 1:
+            return {names[0]: returned}
+        return dict(zip(names, returned or (), strict=True))
 
     def _types(self, values: Mapping[Parameter, ParsedValue]) -> dict[str, Elem]:
         """Chooses as a call from Python would. A picture's type is only a hint."""

@@ -9,8 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from klc.cli.building import ARCHS, Hardware, choose_archs
-from klc.cli.options import Defines, DeviceName, File, Includes, Words
+from klc.cli.options import (
+    ARCHS,
+    Defines,
+    DeviceName,
+    File,
+    Hardware,
+    Includes,
+    Words,
+    choose_archs,
+)
 from klc.cli.terminal import show
 from klc.lang.advice import Option, spelled
 from klc.lang.source import Source, Span

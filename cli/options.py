@@ -11,6 +11,7 @@ import typer
 
 from klc.cli.errors import DataError, UsageError
 from klc.compiler.abi.structures import MAX_THREADS
+from klc.compiler.abi.targets import TARGETS
 from klc.lang.elements import ELEMS
 from klc.lang.imports import read_source
 from klc.lang.phrases import listed
@@ -23,6 +24,13 @@ class DeviceName(StrEnum):
     CUDA = "cuda"
     SIM = "sim"
 
+
+class Hardware(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+ARCHS = ("native", *TARGETS)
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A .kl or .klm file.")]
 Paths = Annotated[
@@ -61,9 +69,30 @@ ThreadsOption = Annotated[
 ]
 
 
-def require_sensible(seconds: float) -> None:
+def check_seconds(seconds: float) -> None:
     if not 0 < seconds <= 3600:
         raise UsageError("--seconds must be above 0, and at most 3600")
+
+
+def choose_archs(targets: Sequence[Hardware], archs: Sequence[str], default: Hardware) -> list[str]:
+    """Each named architecture, and the usual one of each target that has none named."""
+    from klc.runtime.devices.architectures import arch_for
+
+    def target_of(arch: str) -> Hardware:
+        return Hardware.CUDA if TARGETS[arch].is_gpu else Hardware.CPU
+
+    if unknown := [arch for arch in archs if arch not in ARCHS]:
+        raise UsageError(f"there is no architecture `{unknown[0]}`; choose from {', '.join(ARCHS)}")
+    named = [arch for arch in archs if arch != "native"]
+    covered = {target_of(arch) for arch in named}
+    wanted = list(targets)
+    for arch in named:
+        if wanted and target_of(arch) not in wanted:
+            raise UsageError(f"--arch {arch} needs --target {target_of(arch)}")
+    if not wanted and ("native" in archs or not named):
+        wanted = [default]
+    usual = [arch_for(t.value) for t in wanted if t not in covered or "native" in archs]
+    return list(dict.fromkeys(usual + named))
 
 
 def source_files(paths: Iterable[Path]) -> Iterator[Path]:

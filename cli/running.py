@@ -76,8 +76,7 @@ def run(
         spans = stack.enter_context(tracing.trace()) if trace else []
         returned = Kernel(call.unit, signature.name)(**arguments, device=target.value)
 
-    results = [returned] if len(signature.results) == 1 else returned or ()
-    named = arguments | {r.name: a for r, a in zip(signature.results, results, strict=True)}
+    named = arguments | call.results(returned)
     arrays = {name: np.asarray(named[name]) for name in outputs.output_names(signature)}
 
     files = {path: outputs.array_writer(path, name, arrays[name]) for name, path in paths.items()}

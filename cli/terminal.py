@@ -1,4 +1,4 @@
-"""All that `klc` shows goes through here, and text is never read as markup."""
+"""Messages, tables and progress for people to read. Text is never taken for markup."""
 
 from __future__ import annotations
 
@@ -43,8 +43,9 @@ def line_width() -> int:
 
 
 def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.4g} {unit}"
+    if seconds >= 1:
+        return f"{seconds:.4g} s"
+    return f"{seconds * 1e3:.4g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.4g} us"
 
 
 def show(*parts: str | Text) -> None:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import klc
-from klc.cli.building import Hardware
 from klc.cli.options import (
     Defines,
     File,
+    Hardware,
     Includes,
     Seed,
     ThreadsOption,
     Words,
-    require_sensible,
+    check_seconds,
 )
 from klc.cli.terminal import duration, progress, show_table
 
@@ -45,7 +45,7 @@ def bench(
     from klc.runtime.python.kernel import Kernel
     from klc.runtime.python.timing import copy_bandwidth, time_calls
 
-    require_sensible(seconds)
+    check_seconds(seconds)
     call = CommandCall.parse(file, words, defines, includes)
     name = call.signature.name
     if threads:

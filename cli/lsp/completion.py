@@ -45,16 +45,22 @@ def completions(source: Source, offset: int, resolver: Resolver) -> list[Item]:
 
     module, _ = parse(source)
     if member := re.search(r"(\b\w+|[)\]])\.\w*$", code):
-        imported = (
-            node.module.name for node in module.declarations if isinstance(node, ast.Import)
-        )
-        if member[1] in imported:
-            return list(_exports(_module(source, member[1], resolver)))
-        structs = (node for node in module.declarations if isinstance(node, ast.Struct))
-        fields = (field.name.name for node in structs for field in node.fields.items)
-        names = dict.fromkeys(("shape", "size", "rank", "re", "im", *fields))
-        return [Item(name, kind=Kind.Property) for name in names]
+        return _members(source, module, member[1], resolver)
+    return _in_scope(module, offset)
 
+
+def _members(source: Source, module: ast.Module, owner: str, resolver: Resolver) -> list[Item]:
+    """What may follow `owner.`. Types are not known here, so the fields of every struct may."""
+    imported = (node.module.name for node in module.declarations if isinstance(node, ast.Import))
+    if owner in imported:
+        return list(_exports(_module(source, owner, resolver)))
+    structs = (node for node in module.declarations if isinstance(node, ast.Struct))
+    fields = (field.name.name for node in structs for field in node.fields.items)
+    names = dict.fromkeys(("shape", "size", "rank", "re", "im", *fields))
+    return [Item(name, kind=Kind.Property) for name in names]
+
+
+def _in_scope(module: ast.Module, offset: int) -> list[Item]:
     scopes = [
         reversed([Item(name.name, kind=Kind.Variable) for name in _locals(module, offset)]),
         _declared(module.declarations),
@@ -128,12 +134,13 @@ def _locals(node: ast.Node, offset: int) -> Iterator[ast.Name]:
         case ast.For() | ast.ParallelLoop() | ast.Comprehension():
             yield from _names(node.pattern)
     for child in node.children():
+        has_ended = child.span.end < offset
         if child.span.start <= offset <= child.span.end:
             yield from _locals(child, offset)
         elif isinstance(bare := ast.without_attributes(child), ast.Let) and bare.span.end < offset:
             yield from _names(bare.pattern)
-        elif isinstance(child, ast.Function) and isinstance(node, ast.Block):
-            yield from [child.name] * (child.span.end < offset)
+        elif isinstance(child, ast.Function) and isinstance(node, ast.Block) and has_ended:
+            yield child.name
 
 
 def _names(node: ast.Node) -> Iterator[ast.Name]:

@@ -13,16 +13,16 @@ import typer
 from rich.text import Text
 
 import klc
-from klc.cli.building import Hardware
 from klc.cli.errors import DataError, UsageError
 from klc.cli.options import (
+    Hardware,
     Includes,
     Seed,
     ThreadsOption,
     Words,
     assignments,
+    check_seconds,
     generics_from,
-    require_sensible,
     source_of,
 )
 from klc.cli.terminal import duration, progress, show, show_table, tell, warn
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from klc.cli.tuning.search import Finding
 
 _TIMINGS = 500
-"""One timing takes so small a part of the search, within `_LONGEST_TIMING` seconds."""
+"""The search's seconds are divided by this for one timing, up to `_LONGEST_TIMING`."""
 _LONGEST_TIMING = 0.2
 _MOST_COMBINATIONS = 4096
 
@@ -70,8 +70,8 @@ def tune(
     from klc.cli.tuning.search import Search
     from klc.cli.tuning.trials import Rig
 
-    require_sensible(seconds)
-    source_of(file)
+    check_seconds(seconds)
+    source_of(file)  # Refuses a compiled module.
     if write and not os.access(file, os.W_OK):
         raise DataError(f"{file} is read-only, so --write cannot change it")
     lists = {n: text.split(",") for n, text in assignments(defines or (), "NAME=VALUE").items()}
@@ -113,8 +113,8 @@ def tune(
 def _combinations(lists: Mapping[str, list[str]], signature: Signature) -> list[Generics]:
     """Each choice of one value from every list, that of all their first values first."""
     consts = {each.name for each in signature.generics if isinstance(each, ConstGeneric)}
-    for name in lists.keys() - consts:
-        raise UsageError(f"only a `const` takes a list of values, and `{name}` is not one")
+    if others := [name for name in lists if name not in consts]:
+        raise UsageError(f"only a `const` takes a list of values, and `{others[0]}` is not one")
     if (count := math.prod(map(len, lists.values()))) > _MOST_COMBINATIONS:
         raise UsageError(f"the lists make {count} combinations; the limit is {_MOST_COMBINATIONS}")
     return [

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from klc.cli.statements import Lever
+from klc.cli.tuning.statements import Lever
 from klc.compiler.abi.variant import Request
 from klc.lang.advice import Option, spelled
 from klc.lang.elements import Elem
@@ -39,7 +39,8 @@ def heading(signature: Signature, request: Request) -> list[str]:
         size = int(request.example[name])
         most = 1 << (size - 1).bit_length()
         terms.append(f"{most // 2} < {name} <= {most}" if size > 2 else f"{name} == {size}")
-    return [f'target = "{request.arch}"', *[f"when = {' and '.join(terms)}"] * bool(terms)]
+    target = f'target = "{request.arch}"'
+    return [target, f"when = {' and '.join(terms)}"] if terms else [target]
 
 
 def line(head: Sequence[str], settings: Mapping[str, Option]) -> str:
@@ -76,9 +77,10 @@ def edited(source: Source, changes: Sequence[Edit]) -> Source:
 
 def applied(saved: str, changes: Sequence[Edit]) -> str:
     """Edits text as it was saved, with any byte-order mark and any kind of line ending."""
-    characters = re.findall(r"(?s)\r\n|.", body := saved.removeprefix("\ufeff"))
+    body = saved.removeprefix("\ufeff")
+    characters = re.findall(r"(?s)\r\n|.", body)
     offsets = list(accumulate(map(len, characters), initial=len(saved) - len(body)))
-    newline = next((each for each in characters if each in "\r\n"), "\n")
+    newline = next((each for each in characters if each in ("\n", "\r\n", "\r")), "\n")
     for start, end, text in sorted(changes, reverse=True):
         saved = saved[: offsets[start]] + text.replace("\n", newline) + saved[offsets[end] :]
     return saved
@@ -92,11 +94,12 @@ def _schedules(statement: ast.Node) -> Iterator[ast.Attribute]:
 
 
 def _heading_of(attribute: ast.Attribute) -> set[str]:
-    named = (each for each in attribute.arguments if each.name)
-    return _packed([a.span.text for a in named if a.name and a.name.name in ("target", "when")])
+    head = (a for a in attribute.arguments if a.name and a.name.name in ("target", "when"))
+    return _packed([each.span.text for each in head])
 
 
 def _packed(arguments: Sequence[str]) -> set[str]:
+    """Without their spaces and their order, so that two spellings of a heading are equal."""
     return {"".join(each.split()) for each in arguments}
 
 

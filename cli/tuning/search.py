@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from klc.cli.statements import Lever, device_statements, levers
 from klc.cli.tuning import lines
 from klc.cli.tuning.lines import Edit, Settings
+from klc.cli.tuning.statements import Lever, device_statements, levers
 from klc.cli.tuning.trials import Rig
 from klc.compiler.pipeline import applying_advice
 from klc.lang.advice import Option, spelled
@@ -24,8 +24,9 @@ _LEAST_GAIN = 1.03
 _FARTHEST = 3
 """How many options away from the present one a move may go."""
 _HOPELESS = 4
+"""A candidate whose first call takes so many times the best one's is not timed."""
 _LOADING_SECONDS = 0.05
-"""A first call so many times slower than the best's, and by more than this, is not timed."""
+"""What a first call may take beyond that, since it also loads the code."""
 
 
 class Finding(NamedTuple):
@@ -79,7 +80,7 @@ class Search:
         return {
             number: lines.line(self._heading, own)
             for number in range(len(self._statements))
-            if (own := _of_statement(settings, number)) != _of_statement(self._foreign, number)
+            if (own := _of_statement(settings, number)) != _of_statement(self._inherited, number)
         }
 
     def _edits(self, settings: Settings) -> list[Edit]:
@@ -88,11 +89,13 @@ class Search:
     def _climb(self) -> None:
         self._heading = lines.heading(self._signature, self._rig.request(self._best.consts))
         bare = lines.edited(self._source, lines.edits(self._statements, self._heading, {}))
-        self._foreign = self._settings_in(bare)
+        # What the call gets from lines with other headings, which the search leaves alone.
+        self._inherited = self._settings_in(bare)
         self._settings = self._settings_in(self._source)
         attempts: Counter[tuple[Lever, Option]] = Counter()
         moves = dict(self._moves())
         while moves and self._has_time():
+            # A move that has been tried from an earlier best waits behind fresh ones.
             lever, option = move = min(moves, key=lambda each: moves[each] + 2 * attempts[each])
             del moves[move]
             attempts[move] += 1

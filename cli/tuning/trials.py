@@ -86,14 +86,11 @@ class Rig:
         began = time.perf_counter()
         returned = kernel(**self._fresh_arguments(consts), device=self._device)
         first_call = time.perf_counter() - began
-        names = [result.name for result in self._call.signature.results]
-        results = dict(zip(names, [returned] if len(names) == 1 else returned or (), strict=True))
+        outputs = self._call.results(returned) | self._copies
         if self._expected is None:
-            self._expected = {
-                name: np.copy(each) for name, each in (results | self._copies).items()
-            }
+            self._expected = {name: np.copy(array) for name, array in outputs.items()}
             self._most_operations = max(_MOST_OPERATIONS, _MOST_GROWTH * size)
-        for name, array in (results | self._copies).items():
+        for name, array in outputs.items():
             if not agrees(np.asarray(array), self._expected[name]):
                 raise RejectedError(f"its `{name}` differs")
         return Trial(source, consts, scheduled.choices, kernel, first_call)

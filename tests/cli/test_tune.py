@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from klc.cli.statements import levers
 from klc.cli.tuning import trials
+from klc.cli.tuning.statements import levers
 from klc.compiler import pipeline
 from klc.lang.errors import InternalError
 

@@ -22,6 +22,7 @@ class Lever(NamedTuple):
 
 class LeverState(NamedTuple):
     taken: tuple[Option, ...]
+    """Several, if the statement's loops differ."""
     options: tuple[Option, ...]
 
 
@@ -39,8 +40,10 @@ def _within(block: ast.Block) -> Iterator[ast.Node]:
         if statement.span.start > block.span.start:
             yield statement
         bare = ast.without_attributes(statement)
-        for child in bare.children() if isinstance(bare, ast.If | ast.For | ast.While) else ():
-            yield from _within(child) if isinstance(child, ast.Block) else ()
+        if isinstance(bare, ast.If | ast.For | ast.While):
+            for child in bare.children():
+                if isinstance(child, ast.Block):
+                    yield from _within(child)
 
 
 def levers(statements: list[ast.Node], choices: Mapping[Choice, Option]) -> dict[Lever, LeverState]:
