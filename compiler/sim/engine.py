@@ -42,6 +42,7 @@ class _Box(NamedTuple):
     units: Array
     """The numbers of the units that it covers there."""
     tensor: Array
+    """The address of each of its bytes in the tensor, where `is_inside`."""
     is_inside: Array
 
 
@@ -82,7 +83,7 @@ class EngineThreads(MatrixThreads):
         self._turn = Condition()
         self._waits: list[Callable[[], bool]] = []
         self._running = 1
-        self._last_baton: str | None = None
+        self._next_baton = "open"
 
     def run(self) -> None:
         super().run()
@@ -128,9 +129,9 @@ class EngineThreads(MatrixThreads):
         """The warpgroups run in step here. If they also take and pass in turn, neither hangs."""
         if self.scalars(op.warpgroup).tolist() != [0] * WARPGROUP + [1] * WARPGROUP:
             raise FaultError("the two warpgroups do not both reach the baton")
-        if op.action != {None: "open", "take": "pass"}.get(self._last_baton, "take"):
+        if op.action != self._next_baton:
             raise FaultError(f"the baton's `{op.action}` comes out of turn")
-        self._last_baton = op.action
+        self._next_baton = "pass" if op.action == "take" else "take"
 
     def _start(self, op: engine.LoadBox | engine.StoreBox, thread: int) -> _Box:
         tensor, start = self._maps[op.tensor_map], self.spread(op.place.offset)[0, thread]
@@ -139,7 +140,7 @@ class EngineThreads(MatrixThreads):
         position = np.arange(math.prod(tensor.box) * PANEL_BYTES)
         row, byte = np.divmod(position, PANEL_BYTES)
         column, byte = np.divmod(byte, tensor.strides[0])
-        index = [int(self.spread(each)[0, thread]) + 0 * position for each in op.corner]
+        index = [np.full_like(position, self.spread(each)[0, thread]) for each in op.corner]
         for axis, within in enumerate((column, *np.unravel_index(row, tensor.box, order="F"))):
             index[axis] += within
         is_inside = np.all(

@@ -95,23 +95,26 @@ class _Host(Interpreter):
             raise FaultError(f"{launch.symbol} has {count} blocks, in clusters of {launch.cluster}")
         scalars, maps = op.args[: len(launch.captures)], op.args[len(launch.captures) :]
         captures = dict(zip(launch.captures, map(self.operand, scalars), strict=True))
-        step = _blocks_in_batch(launch, self._target)
+        _check_fit(launch, self._target)
         if maps:
             tensors = dict(zip(launch.tensor_maps, map(self._maps.__getitem__, maps), strict=True))
             for block in range(count):
                 EngineThreads(launch, block, captures, self._scratch_around, tensors).run()
             return
+        step = _blocks_in_batch(launch)
         for first in range(0, count, step):
             blocks = range(first, min(first + step, count))
             MatrixThreads(launch, blocks, captures, self._scratch_around).run()
 
 
-def _blocks_in_batch(launch: lane.Launch, target: Target) -> int:
-    """As many whole clusters as fit in bounded memory."""
+def _shared_bytes(launch: lane.Launch) -> int:
+    """Of one block, without its dynamic memory."""
     spaces = {op.place.memory for op in accesses(launch)}
-    shared = sum(
-        space.size for space in spaces if isinstance(space, lane.Shared) and not space.is_dynamic
-    )
+    return sum(s.size for s in spaces if isinstance(s, lane.Shared) and not s.is_dynamic)
+
+
+def _check_fit(launch: lane.Launch, target: Target) -> None:
+    shared = _shared_bytes(launch)
     if (
         launch.threads > target.block_threads
         or shared > target.shared_bytes
@@ -121,11 +124,17 @@ def _blocks_in_batch(launch: lane.Launch, target: Target) -> int:
             f"{launch.threads} threads and {shared + launch.dynamic_bytes} bytes of shared memory"
         )
         raise FaultError(f"a block of {launch.symbol} needs {demands}")
+
+
+def _blocks_in_batch(launch: lane.Launch) -> int:
+    """As many whole clusters as fit in bounded memory."""
     if launch.ordered:
         # Blocks of one batch run in step, so none of them could wait for another.
         return launch.cluster
+    spaces = {op.place.memory for op in accesses(launch)}
     private = sum(space.size for space in spaces if isinstance(space, lane.Private))
     registers = sum(value.elem.size * value.lanes for value in defined_in(launch.body))
+    shared = _shared_bytes(launch)
     block_bytes = 1 + shared + 64 * launch.dynamic_bytes + launch.threads * (private + registers)
     blocks = min(_BATCH_THREADS // launch.threads, _BATCH_BYTES // block_bytes)
     return max(1, blocks // launch.cluster) * launch.cluster

@@ -54,6 +54,7 @@ class MatrixThreads(Threads):
         self._copies: deque[list[_Copy]] = deque([[]])
         """In batches, of which the last is open."""
         self.is_on_its_way = np.zeros((len(blocks), launch.dynamic_bytes // UNIT_BYTES), bool)
+        """For each block and each unit of its dynamic memory, whether a copy has it in hand."""
         self._products: deque[_Product] = deque()
 
     def run(self) -> None:
@@ -77,6 +78,7 @@ class MatrixThreads(Threads):
                 self.require_whole(WARPGROUP)
                 shares = [self._shares(op.left), self._shares(op.right)]
                 self._products.append(_Product(self.active, op, shares))
+                # The hardware may read the operands at once, so they must be ready already.
                 self._operands(self._products[-1])
             case matrices.AwaitProducts():
                 self.require_whole(WARPGROUP)
@@ -227,15 +229,10 @@ class MatrixThreads(Threads):
         memory.store(addresses, totals.T.ravel(), elem)
         self.active = before
 
-    def require_whole(self, threads: int) -> None:
-        arrivals = np.pad(self.active, (0, -self.workers % threads)).reshape(-1, threads)
-        if (arrivals.any(axis=1) != arrivals.all(axis=1)).any():
-            raise FaultError(f"some of {threads} threads do not reach an operation that they share")
-
 
 def swizzled(offsets: Array) -> Array:
     """Where the hardware keeps the bytes at `offsets` in a panel."""
-    return np.asarray(offsets ^ offsets // PANEL_BYTES % 8 * UNIT_BYTES)
+    return np.asarray(offsets ^ (offsets // PANEL_BYTES % 8 * UNIT_BYTES))
 
 
 def _rows(words: Array) -> Array:

@@ -121,5 +121,5 @@ class Shadow:
         self._frames = np.insert(self._frames, at, len(self._pages) + np.arange(len(fresh)))
         self._pages = np.insert(self._pages, at, fresh)
         frames = self._frames[self._pages.searchsorted(pages)]
-        places: Array = frames << _PAGE_BITS | granules & (1 << _PAGE_BITS) - 1
+        places: Array = (frames << _PAGE_BITS) | (granules & ((1 << _PAGE_BITS) - 1))
         return places

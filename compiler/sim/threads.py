@@ -50,7 +50,7 @@ def _granules(launch: lane.Launch) -> dict[object, int]:
 
 def _elem(op: MemoryOp) -> Elem:
     if isinstance(op, lane.Update):
-        return (*op.args, op.result)[0].elem
+        return op.args[0].elem if op.args else op.result.elem
     return op.result.elem if isinstance(op, lane.Read) else op.value.elem
 
 
@@ -74,10 +74,8 @@ class Threads(Interpreter):
         self.block_of, worker = np.divmod(self._thread, launch.threads)
         self._lane = worker % PLANE
         self._bit = (1 << self._lane).astype(np.uint32)
-        self._warp, self._warp_starts = (
-            (self._lane == 0).cumsum() - 1,
-            self._thread[self._lane == 0],
-        )
+        self._warp = (self._lane == 0).cumsum() - 1
+        self._warp_starts = self._thread[self._lane == 0]
         self.values.update(captures)
         self.values[launch.number] = blocks.start + self.block_of[None]
         self.values[launch.worker] = worker[None]
@@ -129,9 +127,8 @@ class Threads(Interpreter):
                 self.values[op.result] = self._shuffle(op)
             case lane.Ballot():
                 members = self._members(op.members, "a Ballot")
-                self.values[op.result] = (self._in_warp(self.spread(op.condition)[0]) & members)[
-                    None
-                ]
+                votes = self._in_warp(self.spread(op.condition)[0])
+                self.values[op.result] = (votes & members)[None]
             case lane.Barrier():
                 self._barrier(op)
             case _:
@@ -170,7 +167,7 @@ class Threads(Interpreter):
             aligned = (base + offsets.min(axis=0))[0, is_on.any(axis=1)]
         elif isinstance(op, lane.Update | lane.Send):
             align = max(align, size)
-        if (aligned & align - 1).any():
+        if (aligned & (align - 1)).any():
             raise FaultError(f"{name} is not aligned to {align} bytes")
         if not isinstance(op, lane.Read) and _is_read_only(place.memory):
             raise FaultError(f"{name} changes memory that is read-only")
@@ -192,19 +189,16 @@ class Threads(Interpreter):
             case lane.Global():
                 address = int(self.scalars(space.address)[0])
                 extent = self._scratch_around(address)
-                bounds = (
-                    None if extent is None else range(extent.start - address, extent.stop - address)
-                )
-                return self.operand(space.address), bounds
+                if extent is not None:
+                    extent = range(extent.start - address, extent.stop - address)
+                return self.operand(space.address), extent
             case lane.Table():
                 size, owner = len(space.contents) * space.elem.size, np.zeros(1, np.int64)
             case lane.Private():
                 size, owner = space.size, self._thread
             case lane.Shared():
-                size, owner = (
-                    space.size,
-                    self._peers(op) if isinstance(op, lane.Send) else self.block_of,
-                )
+                size = space.size
+                owner = self._peers(op) if isinstance(op, lane.Send) else self.block_of
         pitch = size + -size % _GPU_ALIGNMENT
         if space not in self._regions:
             if isinstance(space, lane.Table):
@@ -219,10 +213,9 @@ class Threads(Interpreter):
 
     def _may_stop(self) -> bool:
         """Whether the active threads have had all their mail, or whole clusters stop before any."""
-        by_cluster = self.active.reshape(-1, self._launch.cluster * self._launch.threads)
-        is_whole = (by_cluster.all(1) == by_cluster.any(1)).all()
+        is_whole = self._is_whole(self._launch.cluster * self._launch.threads)
         is_early = is_whole and not self._has_peers[self.active].any()
-        return bool(is_early) or all(box.is_full(self.active) for box in self._mailboxes.values())
+        return is_early or all(box.is_full(self.active) for box in self._mailboxes.values())
 
     def _send(self, op: lane.Send) -> None:
         memory.store(self.locate(op, "write")[1], self.scalars(op.value), op.value.elem)
@@ -238,6 +231,15 @@ class Threads(Interpreter):
         return blocks
 
     # Across threads
+
+    def _is_whole(self, threads: int) -> bool:
+        """Whether each run of so many threads is active either wholly or not at all."""
+        runs = np.pad(self.active, (0, -self.workers % threads)).reshape(-1, threads)
+        return bool((runs.any(axis=1) == runs.all(axis=1)).all())
+
+    def require_whole(self, threads: int) -> None:
+        if not self._is_whole(threads):
+            raise FaultError(f"some of {threads} threads do not reach an operation that they share")
 
     def _in_warp(self, flags: Array) -> Array:
         """For each thread, the bits of those in its warp whose flag is set."""
@@ -258,7 +260,7 @@ class Threads(Interpreter):
         if ((source < 0) | (source >= PLANE))[self.active].any():
             raise FaultError("a Shuffle's lane is out of range")
         present = members & self._in_warp(self.active)
-        is_defined = present >> source.astype(np.uint32) & 1 == 1
+        is_defined = (present >> source.astype(np.uint32) & 1) == 1
         sender = np.where(is_defined, self._thread - self._lane + source, self._thread)
         if (members[sender] != members)[self.active].any():
             raise FaultError("the members of a Shuffle disagree on who they are")
@@ -271,8 +273,7 @@ class Threads(Interpreter):
             self._clock.meet_in_warp(self.active, members[self.active])
             return
         blocks = self._launch.cluster if op.scope == "cluster" else 1
-        arrivals = self.active.reshape(-1, blocks * self._launch.threads)
-        if (arrivals.any(axis=1) != arrivals.all(axis=1)).any():
+        if not self._is_whole(blocks * self._launch.threads):
             raise FaultError(f"a thread does not reach a barrier of its {op.scope}")
         self._clock.meet(op.scope, self.active)
 
