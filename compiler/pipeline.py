@@ -73,6 +73,7 @@ def applying_advice(program: Program, request: Request) -> list[Advice]:
 
 def optimise(program: Program, request: Request) -> KernelIR:
     """Tensor IR as the scheduler gets it."""
+    # A call in place may need an order that some passes give up. It skips as few of them as it can.
     for count in range(len(REORDERING)):
         with suppress(AliasRefusedError):
             return _optimised(program, request, skipped=REORDERING[:count])
@@ -82,8 +83,9 @@ def optimise(program: Program, request: Request) -> KernelIR:
 def _optimised(program: Program, request: Request, skipped: Container[object]) -> KernelIR:
     kernel = checked(program, request)
     for name, run in PASSES:
-        with _stage(name, request):
-            kernel = kernel if run in skipped else _verified(run(kernel), verify)
+        if run not in skipped:
+            with _stage(name, request):
+                kernel = _verified(run(kernel), verify)
     if not request.aliases:
         return kernel
     with _stage("in place", request):
