@@ -26,6 +26,11 @@ class Measurement:
     """Why this side does not count."""
 
 
+def failure_of(error: float, tolerance: float) -> str:
+    """A measurement's `failure`: empty if the error is within the tolerance, as NaN never is."""
+    return "" if error <= tolerance else f"wrong: the error is {error:.2g}, over {tolerance:.2g}"
+
+
 @dataclass(frozen=True)
 class ResultLine:
     name: str

@@ -63,15 +63,13 @@ def backward(session: Session) -> Iterator[ResultLine]:
 
     for row in session.chosen(BACKWARD):
         yield line("backward:checked_time", row, OF_BEST_BACKWARD)
-    for each in (row.fitted(session.device, session.shrink) for row in BACKWARD_PRODUCTS):
-        if session.wants(each.name):
-            yield line("backward:of_product", each, each.target)
+    for product in session.chosen(BACKWARD_PRODUCTS):
+        yield line("backward:of_product", product, product.target)
 
 
 def products(session: Session) -> Iterator[ResultLine]:
     device = session.device
-    fitted = (row.fitted(device, session.shrink) for row in PRODUCTS)
-    for row in {row.name: row for row in fitted if session.wants(row.name)}.values():
+    for row in session.chosen(PRODUCTS):
         if device == "cuda" or row.kernel not in GPU_ONLY:
             # `torch.compile` hands a bare product to the library that eager calls.
             peers = ("eager", "compile") if row.kernel in ("linear_gelu", "gated") else ("eager",)
@@ -85,11 +83,10 @@ def products(session: Session) -> Iterator[ResultLine]:
 def attention(session: Session) -> Iterator[ResultLine]:
     """A backward pass stands beside FlashAttention-2, and so does any row on a CPU."""
     device = session.device
-    fitted = (row.fitted(device, session.shrink) for row in ATTENTION)
-    for row in {row.name: row for row in fitted if session.wants(row.name)}.values():
+    for row in session.chosen(ATTENTION):
         peers = ["flash"] if row.is_backward or device == "cpu" else ["cudnn", "flash"]
         if row.window:
-            peers = ["flex"] * (device == "cuda" and "compile" in session.peers)
+            peers = ["flex"] if device == "cuda" and "compile" in session.peers else []
         sides = {
             side: session.measure("attention:checked_time", row, side, device, session.seconds)
             for side in (KL, *peers)
@@ -100,8 +97,9 @@ def attention(session: Session) -> Iterator[ResultLine]:
 
 def llama(session: Session) -> Iterator[ResultLine]:
     shape = 2, max(4096 // session.shrink, 2)
+    peers = [peer for peer in session.peers if peer in ("eager", "compile")]
     times, peaks = {}, {}
-    for side in (KL, *(peer for peer in session.peers if peer in ("eager", "compile"))):
+    for side in (KL, *peers):
         try:
             times[side], peaks[side] = session.worker.call(
                 "llama:step", side, shape, session.shrink
@@ -109,7 +107,7 @@ def llama(session: Session) -> Iterator[ResultLine]:
         except ProbeError as error:
             times[side] = peaks[side] = Measurement(failure=str(error))
     name = f"Llama 1B on {shape[0]} x {shape[1]} tokens"
-    for peer in times.keys() - {KL}:
+    for peer in peers:
         target = OF_EAGER_IN_TRAINING if peer == "eager" else 1
         yield ResultLine(f"{name}, a step beside {peer}", {s: times[s] for s in (KL, peer)}, target)
     yield ResultLine(f"{name}, peak memory", peaks, 1, unit="bytes")
@@ -148,7 +146,7 @@ def sorting(session: Session) -> Iterator[ResultLine]:
     ]
     for name, length, count in [*sorts, ("topk", 256, 8), ("topk", 128256, 50)]:
         shape = max(size // length, 1), length
-        title = f"{name} {shape[0]}x{length} f32" + f", k = {count}" * bool(count)
+        title = f"{name} {shape[0]}x{length} f32" + (f", k = {count}" if count else "")
         if session.wants(title):
             arguments = name, shape, count, session.device, session.seconds
             peers = ("eager",) if on_gpu or count else ("eager", "numpy")
@@ -160,8 +158,9 @@ def complex_numbers(session: Session) -> Iterator[ResultLine]:
     on_gpu = session.device == "cuda"
     shape = max((1 << 16 if on_gpu else 1 << 13) // session.shrink, 1), 1024
     peers = ("eager",) if on_gpu else ("eager", "numpy")
+    mix_rivals, mix_target = (("copy",), OF_COPY) if on_gpu else (peers, 1)
     for name, title, others, target in (
-        ("mix", "a * b * exp(1j * phase)", *((("copy",), OF_COPY) if on_gpu else (peers, 1))),
+        ("mix", "a * b * exp(1j * phase)", mix_rivals, mix_target),
         ("fft", "fft", peers, OF_PEER_IN_FFT),
     ):
         if session.wants(title := f"{title} {shape[0]}x{shape[1]} c64"):

@@ -6,10 +6,15 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
+from benchmarks.attention_rows import AttentionRow
+from benchmarks.product_rows import ProductRow
 from benchmarks.results import Measurement
 from benchmarks.rows import SuiteRow
 from benchmarks.worker import ProbeError, ProbeProcess
+
+Row = TypeVar("Row", SuiteRow, ProductRow, AttentionRow)
 
 
 @dataclass(frozen=True)
@@ -28,9 +33,10 @@ class Session:
     def wants(self, name: str) -> bool:
         return any(pattern in name for pattern in self.patterns)
 
-    def chosen(self, rows: Iterable[SuiteRow]) -> list[SuiteRow]:
+    def chosen(self, rows: Iterable[Row]) -> list[Row]:
+        """The wanted rows, fitted to this run. Of several with one name, the last counts."""
         fitted = (row.fitted(self.device, self.shrink) for row in rows)
-        return [row for row in fitted if self.wants(row.name)]
+        return list({row.name: row for row in fitted if self.wants(row.name)}.values())
 
     def measure(self, probe: str, *arguments: object) -> Measurement:
         try:

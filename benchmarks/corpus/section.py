@@ -93,11 +93,10 @@ def summary(lines: list[ResultLine]) -> Iterator[str]:
             )
         if spreads := _spreads(own):
             apart = [f"{name} {spread:.1f}" for name, spread in spreads if spread > MOST_SPREAD]
+            exceptions = f" Not {', '.join(apart)}." if apart else ""
             yield (
                 f"{part}: the spellings of {len(spreads) - len(apart)} of {len(spreads)} kernels "
-                f"are within {MOST_SPREAD} times of each other."
-                + f" Not {', '.join(apart)}."
-                * bool(apart)
+                f"are within {MOST_SPREAD} times of each other.{exceptions}"
             )
 
 

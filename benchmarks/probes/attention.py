@@ -15,7 +15,7 @@ import klc
 from benchmarks.attention_rows import AttentionRow
 from benchmarks.probes.timing import median_seconds, wait_for
 from benchmarks.product_rows import PRODUCTS_SOURCE
-from benchmarks.results import KL, Measurement
+from benchmarks.results import KL, Measurement, failure_of
 from klc.stdlib import nn
 
 TOLERANCES = {torch.bfloat16: 1e-2, torch.float32: 1e-5}
@@ -28,9 +28,8 @@ BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTEN
 def checked_time(row: AttentionRow, side: str, device: str, budget: float) -> Measurement:
     torch.manual_seed(0)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    shapes = [(row.heads, row.queries or row.keys)] + 2 * [
-        (1 if row.window else row.heads, row.keys)
-    ]
+    key_heads = 1 if row.window else row.heads
+    shapes = (row.heads, row.queries or row.keys), (key_heads, row.keys), (key_heads, row.keys)
     q, k, v = (torch.randn(1, *shape, row.depth, device=device, dtype=dtype) for shape in shapes)
     slope = torch.linspace(0, 0.01, row.heads, device=device)[None]
     start = time.perf_counter()
@@ -50,8 +49,7 @@ def checked_time(row: AttentionRow, side: str, device: str, budget: float) -> Me
     if row.is_backward:
         result, [expected] = result[0], torch.autograd.grad(expected, queries, seed[last].double())
     error = float(((result[last].double() - expected).norm() / expected.norm()).detach())
-    tolerance = TOLERANCES[dtype]
-    failure = "" if error <= tolerance else f"wrong: the error is {error:.2g}, over {tolerance:.2g}"
+    failure = failure_of(error, TOLERANCES[dtype])
     # The next side may be handed this memory, and must not find the answer in it.
     result.zero_()
     del result

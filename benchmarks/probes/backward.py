@@ -16,7 +16,7 @@ from benchmarks.probes.sides import as_tensor, suite
 from benchmarks.probes.timing import median_seconds
 from benchmarks.probes.workload import PEER_TOLERANCES, workload
 from benchmarks.product_rows import ProductRow
-from benchmarks.results import KL, Measurement
+from benchmarks.results import KL, Measurement, failure_of
 from benchmarks.rows import SuiteRow
 
 
@@ -50,14 +50,13 @@ def _measured(
         # A compiled backward pass that reuses its saved buffers can run only once.
         torch._functorch.config.donated_buffer = False
         timed = torch.compile(function, dynamic=False) if side == "compile" else function
-        call = partial(_backward(timed, arguments, seed))
+        call = _backward(timed, arguments, seed)
     found = call()
     widened = [each.double() if each.is_floating_point() else each for each in arguments]
     wanted = _backward(function, widened, seed.double())()
     error = max(map(_error, found if isinstance(found, tuple) else (found,), wanted))
     del found, widened, wanted
-    tolerance = PEER_TOLERANCES[elem]
-    failure = "" if error <= tolerance else f"wrong: the error is {error:.2g}, over {tolerance:.2g}"
+    failure = failure_of(error, PEER_TOLERANCES[elem])
     return Measurement(median_seconds(call, seed.device.type, budget), error, failure=failure)
 
 

@@ -12,7 +12,7 @@ import torch
 
 import klc
 from benchmarks.probes.timing import median_seconds
-from benchmarks.results import KL, Measurement
+from benchmarks.results import KL, Measurement, failure_of
 
 MIX = """
 kernel mix(a: c64[M, N], b: c64[M, N], phase: f32[M, N]) -> (y: c64[M, N]) {
@@ -38,6 +38,7 @@ def checked_time(
 ) -> Measurement:
     """The side `copy` moves as many bytes as `mix`, and computes nothing."""
     if side == "copy":
+        # `mix` moves 28 bytes for each element. A copy reads half as many, and writes them.
         source = torch.ones(shape[0] * shape[1] * 14, dtype=torch.uint8, device=device)
         return Measurement(median_seconds(source.clone, device, budget))
     elems = [torch.complex64] if name == "fft" else [torch.complex64] * 2 + [torch.float32]
@@ -47,5 +48,5 @@ def checked_time(
     wanted = _function("numpy", name)(*(x[rows].cpu().numpy().astype(complex) for x in tensors))
     found = torch.as_tensor(call())[rows].cpu().numpy()
     error = float(abs(found - wanted).max() / abs(wanted).max())
-    failure = "" if error <= TOLERANCE else f"wrong: the error is {error:.2g}"
+    failure = failure_of(error, TOLERANCE)
     return Measurement(median_seconds(call, device, budget), error, failure=failure)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import inspect
 import math
-import time
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property, lru_cache, partial
@@ -19,7 +18,7 @@ import klc
 from benchmarks import corpus
 from benchmarks.corpus import SETS, SPELLING, CorpusRow
 from benchmarks.corpus.cases import SCALES, Case
-from benchmarks.probes.timing import TimedCall, median_seconds, wait_for
+from benchmarks.probes.timing import TimedCall, median_seconds, timed_once
 from benchmarks.results import Measurement
 from klc.lang.elements import Elem
 from klc.lang.formula import evaluate
@@ -55,7 +54,8 @@ def rows(sets: tuple[str, ...] = SETS) -> list[CorpusRow]:
     for name in sets:
         for kernel, case in cases(name).items():
             others = (each for each in dir(kernels(name)) if each.startswith(kernel + SPELLING))
-            peers = ("eager", *["compile"] * case.compiles, *["numba"] * case.numba)
+            offered = {"eager": True, "compile": case.compiles, "numba": case.numba}
+            peers = tuple(peer for peer, is_offered in offered.items() if is_offered)
             found.append(CorpusRow(name, kernel, (kernel, *others), peers))
     return found
 
@@ -162,7 +162,9 @@ class CorpusWork:
 
 
 def _several(returned: object) -> tuple[Any, ...]:
-    return () if returned is None else returned if isinstance(returned, tuple) else (returned,)
+    if returned is None:
+        return ()
+    return returned if isinstance(returned, tuple) else (returned,)
 
 
 def _bound(
@@ -188,10 +190,8 @@ def fill_cache(row: CorpusRow, side: str, device: str, scale: str) -> None:
 
 def checked_time(row: CorpusRow, side: str, device: str, scale: str, budget: float) -> Measurement:
     work = work_for(row, device, scale)
-    call, start = work.call(side), time.perf_counter()
-    returned = call()
-    wait_for(device)
-    first_call = time.perf_counter() - start
+    call = work.call(side)
+    returned, first_call = timed_once(call, device)
     failure = work.failure(returned, is_peer=side in row.peers)
     del returned
     if device == "cpu":

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks.results import KL, Measurement
+from benchmarks.results import KL, Measurement, failure_of
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "llama.py"
 STEPS = 7
@@ -34,7 +34,7 @@ def step(side: str, shape: tuple[int, int], shrink: int) -> tuple[Measurement, M
             layer.compile()
         model.loss_function = torch.compile(model.loss_function)
     error = float((_gradients(model, loss_of, tokens) - expected).norm() / expected.norm())
-    failure = "" if error <= TOLERANCE else f"wrong: the error is {error:.2g}, over {TOLERANCE}"
+    failure = failure_of(error, TOLERANCE)
     del expected
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import pairwise
@@ -13,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import klc
-from benchmarks.probes.timing import median_seconds, wait_for
+from benchmarks.probes.timing import median_seconds, timed_once
 from benchmarks.product_rows import IMAGE_SIDE, PRODUCTS_SOURCE, ProductRow
-from benchmarks.results import KL, Measurement
+from benchmarks.results import KL, Measurement, failure_of
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -69,17 +68,13 @@ PEER_FUNCTIONS = DEFINITIONS | {
 def checked_time(row: ProductRow, side: str, device: str, budget: float) -> Measurement:
     inputs = inputs_of(row, device)
     call = partial(_function(row.kernel, side), *(inputs if side == KL else _for_peer(row, inputs)))
-    start = time.perf_counter()
-    result = call()
-    wait_for(device)
-    first_call = time.perf_counter() - start
+    result, first_call = timed_once(call, device)
 
     last = np.s_[-1:] if row.kernel == "convolve" else np.s_[..., -CHECKED_ROWS:, :]
     left, *rest = (each.double() for each in (inputs[0][last], *inputs[1:]))
     expected = DEFINITIONS[row.kernel](left, *rest)
     error = float((result[last].double() - expected).norm() / expected.norm())
-    tolerance = TOLERANCES[result.dtype]
-    failure = "" if error <= tolerance else f"wrong: the error is {error:.2g}, over {tolerance:.2g}"
+    failure = failure_of(error, TOLERANCES[result.dtype])
     # The next side may be handed this memory, and must not find the answer in it.
     result.zero_()
     del result

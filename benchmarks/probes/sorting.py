@@ -28,7 +28,7 @@ def _call(side: str, name: str, x: torch.Tensor, count: int) -> Callable[[], Any
         return partial({"sort": kernels.sorted, "argsort": kernels.order, "topk": best}[name], x)
     if side == "numpy":
         return partial(getattr(np, name), x.numpy())
-    return partial(getattr(torch, name), x, *[count] * (name == "topk"))
+    return partial(torch.topk, x, count) if name == "topk" else partial(getattr(torch, name), x)
 
 
 def ordered(

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-import time
 from functools import partial
 
 import torch
 
 from benchmarks.probes.sides import as_tensor, calls
-from benchmarks.probes.timing import TimedCall, median_seconds, wait_for
+from benchmarks.probes.timing import TimedCall, median_seconds, timed_once
 from benchmarks.probes.workload import Workload, workload
-from benchmarks.results import KL, Measurement
+from benchmarks.results import KL, Measurement, failure_of
 from benchmarks.rows import SuiteRow
 
 
@@ -38,6 +37,7 @@ def fill_cache(row: SuiteRow, side: str, device: str) -> None:
 def checked_time(row: SuiteRow, side: str, device: str, budget: float) -> Measurement:
     work = workload(row, device)
     tried = [_checked_time(call, side, work, budget) for call in calls(side, work)]
+    # One wrong tuning fails the side. Otherwise the fastest counts.
     return min(tried, key=lambda way: (not way.failure, way.cost))
 
 
@@ -58,15 +58,11 @@ def with_threads(row: SuiteRow, threads: int, usual: int, budget: float) -> Meas
 
 
 def _checked_time(call: TimedCall, side: str, work: Workload, budget: float) -> Measurement:
-    start = time.perf_counter()
-    result = as_tensor(call())
-    wait_for(work.device)
-    first_call = time.perf_counter() - start
-
-    error, tolerance = work.error(result), work.tolerance(is_peer=side != KL)
+    result, first_call = timed_once(lambda: as_tensor(call()), work.device)
+    error = work.error(result)
     # The next side may be handed this memory, and must not find the answer in it.
     result.zero_()
     del result
-    failure = "" if error <= tolerance else f"wrong: the error is {error:.2g}, over {tolerance:.2g}"
+    failure = failure_of(error, work.tolerance(is_peer=side != KL))
     seconds = median_seconds(call, work.device, budget)
     return Measurement(seconds, error if math.isfinite(error) else None, first_call, failure)

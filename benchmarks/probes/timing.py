@@ -8,6 +8,7 @@ import time
 import timeit
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -26,6 +27,14 @@ SPIN_SECONDS = 0.04
 
 def median_seconds(call: TimedCall, device: str, budget: float) -> float:
     return _on_gpu(call, budget) if device == "cuda" else _on_cpu(call, budget)
+
+
+def timed_once(call: TimedCall, device: str) -> tuple[Any, float]:
+    """The result and the wall time of one call, compilation included."""
+    start = time.perf_counter()
+    result = call()
+    wait_for(device)
+    return result, time.perf_counter() - start
 
 
 def seconds_per_small_call(call: TimedCall, device: str, budget: float) -> float:
