@@ -22,6 +22,8 @@ _MOST_EXTREMES = 3
 
 @dataclass(frozen=True)
 class Unclipped:
+    """An access as cases whose subscripts hold no `min` or `max` that changes."""
+
     cases: list[Touch]
     """Whenever the access happens, it is one of these."""
     unwrapped: set[Poly]
@@ -75,7 +77,9 @@ def _extremes(polys: list[Poly], changing: Set[Value]) -> list[Compute]:
     while polys and len(found) <= _MOST_EXTREMES:
         for value in polys.pop().values():
             op = value.definition
-            if op and op.opcode in (Opcode.MIN, Opcode.MAX) and value in changing:
-                polys += [] if op in found else map(Poly.of, op.args)
+            if op is None or op in found:
+                continue
+            if op.opcode in (Opcode.MIN, Opcode.MAX) and value in changing:
+                polys += map(Poly.of, op.args)
                 found.add(op)
     return sorted(found, key=lambda op: op.result.age)

@@ -14,16 +14,7 @@ from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import axes, enter
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.folding import holds, is_exact
-from klc.lang.ir.ops import (
-    Accessor,
-    Block,
-    Clear,
-    For,
-    Forall,
-    If,
-    Op,
-    Store,
-)
+from klc.lang.ir.ops import Accessor, Block, Clear, For, Forall, If, Op, Store
 from klc.lang.ir.poly import ONE, ZERO, Poly, flatten, product
 from klc.lang.ir.traverse import blocks, defined_in
 from klc.lang.ir.values import Buffer, Value

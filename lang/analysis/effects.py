@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from klc.lang.ir.ops import (
-    PURE,
-    Block,
-    Op,
-)
+from klc.lang.ir.ops import PURE, Block, Op
 from klc.lang.ir.traverse import state, walk
 from klc.lang.ir.values import Buffer, Cell, Lazy
 

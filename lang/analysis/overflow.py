@@ -24,6 +24,7 @@ from klc.lang.source import Span
 _REACH = 3 << 62
 """A subscript of less magnitude that is in range once it has wrapped was in range before."""
 _NARROW = 1 << 32
+"""The largest constant that may stand for a factor. Past it, a product's bound is too loose."""
 
 OverflowGuards = Mapping[Op, Mapping[Poly, Buffer]]
 """For each loop, the magnitudes that must be within reach, and whose subscripts they bound."""

@@ -90,7 +90,7 @@ class Ownership:
         return (
             not self._dependence.collide(write, other, loop)
             or differ_in_parity(write, other, self._dependence.changing(loop))
-            or self._guard(write, other, loop)
+            or self._are_apart_unless_wrapped(write, other, loop)
             or self._are_apart_in_each_case(write, other, loop)
         )
 
@@ -110,7 +110,7 @@ class Ownership:
         self.guards[loop] |= dict.fromkeys(filter(None, bounds), write.op.buffer)
         return True
 
-    def _guard(self, write: Touch, other: Touch, loop: Forall) -> bool:
+    def _are_apart_unless_wrapped(self, write: Touch, other: Touch, loop: Forall) -> bool:
         """Asks for checks against overflow, if nothing else could make the two collide."""
         bounds = {
             subscript: magnitude

@@ -13,17 +13,7 @@ from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import Loop, axes, enter
 from klc.lang.elements import Elem
 from klc.lang.ir.facts import Facts
-from klc.lang.ir.ops import (
-    Accessor,
-    Allocate,
-    Block,
-    Bounds,
-    Clear,
-    Element,
-    Generate,
-    Index,
-    Op,
-)
+from klc.lang.ir.ops import Accessor, Allocate, Block, Bounds, Clear, Element, Generate, Index, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Lazy, Value
 
@@ -86,8 +76,11 @@ class _Surveyor:
         self._position = 0
         self._starts: dict[Op, int] = {}
         self._lazy: Generate | None = None
+        """The lazy tensor whose body is being surveyed."""
         self._homes: dict[Buffer, Generate | None] = {}
+        """The lazy tensor whose body allocates each buffer."""
         self._reads: dict[Lazy, dict[object, Touch]] = {}
+        """What taking an element reads, in terms of the tensor's own indices."""
         self._definitions: dict[Lazy, Generate] = {}
         self._loops: dict[Generate, tuple[Loop, ...]] = {}
 

@@ -24,6 +24,7 @@ _FUEL = 60
 _CANDIDATES = 5
 """How many of an atom's oldest constraints a proof tries, and how many of its newest."""
 _RELATED_ATOMS = 24
+"""How many atoms `Facts.about` follows."""
 _CHOICE_DEPTH = 4
 """How many `min`s and `max`es a proof looks through. Each doubles its cases."""
 _INTERVAL_DEPTH = 16
@@ -74,16 +75,17 @@ class Facts:
     # Learning
 
     def assume_nonnegative(self, poly: Poly) -> None:
-        if poly.constant is None:
-            atom = _newest(poly)
-            if any(poly == each.poly for each in self._candidates(atom)):
-                return
-            known = self._constraints.setdefault(atom, [])
-            known.append(_Constraint.on(atom, poly))
-            self._forget_conclusions()
-            self._undo.append(known)
-            for factor in _positive_factors(poly):
-                self.assume_nonnegative(Poly.of(factor) - 1)
+        if poly.constant is not None:
+            return
+        atom = _newest(poly)
+        if any(poly == each.poly for each in self._candidates(atom)):
+            return
+        known = self._constraints.setdefault(atom, [])
+        known.append(_Constraint.on(atom, poly))
+        self._forget_conclusions()
+        self._undo.append(known)
+        for factor in _positive_factors(poly):
+            self.assume_nonnegative(Poly.of(factor) - 1)
 
     def assume_multiple(self, atom: Atom, divisor: int) -> None:
         known = self._divisors.setdefault(atom, [])
@@ -101,7 +103,9 @@ class Facts:
 
     def assume(self, condition: Value, truth: bool = True) -> None:
         """The `bool` value `condition` equals `truth`."""
-        for part, its_truth in conjuncts(condition, truth) if condition.lanes == 1 else ():
+        if condition.lanes > 1:
+            return
+        for part, its_truth in conjuncts(condition, truth):
             if part.definition is not None:
                 self._assume_comparison(part.definition, its_truth)
 
@@ -118,16 +122,7 @@ class Facts:
                 case (Opcode.EQ, True) | (Opcode.NE, False):
                     self._assume_equal(left, right)
                 case (Opcode.EQ, False) | (Opcode.NE, True):
-                    for low, high in (left, right), (right, left):
-                        if self.at_most(low, high):
-                            self._assume_order(low, high, strict=True)
-                            if self.at_most(high, low + 1):
-                                self._assume_zero(high - low - 1)
-                            return
-                    # Whatever its sign, no factor of a product that is not 0 is 0.
-                    if len(terms := (left - right).terms) == 1:
-                        for factor in map(Poly.of, *terms):
-                            self.assume_nonnegative(factor * factor - 1)
+                    self._assume_unequal(left, right)
 
     def _assume_order(self, low: Poly, high: Poly, strict: bool) -> None:
         if self.interval(low)[1] <= _GREATEST and self.interval(high)[0] >= _LEAST:
@@ -146,6 +141,19 @@ class Facts:
                 dividend, remainder = atom.numerator.atom, atom.numerator % divisor
                 if dividend is not None and remainder in (left - right, right - left):
                     self.assume_multiple(dividend, abs(divisor))
+
+    def _assume_unequal(self, left: Poly, right: Poly) -> None:
+        for low, high in (left, right), (right, left):
+            if self.at_most(low, high):
+                self._assume_order(low, high, strict=True)
+                if self.at_most(high, low + 1):
+                    self._assume_zero(high - low - 1)
+                return
+        # Whatever its sign, no factor of a product that is not 0 is 0.
+        if len(terms := (left - right).terms) == 1:
+            [monomial] = terms
+            for factor in map(Poly.of, monomial):
+                self.assume_nonnegative(factor * factor - 1)
 
     # Asking
 
@@ -239,8 +247,8 @@ class Facts:
 
     def _value_interval(self, atom: Value, depth: int) -> Interval:
         low, high = interval_of(atom)
-        for opcode, pick in ((Opcode.MIN, min), (Opcode.MAX, max)) if depth else ():
-            if choices := _choices(atom, opcode):
+        for opcode, pick in (Opcode.MIN, min), (Opcode.MAX, max):
+            if depth and (choices := _choices(atom, opcode)):
                 fitted = (_fitted(self._interval(each, depth // 2)) for each in choices)
                 least, most = map(pick, zip(*fitted, strict=True))
                 return max(low, least), min(high, most)
@@ -284,9 +292,9 @@ class Facts:
     def _candidates(self, atom: Atom) -> list[_Constraint]:
         """The first constraints, which are a loop's own, and the newest."""
         known = self._constraints.get(atom, [])
-        return (
-            known if len(known) <= 2 * _CANDIDATES else known[:_CANDIDATES] + known[-_CANDIDATES:]
-        )
+        if len(known) <= 2 * _CANDIDATES:
+            return known
+        return known[:_CANDIDATES] + known[-_CANDIDATES:]
 
     def _constraints_on(self, atom: Atom) -> list[_Constraint]:
         """Those with `atom` as their newest. Of two that differ by a constant, the tighter."""
@@ -346,6 +354,7 @@ class Facts:
         if opcode in (Opcode.MIN, Opcode.MAX) and (depth := depth - 1) < 0:
             return self.interval(goal)[0] >= 0
         slope, _ = goal.split(atom)
+        # The goal rises with the atom if this is 1, and falls if -1. It is 0 if neither is proved.
         sign = next((each for each in (1, -1) if self._prove(slope * each, depth)), 0)
         for constraint, scale, _ in self._constraints_on(atom) if sign else ():
             # A square eliminates nothing, unless it cancels.

@@ -33,7 +33,10 @@ def fold(opcode: Opcode, args: tuple[Value, ...], elem: Elem, facts: Facts) -> V
         if number == number or opcode is not Opcode.BITCAST:
             return constant(elem, number)
     if first.elem.is_complex:
-        return first.definition.args[opcode is Opcode.IMAG] if first.definition else None
+        if first.definition is None:
+            return None
+        re, im = first.definition.args
+        return re if opcode is Opcode.REAL else im
     if opcode in (Opcode.CAST, Opcode.BITCAST, Opcode.NOT):
         return _undone(opcode, first, elem)
     if first.elem.is_float or len(args) != 2:

@@ -247,7 +247,7 @@ class Evaluator:
     def _apply(
         self, operator: Operator, left: Iterable[Number], right: Iterable[Number]
     ) -> list[Number]:
-        self.define(operator.left + operator.right, [*left, *right])
+        self.define(operator.parameters, [*left, *right])
         self.run(operator.body)
         return list(map(self.number, operator.results))
 
@@ -298,7 +298,8 @@ class Evaluator:
         runs = [self._plane_operations(block) for _ in lanes]
         while True:
             reached, args = [], []
-            for self._known, run in zip(lanes, runs, strict=True):
+            for lane, run in zip(lanes, runs, strict=True):
+                self._known = lane
                 reached.append(op := next(run, None))
                 args.append(list(map(self.number, op.args)) if op else [])
             assert len(set(reached)) == 1, "the lanes of a plane have diverged"

@@ -40,9 +40,10 @@ def across_plane(kind: PlaneKind, elem: Elem, args: Sequence[Sequence[Number]]) 
             identity = elem.constant(0 if kind == "exclusive_sum" else 1)
             return [identity, *_scanned(PLANE_OPCODES[kind], elem, values)[:-1]]
     sources = [_source(kind, lane, int(own[1])) for lane, own in enumerate(args)]
+    fallbacks = [values[0]] * count if kind == "broadcast" else values
     return [
-        values[source if 0 <= source < count else 0 if kind == "broadcast" else lane]
-        for lane, source in enumerate(sources)
+        values[source] if 0 <= source < count else fallback
+        for source, fallback in zip(sources, fallbacks, strict=True)
     ]
 
 

@@ -238,8 +238,8 @@ class Poly:
         text = ""
         for monomial, factor in sorted(self.terms.items(), key=_reading_order):
             scale = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
-            signs = (" + ", " - ") if text else ("", "-")
-            text += signs[factor < 0] + " * ".join([*scale, *map(spell, monomial)])
+            plus, minus = (" + ", " - ") if text else ("", "-")
+            text += (minus if factor < 0 else plus) + " * ".join([*scale, *map(spell, monomial)])
         return text or "0"
 
     def __str__(self) -> str:

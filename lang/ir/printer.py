@@ -50,9 +50,9 @@ class Printer:
 
     def lines(self, block: Block, indent: str = "") -> Iterator[str]:
         for op in block:
-            results = definitions(op) if not blocks(op) else ()
-            line = indent + (f"{self.declared(results)} = " if results else "") + self.heading(op)
             inner = blocks(op)
+            results = () if inner else definitions(op)
+            line = indent + (f"{self.declared(results)} = " if results else "") + self.heading(op)
             yield f"{line} {{" if inner else line
             for number, each in enumerate(inner):
                 if number and isinstance(op, ops.While):
@@ -80,7 +80,8 @@ class Printer:
         def typed(thing: Value | Cell | Buffer | Lazy) -> str:
             if isinstance(thing, Buffer | Lazy):
                 return f"{self.text(thing)}: {thing.elem}[{self.listed(thing.shape)}]"
-            return f"{self.text(thing)}: {thing.elem}" + (f"x{thing.lanes}" * (thing.lanes > 1))
+            lanes = f"x{thing.lanes}" if thing.lanes > 1 else ""
+            return f"{self.text(thing)}: {thing.elem}{lanes}"
 
         return ", ".join(map(typed, things))
 
@@ -110,7 +111,8 @@ class Printer:
             case str():
                 return json.dumps(item, ensure_ascii=False)
             case tuple():
-                return f"({self.listed(item[:_MAX_LISTED])}{', ...' * (len(item) > _MAX_LISTED)})"
+                rest = ", ..." if len(item) > _MAX_LISTED else ""
+                return f"({self.listed(item[:_MAX_LISTED])}{rest})"
         return self.record(item) if dataclasses.is_dataclass(item) else str(item).lower()
 
     def named(self, thing: object, sigil: str, hint: str) -> str:
@@ -118,7 +120,10 @@ class Printer:
             stem = sigil + (_quoted(hint) if hint else "")
             count = self._taken[stem]
             self._taken[stem] += 1
-            self._names[thing] = stem + (f"'{count}" * (count > 0) if hint else str(count))
+            if hint:
+                self._names[thing] = f"{stem}'{count}" if count else stem
+            else:
+                self._names[thing] = f"{stem}{count}"
         return self._names[thing]
 
     def listed(self, items: Iterable[object]) -> str:
@@ -141,13 +146,15 @@ class Printer:
         text = f"{self.text(tensor)}[{self.listed(index)}]"
         for each in access.bounds:
             text += f" checking [{self.listed(each.index)}] in [{self.listed(each.shape)}]"
-        return text + " unordered" * access.unordered + (f" {access.cache}" if access.cache else "")
+        if access.unordered:
+            text += " unordered"
+        return f"{text} {access.cache}" if access.cache else text
 
     def heading(self, op: Op) -> str:
         text, listed = self.text, self.listed
         match op:
             case ops.Compute():
-                return f"{op.opcode.value} {listed(op.args)}" + " fast" * op.fast
+                return f"{op.opcode.value} {listed(op.args)}" + (" fast" if op.fast else "")
             case ops.Call():
                 return f"call {text(op.function)}{text(op.args)}"
             case ops.KernelCall():

@@ -177,5 +177,5 @@ def apply(
 ) -> tuple[Value, ...]:
     """Writes `operator(left, right)` at the builder's current place."""
     copier = Rewriter(builder)
-    copier.bind(operator.left + operator.right, [*left, *right])
+    copier.bind(operator.parameters, [*left, *right])
     return copier.evaluate(operator.body, operator.results)

@@ -111,7 +111,8 @@ class Verifier:
                         with self._scope():
                             self._define(definitions(op), op)
                             self.block(inner, op)
-                    self._define(() if blocks(op) else definitions(op), op)
+                    if not blocks(op):
+                        self._define(definitions(op), op)
 
 
 def check_types(op: Op) -> None:
