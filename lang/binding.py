@@ -41,6 +41,7 @@ def propagate(
     A name that stands alone goes first: it can be read off, and never misfits.
     """
     ordered = sorted(extents, key=lambda extent: not is_name(extent))
+    # Unlike `any`, `sum` finishes each round.
     while sum(map(solve, ordered)):
         pass
 
@@ -84,11 +85,9 @@ def with_real_scalars(signature: Signature, generics: Generics) -> Signature:
             yield Parameter(name, real(elem), None, default=None if default is None else value)
 
     parameters = tuple(part for each in signature.parameters for part in parts(each))
-    return (
-        signature
-        if parameters == signature.parameters
-        else replace(signature, parameters=parameters)
-    )
+    if parameters == signature.parameters:
+        return signature
+    return replace(signature, parameters=parameters)
 
 
 def parts_by_name(name: str, number: Number) -> dict[str, Number]:

@@ -88,11 +88,13 @@ class Elem(Enum):
 
     @property
     def kind(self) -> Literal["float", "int", "complex", "atomic", "bool"]:
+        if self.is_float:
+            return "float"
+        if self.is_int:
+            return "int"
         if self.is_complex:
             return "complex"
-        if self.is_atomic:
-            return "atomic"
-        return "float" if self.is_float else "int" if self.is_int else "bool"
+        return "atomic" if self.is_atomic else "bool"
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -177,11 +179,9 @@ def exact_key(number: Number) -> Hashable:
     """A key that is equal only for the same number: 0.0 is not -0.0, 0 or false, but NaN is NaN."""
     if type(number) is complex:
         return struct.pack("dd", number.real, number.imag)
-    return (
-        struct.pack("d", number)
-        if isinstance(number, float)
-        else (isinstance(number, bool), number)
-    )
+    if isinstance(number, float):
+        return struct.pack("d", number)
+    return isinstance(number, bool), number
 
 
 def _rounded(value: Number | Fraction, form: FloatFormat) -> float:
@@ -202,10 +202,13 @@ def _rounded(value: Number | Fraction, form: FloatFormat) -> float:
 
     exponent = numerator.bit_length() - denominator.bit_length()
     top, bottom = scaled_down(exponent)
-    last_place = max(exponent - (top < bottom), form.min_exponent) - form.precision + 1
+    if top < bottom:
+        exponent -= 1
+    last_place = max(exponent, form.min_exponent) - form.precision + 1
     top, bottom = scaled_down(last_place)
     significand, rest = divmod(top, bottom)
-    significand += 2 * rest + (significand & 1) > bottom
+    if 2 * rest > bottom or (2 * rest == bottom and significand % 2):
+        significand += 1
     if significand << max(last_place, 0) > int(form.largest) << max(-last_place, 0):
         return sign * overflow
     return sign * math.ldexp(significand, last_place)

@@ -44,8 +44,8 @@ def evaluate(formula: Formula, values: Mapping[Any, Number]) -> Number:
         return values[formula]
     if isinstance(formula, bool | int | float):
         return formula
-    name, left, right = formula
-    return OPERATORS[name](evaluate(left, values), evaluate(right, values))
+    symbol, left, right = formula
+    return OPERATORS[symbol](evaluate(left, values), evaluate(right, values))
 
 
 def variables_in(formula: Formula) -> set[str | Quantity]:
@@ -64,17 +64,17 @@ def linear_form(formula: Formula, name: str) -> tuple[Formula, Formula] | None:
         return 0, formula
     if not isinstance(formula, tuple):
         return 1, 0
-    operator, left, right = formula
-    if operator == "*" and name in names_in(right):
+    symbol, left, right = formula
+    if symbol == "*" and name in names_in(right):
         left, right = right, left
     first, second = linear_form(left, name), linear_form(right, name)
-    if first and second and operator in ("+", "-"):
-        return _folded(operator, first[0], second[0]), _folded(operator, first[1], second[1])
-    if first and operator == "*" and name not in names_in(right):
+    if first and second and symbol in ("+", "-"):
+        return _folded(symbol, first[0], second[0]), _folded(symbol, first[1], second[1])
+    if first and symbol == "*" and name not in names_in(right):
         return _folded("*", first[0], right), _folded("*", first[1], right)
     return None
 
 
-def _folded(operator: str, left: Formula, right: Formula) -> Formula:
-    formula = operator, left, right
+def _folded(symbol: str, left: Formula, right: Formula) -> Formula:
+    formula = symbol, left, right
     return formula if variables_in(formula) else evaluate(formula, {})

@@ -82,7 +82,7 @@ class Program:
             return split_complex(replace(kernel, parameters=given))
 
     def gradient(self, key: str) -> Signature:
-        """That of a `gradient_key`, checked for one type. Raises `CompileError`."""
+        """The signature for a `gradient_key`, checked for one type. Raises `CompileError`."""
         with standard_environment():
             node = self._declaration(key)
             assert isinstance(node, ast.Kernel)

@@ -116,7 +116,7 @@ class _Page:
                 fits = len(line) <= MAX_LINE_LENGTH or mark.start < MAX_LINE_LENGTH // 2
                 shown = 0 if fits else mark.start - MAX_LINE_LENGTH // 4
                 self._row(str(number), _window(line, shown))
-            before = _ELLIPSIS * bool(shown) + printable(line[shown : mark.start])
+            before = (_ELLIPSIS if shown else "") + printable(line[shown : mark.start])
             marked = printable(line[mark.start : min(mark.end, shown + MAX_LINE_LENGTH)])
             underline = ("^" if mark.primary else "-") * max(cell_len(marked), 1)
             style = self._style if mark.primary else _FRAME_STYLE
@@ -132,7 +132,9 @@ class _Page:
 def _window(line: str, start: int) -> str:
     """As much of `line` as is shown, from `start` on."""
     stop = start + MAX_LINE_LENGTH
-    return _ELLIPSIS * bool(start) + printable(line[start:stop]) + _ELLIPSIS * (stop < len(line))
+    before = _ELLIPSIS if start else ""
+    after = _ELLIPSIS if stop < len(line) else ""
+    return before + printable(line[start:stop]) + after
 
 
 def _line_at(source: Source, offset: int) -> tuple[int, str]:

@@ -36,6 +36,8 @@ def _grammar() -> tuple[ParseTable, dict[Rule, _Callback]]:
 
 
 class Automaton:
+    """One parse in progress, which can also try tokens out and take symbols back."""
+
     def __init__(self, faults: SyntaxErrors) -> None:
         self._faults = faults
         self._builder = NodeBuilder(faults)
@@ -99,7 +101,8 @@ class Automaton:
         value = shape(parts)
         if isinstance(value, lark.Tree) and not value.data.startswith("_"):
             # An arm of `else if` is one level, though it takes two rules.
-            depth += value.data != "otherwise"
+            if value.data != "otherwise":
+                depth += 1
             if depth > MAX_DEPTH:
                 raise self._too_deep(start, self._last_end)
             span = self._faults.span(start, self._last_end)

@@ -15,21 +15,10 @@ from klc.lang.syntax.faults import SyntaxErrors
 from klc.lang.syntax.lexer import END, END_OF_FILE, Token
 from klc.lang.syntax.lines import SEPARATORS, Line, starts_declaration
 
-_HEADERS = frozenset(
-    {
-        "kernel",
-        "fn",
-        "test",
-        "struct",
-        "if",
-        "else",
-        "while",
-        "for",
-        "elementwise",
-        "parallel",
-        "sweep",
-    }
-)
+_HEADERS = frozenset({
+    "kernel", "fn", "test", "struct",
+    "if", "else", "while", "for", "elementwise", "parallel", "sweep",
+})  # fmt: skip
 
 
 @dataclass
@@ -57,6 +46,7 @@ class _Stream:
         self.blocks: list[_OpenBrace] = []
         kinds = [token.kind for line in lines for token in line]
         self.unclosed = kinds.count("{") - kinds.count("}")
+        """How many more `{` than `}` the source has, less those that have been accounted for."""
         self.colon_reported = False
 
     def add_line(self, line: Line, following: Token | None) -> None:
@@ -70,7 +60,7 @@ class _Stream:
             if head.text == "elif" and last.kind in ("{", ":"):
                 self.faults.report(self._span(head), "KL has no `elif`", "write `else if`")
                 clause[:1] = head._replace(kind="else"), head._replace(kind="if")
-            self._join_previous(clause[0], last_of_header=self.tokens[-2:][0])
+            self._join_previous(clause[0])
 
             if last.kind in SEPARATORS:
                 self.tokens += clause[:-1]
@@ -89,11 +79,12 @@ class _Stream:
             self._close_without_brace()
         return [*self.tokens[1:], self._empty(END_OF_FILE)]
 
-    def _join_previous(self, head: Token, last_of_header: Token) -> None:
+    def _join_previous(self, head: Token) -> None:
         """Takes back the newline before an `else`, or before a `{` on a line of its own."""
         last = self.tokens[-1]
         if last.kind != END or last.text or len(self.tokens) == 1:
             return
+        last_of_header = self.tokens[-2]
         if head.kind == "{" and last_of_header.kind != "}":
             hint = "move it up, to the end of that line"
             header = Label(self._span(last_of_header), "the header ends here")
@@ -117,7 +108,8 @@ class _Stream:
         else:
             self._end_statement()
             self.tokens.append(token)
-            self.unclosed += self.blocks.pop().opener.text != "{"
+            if self.blocks.pop().opener.text != "{":
+                self.unclosed += 1
 
     def _open_without_brace(self, opener: Token, indent: int) -> None:
         span = self._span(opener)

@@ -127,7 +127,8 @@ class NodeBuilder:
                 option, chosen = options[0].name, options[0].value
                 items = chosen.items if isinstance(chosen, ast.Tuple) else (chosen,)
                 names = tuple(each for each in items if isinstance(each, ast.Name))
-                if len(options) == 1 and option and option.name == "wrt" and names == items != ():
+                is_wrt = len(options) == 1 and option is not None and option.name == "wrt"
+                if is_wrt and names and names == items:
                     return ast.Gradient(name, of, names, _documentation(span), span=span)
         if not isinstance(value, ast.Invalid):
             hint = "write `gradient(k)`, `gradient(k, wrt = x)` or `gradient(k, wrt = (x, w))`"
@@ -211,10 +212,10 @@ class NodeBuilder:
 
     # Statements
 
-    def attributed_statement(self, span: Span, attribute: ast.Attribute, step: ast.Stmt) -> object:
-        if isinstance(step, ast.Function):
-            return self.attributed_declaration(span, attribute, step)
-        return ast.Attributed(attribute, step, span=span)
+    def attributed_statement(self, span: Span, attribute: ast.Attribute, node: ast.Stmt) -> object:
+        if isinstance(node, ast.Function):
+            return self.attributed_declaration(span, attribute, node)
+        return ast.Attributed(attribute, node, span=span)
 
     def let(self, span: Span, pattern: ast.Pattern, type: ast.Type, value: ast.Expr) -> ast.Let:
         return ast.Let(False, self._without_runs(pattern), type, value, span=span)

@@ -41,7 +41,7 @@ def format_source(source: Source) -> str:
     writer = _Writer(module)
     for token in _tokens(source):
         writer.write(token)
-    return "".join(writer.pieces) + "\n" * bool(writer.pieces)
+    return "".join(writer.pieces) + "\n" if writer.pieces else ""
 
 
 def _tokens(source: Source) -> list[Token]:
@@ -130,7 +130,7 @@ class _Writer:
         group = self._groups[-1]
         if token.kind in CLOSERS or token.kind == "}":
             return group.level
-        return group.level + 1 + (token.kind in ("->", "requires"))
+        return group.level + (2 if token.kind in ("->", "requires") else 1)
 
     def _gap(self, last: Token, token: Token) -> str:
         """The spaces between two tokens on a line."""

@@ -52,7 +52,9 @@ def _report_habit(
 ) -> bool:
     first = max(position - _CONTEXT, 0)
     window = statement[first : position + _CONTEXT]
-    text = "top: " if top_level else "... " if first else ""
+    text = "... " if first else ""
+    if top_level:
+        text = "top: "
     offsets = []
     for index, token in enumerate(window, first):
         text += HERE if index == position else ""
@@ -134,10 +136,13 @@ def _expectation(accepts: Callable[[str], bool]) -> tuple[str, str]:
         return "a name", ""
     if accepts("STRING"):
         return "text in double quotes", ""
-    marks = (",", ")", "]", "{", "in", "import", "else", "(", ":", "=")
     after_value = accepts("+")
     if after_value and accepts(END):
         return "the end of the statement", "is an operator missing, or a `;`?"
-    choices = [f"`{mark}`" for mark in marks[: 7 if after_value else None] if accepts(mark)]
-    choices += ["the end of the line"] * accepts(END)
+    marks = [",", ")", "]", "{", "in", "import", "else"]
+    if not after_value:
+        marks += "(", ":", "="
+    choices = [f"`{mark}`" for mark in marks if accepts(mark)]
+    if accepts(END):
+        choices.append("the end of the line")
     return " or ".join(choices) or "an operator", ""

@@ -116,7 +116,8 @@ def _statement_ends(tokens: list[Token]) -> list[int]:
     for token in tokens:
         head = head or token.kind
         if token.kind in (END, "{"):
-            ends += [token.start] * (head != "@")
+            if head != "@":
+                ends.append(token.start)
             head = None
     return ends
 
