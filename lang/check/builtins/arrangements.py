@@ -119,7 +119,7 @@ def _roll(cx: Context, call: Invocation) -> Item:
 
 def _shift(cx: Context, amount: Item, extent: Poly, at: ast.Node) -> Poly:
     """Less than a turn, so that no element needs a division. A constant is left as it is."""
-    steps = integers.as_index(cx, integers.integer(cx, amount, "a shift", at).value)
+    steps = integers.index(cx, amount, "a shift", at)
     if steps.constant is not None and abs(steps.constant) < 1 << 32:
         return steps
     return Poly.of(cx.builder.relate(Opcode.MOD, steps, extent))
@@ -131,8 +131,7 @@ def _eye(cx: Context, call: Invocation) -> Item:
     extents = [integers.extent(cx, expressions.value(cx, node), node) for node in sizes]
     offset, palette = ZERO, Palette([Fraction(0), Fraction(1)])
     if node := call.get("k"):
-        diagonal = integers.integer(cx, expressions.value(cx, node), "a diagonal", node)
-        offset = integers.as_index(cx, diagonal.value)
+        offset = integers.index(cx, expressions.value(cx, node), "a diagonal", node)
 
     def element(index: Index) -> ScalarOperand:
         is_on = cx.builder.relate(Opcode.EQ, index[1] - index[0], offset)

@@ -8,7 +8,7 @@ from klc.lang.check.model.builtin import Invocation, writing_builtin
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Item, Scalar, Tensor, shape_of
 from klc.lang.check.model.wording import described
-from klc.lang.check.operands import conversions, tensors
+from klc.lang.check.operands import tensors
 from klc.lang.check.walk import atomic_updates, expressions
 from klc.lang.ir.ops import AtomicKind
 
@@ -47,8 +47,6 @@ def _atomic(cx: Context, call: Invocation) -> Item:
     for node in (call[name] for name in ("expected", "value") if name in call.arguments):
         item = expressions.operand(cx, node)
         tensors.require_stretches(cx, shape_of(item), (), node)
-        values.append(
-            conversions.convert(cx, tensors.element(cx, item, (), node), target.elem, node).value
-        )
+        values.append(tensors.element_as(cx, item, (), target.elem, node))
     old = atomic_updates.operate(cx, _KINDS[call.name], target, (), tuple(values), call["element"])
     return None if call.name == "atomic_store" else Scalar(old)

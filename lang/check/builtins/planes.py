@@ -105,8 +105,7 @@ def _exchange(cx: Context, call: Invocation) -> Item:
             raise cx.error("index-out-of-range", message, node)
         lane = cx.builder.index(number)
     else:
-        given = integers.integer(cx, expressions.value(cx, node), "a lane", node)
-        lane = cx.builder.index(integers.as_index(cx, given.value))
+        lane = cx.builder.index(integers.index(cx, expressions.value(cx, node), "a lane", node))
 
     def exchange(element: ScalarOperand) -> ScalarOperand:
         value = conversions.widened(cx, element, call["x"])

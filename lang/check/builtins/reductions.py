@@ -147,10 +147,8 @@ def _position(cx: Context, call: Invocation) -> Item:
 
     def term(index: Index) -> list[Value]:
         position = cx.builder.index(flatten((index[k] for k in axes), (shape[k] for k in axes)))
-        value = conversions.convert(
-            cx, tensors.element(cx, source, index, call["x"]), elem, call["x"]
-        )
-        return [value.value, cx.builder.cast(position, Elem.U64)]
+        value = tensors.element_as(cx, source, index, elem, call["x"])
+        return [value, cx.builder.cast(position, Elem.U64)]
 
     def finish(best: Sequence[Value]) -> Item:
         return Scalar(cx.builder.cast(best[1], Elem.I64))

@@ -87,7 +87,10 @@ def _bound(cx: Context, call: Invocation) -> Item:
     if elem.is_float:
         largest = FLOAT_FORMATS[str(elem)].largest
         return Untyped(exact.of(largest if is_greatest else -largest))
-    return Untyped(int_range(elem)[is_greatest]) if elem.is_int else truth(is_greatest)
+    if elem.is_int:
+        least, greatest = int_range(elem)
+        return Untyped(greatest if is_greatest else least)
+    return truth(is_greatest)
 
 
 @builtin("a, b", cdiv="`a` divided by `b` and rounded up, for integers. By zero, 0.")
@@ -145,8 +148,9 @@ def _bits_source(cx: Context, element: ScalarOperand, target: Elem) -> Elem:
     if isinstance(element, Scalar):
         return element.kind
     numbers = [element.number] if isinstance(element, Untyped) else element.palette.numbers
-    is_negative = any(isinstance(number, int) and number < 0 for number in numbers)
-    letter = "f" if element.kind is not UntypedKind.INT else "i" if is_negative else "u"
+    letter = "f"
+    if element.kind is UntypedKind.INT:
+        letter = "i" if any(isinstance(n, int) and n < 0 for n in numbers) else "u"
     return ELEMS.get(f"{letter}{8 * target.size}") or cx.frame.default_float
 
 
@@ -158,7 +162,9 @@ def _primitive(cx: Context, call: Invocation) -> Item:
     opcode, nodes = Opcode(call.name.lstrip("_")), [call[name] for name in sorted(call.arguments)]
 
     def compute(*elements: ScalarOperand) -> ScalarOperand:
-        kinds = [each.kind for each in elements] + [UntypedKind.FLOAT] * (opcode is Opcode.FMA)
+        kinds = [each.kind for each in elements]
+        if opcode is Opcode.FMA:
+            kinds.append(UntypedKind.FLOAT)
         elem = wide(conversions.common(cx, kinds, call.node))
         values = [conversions.convert(cx, each, elem, call.node).value for each in elements]
         return Scalar(cx.builder.compute(opcode, *values))
@@ -182,11 +188,9 @@ def _where(cx: Context, call: Invocation) -> Item:
         shapes = [shape_of(each) for each in (condition, *candidates)]
         shape = tensors.joint_shape(cx, shapes, call.node, (call["condition"], *nodes))
         result = joins.picked(cx, condition, candidates, preludes, shape, call.node)
-    return (
-        result
-        if isinstance(result.kind, UntypedKind)
-        else tensors.retyped(cx, result, wide(result.kind), call.node)
-    )
+    if isinstance(result.kind, UntypedKind):
+        return result
+    return tensors.retyped(cx, result, wide(result.kind), call.node)
 
 
 def _side(cx: Context, node: ast.Expr) -> tuple[Operand, Block]:

@@ -10,7 +10,7 @@ from klc.lang.check.model.builtin import Invocation, builtin
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Item, shaped_like
 from klc.lang.check.model.wording import source_text
-from klc.lang.check.operands import conversions, tensors
+from klc.lang.check.operands import tensors
 from klc.lang.check.walk import combiners, constants
 from klc.lang.check.walk.combiners import Combination
 from klc.lang.ir import operators as algebra
@@ -30,11 +30,7 @@ def _cumulative(cx: Context, call: Invocation) -> Item:
     elem = total_type(cx, source.kind)
 
     def term(index: Index) -> list[Value]:
-        return [
-            conversions.convert(
-                cx, tensors.element(cx, source, index, call["x"]), elem, call["x"]
-            ).value
-        ]
+        return [tensors.element_as(cx, source, index, elem, call["x"])]
 
     operator = algebra.builtin(Opcode.ADD if call.name == "cumsum" else Opcode.MUL, elem)
     return _scanned(cx, call, Combination(operator, source, source.shape, term))

@@ -1,4 +1,4 @@
-"""`@fast`, `@associative`, `@commutative`, `@unroll`, `@trace` and `@schedule`."""
+"""Attributes such as `@fast`: where each may stand, and the arguments that it takes."""
 
 from __future__ import annotations
 

@@ -77,7 +77,7 @@ class Builtin:
 
 
 registered: dict[str, Builtin] = {}
-"""Complete only once `klc.lang.check.model.builtin.table` is imported: read it there."""
+"""Complete only once `klc.lang.check.builtins.table` is imported: read it there."""
 
 
 def builtin(parameters: str, **docs: str) -> _Decorator:

@@ -121,6 +121,11 @@ class Frame:
     functions: tuple[Hashable, ...] = ()
     """Tells the functions that were passed to it. With other ones, a second call is no cycle."""
 
+    @property
+    def header(self) -> dict[str, Binding]:
+        """Its generics, dimensions, parameters and results."""
+        return self.scopes[0]
+
     def find(self, name: str) -> Binding | None:
         for scope in reversed(self.scopes):
             if name in scope:

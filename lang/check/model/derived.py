@@ -68,10 +68,8 @@ def derive(module: Namespace, forward: ast.Kernel, declared: ast.Gradient) -> De
             raise _fault("not-differentiable", f"`{name}` has no float {noun}", declared.of, cure)
     if isinstance(rule := module.rule_for(forward), ast.Kernel):
         own = layout_of(rule, forward)
-        for at in (at for at in gives if at not in own.gives):
-            message = (
-                f"`{rule.name.name}` gives no gradient for `{forward.parameters[at].name.name}`"
-            )
+        if missing := [forward.parameters[at] for at in gives if at not in own.gives]:
+            message = f"`{rule.name.name}` gives no gradient for `{missing[0].name.name}`"
             cure = "add it to that kernel's results, or leave it out with `wrt`"
             raise _fault("not-differentiable", message, declared.of, cure, rule.name)
         takes = own.takes

@@ -215,9 +215,9 @@ class _TypeExpander:
         for place, argument in enumerate(arguments):
             name = argument.name.name if argument.name else positions.get(place, "")
             if name not in declared or name in given:
-                hint = f"its generics are {listed(declared)}, each given once"
+                hint = f"its generics are {listed(declared)}, each given once" if declared else ""
                 message = f"`{title}` has no place for this"
-                raise _ExpansionError("bad-generic", message, argument, hint * bool(declared))
+                raise _ExpansionError("bad-generic", message, argument, hint)
             if isinstance(declared[name], ast.TypeParameter):
                 given[name] = self.type(_as_type(argument.value))
             else:

@@ -78,7 +78,12 @@ def regions_left(cx: Context, node: Jump) -> list[JumpRegion]:
     return left
 
 
-def can_end_loop(body: ast.Node, is_own: bool = True) -> bool:
+def running_flag(cx: Context, body: ast.Block) -> Cell | None:
+    """The `running` of a loop, unless no jump in its body can end it."""
+    return cx.builder.declare(TRUE, "running") if _can_end_loop(body) else None
+
+
+def _can_end_loop(body: ast.Node, is_own: bool = True) -> bool:
     """Whether the text of a loop's body holds a `return`, or a `break` of that loop."""
     match body:
         case ast.Return():
@@ -86,9 +91,9 @@ def can_end_loop(body: ast.Node, is_own: bool = True) -> bool:
         case ast.Break():
             return is_own
         case ast.For() | ast.While():
-            return can_end_loop(body.body, is_own=False)
+            return _can_end_loop(body.body, is_own=False)
         case ast.Block() | ast.If() | ast.Attributed():
-            return any(can_end_loop(child, is_own) for child in body.children())
+            return any(_can_end_loop(child, is_own) for child in body.children())
     return False
 
 

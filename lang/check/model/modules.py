@@ -198,9 +198,8 @@ class Loader:
         self, module: Namespace, named: ast.Name | ast.Member, chain: list[ast.Gradient]
     ) -> tuple[Namespace, ast.Kernel] | None:
         """The kernel that a gradient is of, with its file."""
-        first, *_, name = (
-            each.name for each in (*ast.walk(named), named) if isinstance(each, ast.Name)
-        )
+        words = [each.name for each in ast.walk(named) if isinstance(each, ast.Name)]
+        first, name = words[0], words[-1]
         origin: Namespace | None = module
         if first in module.imported:
             origin = module.module(module.imported[first][0].name)

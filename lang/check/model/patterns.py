@@ -17,6 +17,10 @@ def names_in(pattern: ast.Node) -> list[ast.Name]:
     return [node for node in ast.walk(pattern) if isinstance(node, ast.Name)]
 
 
+def mentions(root: ast.Node, name: str) -> bool:
+    return any(each.name == name for each in names_in(root))
+
+
 def require_distinct(cx: Context, names: Iterable[ast.Name]) -> None:
     seen: dict[str, ast.Name] = {}
     for name in names:

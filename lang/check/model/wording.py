@@ -121,10 +121,10 @@ def _kind_text(kind: ElemKind) -> str:
 
 def _value_name(value: Value) -> str:
     op = value.definition
-    if value.name or value.spelling or op is None:
-        return (
-            value.name or value.spelling or ("?" if value.constant is None else str(value.constant))
-        )
+    if value.name or value.spelling:
+        return value.name or value.spelling
+    if op is None:
+        return "?" if value.constant is None else str(value.constant)
     operands = [
         extent_text(Poly.of(arg)) if arg.poly is not None else _value_name(arg)
         for arg in op.args

@@ -64,6 +64,13 @@ def _negated(number: ExactReal) -> ExactReal:
     return of(-float(number)) if number == 0 else -number
 
 
+def unary(name: str, number: Exact) -> Exact:
+    """`-`, `+` or `~`."""
+    if name == "~":
+        return apply("-", -1, number)
+    return negated(number) if name == "-" else number
+
+
 def apply(name: str, left: Exact, right: Exact) -> Exact:
     """A binary operator, `min` or `max`. A comparison gives 0 or 1."""
     if isinstance(left, ExactComplex) or isinstance(right, ExactComplex):
@@ -125,10 +132,8 @@ def _on_complex(name: str, left: ExactComplex, right: ExactComplex) -> Exact:
     if name == "*":
         return ExactComplex(combined("-", a, c, b, d), combined("+", a, d, b, c))
     if name == "/":
-        parts, norm = (
-            (combined("+", a, c, b, d), combined("-", b, c, a, d)),
-            combined("+", c, c, d, d),
-        )
+        parts = combined("+", a, c, b, d), combined("-", b, c, a, d)
+        norm = combined("+", c, c, d, d)
         return ExactComplex(*(_on_floats("/", part, norm) for part in parts))
     return ExactComplex(_on_floats(name, a, c), _on_floats(name, b, d))
 
@@ -142,6 +147,7 @@ def _by_ieee(name: str, left: ExactReal, right: ExactReal) -> float:
 
 
 def _is_ordinary(name: str, left: ExactReal, right: ExactReal) -> bool:
+    """Whether fractions can give the result, with no help from IEEE's special cases."""
     if any(isinstance(n, float) and n != 0 for n in (left, right)):
         return False
     if name == "**":

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+
 from klc.lang.check.model import limits, patterns
 from klc.lang.check.model.context import Context, escaped
 from klc.lang.check.model.items import Item, PaletteEntry, Scalar, ScalarOperand, is_static
@@ -16,6 +19,11 @@ from klc.lang.syntax import ast
 
 GREATEST = int_range(Elem.I64)[1]
 _EXPANDED_LEVELS = 4
+_ON_POLYNOMIALS: dict[Opcode, Callable[[Poly, Poly], Poly]] = {
+    Opcode.ADD: operator.add,
+    Opcode.SUB: operator.sub,
+    Opcode.MUL: operator.mul,
+}
 
 
 def integer(cx: Context, item: Item, what: str, at: ast.Node) -> Scalar:
@@ -37,15 +45,20 @@ def as_index(cx: Context, value: Value) -> Poly:
     return Poly.of(cx.builder.cast(value, Elem.I64))
 
 
+def index(cx: Context, item: Item, what: str, at: ast.Node) -> Poly:
+    """`item` as an `i64`. It must be an integer scalar because it is `what`."""
+    return as_index(cx, integer(cx, item, what, at).value)
+
+
 def unwrapped(cx: Context, value: Value, levels: int = _EXPANDED_LEVELS) -> Poly:
     """What `value` would be if its 32-bit sums and products could not wrap.
 
     Shapes are compared in this form, so that `x[k : k + 4]` has extent 4 for an `i32` too.
     """
     op = value.definition
-    if levels and op and value.elem.size == 4 and op.opcode in (Opcode.ADD, Opcode.SUB, Opcode.MUL):
+    if levels and op and value.elem.size == 4 and op.opcode in _ON_POLYNOMIALS:
         a, b = (unwrapped(cx, arg, levels - 1) for arg in op.args)
-        return a * b if op.opcode is Opcode.MUL else a + b if op.opcode is Opcode.ADD else a - b
+        return _ON_POLYNOMIALS[op.opcode](a, b)
     return as_index(cx, value)
 
 

@@ -51,8 +51,17 @@ def element(cx: Context, operand: Operand, index: Index, at: ast.Node) -> Scalar
     return operand
 
 
+def element_as(cx: Context, operand: Operand, index: Index, elem: Elem, at: ast.Node) -> Value:
+    """That element, converted implicitly to `elem`."""
+    return conversions.convert(cx, element(cx, operand, index, at), elem, at).value
+
+
 def same_extent(cx: Context, a: Poly, b: Poly) -> bool:
     return cx.builder.facts.equal(a, b)
+
+
+def same_shape(cx: Context, a: Index, b: Index) -> bool:
+    return len(a) == len(b) and all(map(cx.builder.facts.equal, a, b))
 
 
 def joint_shape(
@@ -288,9 +297,6 @@ def store(cx: Context, target: Tensor, value: Operand, at: ast.Node, value_node:
     """Writes `value`, which broadcasts to the target and does not change meanwhile."""
 
     def write(index: Index) -> None:
-        each = element(cx, value, index, value_node)
-        views.write(
-            cx, target, index, conversions.convert(cx, each, target.elem, value_node).value, at
-        )
+        views.write(cx, target, index, element_as(cx, value, index, target.elem, value_node), at)
 
     for_each(cx, target.shape, write, at)

@@ -117,10 +117,10 @@ class _UpdatedRange:
     start: Poly = ZERO
     stride: int = 1
     index: Value | None = None
-    """The inner index that is `k`. If none is, the window is the whole axis."""
+    """The inner index that is `k`. If none is, the range is the whole axis."""
 
 
-def _window(
+def _updated_range(
     loop: Forall, subscripts: set[Poly], whole: Poly, builder: Builder
 ) -> _UpdatedRange | None:
     """None where all the `subscripts` are one, which stays the same throughout `loop`."""
@@ -141,15 +141,15 @@ def _hoisted(loop: Forall, updates: Sequence[IndexedUpdate]) -> tuple[Block, For
     """What precedes it, the loop, and what follows, where no index of it picks the element."""
     first, before, after = updates[0], Builder(), Builder()
     buffer, operator, access = first.buffer, first.operator, Access(first.access.span)
-    windows = {
-        axis: window
+    ranges = {
+        axis: part
         for axis, whole in enumerate(buffer.shape)
-        if (window := _window(loop, {op.index[axis] for op in updates}, whole, before))
+        if (part := _updated_range(loop, {op.index[axis] for op in updates}, whole, before))
     }
-    shape = tuple(window.extent for window in windows.values())
-    if windows:
+    shape = tuple(part.extent for part in ranges.values())
+    if ranges:
         total = _tile(before, first, shape)
-        body = _into_tile(loop.body, first, total, windows)
+        body = _into_tile(loop.body, first, total, ranges)
     else:
         cell = before.declare(operator.identity[0], buffer.name)
         body = _retargeted(
@@ -157,9 +157,9 @@ def _hoisted(loop: Forall, updates: Sequence[IndexedUpdate]) -> tuple[Block, For
         )
     with after.forall(shape, access.span) as indices:
         position, index = tuple(map(Poly.of, indices)), list(first.index)
-        for (axis, window), k in zip(windows.items(), position, strict=True):
-            index[axis] = window.start + k * window.stride
-        value = after.load(total, position, access) if windows else after.get(cell)
+        for (axis, part), k in zip(ranges.items(), position, strict=True):
+            index[axis] = part.start + k * part.stride
+        value = after.load(total, position, access) if ranges else after.get(cell)
         # An update that ran has checked this. One that a condition skipped has not.
         inside = (
             after.relate(Opcode.IN_RANGE, *pair) for pair in zip(index, buffer.shape, strict=True)
@@ -180,13 +180,13 @@ def _tile(builder: Builder, update: IndexedUpdate, shape: Index) -> Buffer:
 
 
 def _into_tile(
-    body: Block, first: IndexedUpdate, total: Buffer, windows: Mapping[int, _UpdatedRange]
+    body: Block, first: IndexedUpdate, total: Buffer, ranges: Mapping[int, _UpdatedRange]
 ) -> Block:
     """`body`, reducing into the whole of `total`: directly, or else through its own tile."""
 
     def moved(kind: type[AccumulateAt], tile: Buffer) -> Block:
         def move(op: IndexedUpdate) -> Op:
-            index = tuple(Poly.of(each.index or op.index[k]) for k, each in windows.items())
+            index = tuple(Poly.of(each.index or op.index[k]) for k, each in ranges.items())
             return kind(op.operator, tile, index, op.value, Access(op.access.span))
 
         return _retargeted(body, first.buffer, move)

@@ -87,12 +87,11 @@ class Elaborator:
     def elaborate(
         self, node: Callee | ast.Test, generics: Generics, shared: Set[Span] = frozenset()
     ) -> tuple[ops.KernelIR | None, list[Diagnostic]]:
-        """The kernel, if it is one, and the faults.
+        """The IR of a kernel or a test, and its faults. A function has only faults.
 
         `y[i] += e` is a reduction only where iterations share the element, which takes the whole
         loop to tell. So stores that race are tried as reductions in a second run, as `shared`.
         """
-        """The IR of a kernel or test, and its faults. A function has only faults."""
         kernel = None
         faults: list[Diagnostic] = []
         with self.context(node, faults) as cx, cx.builder.fast_math(attributes.is_fast(node)):

@@ -115,31 +115,24 @@ class _Header:
         with cx.recovering():
             cx.frame.default_float = types.default_float(cx, parameters.signature_types(node))
         made: dict[ast.Parameter, list[Buffer | Value]] = {each: [] for each in node.parameters}
-        # Scalars go first, since shapes may mention them.
-        for parameter in sorted(
-            node.parameters,
-            key=lambda each: (
-                isinstance(each.type, ast.FunctionType),
-                bool(headers.tensor_types((each,))),
-            ),
-        ):
+        for parameter in sorted(node.parameters, key=_binding_order):
             with cx.recovering(parameter.name):
-                if parameter.is_optional and choice.get(parameter.name.name) == ABSENT:
-                    # Gradients count parameters, so it keeps its place until they are done.
-                    self._unknown(parameter, parameter.type, made[parameter])
-                    cx.bind(parameter.name, None, "absent")
-                    continue
-                if parameter.default and not parameter.is_optional:
-                    parameters.default_of(cx, parameter, parameter.default)
-                if isinstance(parameter.type, ast.FunctionType):
-                    functions.bind_unknown(cx, parameter)
-                    continue
-                cx.bind(
-                    parameter.name,
-                    self._unknown(parameter, parameter.type, made[parameter]),
-                    "parameter",
-                )
+                self._bind(parameter, choice, made[parameter])
         self.inputs = [each for parts in made.values() for each in parts]
+
+    def _bind(self, parameter: ast.Parameter, choice: Generics, made: list[Buffer | Value]) -> None:
+        cx = self._cx
+        if parameter.is_optional and choice.get(parameter.name.name) == ABSENT:
+            # Gradients count parameters, so it keeps its place until they are done.
+            self._unknown(parameter, parameter.type, made)
+            cx.bind(parameter.name, None, "absent")
+            return
+        if parameter.default and not parameter.is_optional:
+            parameters.default_of(cx, parameter, parameter.default)  # Only for its faults.
+        if isinstance(parameter.type, ast.FunctionType):
+            functions.bind_unknown(cx, parameter)
+        else:
+            cx.bind(parameter.name, self._unknown(parameter, parameter.type, made), "parameter")
 
     def _generic(self, node: Callee, generic: ast.Generic, chosen: GenericChoice | None) -> Item:
         cx = self._cx
@@ -181,13 +174,12 @@ class _Header:
             )
         declared = self.declared(written, parameter.mutable)
         if not isinstance(written, ast.TensorType):
-            made.append(value := Value(declared.elem, parameter.name.name))
+            value = Value(declared.elem, parameter.name.name)
+            made.append(value)
             return Scalar(value)
-        made.append(
-            buffer := self.buffer(
-                parameter, written, declared, Role.MUTABLE if parameter.mutable else Role.INPUT
-            )
-        )
+        role = Role.MUTABLE if parameter.mutable else Role.INPUT
+        buffer = self.buffer(parameter, written, declared, role)
+        made.append(buffer)
         return tensors.over(cx, buffer, parameter.mutable, declared.elem.is_atomic)
 
     def declared(self, written: ast.Type, may_be_atomic: bool) -> types.Shaped:
@@ -233,6 +225,13 @@ class _Header:
         )
 
 
+def _binding_order(parameter: ast.Parameter) -> int:
+    """Scalars, then tensors, then functions: the types of each may mention those before."""
+    if isinstance(parameter.type, ast.FunctionType):
+        return 2
+    return 1 if headers.tensor_types((parameter,)) else 0
+
+
 def _is_same(chosen: Elem | Number, default: Number | None) -> bool:
     if isinstance(chosen, Elem) or default is None:
         return False
@@ -273,7 +272,7 @@ def _is_exact(cx: Context, value: Value) -> bool:
 def _as_the_caller_computes(cx: Context) -> Iterator[None]:
     """Widens the narrow integer parameters inside, since a signature's arithmetic is exact."""
     with cx.scope():
-        for name, binding in cx.frame.scopes[0].items():
+        for name, binding in cx.frame.header.items():
             item = binding.item
             if isinstance(item, Scalar) and item.kind.is_int and item.kind.size < 8:
                 widened = Scalar(cx.builder.cast(item.value, Elem.I64))

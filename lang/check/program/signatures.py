@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from klc.lang import signature
 from klc.lang.binding import plan_binding
+from klc.lang.check.model import patterns
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import ScalarOperand
 from klc.lang.check.model.wording import header_text
@@ -98,10 +99,8 @@ class _HeaderReader:
         written = node.type
         elem = self._element(written, is_result or node.mutable)
         if isinstance(written, ast.TensorType):
-            shape, batch = (
-                tuple(map(self.term, written.shape)),
-                written.batch.name if written.batch else None,
-            )
+            shape = tuple(map(self.term, written.shape))
+            batch = written.batch.name if written.batch else None
             return signature.Parameter(
                 node.name.name, elem, shape, batch, node.mutable, optional=node.is_optional
             )
@@ -113,11 +112,9 @@ class _HeaderReader:
         if node is None:
             return None
         own = self._variables | self._opaque
-        for name in (
-            each for each in ast.walk(node) if isinstance(each, ast.Name) and each.name in own
-        ):
+        if used := [each for each in patterns.names_in(node) if each.name in own]:
             message = "a kernel's default cannot depend on its generics or its other parameters"
-            raise self._cx.error("not-constant", message, name, hint="give a plain constant")
+            raise self._cx.error("not-constant", message, used[0], hint="give a plain constant")
         item = constants.value(self._cx, node, "a default")
         is_complex = isinstance(item, ScalarOperand) and conversions.is_complex(item.kind)
         return constants.number_of(item if is_complex else generics.as_value(self._cx, item, node))
@@ -125,7 +122,8 @@ class _HeaderReader:
     def _element(self, node: ast.Type, may_be_atomic: bool) -> Elem | GenericElem:
         inner, functions, is_atomic = node, set(), False
         while isinstance(inner, ast.TensorType | ast.DerivedType | ast.AtomicType):
-            functions |= {inner.function} if isinstance(inner, ast.DerivedType) else set()
+            if isinstance(inner, ast.DerivedType):
+                functions.add(inner.function)
             is_atomic |= isinstance(inner, ast.AtomicType)
             inner = inner.element
         if isinstance(inner, ast.Name) and inner.name in self._types:

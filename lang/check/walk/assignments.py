@@ -30,7 +30,6 @@ from klc.lang.check.walk import (
 from klc.lang.syntax import ast
 
 _FOR_READING = "clamped", "wrapped", "broadcast"
-_PARTS = "re", "im"
 
 
 def assign(cx: Context, node: ast.Assign) -> None:
@@ -104,7 +103,7 @@ def _collision(cx: Context, node: ast.Assign) -> RefusedError:
 
 def _target_and_part(cx: Context, node: ast.Expr) -> tuple[Item, ast.Member | None]:
     """A part of a complex number is assigned by writing the whole."""
-    if not (isinstance(node, ast.Member) and node.name.name in _PARTS):
+    if not (isinstance(node, ast.Member) and node.name.name in complex_numbers.PARTS):
         return _target(cx, node), None
     whole = _target(cx, node.base)
     if not isinstance(whole, Variable | Tensor):
@@ -133,7 +132,7 @@ def is_writable(item: Item) -> bool:
 
 def read_only(cx: Context, node: ast.Expr) -> RefusedError:
     """Explains why `node` cannot be written."""
-    if isinstance(node, ast.Member) and node.name.name in _PARTS:
+    if isinstance(node, ast.Member) and node.name.name in complex_numbers.PARTS:
         hint = "assign each part by itself, or the whole number, as in `z = complex(re, im)`"
         return cx.error("read-only", f"`{source_text(node)}` cannot be written", node, hint=hint)
     base = node

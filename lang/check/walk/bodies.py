@@ -156,7 +156,9 @@ def called_kernel(
             _as_callers(cx, _finished(cx, item, each), each.type, batches)
             for item, each in zip(results, node.results, strict=True)
         ]
-    return tuple(final) if len(final) > 1 else final[0] if final else None
+    if not final:
+        return None
+    return final[0] if len(final) == 1 else tuple(final)
 
 
 def _require(

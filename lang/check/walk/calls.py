@@ -44,9 +44,8 @@ def call(cx: Context, node: ast.Call) -> Item:
     if node.generics:
         raise cx.error("bad-generic", f"{described(callee)} has no generics", node.generics[0])
     if isinstance(callee, Elem):
-        source = arguments.matched(cx, node, str(callee), Parameters(["x"], (), 1, f"{callee}(x)"))[
-            "x"
-        ]
+        expected = Parameters(["x"], (), 1, f"{callee}(x)")
+        source = arguments.matched(cx, node, str(callee), expected)["x"]
         return tensors.retyped(cx, expressions.operand(cx, source), callee, node, is_cast=True)
     expected = callee.parameters_for(node)
     invocation = Invocation(callee.name, node, arguments.matched(cx, node, callee.name, expected))

@@ -164,11 +164,9 @@ def _sample(kind: ElemKind) -> Item:
     """A scalar of this kind, from which to infer generics."""
     if kind is UntypedKind.COMPLEX:
         return Untyped(ExactComplex.of(0))
-    return (
-        Scalar(Value(kind))
-        if isinstance(kind, Elem)
-        else Untyped(0 if kind is UntypedKind.INT else Fraction())
-    )
+    if isinstance(kind, Elem):
+        return Scalar(Value(kind))
+    return Untyped(0 if kind is UntypedKind.INT else Fraction())
 
 
 def _type_of(item: Item) -> types.ResolvedType:

@@ -28,6 +28,7 @@ from klc.lang.ir.values import Value, constant
 from klc.lang.syntax import ast
 
 OPERATORS = "+", "-", "*", "/", "**", "==", "!="
+PARTS = "re", "im"
 _LONGEST_PRODUCT = 4
 
 
@@ -44,14 +45,15 @@ def part(cx: Context, element: ScalarOperand, is_imaginary: bool) -> ScalarOpera
         pair = (number.re, number.im) if isinstance(number, ExactComplex) else (number, Fraction())
         return pair[is_imaginary]
 
+    def of_value(value: Value) -> Value:
+        return parts(cx.builder.compute, value)[is_imaginary]
+
     if isinstance(element, Untyped):
         return Untyped(of_exact(element.number))
     if isinstance(element, PaletteEntry):
         return PaletteEntry(element.position, Palette(map(of_exact, element.palette.numbers)))
-    value, digits = (
-        v and parts(cx.builder.compute, v)[is_imaginary] for v in (element.value, element.digits)
-    )
-    assert value is not None
+    value = of_value(element.value)
+    digits = of_value(element.digits) if element.digits else None
     return Scalar(value, element.is_static, element.is_defaulted, digits)
 
 

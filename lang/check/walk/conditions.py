@@ -54,7 +54,10 @@ def as_condition(cx: Context, item: Item, at: ast.Node, tensor_hint: str = "") -
 
 
 def negation(cx: Context, node: ast.Unary) -> Scalar:
-    operand = condition(cx, node.operand, "on tensors write `~`")
+    return _inverse(cx, condition(cx, node.operand, "on tensors write `~`"))
+
+
+def _inverse(cx: Context, operand: Scalar) -> Scalar:
     return Scalar(cx.builder.compute(Opcode.NOT, operand.value), operand.is_static)
 
 
@@ -117,11 +120,7 @@ def _compare(cx: Context, node: ast.Compare, place: int, left: Item, right: Item
         return truth((left is right) == (operator == "=="))
     if operator in ("==", "!=") and isinstance(left, tuple) and isinstance(right, tuple):
         same = _same_tuples(cx, left, right, node)
-        return (
-            same
-            if operator == "=="
-            else Scalar(cx.builder.compute(Opcode.NOT, same.value), same.is_static)
-        )
+        return same if operator == "==" else _inverse(cx, same)
     a, b = expressions.as_operand(cx, left, nodes[0]), expressions.as_operand(cx, right, nodes[1])
     return expressions.binary(cx, operator, a, b, node, nodes)
 

@@ -17,6 +17,7 @@ from klc.lang.check.model.items import (
     Untyped,
     fixed_shape,
     map_leaves,
+    truth,
 )
 from klc.lang.check.model.modules import Namespace
 from klc.lang.check.model.wording import described
@@ -126,7 +127,7 @@ def number_of(item: Item) -> Number | None:
 def of_number(number: Number) -> Untyped | Scalar:
     """A Python number as an untyped constant, or as a `bool`."""
     if isinstance(number, bool):
-        return Scalar(constant(Elem.BOOL, number), is_static=True)
+        return truth(number)
     return Untyped(exact.of(number))
 
 

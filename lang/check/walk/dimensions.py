@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from klc.lang.binding import propagate
+from klc.lang.check.model import patterns
 from klc.lang.check.model.context import Context, Frame, RefusedError, escaped
 from klc.lang.check.model.items import Callee, Operand, Scalar, Tensor, Untyped, shape_of
 from klc.lang.check.model.wording import described, extent_text, shape_text, source_text
@@ -169,7 +170,7 @@ def _solve_axis(
 
 def _hoist_known_parts(cx: Context, frame: Frame, node: ast.Expr, unknown: str) -> None:
     """Computes here the parts of an extent that are known, so that its solution may use them."""
-    if not any(isinstance(each, ast.Name) and each.name == unknown for each in ast.walk(node)):
+    if not patterns.mentions(node, unknown):
         with cx.within(frame):
             known = integers.integer(cx, expressions.value(cx, node), "an extent", node)
         integers.unwrapped(cx, known.value)

@@ -165,28 +165,24 @@ def _extents(cx: Context, item: Item, node: ast.Node, takes_tensor: bool) -> lis
         return list(map(Axis, item.shape))
     _refuse_tensor(cx, item, node)
     parts = item if isinstance(item, tuple) else (item,)
-    return [Axis(_index(cx, part, "an extent", node)) for part in parts]
-
-
-def _index(cx: Context, item: Item, what: str, node: ast.Node) -> Poly:
-    return integers.as_index(cx, integers.integer(cx, item, what, node).value)
+    return [Axis(integers.index(cx, part, "an extent", node)) for part in parts]
 
 
 def _range(cx: Context, node: ast.Range) -> Axis:
     builder, facts = cx.builder, cx.builder.facts
     ends = node.start, node.stop
     start, stop = (
-        _index(cx, item, "the end of a range", end)
+        integers.index(cx, item, "the end of a range", end)
         for item, end in zip(expressions.values(cx, ends), ends, strict=True)
     )
     step, is_backward, advances = _step(cx, node.step)
     low, high, stride = (stop, start, -step) if is_backward else (start, stop, step)
     length = high - low
-    is_exact = low == 0 or all(map(facts.cannot_wrap, (low, high, length)))
-    guard = builder.all_of(advances, TRUE if is_exact else builder.relate(Opcode.LT, low, high))
+    fits = low == 0 or all(map(facts.cannot_wrap, (low, high, length)))
+    guard = builder.all_of(advances, TRUE if fits else builder.relate(Opcode.LT, low, high))
     with facts.scope():
         facts.assume(guard)
-        if stride == 1 and (is_exact or facts.cannot_wrap(length)):
+        if stride == 1 and (fits or facts.cannot_wrap(length)):
             return Axis(length, start, step, guard)
         if stride.constant and facts.cannot_wrap(length + stride):
             return Axis(length.ceil_div(stride), start, step, guard)

@@ -7,12 +7,11 @@ from functools import reduce
 
 from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context, RefusedError
-from klc.lang.check.walk import constants, names
+from klc.lang.check.walk import constants, names, operators
 from klc.lang.formula import Formula
 from klc.lang.syntax import ast
 
 _KEPT = "+", "-", "*", "//", "%", "&"
-_MIRRORED = {">": "<", ">=": "<="}
 _GREATEST_POWER = 8
 _ALLOWED = (
     "use dimensions, scalar parameters and constants, with `+ - * // % &`, `min`, `max`, `cdiv`, "
@@ -45,11 +44,11 @@ def formula(
             case ast.Binary(symbol, left, right):
                 if (found := _binary(symbol, convert(left), convert(right))) is not None:
                     return found
-            case ast.Compare(operators, operands):
+            case ast.Compare(symbols, operands):
                 sides = list(map(convert, operands))
                 tests: list[Formula] = [
-                    (_MIRRORED[each], b, a) if each in _MIRRORED else (each, a, b)
-                    for each, a, b in zip(operators, sides, sides[1:], strict=False)
+                    (operators.MIRRORED[each], b, a) if each in operators.MIRRORED else (each, a, b)
+                    for each, a, b in zip(symbols, sides, sides[1:], strict=False)
                 ]
                 return reduce(lambda a, b: ("and", a, b), tests)
             case ast.Call(callee, (), [_, _, *_] as given) if not any(a.name for a in given):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from klc.lang.check.model import newcomers
+from klc.lang.check.model import newcomers, patterns
 from klc.lang.check.model.arguments import Given
 from klc.lang.check.model.context import Context, Frame, RefusedError
 from klc.lang.check.model.items import (
@@ -149,9 +149,7 @@ def take_defaults(cx: Context, callee: Callee, unless_in: Iterable[ast.Node] = (
     ]
     if not waiting:
         return
-    mentioned = {
-        node.name for root in unless_in for node in ast.walk(root) if isinstance(node, ast.Name)
-    }
+    mentioned = {name.name for root in unless_in for name in patterns.names_in(root)}
     for generic in waiting:
         if generic.default and generic.name.name not in mentioned:
             cx.bind(generic.name, default_of(cx, generic.default), "generic")

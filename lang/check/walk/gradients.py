@@ -83,7 +83,7 @@ def derivative(
     module, function, fast = cx.frame.module, callee.node, cx.builder.fast
     if not module.has_rule(function):
         return None
-    chosen = {each.name.name: cx.frame.scopes[0][each.name.name].item for each in function.generics}
+    chosen = {each.name.name: cx.frame.header[each.name.name].item for each in function.generics}
 
     @cache
     def elaborate() -> ops.Derivative:
@@ -158,8 +158,8 @@ def _generics(cx: Context, node: ast.Kernel) -> Generics:
         zip(names, whole_calls.generics_of(cx.frame, node), strict=True)
     )
     for generic in (each for each in node.generics if isinstance(each, ast.FunctionParameter)):
-        chosen[generic.name.name] = cx.frame.scopes[0][generic.name.name].item
-    chosen |= {name: ABSENT for name, each in cx.frame.scopes[0].items() if each.role == "absent"}
+        chosen[generic.name.name] = cx.frame.header[generic.name.name].item
+    chosen |= {name: ABSENT for name, each in cx.frame.header.items() if each.role == "absent"}
     # A fraction is taken as a `Number`, and so loses no digit. A function needs no name.
     return cast(Generics, chosen)
 
@@ -180,7 +180,7 @@ def derived_body(cx: Context, node: DerivedKernel) -> None:
     from klc.lang.gradient.splice import splice
 
     module, original, layout, _ = node.source
-    bound, generics = cx.frame.scopes[0], _generics(cx, node)
+    bound, generics = cx.frame.header, _generics(cx, node)
     holders = (_holder(bound[each.name.name].item) for each in node.results)
     targets = dict(zip(layout.gives, holders, strict=True))
     with _reporting_here(cx):

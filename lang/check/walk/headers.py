@@ -154,14 +154,11 @@ def _dimensions(cx: Context, node: Callee) -> list[ast.Name]:
 
 
 def _is_linear(node: ast.Node, name: str) -> bool:
-    def mentions(part: ast.Node) -> bool:
-        return any(isinstance(each, ast.Name) and each.name == name for each in ast.walk(part))
-
     match node:
         case ast.Unary("+" | "-", operand):
             return _is_linear(operand, name)
         case ast.Binary(operator, left, right) if operator in ("+", "-", "*"):
-            sides = [side for side in (left, right) if mentions(side)]
+            sides = [side for side in (left, right) if patterns.mentions(side, name)]
             return (operator != "*" or len(sides) == 1) and all(
                 _is_linear(side, name) for side in sides
             )

@@ -35,7 +35,7 @@ def literal(cx: Context, node: ast.List) -> Operand:
     inner = shape_of(parts[0]) if parts else ()
     for part, part_node in zip(parts, node.items, strict=True):
         own = shape_of(part)
-        if len(own) != len(inner) or not all(map(cx.builder.facts.equal, own, inner)):
+        if not tensors.same_shape(cx, own, inner):
             raise cx.error(
                 "shape-mismatch",
                 "the items of a list differ in shape",
@@ -51,10 +51,8 @@ def literal(cx: Context, node: ast.List) -> Operand:
         return Tensor(source_text(node), shape, Elem.I64, None, palette)
     elem = conversions.common(cx, [part.kind for part in parts], node)
     if not inner:
-        parts = [
-            tensors.retyped(cx, *each)
-            for each in zip(parts, [elem] * len(parts), node.items, strict=True)
-        ]
+        pairs = zip(parts, node.items, strict=True)
+        parts = [tensors.retyped(cx, part, elem, at) for part, at in pairs]
     contents = [_typed_numbers(part, elem) for part in parts]
     if all(row is not None for row in contents):
         numbers = tuple(number for row in contents for number in row or ())

@@ -60,7 +60,7 @@ def _target_names(node: ast.Node) -> Iterator[str]:
 
 def while_loop(cx: Context, node: ast.While) -> bool:
     """Checks a `while`. Gives whether control can reach what follows it."""
-    builder, running = cx.builder, _running(cx, node.body)
+    builder, running = cx.builder, jumps.running_flag(cx, node.body)
     tests: list[Scalar] = []
     regions: list[jumps.JumpRegion] = []
 
@@ -85,7 +85,7 @@ def while_loop(cx: Context, node: ast.While) -> bool:
 
 
 def for_loop(cx: Context, node: ast.For) -> None:
-    _in_order(cx, node, _running(cx, node.body))
+    _in_order(cx, node, jumps.running_flag(cx, node.body))
 
 
 def parallel_loop(cx: Context, node: ast.ParallelLoop) -> None:
@@ -104,9 +104,9 @@ def _in_any_order(cx: Context, node: ast.ParallelLoop, simd: int | None) -> None
     """Where later axes depend on the first, a group takes each index of those."""
     head, rest = domains.independent_axes(cx, node)
     (parts, axes), outer = _header(cx, head), cx.place
-    is_private = outer.scope in (Scope.LANE, Scope.ANY)
-    has_groups = node.kind == "parallel" or rest is not None
-    inner = outer.scope if is_private else Scope.GROUP if has_groups else Scope.LANE
+    inner = outer.scope
+    if inner in (Scope.DEVICE, Scope.GROUP):
+        inner = Scope.GROUP if node.kind == "parallel" or rest else Scope.LANE
     has_planes = node.kind == "elementwise" and outer.scope is not Scope.LANE
     extents, names = tuple(axis.count for axis in axes), patterns.index_names(parts)
     clobbers = _Clobbers(cx, node.body)
@@ -137,10 +137,6 @@ def _in_any_order(cx: Context, node: ast.ParallelLoop, simd: int | None) -> None
 
     cx.branch(Scalar(domains.has_indices(cx, axes)), write, lambda: None, node.domain)
     _round_reductions(cx, node)
-
-
-def _running(cx: Context, body: ast.Block) -> Cell | None:
-    return cx.builder.declare(TRUE, "running") if jumps.can_end_loop(body) else None
 
 
 def _header(cx: Context, node: _IndexedLoop) -> tuple[list[AxisPattern], list[domains.Axis]]:

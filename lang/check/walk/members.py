@@ -29,7 +29,7 @@ _QUERIES = "shape", "size", "rank"
 
 
 def member(cx: Context, base: Item, node: ast.Member) -> Item:
-    """`base.name`: a name in a module, or a query of a shape."""
+    """`base.name`: a name in a module, a field, a query of a shape, a complex part or `.T`."""
     name = node.name.name
     if isinstance(base, Namespace):
         return names.resolve_member(cx, base, node.name)
@@ -40,7 +40,7 @@ def member(cx: Context, base: Item, node: ast.Member) -> Item:
         if name == "shape":
             return tuple(integers.of_extent(cx, extent) for extent in shape)
         return integers.of_extent(cx, product(shape)) if name == "size" else Untyped(len(shape))
-    if isinstance(base, Tensor | ScalarOperand | Variable) and name in ("re", "im"):
+    if isinstance(base, Tensor | ScalarOperand | Variable) and name in complex_numbers.PARTS:
         whole = expressions.as_operand(cx, expressions.contents(cx, base, node.base), node.base)
         return tensors.mapped(
             cx, [whole], lambda z: complex_numbers.part(cx, z, name == "im"), node
@@ -98,7 +98,7 @@ def subscripted(cx: Context, base: Item, node: ast.Index) -> Item:
             what = "the position of a tuple's item"
             number = constants.integer(cx, position, what)
             from_end = -len(base) <= number < 0 and subscripts.counts_from_end(position)
-            return tuple_item(cx, base, number + len(base) * from_end, node)
+            return tuple_item(cx, base, number + len(base) if from_end else number, node)
         case tuple(), _:
             raise cx.error("bad-subscript", "a tuple takes one constant subscript", node)
         case Declared() | Builtin(), _:

@@ -46,7 +46,7 @@ OPCODES = {
 }
 BITWISE = ("&", "|", "^")
 _SHIFTS = ("<<", ">>")
-_MIRRORED = {">": "<", ">=": "<="}
+MIRRORED = {">": "<", ">=": "<="}
 _ON_BOOLS = {Opcode.MIN: Opcode.AND, Opcode.MAX: Opcode.OR}
 _FLOAT_HELPERS = {"//": "_float_floordiv", "%": "_float_mod"}
 _LONGEST_PRODUCT = 64
@@ -66,10 +66,7 @@ def unary(cx: Context, operator: str, operand: ScalarOperand, at: ast.Node) -> S
         hint = "write `not` or `~` to invert it, or cast it to a number"
         raise cx.error("bad-operand", f"`{operator}` takes a number, not `bool`", at, hint=hint)
     if not isinstance(operand, Scalar):
-        change = {"-": exact.negated, "~": lambda n: exact.apply("-", -1, n), "+": lambda n: n}[
-            operator
-        ]
-        return _mapped(change, operand)
+        return _mapped(partial(exact.unary, operator), operand)
     value = widened(cx, operand, at)
     if operator != "+":
         value = cx.builder.compute(Opcode.NEG if operator == "-" else Opcode.NOT, value)
@@ -80,7 +77,7 @@ def unary(cx: Context, operator: str, operand: ScalarOperand, at: ast.Node) -> S
 def binary(
     cx: Context, operator: str, left: ScalarOperand, right: ScalarOperand, at: ast.Node
 ) -> ScalarOperand:
-    """Any binary operator but `@`, a comparison, `min` or `max`."""
+    """A comparison, `min`, `max`, or any binary operator but `@`."""
     require_operands(cx, operator, left, right, at)
     has_complex = is_complex(left.kind) or is_complex(right.kind)
     is_exact = not (has_complex and operator == "**")
@@ -122,7 +119,7 @@ def require_operands(
         return
     has_float = is_float(left.kind) or is_float(right.kind)
     if has_float and operator in BITWISE + _SHIFTS:
-        hint = {"^": "for a power write `**`"}.get(operator, "")
+        hint = "for a power write `**`" if operator == "^" else ""
         if operator in ("&", "|"):
             hint = (
                 f"`{operator}` binds tighter than a comparison: write `(a < b) {operator} (c < d)`"
@@ -181,8 +178,8 @@ def _typed(cx: Context, operator: str, a: Value, b: Value, is_fixed: bool, at: a
         return _power(cx, a, b, is_fixed, at)
     if a.elem.is_float and operator in _FLOAT_HELPERS:
         return calls.library_call(cx, _FLOAT_HELPERS[operator], (a, b), at)
-    if operator in _MIRRORED:
-        operator, a, b = _MIRRORED[operator], b, a
+    if operator in MIRRORED:
+        operator, a, b = MIRRORED[operator], b, a
     if a.elem is Elem.BOOL and operator in ("<", "<="):
         a, b = builder.cast(a, Elem.I32), builder.cast(b, Elem.I32)
     return builder.compute(opcode_on(OPCODES[operator], a.elem), a, b)

@@ -51,7 +51,7 @@ def bind_absent(cx: Context, node: Callee, given: Mapping[str, Given]) -> None:
 
 def passed(cx: Context, parameter: ast.Parameter) -> Item:
     """What a parameter of the current frame holds, or zeros that keep an absent one's place."""
-    binding = cx.frame.scopes[0][parameter.name.name]
+    binding = cx.frame.header[parameter.name.name]
     if binding.role != "absent":
         return binding.item
     declared = types.resolve(cx, parameter.type)

@@ -24,7 +24,6 @@ from klc.lang.check.walk import (
     assignments,
     constants,
     dimensions,
-    expressions,
     functions,
     generics,
     optionals,
@@ -138,7 +137,7 @@ def _bind_functions(cx: Context, node: Callee, given: Mapping[str, Given]) -> No
     """They go last, since their types may mention any other name in the header."""
     for parameter in node.parameters:
         if isinstance(parameter.type, ast.FunctionType):
-            binding, one = cx.frame.scopes[0][parameter.name.name], given.get(parameter.name.name)
+            binding, one = cx.frame.header[parameter.name.name], given.get(parameter.name.name)
             at = one.node if one else parameter.default or parameter
             cx.bind(
                 parameter.name, functions.as_declared(cx, parameter, binding.item, at), "parameter"
@@ -157,9 +156,7 @@ def _bind_all(cx: Context, frame: Frame, node: Callee, given: Mapping[str, Given
 
 def default_of(cx: Context, parameter: ast.Parameter, node: ast.Expr) -> Item:
     if isinstance(parameter.type, ast.FunctionType):
-        return functions.require_callable(
-            cx, expressions.value(cx, node), parameter.name.name, node
-        )
+        return generics.default_function(cx, parameter.name, node)
     if any(isinstance(leaf, ast.TensorType) for leaf in types.leaf_types(parameter.type)):
         hint = "a tensor that may be left out has the default `None`"
         raise cx.error(

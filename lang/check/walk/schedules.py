@@ -83,9 +83,7 @@ def _name(cx: Context, argument: ast.Argument, given: list[str]) -> str:
 def _option(cx: Context, node: ast.Expr) -> Option:
     if isinstance(node, ast.String):
         return node.value
-    if isinstance(node, ast.Name) and not (
-        cx.frame.find(node.name) or names.is_known(cx, node.name)
-    ):
+    if isinstance(node, ast.Name) and not names.is_known(cx, node.name):
         message, hint = f"`{node.name}` is not defined", f'write a word as `"{node.name}"`'
         raise cx.error("unknown-name", message, node, hint=hint)
     number = constants.number_of(constants.value(cx, node, "a choice"))
@@ -122,7 +120,7 @@ def _unknown_scalar(frame: Frame, name: str) -> Value | None:
 
 def _in_callers_terms(cx: Context, formula: Formula, values: Mapping[str, Value]) -> Formula | None:
     """`formula` over the outermost kernel's integers and flags, if they decide it."""
-    root = cx.frames[0].scopes[0]
+    root = cx.frames[0].header
     inputs = {
         each.item.value: name
         for name, each in root.items()

@@ -91,8 +91,7 @@ def _unless_jumped(
 
 
 def _statement(cx: Context, node: _Statement) -> bool:
-    declared: list[ast.Node] = [node.name] if isinstance(node, ast.Function) else []
-    with cx.recovering(*([node.pattern] if isinstance(node, ast.Let) else declared)):
+    with cx.recovering(*_declared_by(node)):
         match node:
             case ast.Function():
                 functions.declare(cx, node)
@@ -135,6 +134,12 @@ def _statement(cx: Context, node: _Statement) -> bool:
             case _:
                 assert_never(node)
     return True
+
+
+def _declared_by(node: _Statement) -> list[ast.Node]:
+    if isinstance(node, ast.Function):
+        return [node.name]
+    return [node.pattern] if isinstance(node, ast.Let) else []
 
 
 def _call(cx: Context, node: ast.Call) -> None:

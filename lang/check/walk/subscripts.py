@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from klc.lang.check.model.context import Context, RefusedError
@@ -69,15 +69,7 @@ def subscripted(cx: Context, tensor: Tensor, node: ast.Index) -> Tensor:
     gathers = [axis for axis in axes if axis.gathers]
     nodes = [each for each, axis in zip(node.subscripts, plan, strict=False) if axis in gathers]
     gathered = tensors.joint_shape(cx, [axis.extents for axis in gathers], node, nodes)
-    shape: Index = ()
-    places: list[slice] = []
-    for axis in plan:
-        if axis in gathers[1:]:
-            places.append(places[axes.index(gathers[0])])
-            continue
-        extents = gathered if axis in gathers else axis.extents if axis else (ONE,)
-        places += [slice(len(shape), len(shape) + len(extents))] if axis else []
-        shape += extents
+    shape, places = _laid_out(plan, gathered)
     integers.require_shape(cx, shape, node)
     doubtful = tuple(k for k, axis in enumerate(axes) if axis.is_doubtful)
     if not doubtful and shape == tensor.shape and all(axis.locate is _first for axis in axes):
@@ -99,6 +91,28 @@ def subscripted(cx: Context, tensor: Tensor, node: ast.Index) -> Tensor:
         edge=None,
         scatters=bool(shape) and (tensor.scatters or not is_distinct),
     )
+
+
+def _laid_out(plan: Sequence[_Selection | None], gathered: Index) -> tuple[Index, list[slice]]:
+    """The view's shape, and the axes of it that each selection reads. None is a new axis.
+
+    All gathers share the axes `gathered`, which stand where the first of them does.
+    """
+    shape: Index = ()
+    places: list[slice] = []
+    shared: slice | None = None
+    for selection in plan:
+        if selection is None:
+            shape += (ONE,)
+        elif selection.gathers and shared:
+            places.append(shared)
+        else:
+            extents = gathered if selection.gathers else selection.extents
+            places.append(slice(len(shape), len(shape) + len(extents)))
+            shape += extents
+            if selection.gathers:
+                shared = places[-1]
+    return shape, places
 
 
 def _first(index: Index) -> Poly:

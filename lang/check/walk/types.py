@@ -186,22 +186,15 @@ def conform(
         message = f"`{spelled(declared)}` is needed here, not {described(item)}"
         raise cx.error("type-mismatch", message, at)
     shape = shape_of(item)
-    if len(shape) > len(declared.shape) or not stretches:
-        require_shape(cx, item, declared, at)
+    may_stretch = stretches and len(shape) <= len(declared.shape)
+    if not (may_stretch or tensors.same_shape(cx, shape, declared.shape)):
+        message = f"`{spelled(declared)}` is needed here, not {described(item)}"
+        raise cx.error("shape-mismatch", message, at)
     tensors.require_stretches(cx, shape, declared.shape, at)
     typed = tensors.retyped(cx, item, plain(declared.elem), at)
     if isinstance(typed, ScalarOperand):
         return tensors.filled(cx, declared.shape, typed, at)
     return views.stretched(typed, declared.shape)
-
-
-def require_shape(cx: Context, item: Operand, declared: Shaped, at: ast.Node) -> None:
-    shape = shape_of(item)
-    if len(shape) != len(declared.shape) or not all(
-        map(cx.builder.facts.equal, shape, declared.shape)
-    ):
-        message = f"`{spelled(declared)}` is needed here, not {described(item)}"
-        raise cx.error("shape-mismatch", message, at)
 
 
 def default_float(cx: Context, signature: Iterable[ast.Type]) -> Elem:
@@ -215,7 +208,7 @@ def default_float(cx: Context, signature: Iterable[ast.Type]) -> Elem:
         if not takes_anything(cx.frame, leaf)
     ]
     elems = [plain(element(cx, leaf, may_be_atomic=True)) for leaf in leaves]
-    elems += [b.item for b in cx.frame.scopes[0].values() if isinstance(b.item, Elem)]
+    elems += [b.item for b in cx.frame.header.values() if isinstance(b.item, Elem)]
     elems += [cx.frame.closure.default_float] if cx.frame.closure else []
     keeps_digits = cx.place.keeps_digits and not cx.frame.module.is_library
     return Elem.F64 if Elem.F64 in map(real, elems) or keeps_digits else Elem.F32

@@ -20,8 +20,7 @@ def unrolled(cx: Context, node: ast.Attributed) -> None:
     attributes.require_no_arguments(cx, node.attribute)
     if not isinstance(loop := node.statement, ast.For):
         raise cx.error("bad-attribute", "`@unroll` belongs directly above a `for`", node.attribute)
-    running = cx.builder.declare(TRUE, "running") if jumps.can_end_loop(loop.body) else None
-    _iterate(cx, loop, running)
+    _iterate(cx, loop, jumps.running_flag(cx, loop.body))
 
 
 def _iterate(cx: Context, loop: ast.For, running: Cell | None) -> None:

@@ -136,7 +136,7 @@ def _tile(
 
 def _is_fixed(cx: Context, shape: Index) -> bool:
     """Whether `shape` follows from the dimensions and scalar parameters of the kernel."""
-    header = [each.item for each in cx.frames[0].scopes[0].values()]
+    header = [each.item for each in cx.frames[0].header.values()]
     known = {item.value for item in header if isinstance(item, Scalar)}
     pending = [value for extent in shape for value in extent.values()]
     while pending:

@@ -40,12 +40,12 @@ def function_call(cx: Context, callee: Declared, node: ast.Function) -> Scalar |
     has_rule = callee.module.has_rule(node)
     if callee.closure or not (has_rule or (callee.module.offers(node.name.name) and node.result)):
         return None
-    given = [_bound(cx.frame, each.name) for each in node.parameters]
+    given = [cx.frame.header[each.name.name].item for each in node.parameters]
     args = tuple(each.value for each in given if isinstance(each, Scalar))
     if has_rule and any(arg.elem.is_complex for arg in args):
         raise gradients.unfit_for_rule(cx, node.name)
     floats = [arg for arg in args if arg.elem.is_float]
-    is_fit = len(args if has_rule else floats) == len(given)
+    is_fit = len(floats) == len(given) or (has_rule and len(args) == len(given))
     if not is_fit or all(arg.constant is not None for arg in floats):
         return None
     key = node, tuple(map(_generic_key, generics_of(cx.frame, node))), cx.builder.fast
@@ -114,11 +114,8 @@ def record_kernel_call(
             hint = "pass complex numbers as two floats, or give the caller a `@gradient` too"
             raise cx.error("not-differentiable", message, node.name, hint=hint)
         return
-    name, generics, span = (
-        callee.qualified_name,
-        generics_of(cx.frame, node),
-        cx.frame.call or node.span,
-    )
+    name, generics = callee.qualified_name, generics_of(cx.frame, node)
+    span = cx.frame.call or node.span
     dimensions, gradient = dimensions_of(cx.frame), gradients.own_gradient(cx, node)
     cx.builder.emit(KernelCall(name, generics, args, holders, span, dimensions, gradient))
 
@@ -127,7 +124,7 @@ def dimensions_of(frame: Frame) -> tuple[tuple[str, Poly], ...]:
     """The extent that a call has bound to each dimension, by name."""
     return tuple(
         (name, Poly.of(binding.item.value))
-        for name, binding in frame.scopes[0].items()
+        for name, binding in frame.header.items()
         if binding.role == "dimension" and isinstance(binding.item, Scalar)
     )
 
@@ -159,9 +156,4 @@ def generics_of(frame: Frame, node: ast.Function | ast.Kernel) -> tuple[GenericV
         assert not isinstance(item.number, ExactComplex)
         return item.number
 
-    return tuple(plain(_bound(frame, each.name)) for each in node.generics)
-
-
-def _bound(frame: Frame, name: ast.Name) -> Item:
-    """What a name in the declaration's header stands for."""
-    return frame.scopes[0][name.name].item
+    return tuple(plain(frame.header[each.name.name].item) for each in node.generics)
