@@ -46,11 +46,9 @@ def _merged_in(block: Block) -> Block:
             ops.append(op)
             continue
         loop, condition = _guarded_loop(op)
-        for store in (each for each in (loop.body if loop else ()) if isinstance(each, Store)):
-            if (fill := fills.get(store.buffer)) and loop and _covers_interior(store, loop, fill):
-                ops.remove(fill)
-                op = _merged(fill, loop, store, condition)
-                loop, condition = None, TRUE
+        if loop and (store := _interior_store(loop, fills)):
+            ops.remove(fills[store.buffer])
+            op = _merged(fills[store.buffer], loop, store, condition)
         use = effects((op,))
         fills = {b: f for b, f in fills.items() if effects((f,)).commutes_with(use)}
         if isinstance(op, Forall) and (buffer := _filled_by(op)):
@@ -79,6 +77,11 @@ def _filled_by(loop: Forall) -> Buffer | None:
         ):
             return store.buffer
     return None
+
+
+def _interior_store(loop: Forall, fills: dict[Buffer, Forall]) -> Store | None:
+    stores = (op for op in loop.body if isinstance(op, Store) and op.buffer in fills)
+    return next((op for op in stores if _covers_interior(op, loop, fills[op.buffer])), None)
 
 
 def _covers_interior(store: Store, loop: Forall, fill: Forall) -> bool:

@@ -19,7 +19,7 @@ def check_bounds(kernel: KernelIR) -> KernelIR:
 
 
 def with_checks(block: Block) -> Block:
-    """The same for a part of a kernel. Its values are all new."""
+    """A copy of `block`, with new values, in which the bounds of accesses are checks."""
     checker = _BoundsChecker()
     checker.inline(block)
     return tuple(checker.builder.ops)

@@ -24,21 +24,22 @@ def hoist_checks(block: Block) -> Block:
     ops: list[Op] = []
     for op in block:
         if contains((op,), Check):
-            checks, op = check_at_corners(op) if isinstance(op, Forall) else ((), op)
-            ops += checks
+            if isinstance(op, Forall):
+                checks, op = check_at_corners(op)
+                ops += checks
             op = with_blocks(op, [*map(hoist_checks, blocks(op))])
         ops.append(op)
     return tuple(ops)
 
 
 def check_at_corners(loop: Forall) -> tuple[Block, Forall]:
-    """Such checks, and then `loop` without them."""
+    """Code that makes the checks which the corners of `loop` settle, and `loop` without those."""
     copier, local, moved = Rewriter(), defined_in((loop,)), set[Check]()
     builder = copier.builder
     for check, extents in _unconditional_checks(loop, {}):
         code = remove_dead_code((*find(loop.body, Compute), check))
         used = {*free_values(code), *(v for extent in extents.values() for v in extent.values())}
-        if local.isdisjoint(used - extents.keys()) and _is_convex(check, extents, local):
+        if local.isdisjoint(used - extents.keys()) and _corners_settle(check, extents, local):
             runs = builder.all_of(*(builder.relate(Opcode.LT, 0, n) for n in extents.values()))
             builder.branch(runs, partial(_check_corners, copier, code, extents))
             moved.add(check)
@@ -70,9 +71,11 @@ def _unconditional_checks(
             yield from _unconditional_checks(op, extents)
 
 
-def _is_convex(check: Check, extents: dict[Value, Poly], local: set[Value]) -> bool:
+def _corners_settle(check: Check, extents: dict[Value, Poly], local: set[Value]) -> bool:
+    """Whether it passes throughout if it does in the first iteration and in the last."""
+
     def follows_one_index(subscript: Poly) -> bool:
-        match [*{value for value in subscript.values() if value in local}]:
+        match list(local.intersection(subscript.values())):
             case [index]:
                 return index in extents and subscript.slope(index) in (Poly.of(1), Poly.of(-1))
             case indices:

@@ -9,13 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from klc.lang.ir.ops import (
-    PURE,
-    Assume,
-    Block,
-    Generate,
-    Op,
-)
+from klc.lang.ir.ops import PURE, Assume, Block, Generate, Op
 from klc.lang.ir.traverse import blocks, definitions, operands, state, with_blocks
 from klc.lang.ir.values import Value
 

@@ -73,19 +73,17 @@ def _fold(get: Get, users: Users) -> _Fold | None:
     match users[old]:
         case [Compute() as step]:
             steps, new, condition = (step,), step.result, None
-        case [Compute() as step, Compute(opcode=Opcode.SELECT) as choice] if choice.args[1:] == (
-            step.result,
-            old,
-        ) and users[step.result] == [choice]:
+        case [Compute() as step, Compute(opcode=Opcode.SELECT) as choice]:
+            if choice.args[1:] != (step.result, old) or users[step.result] != [choice]:
+                return None
             steps, new, condition = (step, choice), choice.result, choice.args[0]
         case _:
             return None
     match users[new]:
         case [Set() as end] if end.cell is get.cell and _is_exact(step.opcode, old):
-            term = step.args[step.args[0] is old]
-            return _Fold(
-                get.cell, (get, *steps, end), builtin(step.opcode, old.elem), term, condition
-            )
+            [term] = (arg for arg in step.args if arg is not old)
+            operator = builtin(step.opcode, old.elem)
+            return _Fold(get.cell, (get, *steps, end), operator, term, condition)
     return None
 
 

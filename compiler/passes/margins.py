@@ -24,7 +24,8 @@ def unread_margins(op: Generate, copies: Sequence[Demand], known: Margins) -> Ma
     margins = {}
     for axis, (index, extent) in enumerate(zip(op.indices, op.tensor.shape, strict=True)):
         gaps = [_gaps(copy.index[axis], extent, copy.axes, known) for copy in copies]
-        start, end = (max(min(side), 0) for side in zip(*gaps or [(0, 0)], strict=True))
+        start = max(min((before for before, _ in gaps), default=0), 0)
+        end = max(min((after for _, after in gaps), default=0), 0)
         if start or end:
             margins[index] = start, end
     return margins

@@ -35,7 +35,9 @@ _COSTLY_ELEMENT = 20
 _COSTLY_GATHER = 8
 """Nor is one that costs a division, or two reads, for each edge of a graph."""
 _COSTLY_EPILOGUE = 3 * _COSTLY_ELEMENT
+"""Work after a product that costs so much is not done again in each loop that takes it."""
 _LARGEST_TABLE = 1 << 12
+"""In elements. A constant size up to this counts as less than any unknown count of look-ups."""
 _TRIP_THROUGH_MEMORY = 128
 """About the instructions that a core runs while one element is written out and read back.
 
@@ -85,11 +87,9 @@ class Recomputation:
 
     def _repeats_an_epilogue(self, op: Generate, copies: list[Demand]) -> bool:
         """Whether several loops compute it from a product, which they would need stored instead."""
-        return (
-            self._epilogues.get(op.tensor, 0) >= _COSTLY_EPILOGUE
-            and not self._demands.definitions[op]
-            and sum(copy.is_total(op.tensor.shape) for copy in copies) > 1
-        )
+        is_costly = self._epilogues.get(op.tensor, 0) >= _COSTLY_EPILOGUE
+        is_outermost = not self._demands.definitions[op]
+        return is_costly and is_outermost and sum(c.is_total(op.tensor.shape) for c in copies) > 1
 
     @cached_property
     def _epilogues(self) -> dict[Lazy, int]:
@@ -104,8 +104,7 @@ class Recomputation:
         return costs
 
     def _is_gathered_often(self, op: Generate, copies: list[Demand]) -> bool:
-        """Whether it is a table that a loop looks up, or as many iterations as it has elements each
-        gather from it in a loop."""
+        """Whether it is a costly vector, and subscripts from data take each element many times."""
         reads = sum(isinstance(each, Load | Element) for each in walk(op.body))
         if rank(op.tensor.shape) != 1 or (reads < 2 and self._costs[op.tensor] < _COSTLY_GATHER):
             return False
@@ -116,8 +115,9 @@ class Recomputation:
 
         size = product(op.tensor.shape)
         repeats = (list(copy.ignored_axes.values()) for copy in copies if is_by_data(copy))
-        if size.constant in range(_LARGEST_TABLE + 1):
+        if size.constant is not None and 0 <= size.constant <= _LARGEST_TABLE:
             return any(product(extents).constant is None for extents in repeats)
+        # As the nodes of a graph do: one iteration for each element, with a loop of gathers in it.
         return any(len(extents) > 1 and size in extents for extents in repeats)
 
     def _work_repeated_by_windows(self, op: Generate, copies: list[Demand]) -> float:
@@ -188,8 +188,10 @@ def _repeats_a_loop(op: Generate, copies: list[Demand]) -> bool:
 
 
 def _unpacks_an_operand(op: Generate, copies: list[Demand]) -> bool:
-    """Whether it is a matrix of packed elements, which only products take. Storing it would move
-    many times the data, so that is left to the scheduler, which knows how often it is reused."""
+    """Whether it is a matrix of packed elements, which only products take.
+
+    Storing it would move many times the data. That is left to the scheduler, which knows its reuse.
+    """
     subscripts = (each for load in find(op.body, Load) for each in load.index)
     is_packed = any(isinstance(atom, Quotient) for each in subscripts for atom in each.atoms())
     loops = (copy.loops[-1:] for copy in copies)

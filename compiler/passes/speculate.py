@@ -97,13 +97,16 @@ def _checks_alone(op: Generate) -> Block | None:
 
 @dataclass(frozen=True)
 class _StoredWithFaults:
+    """A use learns of an element's fault from `record`, or else by repeating `checks`."""
+
     values: Buffer
     record: tuple[Buffer, ...] = ()
     """All but the first are set only where an element failed."""
     numbers: frozenset[int] = frozenset()
+    """Of the checks that the record may name."""
     indices: tuple[Value, ...] = ()
     checks: Block = ()
-    """Of the element at `indices`, if there is no record."""
+    """Of the element at `indices`."""
 
 
 @dataclass
@@ -149,10 +152,8 @@ class _Speculator(Rewriter):
         self._leave(self._writer.union(met))
 
     def _run(self, block: Block, results: Iterable[object]) -> None:
-        outer, self._own_cells = (
-            self._own_cells,
-            {op.cell for op in block if isinstance(op, Declare)},
-        )
+        outer = self._own_cells
+        self._own_cells = {op.cell for op in block if isinstance(op, Declare)}
         for op in block:
             self.visit(op)
         self._own_cells = outer
@@ -166,8 +167,10 @@ class _Speculator(Rewriter):
             case Declare(initial=value) | Set(value=value) if op.cell in self._own_cells:
                 self._carried[op.cell] = self._faults_of([value])
                 self.copy(op)
+            case Generate(indices=()):
+                self._region(op)
             case Generate():
-                (self._store if op.indices else self._region)(op)
+                self._store(op)
             case Element():
                 self._take(op)
             case _:
@@ -175,7 +178,10 @@ class _Speculator(Rewriter):
                 # The condition of a `While` is met at the end of its head.
                 used = () if isinstance(op, While) else (*read, *operands(op))
                 self._meet(self._faults_of(used))
-                (self._copy_safely if self._met else self.copy)(op)
+                if self._met:
+                    self._copy_safely(op)
+                else:
+                    self.copy(op)
 
     # Carrying faults
 
@@ -243,12 +249,13 @@ class _Speculator(Rewriter):
             self._carried[cell] = self._writer.union([self._faults_of([cell]), faults])
 
     def _store(self, op: Generate) -> None:
-        """Computes a tensor into memory, with a record for each element."""
+        """Computes a tensor into memory, with records that are dead code if uses repeat checks."""
         builder, tensor, access = self.builder, op.tensor, Access(op.span)
         self._meet(self._faults_of(value for extent in tensor.shape for value in extent.values()))
         shape = self.mapped(tensor.shape)
         elems = tensor.elem, *(each.elem for each in self._blank)
         values, *record = (Buffer(tensor.name, elem, shape, Role.LOCAL, op.span) for elem in elems)
+        # Repeated checks would miss a fault that comes in with an input.
         inputs = *free_values(op.body), op.value, *effects(op.body).reads
         checks = None if self._faults_of(inputs) else _checks_alone(op)
         for buffer in values, *record:
@@ -267,15 +274,14 @@ class _Speculator(Rewriter):
             builder.emit(Store(values, index, self.mapped(op.value), access))
             builder.emit(Store(record[0], index, NO_FAULT, access))
             self._if_any(faults, store_record)
-        width, numbers = summary(faults)
-        self._stored[tensor] = (
-            _StoredWithFaults(values, tuple(record[:width]), numbers)
-            if checks is None
-            else _StoredWithFaults(values, indices=op.indices, checks=checks)
-        )
+        if checks is None:
+            width, numbers = summary(faults)
+            self._stored[tensor] = _StoredWithFaults(values, tuple(record[:width]), numbers)
+        else:
+            self._stored[tensor] = _StoredWithFaults(values, indices=op.indices, checks=checks)
 
     def _take(self, op: Element) -> None:
-        """Reads an element and its record. `fuse` has written the checks of its bounds."""
+        """Reads an element and finds its fault. `fuse` has written the checks of its bounds."""
         if not op.index:
             self.replacements[op.result] = self.replacements[op.tensor]
             self._carried[op.result] = self._carried[op.tensor]
@@ -322,7 +328,10 @@ class _Speculator(Rewriter):
             case Forall() if not contains(op.body, Element, Generate):
                 # A loop that folds no faults can still become a product on tensor cores.
                 for each in hoist_checks(with_checks((op,))):
-                    (self._control if isinstance(each, Forall) else self.visit)(each)
+                    if isinstance(each, Forall):
+                        self._control(each)
+                    else:
+                        self.visit(each)
             case _ if op.nested:
                 self._control(op)
             case _:

@@ -92,7 +92,9 @@ def _with_rows_cleared(buffer: Buffer, block: Block, facts: Facts) -> Block | No
     [body] = [cleared(each) for each in enter(facts, loop)]
     if body is None and _sweeps_rows(loop, row, accesses):
         body = *_fill(buffer, prefix), *loop.body
-    return body and tuple(replace(loop, body=body) if op is loop else op for op in block)
+    if not body:
+        return None
+    return tuple(replace(loop, body=body) if op is loop else op for op in block)
 
 
 def _sweeps_rows(loop: Forall, row: Buffer, accesses: list[Load | Store]) -> bool:

@@ -15,6 +15,8 @@ STAGES = [
     "[{a}[j - 1] if j > 0 else {b}[j + 2] for j in N]",
     "[sum({a}[j + arange(2)]) for j in N]",
     "[sum({a}[j + arange(K)] * w) for j in N]",
+    "[m[j - 1 : j - 1 + K] @ w for j in N]",
+    "[sum([v[j + p - q] + v[j + p] for (p, q) in (K, K)]) for j in N]",
     "where(v > 1, {a}, {b})",
     "{a}[::-1] + 1",
     "{a} * {b} % 7",
