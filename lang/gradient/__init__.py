@@ -11,7 +11,7 @@ lazy as long as they can, and end as gathers and reductions.
     prepare      rewrites a block so that few kinds of operation need a rule
     taken        what surely reaches a result, and so needs no guard against 0 times NaN
     shifts       spares a maximum that cancels out; `sums` spares a loop that only adds its tape
-    replay       runs forward code again, on the state that it first saw
+    replay       runs forward code again, on the state that it first saw; `pins` names its parts
     sweep        the reverse sweep
     partials     the rules for scalars; `scans` and `tapes` have those for scans and loops
     terms        turned reads; `inversion` solves their subscripts

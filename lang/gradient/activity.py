@@ -90,7 +90,9 @@ def smooth_operands(op: ops.Compute) -> range:
     truncates = op.opcode is Opcode.CAST and op.args[0].elem.is_float and op.result.elem.is_int
     if truncates or op.result.elem is Elem.BOOL or op.opcode in _STEPWISE:
         return range(0)
-    return range(op.opcode is Opcode.SELECT, 1 if op.opcode is Opcode.COPYSIGN else len(op.args))
+    if op.opcode is Opcode.SELECT:
+        return range(1, 3)
+    return range(1 if op.opcode is Opcode.COPYSIGN else len(op.args))
 
 
 def flows(op: Op) -> Iterator[tuple[Carrier, Iterable[Carrier]]]:

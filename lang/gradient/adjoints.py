@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from klc.lang.analysis.effects import effects
 from klc.lang.elements import wide
 from klc.lang.gradient.activity import Activity
+from klc.lang.gradient.pins import Pins, pinned, unpinned
 from klc.lang.gradient.places import Surroundings
 from klc.lang.gradient.terms import AdjointTerm, gather, scatter
 from klc.lang.gradient.writing import (
@@ -23,7 +24,6 @@ from klc.lang.gradient.writing import (
 )
 from klc.lang.ir.builder import Bookmark, Builder
 from klc.lang.ir.ops import Access, Allocate, Block, Clear, Index
-from klc.lang.ir.poly import Poly
 from klc.lang.ir.values import Buffer, Lazy, Role, Value
 from klc.lang.source import Span
 
@@ -135,34 +135,30 @@ class Adjoints:
             self.in_place[tensor] = buffer
             del self.terms[tensor]
             return
-        slabs: dict[tuple[Poly | None, ...], list[AdjointTerm]] = defaultdict(list)
+        slabs: dict[Pins, list[AdjointTerm]] = defaultdict(list)
         for term in self.terms.pop(tensor, ()):
             inverse = term.inverse(shape, builder.facts)
-            pinned = tuple(None if term.varies(each) else each for each in term.index)
-            spans = (term.spans(axis) for axis, each in enumerate(pinned) if each is None)
+            pins = tuple(None if term.varies(each) else each for each in term.index)
+            spans = (term.spans(axis) for axis, each in enumerate(pins) if each is None)
             if inverse.is_direct and all(spans):
-                slabs[pinned].append(term)
+                slabs[pins].append(term)
             elif len(inverse.solved) == len(term.axes):
                 scatter(builder, term, self.in_place[tensor])
             else:
                 self._scatter_colliding(term, self.in_place[tensor])
-        for pinned, terms in slabs.items():
-            self._add_slab(self.in_place[tensor], pinned, terms)
+        for pins, terms in slabs.items():
+            self._add_slab(self.in_place[tensor], pins, terms)
 
-    def _add_slab(
-        self, buffer: Buffer, pinned: tuple[Poly | None, ...], terms: list[AdjointTerm]
-    ) -> None:
+    def _add_slab(self, buffer: Buffer, pins: Pins, terms: list[AdjointTerm]) -> None:
         builder, shape, span = self.builder, buffer.shape, terms[0].span
-        extents = tuple(n for n, each in zip(shape, pinned, strict=True) if each is None)
 
         def add() -> None:
-            with loops(builder, extents, span) as positions:
-                rest = iter(positions)
-                index = tuple(next(rest) if each is None else each for each in pinned)
+            with loops(builder, unpinned(shape, pins), span) as rest:
+                index = pinned(rest, pins)
                 value = gather(builder, terms, index, shape, buffer.elem)
                 add_in_place(builder, buffer, index, value, span)
 
-        builder.branch(is_inside(builder, pinned, shape), add)
+        builder.branch(is_inside(builder, pins, shape), add)
 
     def _scatter_colliding(self, term: AdjointTerm, buffer: Buffer) -> None:
         is_shared = self.placement.scope == "device"

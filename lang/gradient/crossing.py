@@ -20,6 +20,7 @@ from typing import Literal, NamedTuple
 from klc.lang.analysis.effects import effects
 from klc.lang.elements import Elem, wide
 from klc.lang.gradient.adjoints import Adjoints, Readable
+from klc.lang.gradient.pins import Pins
 from klc.lang.gradient.places import Surroundings
 from klc.lang.gradient.slices import slice_of
 from klc.lang.gradient.terms import AdjointTerm, Level, at_each_point, gather, scatter
@@ -73,7 +74,7 @@ class _LoopCopy:
 class _OwnPart:
     """The part of a tensor that one iteration's terms lie in."""
 
-    pinned: tuple[Poly | None, ...]
+    pinned: Pins
     """The subscripts that they all share. The other axes are taken whole."""
     owners: tuple[Value, ...]
     """The loop's indices that those mention. Iterations that differ only in others add up."""

@@ -56,7 +56,8 @@ def through_compute(
 ) -> Value:
     """The share of the operand at `position`. `op` holds the values that the replay computed."""
     compute, own, elem = builder.compute, op.args[position], adjoint.elem
-    other, nothing = op.args[position == 0 and len(op.args) > 1], zero(elem)
+    other = op.args[1] if position == 0 and len(op.args) > 1 else op.args[0]
+    nothing = zero(elem)
     match op.opcode, position:
         case (Opcode.ADD, _) | (Opcode.SUB, 0) | (Opcode.FMA, 2):
             return adjoint

@@ -67,6 +67,7 @@ class Preparer(Rewriter):
 
     def visit(self, op: Op) -> None:
         builder, is_active = self.builder, self._activity.involves(op)
+        # A cell that is read ahead of a nested block is a plain value inside it.
         outer = effects((op,)).reads if op.nested else ()
         for each in find((op,), ops.Get):
             if each.cell in outer:
@@ -119,11 +120,12 @@ class Preparer(Rewriter):
 
     def _add_term(self, op: ops.Set, addition: ops.Compute, position: int) -> None:
         builder, args = self.builder, self.mapped(addition.args)
-        term = args[1 - position] if addition.opcode is not Opcode.FMA else args[0]
         if addition.opcode is Opcode.FMA:
-            term = builder.compute(Opcode.MUL, term, args[1], fast=addition.fast)
+            term = builder.compute(Opcode.MUL, args[0], args[1], fast=addition.fast)
         elif addition.opcode is Opcode.SUB:
-            term = builder.compute(Opcode.NEG, term)
+            term = builder.compute(Opcode.NEG, args[1])
+        else:
+            term = args[1 - position]
         add, span = builtin(Opcode.ADD, term.elem), op.span or self._span
         builder.emit(ops.Accumulate(add, (self.mapped(op.cell),), (term,), span))
 

@@ -7,46 +7,22 @@ passes copy such a tensor only if its buffer is overwritten before the replay.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from klc.lang.analysis.effects import effects
 from klc.lang.gradient.activity import Surrogate
+from klc.lang.gradient.pins import Pins, pinned, pins_of, unpinned
 from klc.lang.gradient.writing import allocate, copy_into, if_else, is_inside, tabulate, zero
 from klc.lang.ir import ops
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Accessor, Index, Op
-from klc.lang.ir.poly import ONE, ZERO, Poly
+from klc.lang.ir.poly import ONE, ZERO
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import defined_in, operands, state, walk
 from klc.lang.ir.values import Buffer, Cell, Lazy, Value, constant
 from klc.lang.source import Span
-
-Pins = tuple[Poly | None, ...]
-"""Picks a part of a tensor: a subscript for some axes, and None for those that are taken whole."""
-
-
-def pins_of(indices: Iterable[Index], varying: Container[Value]) -> Pins:
-    """The least part that holds all `indices`, whatever the `varying` values are."""
-    return tuple(
-        first if all(s == first for s in rest) and not _mentions(first, varying) else None
-        for first, *rest in zip(*indices, strict=True)
-    )
-
-
-def _mentions(poly: Poly, values: Container[Value]) -> bool:
-    return any(value in values for value in poly.values())
-
-
-def unpinned(index: Index, pins: Pins) -> Index:
-    return tuple(each for each, pin in zip(index, pins, strict=True) if pin is None)
-
-
-def pinned(rest: Index, pins: Pins) -> Index:
-    """The index in the tensor of the element at `rest` in the part."""
-    positions = iter(rest)
-    return tuple(next(positions) if pin is None else pin for pin in pins)
 
 
 @dataclass(frozen=True)
@@ -100,7 +76,8 @@ class Replay(Rewriter):
     def is_in_range(self, op: ops.Load | ops.Element) -> Value:
         ranges = [(each.index, each.shape) for each in op.access.bounds]
         if op.access.unchecked:
-            ranges.append((op.index, state(op)[0].shape))  # type: ignore[union-attr]
+            source = op.buffer if isinstance(op, ops.Load) else op.tensor
+            ranges.append((op.index, source.shape))
         return self.builder.all_of(*(is_inside(self.builder, *self.mapped(r)) for r in ranges))
 
     def _read(self, op: ops.Load | ops.Element) -> Value:

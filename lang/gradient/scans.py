@@ -54,7 +54,10 @@ def through_scan(
     if operator.kind is Opcode.ADD:
         [given] = adjoints
         assert given is not None
-        return [*scan(builder, operator, count, lambda i: [given((i,))], span, op.exclusive, True)]
+        totals = scan(
+            builder, operator, count, lambda at: [given((at,))], span, op.exclusive, reverse=True
+        )
+        return [*totals]
 
     def read(tensors: Sequence[Buffer | Lazy], at: Poly) -> list[Value]:
         return [builder.load(each, (at,), Access(span)) for each in tensors]
@@ -84,7 +87,7 @@ def through_scan(
         def offset(reader: ElementReader | None) -> Value:
             if reader is None:
                 return zero(elem)
-            place = at + op.exclusive
+            place = at + 1 if op.exclusive else at
             exists = builder.relate(Opcode.IN_RANGE, place, count)
             return if_else(
                 builder, exists, lambda: builder.cast(reader((place,)), elem), zero(elem)

@@ -28,7 +28,7 @@ def in_stages(block: Block) -> Block:
         used = [each for step in walk((op,)) for each in (*operands(step), *state(step))]
         waits = [*(ready.get(x, 0) for x in used), *(unread.get(x, 0) for x in touched.writes)]
         stage = stages[op] = max([floor, *waits])
-        after = stage + isinstance(op, Forall)
+        after = stage + 1 if isinstance(op, Forall) else stage
         made = *definitions(op), *touched.writes, *(state(op) if op.effect.declares else ())
         ready |= dict.fromkeys(made, after)
         unread |= {each: max(after, unread.get(each, 0)) for each in touched.reads}

@@ -32,14 +32,22 @@ class Summation:
             isinstance(op, Allocate) or (isinstance(op, Forall) and op.construct)
             for op in walk(loop.body)
         )
-        self.is_sum = not (loop.running or touched.communicates or is_large) and all(
-            isinstance(cell, Cell) and self._only_adds(loop.body, cell, None)
-            for cell in touched.writes
+        self.is_sum = (
+            not (loop.running or touched.communicates or is_large)
+            and all(
+                isinstance(cell, Cell) and self._only_adds(loop.body, cell, None)
+                for cell in touched.writes
+            )
+            and not self._looks_at_a_sum(loop.body)
         )
-        allowed: set[Op] = {*self.steps, *(addition for addition, _ in self.steps.values())}
-        for op in walk(loop.body) if self.is_sum else ():
-            uses = sum(value in self._sums for value in operands(op))
-            self.is_sum &= uses <= (op in allowed)
+
+    def _looks_at_a_sum(self, body: Block) -> bool:
+        """Whether a sum so far has any use but as one operand of its next step."""
+        stepping: set[Op] = {*self.steps, *(addition for addition, _ in self.steps.values())}
+        return any(
+            sum(value in self._sums for value in operands(op)) > (1 if op in stepping else 0)
+            for op in walk(body)
+        )
 
     def _only_adds(self, block: Block, cell: Cell, held: Value | None) -> bool:
         """`held` is the value that is known to be in `cell`."""
@@ -72,4 +80,4 @@ class Summation:
 def _addends(op: Compute) -> list[object]:
     """Its operands, with False in place of any that it does not simply add."""
     positions = {Opcode.ADD: (0, 1), Opcode.SUB: (0,), Opcode.FMA: (2,)}.get(op.opcode, ())
-    return [at in positions and arg for at, arg in enumerate(op.args)]
+    return [arg if at in positions else False for at, arg in enumerate(op.args)]

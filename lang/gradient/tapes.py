@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from klc.lang.gradient.pins import Pins, pinned, pins_of, unpinned
 from klc.lang.gradient.places import Surroundings
-from klc.lang.gradient.replay import Pins, Replay, Snapshot, pinned, pins_of, unpinned
+from klc.lang.gradient.replay import Replay, Snapshot
 from klc.lang.gradient.writing import allocate, is_inside, loops
 from klc.lang.ir.ops import Access, Accessor, Block, For, Index, Opcode, Store, While
 from klc.lang.ir.poly import Poly

@@ -72,7 +72,7 @@ class AdjointTerm:
 
     @staticmethod
     def whole(source: Buffer | Lazy, span: Span) -> AdjointTerm:
-        axes = fresh_axes(source.shape)
+        axes = _fresh_axes(source.shape)
         return AdjointTerm.reading(source, axes, as_index(axes), span)
 
     @cached_property
@@ -106,11 +106,11 @@ class AdjointTerm:
         return replace(self, levels=(level, *self.levels))
 
     def inverse(self, shape: Index, facts: Facts, element: Index | None = None) -> Inverse:
-        element = as_index(fresh_axes(shape)) if element is None else element
+        element = as_index(_fresh_axes(shape)) if element is None else element
         return invert(self.index, element, shape, self.axes, self.computed, facts)
 
 
-def fresh_axes(shape: Sequence[object]) -> tuple[Value, ...]:
+def _fresh_axes(shape: Sequence[object]) -> tuple[Value, ...]:
     return tuple(Value(Elem.I64, "i") for _ in shape)
 
 
@@ -204,9 +204,8 @@ class _Unfolding:
         self._solved, self._equations, self._in_order = solved or {}, equations, in_order
 
     def run(self, depth: int = 0) -> None:
-        act = self._act
         if depth == len(self._term.levels):
-            self._builder.branch(self._decidable(), lambda: act(self._copier))
+            self._builder.branch(self._decidable(), lambda: self._act(self._copier))
         else:
             self._builder.branch(self._decidable(), lambda: self._enter(depth))
 
