@@ -398,15 +398,16 @@ def main(argv: list[str] | None = None) -> int:
         cells = [f"`{function.name}`"]
         for fast, bound in ((False, function.exact), (True, function.fast)):
             cells += [str(bound), *(f"{found[kind, fast].ulps:.2f}" for kind in DTYPES)]
+            prefix = "@fast " if fast else ""
             failures += [
-                f"{'@fast ' * fast}{kind} {function.name} is outside its bound: {found[kind, fast]}"
+                f"{prefix}{kind} {function.name} is outside its bound: {found[kind, fast]}"
                 for kind in DTYPES
                 if found[kind, fast].ulps > bound.ulps
             ]
         print(f"| {' | '.join(cells)} |", flush=True)
     for failure in failures:
         print(failure, file=sys.stderr)
-    return int(bool(failures))
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":
