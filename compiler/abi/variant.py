@@ -72,7 +72,7 @@ class LaunchInfo:
     shared_bytes: int = 0
     """The dynamic shared memory of one."""
     tensor_maps: int = 0
-    """How many of its parameters, which come last, are those."""
+    """How many of its parameters are tensor maps. They come last."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Variant:
     launches: tuple[LaunchInfo, ...]
     sites: tuple[Site, ...]
     object_code: bytes
-    """A relocatable object with no undefined symbols, which defines `abi.ENTRY`."""
+    """A relocatable object with no undefined symbols, which defines `abi.entry.ENTRY`."""
     ptx: str
     """Empty on the CPU."""
 

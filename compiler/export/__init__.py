@@ -54,7 +54,9 @@ def export(
     target, host = TARGETS[arch], TARGETS[host_arch]
     linker = _linker(host) if shared else None
     stem = output.name.partition(".")[0]
-    prefix = identifier(stem.removeprefix("lib") or stem if shared else stem)
+    if shared:
+        stem = stem.removeprefix("lib") or stem
+    prefix = identifier(stem)
     chosen = [
         function
         for name, choices in kernels.items()

@@ -15,7 +15,9 @@ from klc.lang.elements import Elem
 def c_type(elem: Elem) -> str:
     if elem.is_float:
         return "double" if elem is Elem.F64 else "float"
-    return f"{'' if elem.is_signed else 'u'}int{8 * elem.size}_t" if elem.is_int else "bool"
+    if elem.is_int:
+        return f"{'int' if elem.is_signed else 'uint'}{8 * elem.size}_t"
+    return "bool"
 
 
 def llvm_type(elem: Elem) -> str:
@@ -28,8 +30,9 @@ def receive_scalar(parameter: str, elem: Elem) -> Word:
         return bits_of(parameter)
     if elem.is_float:
         parameter, elem = instruction("bitcast float {} to i32", parameter), Elem.U32
-    extend = "bitcast" if elem.size == 8 else "sext" if elem.is_signed else "zext"
-    number = Word(instruction("{} {} {} to i64", extend, llvm_type(elem), parameter))
+    extend = "sext" if elem.is_signed else "zext"
+    cast = "bitcast" if elem.size == 8 else extend
+    number = Word(instruction("{} {} {} to i64", cast, llvm_type(elem), parameter))
     return number != 0 if elem is Elem.BOOL else number
 
 

@@ -153,7 +153,9 @@ def _kernel(
         llvm_type(function.elem(argument)) if argument.shape is None else "i64"
         for argument in function.arguments
     ]
-    return _Public(function.name, (*types, *["i64"] * on_gpu), build)
+    if on_gpu:
+        types.append("i64")  # The stream.
+    return _Public(function.name, tuple(types), build)
 
 
 def _control(prefix: str, explain: Routine, on_gpu: bool) -> _Public:

@@ -61,7 +61,8 @@ def _declaration(function: CFunction, target: Target) -> str:
             f"{c_type(function.elem(argument))} " if argument.shape is None else "const DLTensor *"
         )
         parameters.append(kind + name)
-    parameters += ["void *stream"] * target.is_gpu
+    if target.is_gpu:
+        parameters.append("void *stream")
 
     signature = function.signature
     chosen = ", ".join(f"{g.name} = {function.generics[g.name]}" for g in signature.generics)

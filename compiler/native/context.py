@@ -5,28 +5,31 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from klc.compiler.abi.entry import Status
+from klc.compiler.abi.entry import FailureField, Status
 from klc.compiler.abi.structures import ExecutableRecord
 from klc.compiler.native import libc
 from klc.compiler.native.processor import ieee_arithmetic
-from klc.compiler.native.words import StructView, Word, choose, loop, when
+from klc.compiler.native.words import StructView, Word, atomic_load, choose, loop, when
 
 
 def enter(context: StructView, slots: Word) -> Word:
     """Calls the entry, and frees the scratch that it leaves."""
     context.print = libc.dprintf.address
     with ieee_arithmetic():
-        status = (
-            StructView(ExecutableRecord, context.executable).entry(context.address, slots).as_int()
-        )
+        executable = StructView(ExecutableRecord, context.executable)
+        status = executable.entry(context.address, slots).as_int()
     with loop() as leave_if:
         leave_if(context.scratch == 0)
         context.release(context.address)
     return status
 
 
-def status_of(has_failed: Word) -> Word:
-    return choose(has_failed, Status.FAILED, Status.OK)
+def has_failed(context: StructView) -> Word:
+    return atomic_load(context.failure + 8 * FailureField.CLAIMED) != 0
+
+
+def status_of(context: StructView) -> Word:
+    return choose(has_failed(context), Status.FAILED, Status.OK)
 
 
 @contextmanager

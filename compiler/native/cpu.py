@@ -6,7 +6,7 @@ from klc.compiler.abi.entry import FailureField, Status
 from klc.compiler.abi.structures import SPARE_BLOCKS, EntryContext, Interrupt, Scratch, Spares
 from klc.compiler.native import libc
 from klc.compiler.native.context import enter, observed, status_of
-from klc.compiler.native.pool import POOL, has_failed, run_tasks
+from klc.compiler.native.pool import POOL, run_tasks
 from klc.compiler.native.words import (
     GlobalStruct,
     StructView,
@@ -49,7 +49,7 @@ def run_on_cpu(
         observer=observer,
     )
     status = enter(context, slots)
-    return choose(status == Status.OK, status_of(has_failed(context)), status)
+    return choose(status == Status.OK, status_of(context), status)
 
 
 @routine
@@ -59,7 +59,7 @@ def launch_tasks(
     context = StructView(EntryContext, caller)
     with observed(context, index):
         run_tasks(caller, task, count, captures)
-    return status_of(has_failed(context))
+    return status_of(context)
 
 
 @routine

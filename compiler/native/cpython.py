@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from klc.compiler.native.floats import bits_of
 from klc.compiler.native.words import (
     External,
     Word,
@@ -52,8 +53,7 @@ def equal(left: Word, right: Word) -> Word:
 
 def float_bits(number: Word) -> Word:
     current_module().add("declare double @PyFloat_AsDouble(i64)")
-    value = instruction("call double @PyFloat_AsDouble(i64 {})", number)
-    return Word(instruction("bitcast double {} to i64", value))
+    return bits_of(instruction("call double @PyFloat_AsDouble(i64 {})", number))
 
 
 def call(function: Word, *arguments: WordOperand) -> Word:

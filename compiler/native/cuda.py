@@ -15,7 +15,6 @@ from klc.compiler.abi.structures import (
 )
 from klc.compiler.native import libc
 from klc.compiler.native.context import enter, observed, status_of
-from klc.compiler.native.pool import has_failed
 from klc.compiler.native.words import (
     StructView,
     Word,
@@ -198,4 +197,4 @@ def fetch(caller: Word, host: Word, device: Word, size: Word) -> WordOperand:
     with when(size):
         require(gpu.cuMemcpyDtoHAsync(host, device, size, context.stream))
     require(gpu.cuStreamSynchronize(context.stream))
-    return status_of(has_failed(context))
+    return status_of(context)

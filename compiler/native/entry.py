@@ -62,10 +62,8 @@ class ScriptRun(ctypes.Structure):
 @routine
 def fast_entry(kernel: Word, arguments: Word, count_and_flag: Word, keywords: Word) -> WordOperand:
     """The vectorcall function of a kernel's `EntryHook`."""
-    hook, positional = (
-        StructView(EntryHook, kernel + INTERPRETER().hook_offset),
-        count_and_flag & GREATEST_WORD,
-    )
+    hook = StructView(EntryHook, kernel + INTERPRETER().hook_offset)
+    positional = count_and_flag & GREATEST_WORD
     named, next_form = WordVariable(0), WordVariable(hook.first_form)
     with when(keywords):
         named.set(cpython.length(keywords))
@@ -82,10 +80,8 @@ def fast_entry(kernel: Word, arguments: Word, count_and_flag: Word, keywords: Wo
 
 @routine
 def try_form(address: Word, arguments: Word, keywords: Word) -> WordOperand:
-    form, run = (
-        StructView(CallForm, address),
-        StructView(ScriptRun, stack(ctypes.sizeof(ScriptRun) // 8)),
-    )
+    form = StructView(CallForm, address)
+    run = StructView(ScriptRun, stack(ctypes.sizeof(ScriptRun) // 8))
     passed = 1 + form.positional + form.keywords
     borrowed = passed + form.keywords
     run.objects = objects = stack(borrowed + form.steps[0])
@@ -166,10 +162,8 @@ def launch_code(address: Word, stream: Word) -> WordOperand:
     is_interruptible = libc.pthread_self() == interrupt.main_thread
     run.failure = choose(is_interruptible, interrupt.failure, run.own_failure)
     chosen, thread = StructView(CodeCandidate, run.chosen), cpython.release_gil()
-    slots, executable = (
-        run.frame + 8 * chosen.slots,
-        StructView(ExecutableRecord, chosen.executable),
-    )
+    slots = run.frame + 8 * chosen.slots
+    executable = StructView(ExecutableRecord, chosen.executable)
     run.status = executable.run(executable.address, slots, run.failure, stream, 0)
     cpython.acquire_gil(thread)
     run.has_launched = True
@@ -183,7 +177,7 @@ def conclude(address: Word, has_succeeded: Word, result: Word) -> WordOperand:
     with when(has_succeeded == 0):
         # The general path will meet the same fault, and can word it. Ctrl-C must get out.
         is_fault = cpython.error_matches(python.exception).as_int()
-        give_if(run.has_launched | (cpython.error_occurred() != 0) & (is_fault == 0), RAISED)
+        give_if(run.has_launched | ((cpython.error_occurred() != 0) & (is_fault == 0)), RAISED)
         cpython.clear_error()
         give(DECLINED)
     with when(run.status != Status.OK):

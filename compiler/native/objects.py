@@ -103,10 +103,8 @@ def _result_shape(step: StructView, frame: Word) -> tuple[Word, Word, Word]:
     give_if(rank > MAX_RANK)
     size, is_empty = WordVariable(step.size), WordVariable(False)
     with each(rank) as axis:
-        inner, own = (
-            batch.shape + 8 * (leading - 1 - axis),
-            frame + 8 * (step.place + axis - leading),
-        )
+        inner = batch.shape + 8 * (leading - 1 - axis)
+        own = frame + 8 * (step.place + axis - leading)
         shape[axis] = extent = choose(axis < leading, inner, own)[0]
         size.set(checked("mul", size, greatest(extent, 1), overflowed))
         is_empty.set(is_empty | (extent == 0))

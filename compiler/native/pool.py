@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import ctypes
 
-from klc.compiler.abi.entry import FailureField
 from klc.compiler.abi.structures import EntryContext, Pool, Sleeper
 from klc.compiler.native import libc
 from klc.compiler.native.affinity import MASK_BYTES, MASK_WORDS, read_affinity
+from klc.compiler.native.context import has_failed
 from klc.compiler.native.processor import pause
 from klc.compiler.native.words import (
     GlobalStruct,
@@ -43,10 +43,6 @@ NAP_MICROSECONDS = 50
 FAN_OUT = 4
 """Each worker wakes this many more, so that the caller does not pay for waking them all."""
 STACK_BYTES = 16 << 20
-
-
-def has_failed(context: StructView) -> Word:
-    return atomic_load(context.failure + 8 * FailureField.CLAIMED) != 0
 
 
 def _sleeper(number: Word) -> StructView:
@@ -98,12 +94,8 @@ def share_tasks(caller: Word, task: Word, first: Word, count: Word, captures: Wo
 def take_tasks(worker: Word) -> None:
     """Runs tasks until none is left. A task once taken must run: a later one may wait for it."""
     pool = POOL()
-    context, task, captures, count = (
-        StructView(EntryContext, pool.context),
-        pool.task,
-        pool.captures,
-        pool.count,
-    )
+    context = StructView(EntryContext, pool.context)
+    task, captures, count = pool.task, pool.captures, pool.count
     with loop() as leave_if:
         leave_if(has_failed(context))
         number = atomic("add", pool.address_of("next"), 1)

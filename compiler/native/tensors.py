@@ -39,12 +39,8 @@ def describe_tensor(
     """Fills in a record, or gives a `TensorFault`. Strides count `unit` bytes, or are null."""
     give_if((rank < 0) | (rank > MAX_RANK), TensorFault.RANK)
     tensor, overflowed = StructView(TensorRecord, address), WordVariable(False)
-    packed, below, span, low_bits = (
-        WordVariable(size),
-        WordVariable(0),
-        WordVariable(size),
-        WordVariable(data),
-    )
+    packed, below = WordVariable(size), WordVariable(0)
+    span, low_bits = WordVariable(size), WordVariable(data)
     is_empty, is_nested = WordVariable(False), WordVariable(True)
     with each(rank) as axis:
         given = rank - 1 - axis
@@ -84,11 +80,8 @@ def _leading_extent(tensor: StructView, axis: Word) -> Word:
 
 @routine
 def broadcast(batch_address: Word, address: Word, named: Word) -> WordOperand:
-    batch, tensor, length = (
-        StructView(BatchRecord, batch_address),
-        StructView(TensorRecord, address),
-        WordVariable(1),
-    )
+    batch, tensor = StructView(BatchRecord, batch_address), StructView(TensorRecord, address)
+    length = WordVariable(1)
     tensor.named, rank = named, greatest(batch.rank, tensor.rank - named)
     with each(rank) as axis:
         so_far, own = choose(axis < batch.rank, batch.shape[axis], 1), _leading_extent(tensor, axis)
@@ -164,10 +157,8 @@ def is_distinct(address: Word) -> WordOperand:
 
 @routine
 def sharing(first_address: Word, second_address: Word) -> WordOperand:
-    first, second = (
-        StructView(TensorRecord, first_address),
-        StructView(TensorRecord, second_address),
-    )
+    first = StructView(TensorRecord, first_address)
+    second = StructView(TensorRecord, second_address)
     give_if(greatest(first.low, second.low) >= least(first.high, second.high), Sharing.APART)
     with when(first.data == second.data):
         give_if(first.rank != second.rank, Sharing.MAY_OVERLAP)

@@ -1,4 +1,4 @@
-"""Compiles the units of the services for the Python runtime."""
+"""Compiles each service to an object of its own, for the Python runtime."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ PUBLIC: dict[Service, tuple[NativeSymbol, ...]] = {
 }
 
 
-def build(unit: Service, arch: str) -> bytes:
+def build(service: Service, arch: str) -> bytes:
     family = TARGETS[arch].family
     baseline = next(target for target in TARGETS.values() if target.family == family)
     module = NativeModule(baseline)
-    module.publish(*PUBLIC[unit])
+    module.publish(*PUBLIC[service])
     # Optimising would treble the time to compile, for a few nanoseconds a call.
     return toolchain.object_code(baseline, str(module), optimise=False)

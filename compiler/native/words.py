@@ -371,7 +371,8 @@ class External(NativeSymbol):
     """For one that is linked into the same object, which should not export it."""
 
     def _parameters(self) -> str:
-        return ", ".join(["i64"] * self.arity + ["..."] * self.variadic)
+        fixed = ["i64"] * self.arity
+        return ", ".join([*fixed, "..."] if self.variadic else fixed)
 
     def define(self, module: NativeModule, linkage: str) -> None:
         visibility = "hidden" if self.hidden else "default"

@@ -87,9 +87,9 @@ def generic_choices(signature: Signature, defines: Mapping[str, object]) -> list
         optional = [each.name for each in signature.parameters if each.optional]
         options += [(PRESENT, ABSENT)] * len(optional)
         if (count := math.prod(map(len, options))) > MAX_TYPE_CHOICES:
+            varied = "types and optional tensors" if optional else "types"
             raise Misfit(
-                f"has {count} combinations of types{' and optional tensors' * bool(optional)}, "
-                f"and the limit is {MAX_TYPE_CHOICES}; "
+                f"has {count} combinations of {varied}, and the limit is {MAX_TYPE_CHOICES}; "
                 "narrow them with -D"
             )
     except Misfit as fault:
@@ -119,7 +119,8 @@ def build_module(
     pairs = dict.fromkeys((arch, _host_for(arch, base)) for arch in archs for base in baselines)
 
     prebuilt: dict[str, list[Variant]] = {}
-    for signature in map(unit.signatures.__getitem__, dict.fromkeys(kernels or unit.signatures)):
+    for kernel in dict.fromkeys(kernels or unit.signatures):
+        signature = unit.signatures[kernel]
         if _has_open_generic(signature, defines):
             continue
         for generics, (arch, host) in product(generic_choices(signature, defines), pairs):
@@ -129,12 +130,12 @@ def build_module(
             requests = list(_requests(signature, generics, arch, host))
             prebuilt[request_key(requests[0])] = _variants(unit, requests)
 
-    units: list[Service] = ["cpu", "entry"]
+    needed: list[Service] = ["cpu", "entry"]
     if any(TARGETS[arch].is_gpu for arch in archs):
-        units.append("cuda")
+        needed.append("cuda")
     services = {
         (name, str(TARGETS[base].family)): compile_service(name, base)
-        for name, base in product(units, baselines)
+        for name, base in product(needed, baselines)
     }
     write_module(path, replace(unit, prebuilt=prebuilt), archs, services)
 

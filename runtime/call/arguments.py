@@ -55,12 +55,10 @@ def sort_arguments(
     if missing := [name for name in required if name not in values]:
         raise Misfit(f"needs {listed(missing)}")
 
-    nones = [
-        each.name
-        for each in signature.parameters
-        if each.optional and values.get(each.name, 0) is None
-    ]
-    values = {name: value for name, value in values.items() if name not in nones}
+    optional = {each.name for each in signature.parameters if each.optional}
+    values = {
+        name: value for name, value in values.items() if value is not None or name not in optional
+    }
     for result, (position, array) in zip(
         signature.results, _outs(signature, kwargs.get("out")), strict=False
     ):

@@ -34,22 +34,12 @@ def given_generics(signature: Signature, given: Mapping[str, object]) -> dict[st
         value = given.get(generic.name)
         if isinstance(generic, FunctionGeneric):
             chosen[generic.name] = _function_name(generic, value)
+        elif value is None:
             continue
-        if value is None:
-            continue
-        if isinstance(generic, ConstGeneric):
-            found: Elem | Number | None = number_from(value)
-            found, expected = (None, "real") if type(found) is complex else (found, "a number")
+        elif isinstance(generic, ConstGeneric):
+            chosen[generic.name] = _constant(generic, value)
         else:
-            found = elem if (elem := _elem_from(value)) in generic.allowed else None
-            expected = _either(generic.allowed)
-        if found is None:
-            raise Misfit(f"`{generic.name}` must be {expected}, but got {shown(value)}")
-        if isinstance(found, int) and found.bit_length() > CONSTANT_BITS:
-            raise Misfit(
-                f"`{generic.name}` is {shown(found)}, and a constant may have {CONSTANT_BITS}"
-            )
-        chosen[generic.name] = found
+            chosen[generic.name] = _allowed_type(generic, value)
     return chosen
 
 
@@ -99,6 +89,25 @@ def scalar_types(values: Mapping[str, object]) -> dict[str, Elem]:
         for name, value in values.items()
         if isinstance(value, np.generic) and value.dtype.name in ELEMS_BY_DTYPE_NAME
     }
+
+
+def _constant(generic: ConstGeneric, given: object) -> Number:
+    number = number_from(given)
+    if number is None or type(number) is complex:
+        expected = "a number" if number is None else "real"
+        raise Misfit(f"`{generic.name}` must be {expected}, but got {shown(given)}")
+    if isinstance(number, int) and number.bit_length() > CONSTANT_BITS:
+        raise Misfit(
+            f"`{generic.name}` is {shown(number)}, and a constant may have {CONSTANT_BITS}"
+        )
+    return number
+
+
+def _allowed_type(generic: TypeGeneric, given: object) -> Elem:
+    elem = _elem_from(given)
+    if elem is None or elem not in generic.allowed:
+        raise Misfit(f"`{generic.name}` must be {_either(generic.allowed)}, but got {shown(given)}")
+    return elem
 
 
 def _function_name(generic: FunctionGeneric, given: object) -> str:

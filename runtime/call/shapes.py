@@ -170,13 +170,9 @@ class _ShapeSolver:
 
     def _where(self, term: Term, culprit: str | None = None) -> str:
         """The values of the names in `term`, and the arguments that they came from."""
-        parts = [
-            f"{name} = {shown(self.values[name])}"
-            + (
-                f" (from `{origin}`)"
-                if (origin := self._origins.get(name, culprit)) != culprit
-                else ""
-            )
-            for name in sorted(names_in(term.formula) & self.values.keys())
-        ]
+        parts = []
+        for name in sorted(names_in(term.formula) & self.values.keys()):
+            origin = self._origins.get(name, culprit)
+            note = "" if origin == culprit else f" (from `{origin}`)"
+            parts.append(f"{name} = {shown(self.values[name])}{note}")
         return f" with {', '.join(parts)}" if parts else ""

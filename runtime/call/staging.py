@@ -120,7 +120,7 @@ def _in_stream_order(call: BoundCall) -> Iterator[None]:
     """Orders the call with the work of each framework that holds one of its arrays."""
     assert call.place.gpu is not None
     device, stream = cuda.gpu(call.place.gpu), call.place.stream
-    failures.report(device.native.take_failure())
+    failures.report(device.services.take_failure())
     streams = _streams(call)
     # A stream that none of the frameworks is on came from `stream=`, whose user orders it.
     is_current = stream in streams
@@ -139,4 +139,4 @@ def _in_stream_order(call: BoundCall) -> Iterator[None]:
             retain(call.place.gpu, stream, given)
     if must_wait(call):
         device.call("cuStreamSynchronize", stream=stream)
-        failures.report(device.native.take_failure())
+        failures.report(device.services.take_failure())

@@ -33,12 +33,12 @@ MAX_MODULE_BYTES = 512 << 20
 _MAX_MANIFEST_BYTES = 16 << 20
 _MANIFEST = "manifest.json"
 
-SupportCode = Mapping[tuple[Service, str], bytes]
-"""The object of each unit of native services, for each family of CPUs."""
+ServiceCode = Mapping[tuple[Service, str], bytes]
+"""The object of each native service, for each family of CPUs."""
 
 
 def write_module(
-    path: str | os.PathLike[str], unit: Unit, archs: Sequence[str], services: SupportCode
+    path: str | os.PathLike[str], unit: Unit, archs: Sequence[str], services: ServiceCode
 ) -> None:
     members: dict[str, bytes] = {}
 
@@ -141,9 +141,9 @@ class _ArchiveReader:
             key: [codec.decode_variant(self._read(member)) for member in members]
             for key, members in code["variants"].items()
         }
-        for unit, family, member in code["services"]:
+        for service, family, member in code["services"]:
             if family == TARGETS[host_arch()].family:
-                offer(unit, self._read(member))
+                offer(service, self._read(member))
         return Unit(bundle, dict(signatures), dict(tests), prebuilt)
 
     def _read(self, member: str, limit: int = MAX_MODULE_BYTES) -> bytes:

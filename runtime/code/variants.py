@@ -134,7 +134,7 @@ class CodeStore:
 
             device = cuda.gpu(gpu)
             functions = device.load(variant.ptx, [launch.symbol for launch in variant.launches])
-            executable = GpuExecutable(variant, device.native, functions)
+            executable = GpuExecutable(variant, device.services, functions)
         return LoadedCode(request, guards, rivals, executable.run, executable)
 
     def _prebuilt(self, request: Request) -> _Found | None:

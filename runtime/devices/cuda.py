@@ -59,7 +59,7 @@ class CudaDevice:
         self._context = _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
 
     @cached_property
-    def native(self) -> GpuServices:
+    def services(self) -> GpuServices:
         from klc.runtime.native.gpu import GpuServices
 
         with self._current():
@@ -88,7 +88,7 @@ class CudaDevice:
     @contextmanager
     def temporary(self, size: int, stream: int) -> Iterator[int]:
         """Gives the address of memory for the work that the block puts on `stream`."""
-        if self.native.has_memory_pools:
+        if self.services.has_memory_pools:
             address = int(self.call("cuMemAllocAsync", size, stream=stream))
             try:
                 yield address
@@ -105,7 +105,7 @@ class CudaDevice:
     def clock(self, stream: int) -> GpuClock:
         from klc.runtime.native.gpu import GpuClock
 
-        return GpuClock(self.native, stream)
+        return GpuClock(self.services, stream)
 
     def is_capturing(self, stream: int) -> bool:
         # The legacy stream never is, and asking about it is an error while some others are.

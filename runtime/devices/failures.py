@@ -32,4 +32,4 @@ def synchronize() -> None:
     """Waits for every GPU that kernels have run on. Raises `KernelError` if a check failed."""
     for device in cuda.opened_gpus():
         device.call("cuCtxSynchronize")
-        report(device.native.take_failure())
+        report(device.services.take_failure())

@@ -29,7 +29,7 @@ class Dispatcher:
         """Words of the frame: for the call's stream, and for numbers that are only checked."""
         self.table = DispatchTable(
             frame_size=self.contract.frame_size,
-            gpu_failure=0 if gpu is None else cuda.gpu(gpu).native.native.failure,
+            gpu_failure=0 if gpu is None else cuda.gpu(gpu).services.native.failure,
         )
         self._generics = generics
         self._loans = Loans()
@@ -43,13 +43,14 @@ class Dispatcher:
         """`loaded` is all the device's code, oldest first."""
         for code in loaded[self._seen :]:
             self._seen += 1
-            chosen = code.request.generics
-            if code.executable and all(
-                repr(chosen[n]) == repr(v) for n, v in self._generics.items()
-            ):
+            if code.executable and self._agrees_with(code.request.generics):
                 self._candidates.append(self._candidate(code, code.executable))
                 # Calls that are under way keep to the older table.
                 self.table.candidates = self._loans.memory(table(self._candidates))
+
+    def _agrees_with(self, chosen: Generics) -> bool:
+        """By their spelling, since `1 == 1.0` and `0.0 == -0.0`."""
+        return all(repr(chosen[name]) == repr(value) for name, value in self._generics.items())
 
     def _candidate(self, code: LoadedCode, executable: Executable) -> CodeCandidate:
         request, loans = code.request, self._loans

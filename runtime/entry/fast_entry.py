@@ -37,7 +37,7 @@ class FastEntry:
         args: Sequence[object],
         kwargs: Mapping[str, object],
     ) -> None:
-        """Takes on the form of a call that `general` has made, with all the code loaded so far."""
+        """Takes on the form of a call that the general path made, and all the code now loaded."""
         if not IS_SUPPORTED or (form := FormReader(call, arguments, args, kwargs)).key is None:
             return
         loaded = self._store.loaded(call.device, call.place.gpu)

@@ -57,7 +57,8 @@ class Script:
         """Gives the object that the step makes, if it is one that does."""
         required = self.loans.object(exactly) if exactly else 0
         self._steps.append(ScriptStep(action, source, required, **fields))
-        self._last_object += action in _MAKING
+        if action in _MAKING:
+            self._last_object += 1
         return self._last_object
 
     def call(self, function: Callable[..., object], *sources: int, on: type | None = None) -> int:

@@ -12,7 +12,7 @@ import sys
 from collections import namedtuple
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from klc.compiler.abi.build import COMPILING
@@ -137,9 +137,14 @@ class Kernel:
         return results[0] if results else None
 
 
-def internals(kernel: Kernel) -> tuple[Signature, CodeStore]:
+class Internals(NamedTuple):
+    signature: Signature
+    store: CodeStore
+
+
+def internals(kernel: Kernel) -> Internals:
     """For the rest of the runtime. Methods would become part of what users can rely on."""
-    return kernel._signature, kernel._store
+    return Internals(kernel._signature, kernel._store)
 
 
 def unit_of(kernel: Kernel) -> Unit:

@@ -13,7 +13,7 @@ _Array = TypeVar("_Array")
 
 
 class Backward(NamedTuple):
-    """The positions are among the forward kernel's results."""
+    """`seeds` and `takes` place the forward results whose adjoints, and whose values, it takes."""
 
     kernel: Kernel
     seeds: tuple[int, ...]
@@ -31,7 +31,7 @@ class Backward(NamedTuple):
 def backward_of(kernel: Kernel, wrt: Sequence[str]) -> Backward:
     """Raises `CompileError` if the kernel has no such gradient."""
     gradient = kernel.gradient(wrt)
-    forward, backward = internals(kernel)[0], internals(gradient)[0]
+    forward, backward = internals(kernel).signature, internals(gradient).signature
     seeds = [at for at, result in enumerate(forward.results) if _may_be_float(forward, result)]
     names = [result.name for result in forward.results]
     taken = backward.parameters[len(seeds) : -len(forward.parameters)]

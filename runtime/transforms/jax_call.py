@@ -27,7 +27,7 @@ from klc.runtime.transforms.jax_primitive import CALL, StaticCall
 
 def call_traced(kernel: Kernel, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
     """The results. Raises `Misfit` or `ArgumentError` if the call does not fit."""
-    signature = internals(kernel)[0]
+    signature = internals(kernel).signature
     arguments = sort_arguments(signature, args, kwargs)
     presence = signature.presence(arguments.values)
     signature = without_absent(signature, presence)

@@ -61,14 +61,14 @@ class StaticCall:
 
     @property
     def operands(self) -> list[str]:
-        parameters = without_absent(internals(self.kernel)[0], self.generics).parameters
+        parameters = without_absent(internals(self.kernel).signature, self.generics).parameters
         return [each.name for each in parameters if each.shape is not None]
 
     def on(self, arrays: Sequence[Any]) -> AbstractCall:
         """Takes anything with a dtype and a shape for each of `operands`."""
         pairs = zip(self.operands, arrays, strict=True)
         tensors = {name: (array.dtype.name, array.shape) for name, array in pairs}
-        return abstract_call(internals(self.kernel)[0], tensors, self.scalars, self.generics)
+        return abstract_call(internals(self.kernel).signature, tensors, self.scalars, self.generics)
 
 
 def _result_types(*operands: Any, call: StaticCall) -> list[Any]:
@@ -121,7 +121,7 @@ def _lowered(context: Any, *operands: Any, call: StaticCall, on_gpu: bool) -> An
 
 
 def _offer_code(key: int, kernel: Kernel, call: AbstractCall, gpu: int | None) -> None:
-    signature, store = call.signature, internals(kernel)[1]
+    signature, store = call.signature, internals(kernel).store
     tensors = dict(zip(signature.tensors, [*call.tensors.values(), *call.results], strict=True))
     arch = arch_for("cpu") if gpu is None else cuda.gpu(gpu).arch
 

@@ -35,7 +35,7 @@ class AutogradRule:
     ) -> None:
         self.replacement: Callable[..., Any] | None = None
         """What the user has registered instead."""
-        self._kernel, self._signature = kernel, internals(kernel)[0]
+        self._kernel, self._signature = kernel, internals(kernel).signature
         self._overload, self._operator_of = overload, operator_of
         self._recipe = cache(self._recipe_or_refusal)
         # This names the `grad_fn` of a result.
@@ -149,4 +149,6 @@ def _is_continuous(tensor: Any) -> bool:
 
 
 def as_tuple(returned: Any) -> tuple[Any, ...]:
-    return () if returned is None else returned if isinstance(returned, tuple) else (returned,)
+    if returned is None:
+        return ()
+    return returned if isinstance(returned, tuple) else (returned,)

@@ -45,7 +45,7 @@ class TorchOperator:
 
     def __init__(self, kernel: Kernel, device: str | None, name: str) -> None:
         self.name = name
-        self._kernel, self._signature = kernel, internals(kernel)[0]
+        self._kernel, self._signature = kernel, internals(kernel).signature
         self._options = {"device": device} if device else {}
         self._has_tensors = any(each.shape is not None for each in self._signature.parameters)
 
@@ -174,7 +174,9 @@ def _empty(call: AbstractCall, args: Sequence[Any], leading: tuple[int, ...] = (
 
 
 def _returned(results: Sequence[object]) -> object:
-    return tuple(results) if len(results) > 1 else results[0] if results else None
+    if len(results) > 1:
+        return tuple(results)
+    return results[0] if results else None
 
 
 def _schema(signature: Signature) -> str:
@@ -184,7 +186,7 @@ def _schema(signature: Signature) -> str:
         if not any(later.is_required for later in signature.parameters[index:]):
             parts.append(f"{_schema_type(parameter, index)}? {parameter.name}=None")
         else:
-            mark = "?" * parameter.optional
+            mark = "?" if parameter.optional else ""
             parts.append(f"{_schema_type(parameter, index)}{mark} {parameter.name}")
     if signature.generics:
         parts.append("*")
@@ -201,4 +203,6 @@ def _schema_type(parameter: Parameter, index: int) -> str:
     # PyTorch's integer types stop at 2^63 - 1.
     if not isinstance(parameter.elem, Elem) or parameter.elem in (Elem.U64, Elem.C64, Elem.C128):
         return "Scalar"
-    return "float" if parameter.elem.is_float else "SymInt" if parameter.elem.is_int else "bool"
+    if parameter.elem.is_float:
+        return "float"
+    return "SymInt" if parameter.elem.is_int else "bool"
