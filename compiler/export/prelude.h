@@ -16,6 +16,7 @@ typedef enum {
     kDLUInt = 1,
     kDLFloat = 2,
     kDLBfloat = 4,
+    kDLComplex = 5,
     kDLBool = 6,
     kDLFloat8_e4m3fn = 10,
     kDLFloat8_e5m2 = 12

@@ -1,6 +1,7 @@
 """Whole programs in C, C++ and Rust that link exported kernels."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,10 +10,12 @@ from pathlib import Path
 import pytest
 
 from klc.compiler import pipeline
+from klc.compiler.abi.type_codes import dlpack_code
 from klc.compiler.abi.variant import Request
 from klc.compiler.export import export
 from klc.lang.imports import search_path, source_from_text
 from klc.lang.program import Program
+from klc.runtime.arrays.view import DTYPE_NAMES
 from klc.runtime.host import host_arch
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "c"
@@ -39,6 +42,12 @@ def test_the_sample_on_the_cpu(run, cc):
     run("klc", "compile", "rows.kl", "--emit", "object", "-o", "rows.o")
     run(cc, "-std=c99", *STRICT, "on_cpu.c", "rows.o", "-pthread")
     assert run("./a.out") == SOFTMAX + "refused: requires `temperature > 0`, which is false\n"
+
+
+def test_the_header_names_the_code_of_every_element_type():
+    prelude = (SAMPLE.parents[1] / "compiler" / "export" / "prelude.h").read_text()
+    codes = re.search(r"([^{]*)\} DLDataTypeCode", prelude)[1]
+    assert set(map(int, re.findall(r"= (\d+)", codes))) == set(map(dlpack_code, DTYPE_NAMES))
 
 
 FOR_CUDA = ("klc", "compile", "rows.kl", "--target", "cuda", "--arch", "sm_80", "--emit", "object")
