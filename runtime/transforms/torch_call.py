@@ -93,13 +93,13 @@ def _route(serial: str, names: tuple[str, ...], kinds: tuple[_Kind, ...]) -> _Ro
     try:
         return _find_route(kernel, names, kinds)
     except Misfit as fault:
-        raise argument_error(internals(kernel)[0], fault) from None
+        raise argument_error(internals(kernel).signature, fault) from None
 
 
 def _find_route(kernel: Kernel, names: Sequence[str], kinds: Sequence[_Kind]) -> _Route | None:
     """Sorts a call in which a dtype stands for each tensor, and a zero for each number."""
-    signature, first = internals(kernel)[0], len(kinds) - len(names)
-    samples = [detail(0) if kind == "number" else detail for kind, detail in kinds]
+    signature, first = internals(kernel).signature, len(kinds) - len(names)
+    samples = [_zero(detail) if kind == "number" else detail for kind, detail in kinds]
     keywords = dict(zip(names, samples[first:], strict=True))
     if keywords.get("out") is not None or keywords.get("stream") is not None:
         return None
@@ -139,3 +139,10 @@ def _find_route(kernel: Kernel, names: Sequence[str], kinds: Sequence[_Kind]) ->
     generics |= {name: (None, str(elem)) for name, elem in types.items()}
     device = call.device if call.gpu is None else f"cuda:{call.gpu}"
     return operator_for(kernel, device).name, tuple(arguments), tuple(generics.items())
+
+
+def _zero(kind: type[Any]) -> object:
+    """Of the type that a number counts as. A subclass, such as an `IntEnum`, may have no zero."""
+    if issubclass(kind, np.generic):
+        return kind(0)
+    return next(base(0) for base in (bool, int, float, complex) if issubclass(kind, base))

@@ -1,5 +1,7 @@
 """Optional tensors, function generics and complex numbers where PyTorch or JAX follows a call."""
 
+from enum import IntEnum
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,12 @@ def test_under_pytorch(module):
     np.testing.assert_array_equal(z.detach(), X * np.complex64(2 - 1j))
     [slope] = torch.autograd.grad((z.real + 3 * z.imag).sum(), x)
     np.testing.assert_array_equal(slope, np.full(6, 2 - 3))
+
+
+def test_a_scalar_whose_class_has_no_zero_under_pytorch(module):
+    torch = pytest.importorskip("torch")
+    z = module.turn(torch.tensor(X, requires_grad=True), IntEnum("Factor", {"TWO": 2}).TWO)
+    np.testing.assert_array_equal(z.detach(), 2 * X)
 
 
 def test_under_jax(module):
