@@ -45,17 +45,13 @@ class Unit:
         return Program(self.bundle.root, self.bundle.resolve)
 
     def signature(self, name: str) -> Signature:
-        """That of a kernel, a test or a `gradient_key`. Raises `CompileError` for the last."""
+        """That of a kernel, a test or a `gradient_key`. The last may raise `CompileError`."""
         if declared := self.signatures.get(name) or self.tests.get(name):
             return declared
         key = cache.digest("gradient", self.bundle.fingerprint, name)
-        for entry in cache.read(key):
-            found: Signature = codec.decode(entry)
-            return found
-        with COMPILING:
-            found = self.program.gradient(name)
-        cache.write(key, codec.encode(found))
-        return found
+        entry = cache.cached(key, lambda: codec.encode(self.program.gradient(name)))
+        gradient: Signature = codec.decode(entry)
+        return gradient
 
     def __reduce__(self) -> tuple[object, ...]:
         return unit_from_bundle, (self.bundle,)
@@ -109,7 +105,9 @@ def checked_unit(root: Source, resolver: Resolver) -> Unit:
 
 def _resolver(include_dirs: Folders) -> Resolver:
     # Text is iterable too, and would be searched letter by letter.
-    return search_path([include_dirs] if isinstance(include_dirs, str | Path) else include_dirs)
+    if isinstance(include_dirs, str | os.PathLike):
+        return search_path([include_dirs])
+    return search_path(include_dirs)
 
 
 def _resolved_alike(

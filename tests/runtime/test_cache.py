@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 import sys
+from pathlib import PurePath
 
 import numpy as np
 import pytest
@@ -72,6 +73,7 @@ def test_an_import_that_resolves_elsewhere_gives_the_new_result(project):
     (project / "factor.kl").unlink()
     assert factor(project, include_dirs=[project / "five"]) == 5
     assert factor(project, include_dirs=str(project / "six")) == 6
+    assert factor(project, include_dirs=PurePath(project, "six")) == 6
     with pytest.raises(klc.CompileError, match="factor"):
         factor(project)
 
