@@ -198,6 +198,16 @@ def test_an_operand_of_patches(device, shape):
         assert_product(module.convolve(x, w, device=device), patches, w.reshape(40, -1).T)
 
 
+def test_a_padded_operand_may_be_empty(device):
+    source = """kernel k(x: bf16[M, K], w: bf16[128, 128]) -> (y: bf16[256, 128]) {
+        y = padded(x)[0:256, 0:128] @ w
+    }"""
+    kernel, x, w = klc.compile(source).k, integers((8, 64)), integers((128, 128))
+    for rows in 8, 0:
+        padded = np.pad(x[:rows], ((0, 256 - rows), (0, 64)))
+        assert_product(kernel(x[:rows], w, device=device), padded, w)
+
+
 def test_runs_of_rows_that_data_bounds(kernels, device):
     x, w, start = integers((300, 72)), integers((4, 40, 72)), np.array([2, 2, 150, 151, 290])
     x[[0, 1, 290]] = np.nan

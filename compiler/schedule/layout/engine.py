@@ -19,7 +19,7 @@ from klc.compiler.schedule.loops import (
     outermost_loops,
     replace_loops,
 )
-from klc.compiler.schedule.ops import Grid, LaneLoop, RowLoop, TileCopy, TileMove, TileProduct
+from klc.compiler.schedule.ops import Grid, LaneLoop, TileCopy, TileMove, TileProduct
 from klc.lang.ir.ops import (
     Access,
     Accessor,
@@ -58,7 +58,7 @@ def _operand_view(copy: TileMove, grid: Grid, context: Scheduling) -> EngineView
     if others or not only_pads(copy, load):
         return None
     view = box_view(load, copy, (rows, columns), rows, context)
-    return view if view and _is_in_reach(view, load, grid, context) else None
+    return view if view and _is_in_reach(view, load, context) else None
 
 
 def _can_run_ahead(grid: Grid) -> bool:
@@ -95,7 +95,7 @@ def with_staged_output(
     if not isinstance(store, Store) or store.buffer in reads:
         return None
     view = _view(store, users[-1].indices, op.rest[:2], FRAGMENT_ROWS, grid, context)
-    view = view or _view_of_box(store, users[-1], op, grid, context)
+    view = view or _view_of_box(store, users[-1], op, context)
     if view is None and users[0].extents == op.totals.shape:
         users, view = users[:1], _view_of_whole(users[0], grid, context)
     if view is None:
@@ -115,14 +115,14 @@ def with_staged_output(
 
 
 def _view_of_box(
-    store: Store, loop: LaneLoop, op: TileProduct, grid: Grid, context: Scheduling
+    store: Store, loop: LaneLoop, op: TileProduct, context: Scheduling
 ) -> EngineView | None:
     """For a block with all its rows, and with columns that end where the tensor's do."""
     view = box_view(store, loop, op.shape[:2], FRAGMENT_ROWS, context)
     if view is None:
         return None
     fits = loop.extents[0] == op.shape[0] and view.corner[0] + op.rest[1] == view.extents[0]
-    return view if fits and _is_in_reach(view, store, grid, context) else None
+    return view if fits and _is_in_reach(view, store, context) else None
 
 
 def _view_of_whole(loop: LaneLoop, grid: Grid, context: Scheduling) -> EngineView | None:
@@ -182,18 +182,18 @@ def _view(
         return None
     corner = corner[0], corner[1] + Poly.of(FIRST_ROW), *corner[2:]
     view = EngineView(access.buffer, offset, extents, strides[1:], corner, (rows,))
-    return view if _is_in_reach(view, access, grid, context) else None
+    return view if _is_in_reach(view, access, context) else None
 
 
-def _is_in_reach(view: EngineView, access: Accessor, grid: Grid, context: Scheduling) -> bool:
+def _is_in_reach(view: EngineView, access: Accessor, context: Scheduling) -> bool:
     """Whether its numbers are aligned, positive and small enough. If so, guards keep them so."""
     geometry, assumptions = context.geometry, context.assumptions
     geometry.learn_alignment(access, UNIT_BYTES, assumptions)
     start = view.offset + Poly.of(geometry.addresses.get(view.buffer, 0))
     limits = [(each, MAX_EXTENT) for each in view.extents]
     limits += [(each, MAX_STRIDE) for each in view.strides]
-    # A blocked product copies nothing from an empty view, but a padded tile may.
-    positive = view.strides + view.extents * (len(view.box) > 1 or contains(grid.body, RowLoop))
+    # The engine cannot describe an empty tensor, from which a padded operand still takes zeros.
+    positive = view.strides + view.extents
     return (
         all(assumptions.facts.divisor(each) % UNIT_BYTES == 0 for each in (start, *view.strides))
         and all(assumptions.bound(-number, [-1]) is not None for number in positive)

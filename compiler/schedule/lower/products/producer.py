@@ -223,7 +223,7 @@ def _map(host: Rewriter, storage: Storage, view: EngineView) -> Value:
     assert isinstance(storage.memory, Global)
     builder, result = host.builder, Value(Elem.I64, f"{view.buffer.name}.map")
     address = Poly.of(storage.memory.address) + storage.origin + host.mapped(view.offset)
-    extents = tuple(builder.index(greater(builder, n, 1)) for n in host.mapped(view.extents))
+    extents = tuple(map(builder.index, host.mapped(view.extents)))
     strides = tuple(map(builder.index, host.mapped(view.strides)))
     size = view.buffer.elem.size
     builder.emit(MapTensor(result, builder.index(address), size, extents, strides, view.box))
