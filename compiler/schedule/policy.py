@@ -35,10 +35,12 @@ class Policy:
     few_iterations = _PerDevice(cpu=64, gpu=64 * 1024)
     """Too few to keep a device's lanes busy."""
     few_iterations_in_group = 64
+    """The same for a group's lanes."""
     group_tile = 256
     """A loop with a larger tile goes to groups: one for each lane would not stay in cache."""
     gather_cost = 2
     scatter_cost = 3
+    """The prices by which an axis is chosen for lanes. A shuffle costs 1."""
     cheap_prelude = 8
     """Scalars up to this cost are computed in each iteration, so that a nest can be one loop."""
     few_lanes = _PerDevice(cpu=8, gpu=512)
@@ -55,6 +57,7 @@ class Policy:
     task_cost = 1 << 18
     """The work of one CPU task: enough to hide handing it out."""
     largest_cpu_chunk = 1 << 15
+    """However cheap the body, so that a long loop still has tasks for every thread."""
     short_row = 512
     """A CPU takes such rows whole, and would notice a division or a slow edge in each."""
     block_threads = 256
@@ -68,6 +71,7 @@ class Policy:
     uneven_steps = 2
     """A thread takes several iterations of a column, and works out what they share just once."""
     gpu_scan_bytes = 16 * 1024
+    """A block holds its chunk of a scan while it waits for the earlier totals."""
     scan_radix = _PerDevice(cpu=32, gpu=128)
     """How many chunks of a scan form a band."""
     scan_lag = 3
@@ -77,9 +81,11 @@ class Policy:
     """A group that waits for a total asks so often before it asks whether its sender failed."""
 
     # Small tensors in a lane
+
     fixed_extent = 32
     """A dimension up to this, which bounds an inner loop, is compiled as a constant."""
     fixed_last_axis = 4
+    """So is one up to this that is the long loop's own last axis, as channels are."""
     many_iterations = 4096
     """With more of them around it, code for just one size repays its compilation."""
     small_tensor = 64
@@ -135,7 +141,9 @@ class Policy:
     reused_pieces = 4
     """All-pairs work takes so many times more pieces, since a thread will run several at once."""
     shortest_piece = 16
+    """Of a split reduction or scan. Each leaves a partial result, to be written and read back."""
     short_scan = 128
+    """A scan down columns no longer than this does not repay a second pass."""
     scan_pieces = _PerDevice(cpu=16, gpu=1 << 14)
     """A longer scan down few columns is cut into at most so many."""
     band_rows = 8
@@ -143,6 +151,7 @@ class Policy:
     short_band = 32
     """Rows up to this length are a few vectors, so a walk down their columns is in order anyway."""
     longest_band = 2048
+    """The most lanes in a band. What each carries from band to band should stay in cache."""
     banded_groups = 32
     """Bands are shorter than the longest if there would be fewer groups than this."""
     tensor_copies = _PerDevice(cpu=64, gpu=512)
@@ -153,6 +162,7 @@ class Policy:
     # Private copies of atomic tensors
 
     atomic_copy_bytes = 32 * 1024
+    """Of all a group's copies together, so that they fit shared memory or the nearest cache."""
     updates_per_element = 64
     """A copy must be cleared and folded back, so it pays only if it is updated this often."""
     atomic_ways = _PerDevice(cpu=4, gpu=1)
@@ -165,6 +175,7 @@ class Policy:
     staged_bytes = 16 * 1024
     """Of one tile."""
     staged_loads = 2
+    """The most that get a tile each."""
 
     # Staging the terms of a serial loop
 
@@ -173,10 +184,12 @@ class Policy:
     terms_over_chain = _PerDevice(cpu=6, gpu=1)
     """How much more they must cost than it. A core hides cheap terms in the chain's latency."""
     starved_lanes = 4096
+    """So few lanes cannot have enough loads in flight, so even cheap terms are staged."""
     staged_trips = 512
     """In each stretch of a group's own loop."""
     staged_rows = 32
     staged_term_bytes = 32 * 1024
+    """A GPU's group takes so many iterations, and as many trips as fit this much shared memory."""
 
     # Widths and unrolling
 
@@ -203,6 +216,7 @@ class Policy:
     simd_operations = _PerDevice(cpu=16384, gpu=2048)
     """Operations times lanes. Past this, `simd` takes its neighbours in several vectors."""
     cheap_serial_body = 24
+    """The most that one trip of a lane's own loop may cost, for it to count as cheap."""
     serial_unroll = 8
     """A cheap serial reduction is unrolled, so that several loads are in flight at once."""
     fixed_serial_unroll = _PerDevice(cpu=8, gpu=32)
@@ -213,6 +227,7 @@ class Policy:
     straight_steps = _PerDevice(cpu=4, gpu=10)
     """A row of up to so many steps runs in a straight line. A GPU's only does to hold tiles."""
     straight_rows = 4
+    """So do up to this many turns of a GPU's group over its rows."""
 
     # Rows on a CPU
 
@@ -223,6 +238,7 @@ class Policy:
     prefetched_row = 512
     """The hardware keeps up with rows no longer than this."""
     prefetched_groups = 16
+    """A task takes up to so many rows, since it can only prefetch its own."""
     prefetched_rows = 16
     """How far down an operand its packing looks ahead."""
     tasks_per_thread = 4
@@ -248,6 +264,7 @@ class Policy:
     shared_block_threads = 128
     """The size of a block whose groups are no larger than a warp."""
     least_registers = 64
+    """What each thread is left, however many blocks share a multiprocessor."""
     many_reductions = 3
     least_registers_if_busy = 80
     """With so many a thread needs more registers, and a block is not split unless it must be."""
@@ -276,6 +293,7 @@ class Policy:
     narrow_row = 1024
     """An unaligned row up to this long is held in the vectors that are aligned, however narrow."""
     sector_bytes = 32
+    """The least that a GPU reads from memory at once."""
     least_share = 4
     """A group grows until it reads whole sectors, if each thread keeps more elements than this."""
     peeled_vectors = 64
@@ -301,6 +319,7 @@ class Policy:
     busy_blocks = _PerDevice(cpu=32, gpu=128)
     """With fewer blocks of totals, a product takes smaller ones, and then splits its depth."""
     shallowest_piece = 512
+    """Of that depth. Each piece's totals go through scratch."""
     computing_blocks = 4
     """Threads that compute an operand wait for its loads, so a multiprocessor wants more blocks."""
     ragged_groups = 4096
@@ -310,8 +329,11 @@ class Policy:
     cpu_depth_bytes = 1024
     """So that a panel of the right operand stays in the first-level cache."""
     cpu_patch_rows = 12
+    """The most, however many vector registers there are."""
     cpu_few_rows = 64
+    """So few rows do not repay transposing the right operand, so the sides are swapped."""
     gpu_block_side = 128
+    """The usual rows and columns of a block."""
     total_bytes = 512
     """The registers that a GPU thread spends on totals."""
     unpacked_blocks = 2
@@ -319,6 +341,7 @@ class Policy:
     block_band = 16
     """Blocks go down a band of so many rows of blocks, so that both operands stay in cache."""
     most_stages = 6
+    """The copies of each operand in flight, for a block that only multiplies."""
     product_spare_bytes = 2048
     """The shared memory that operands leave, for barriers and an epilogue's reductions."""
     epilogue_per_step = 2
