@@ -44,7 +44,8 @@ class Adviser:
         followed = {_written(s.span) for s in self._offered if _is_among(s.value, self._offered[s])}
         found = [warning for each in self._advice for warning in review(each)]
         for setting in (setting for each in self.applying for setting in each.settings):
-            found += [] if fault_of(setting) else [self._unfollowed(setting)]
+            if not fault_of(setting):
+                found.append(self._unfollowed(setting))
         unique = {_written(warning.span): warning for warning in found}
         return (warning for place, warning in unique.items() if place not in followed)
 

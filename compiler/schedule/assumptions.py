@@ -11,12 +11,13 @@ from collections.abc import Iterable
 from functools import reduce
 
 from klc.compiler.abi.slots import Slot, Slots
+from klc.compiler.schedule.extents import greatest_over
 from klc.compiler.schedule.guards import Guards
 from klc.lang.elements import Elem
 from klc.lang.formula import Formula, evaluate, variables_in
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import Opcode
-from klc.lang.ir.poly import ZERO, Atom, Poly, Quotient
+from klc.lang.ir.poly import Atom, Poly, Quotient
 from klc.lang.ir.values import Value
 
 _LARGE = 1 << 30
@@ -42,10 +43,7 @@ class Assumptions:
 
     def ceiling(self, poly: Poly) -> Poly:
         """The most that it is on any trip of the noted loops, if it only grows or shrinks."""
-        for index, count in reversed(self._counts.items()):
-            if (slope := poly.slope(index)) is not None and slope.constant:
-                poly = poly.at({index: count - 1 if slope.constant > 0 else ZERO})
-        return poly
+        return greatest_over(poly, self._counts)
 
     # Questions whose answers only steer a choice
 
@@ -71,14 +69,18 @@ class Assumptions:
     # Questions whose answers the code may rely on
 
     def bound(self, poly: Poly, classes: Iterable[int]) -> int | None:
-        """Like `magnitude`, but the class becomes a fact, at both its ends."""
+        """Like `magnitude`, but a guard keeps it in that class, at both its ends.
+
+        `facts.interval` may still be wider: it sees little through sums, products or noted loops.
+        """
         below = None
         for limit in classes:
             if self.at_most(poly, limit):
                 self._rely(limit - self.ceiling(poly))
                 if below is not None and self.exceeds(poly, below):
                     self._rely(poly - below - 1)
-                    self._note_constant(poly, below + 1, limit)
+                    if below + 1 == limit:
+                        self._note_constant(poly, limit)
                 return limit
             below = limit
         return None
@@ -127,16 +129,17 @@ class Assumptions:
             return greatest <= limit
         formula = self._formula(poly)
         if formula is None:
+            # A ceiling above the limit says nothing of the other trips.
             ceiling = self.ceiling(poly)
-            return (ceiling != poly and self._compare(ceiling, limit)) or None
+            return True if ceiling != poly and self.at_most(ceiling, limit) else None
         holds = evaluate(formula, self._example) <= limit
         self.guards.prefers[("<=", formula, limit) if holds else ("<", limit, formula)] = None
         return holds
 
-    def _note_constant(self, poly: Poly, least: int, greatest: int) -> None:
-        for value in poly.values() if least == greatest else ():
+    def _note_constant(self, poly: Poly, number: int) -> None:
+        for value in poly.values():
             if poly == Poly.of(value) and value in self.guards.inputs:
-                self.guards.constants[value] = least
+                self.guards.constants[value] = number
 
     def _rely(self, nonnegative: Poly) -> None:
         formula = self._formula(nonnegative)

@@ -102,10 +102,8 @@ def _gathers(grid: Grid, schedule: Schedule, counts: RunCounts) -> Iterator[Bott
             if op.buffer in layout.tiles:
                 continue
             name, offset = op.buffer.name, geometry.offset(op).substitute(_in_interior)
-            verb, step = (
-                "gather from" if isinstance(op, Load) else "scatter to",
-                offset.slope(index),
-            )
+            verb = "gather from" if isinstance(op, Load) else "scatter to"
+            step = offset.slope(index)
             if step is None or not moving.isdisjoint(offset.values()):
                 text = f"{'atomic ' * isinstance(op, Atomic)}{verb} `{name}`"
             elif (apart := abs(counts.average(step) or 0)) > policy.thread_bytes:
@@ -159,7 +157,9 @@ def _too_small(grid: Grid, schedule: Schedule, counts: RunCounts) -> Iterator[Bo
         # A product's warps keep a multiprocessor busy with few threads.
         is_product = bool(schedule.layouts[grid].pipelines)
         threads = groups * workers.threads
-        if groups < Policy(schedule.target).few_groups if is_product else threads < _FEW_THREADS:
+        has_few_groups = groups < Policy(schedule.target).few_groups
+        is_idle = has_few_groups if is_product else threads < _FEW_THREADS
+        if is_idle:
             text = f"a launch of {threads:,.0f} threads is too small to fill the device"
             yield Bottleneck(span, text, work)
     elif groups < Policy(schedule.target).few_rows:

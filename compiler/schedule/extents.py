@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Index, Opcode
-from klc.lang.ir.poly import Poly, product
+from klc.lang.ir.poly import ZERO, Poly, product
+from klc.lang.ir.values import Value
 
 MODEST_EXTENT = 1 << 20
 """A larger bound on an extent comes from its type, and says nothing of the program."""
@@ -50,6 +53,17 @@ def banded(
 def count_of(builder: Builder, extents: Index) -> Poly:
     """How many indices lie inside `extents`, of which any may be negative."""
     return product(greater(builder, extent, 0) for extent in extents)
+
+
+def greatest_over(poly: Poly, counts: Mapping[Value, Poly]) -> Poly:
+    """The most that it is in loops of these `counts`, if it only grows or shrinks along each.
+
+    Outer loops come first, since an inner one's count may mention their indices.
+    """
+    for index, count in reversed([*counts.items()]):
+        if (slope := poly.slope(index)) is not None and slope.constant:
+            poly = poly.at({index: count - 1 if slope.constant > 0 else ZERO})
+    return poly
 
 
 def powers_of_two(least: int, greatest: int) -> list[int]:

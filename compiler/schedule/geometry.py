@@ -62,6 +62,14 @@ class Geometry:
         size = access.buffer.elem.size
         return self.step(access, index) in (Poly.of(size), Poly.of(-size))
 
+    def walks_down(self, access: Accessor, lane: Value, trip: Value) -> bool:
+        """Whether neighbours along `lane` share a row, and each `trip` goes to another."""
+        return self.is_adjacent(access, lane) and self.step(access, trip) != 0
+
+    def is_streamed(self, access: Accessor, indices: Sequence[Value]) -> bool:
+        """Whether it moves along each of `indices`, so that none of them reuses its element."""
+        return all(self.step(access, index) != 0 for index in indices)
+
     def packed_records(self, accesses: Sequence[Accessor], index: Value) -> dict[Accessor, int]:
         """The strided accesses whose gaps others fill, each with its stride. See `lane.records`."""
         strides: dict[Accessor, int] = {
@@ -117,5 +125,6 @@ def _stride(
     stride = Poly.of(_slot(buffer, Stride(buffer.name, axis), target, assumptions))
     # Only slots keep their identity through every rewrite.
     is_plain = all(value in assumptions.guards.inputs for value in packed.values())
-    patterns = dict.fromkeys([*[packed] * is_plain, Poly.of(buffer.elem.size), ZERO])
+    constants = Poly.of(buffer.elem.size), ZERO
+    patterns = dict.fromkeys((packed, *constants) if is_plain else constants)
     return next((known for known in patterns if assumptions.equal(stride, known)), stride)

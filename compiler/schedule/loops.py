@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from klc.compiler.schedule.extents import greatest_over
 from klc.compiler.schedule.ops import LaneLoop
 from klc.lang.analysis.places import axes
 from klc.lang.elements import Elem, int_range
@@ -24,7 +25,7 @@ from klc.lang.ir.ops import (
     Prefix,
     Set,
 )
-from klc.lang.ir.poly import ZERO, Poly
+from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks, contains, find, walk, with_blocks
 from klc.lang.ir.values import Buffer, Cell
 
@@ -39,6 +40,14 @@ def accesses_in(block: Block) -> list[Accessor]:
 def tiles_in(block: Block) -> list[Buffer]:
     """The buffers that `block` allocates, at any depth."""
     return [op.buffer for op in find(block, Allocate)]
+
+
+def axis_facts(loop: Forall) -> Facts:
+    """The ranges of the indices of `loop` alone."""
+    facts = Facts()
+    for index, extent in axes(loop).items():
+        facts.assume_index(Poly.of(index), extent)
+    return facts
 
 
 def index_facts(block: Block) -> Facts:
@@ -56,12 +65,13 @@ def index_facts(block: Block) -> Facts:
     return facts
 
 
+def is_in_bounds(access: Accessor, facts: Facts) -> bool:
+    return all(map(facts.in_range, access.index, access.buffer.shape))
+
+
 def longest(extent: Poly, loop: Forall) -> Poly:
     """The most that an extent is in any iteration of `loop`, if it only grows or shrinks."""
-    for index, count in axes(loop).items():
-        if (slope := extent.slope(index)) is not None and slope.constant:
-            extent = extent.at({index: count - 1 if slope.constant > 0 else ZERO})
-    return extent
+    return greatest_over(extent, axes(loop))
 
 
 def reductions(loop: Forall) -> dict[tuple[Cell, ...], Operator]:

@@ -13,6 +13,7 @@ from typing import Literal
 from klc.compiler.lane.matrices import FRAGMENT_ROWS, MATRIX_INSTRUCTIONS, ROW_THREADS, UNIT_BYTES
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.extents import powers_of_two, round_up_to_power_of_two
+from klc.lang.elements import Elem
 from klc.lang.ir.builder import EVERY_CELL, Builder
 from klc.lang.ir.ops import Effect, Forall, Index, Op
 from klc.lang.ir.poly import Poly
@@ -114,6 +115,11 @@ def side_bound(extent: Poly, assumptions: Assumptions) -> int | None:
     return side if side and assumptions.facts.interval(extent)[1] <= side else None
 
 
+def must_promote(unit: ProductUnit, operand: Elem, is_fast: bool) -> bool:
+    """Whether the unit's own totals drop low bits, and so must be added into exact ones at once."""
+    return unit != "fma" and MATRIX_INSTRUCTIONS[operand].drops_low_bits and not is_fast
+
+
 @dataclass(frozen=True, eq=False)
 class TileProduct(Op):
     """`totals += left @ right`, by the whole group, on tiles of constant shape.
@@ -153,9 +159,7 @@ class TileProduct(Op):
 
     @property
     def promotes(self) -> bool:
-        """Whether the unit's own totals drop low bits, and so must be added into these at once."""
-        is_exact = self.unit == "fma" or not MATRIX_INSTRUCTIONS[self.left.elem].drops_low_bits
-        return not (is_exact or self.is_fast)
+        return must_promote(self.unit, self.left.elem, self.is_fast)
 
     @property
     def takes_right_in_registers(self) -> bool:

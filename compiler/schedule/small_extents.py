@@ -40,7 +40,7 @@ def fix_small_extents(
 
 def _small_dimensions(loop: Forall, assumptions: Assumptions, policy: Policy) -> list[Value]:
     """Those that bound a loop inside `loop`, or the last of its several axes."""
-    limits = dict.fromkeys(loop.extents[1:][-1:], policy.fixed_last_axis)
+    limits = {loop.extents[-1]: policy.fixed_last_axis} if len(loop.extents) > 1 else {}
     limits |= {
         extent: policy.fixed_extent for op in walk(loop.body) for extent in axes(op).values()
     }

@@ -163,7 +163,9 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
         return 1
     if not inner and (records := record_accesses(loop, context)):
         # The fewest that fill whole vectors. More would leave gaps between the threads' accesses.
-        widest = context.target.vector_bytes // (1 + (len(records) > context.policy.many_fields))
+        widest = context.target.vector_bytes
+        if len(records) > context.policy.many_fields:
+            widest //= 2
         return max(widest // math.gcd(stride, widest) for stride in records.values())
     serial = [access for each in inner for access in accesses_in(each.body)]
     if not accesses or (inner and not any(access in serial for access in accesses)):
@@ -243,10 +245,9 @@ def _has_costly_edges(loop: Forall, context: Scheduling) -> bool:
         op.opcode is Opcode.IN_RANGE and Poly.of(op.args[0]).mentions(index)
         for op in find(loop.body, Compute)
     )
+    is_masked = is_padded and not contains(loop.body, Check)
     is_strided = bool(record_accesses(loop, context))
-    return ((is_padded and not contains(loop.body, Check)) or is_strided) and not contains(
-        loop.body, For
-    )
+    return (is_masked or is_strided) and not contains(loop.body, For)
 
 
 def _carries_whole_rows(loop: Forall, width: int, context: Scheduling) -> bool:

@@ -47,13 +47,11 @@ def chunk_size(loop: LaneLoop, context: Scheduling) -> int:
 
 def _spreading_size(loop: LaneLoop, context: Scheduling) -> int:
     """Few long iterations go in small blocks, so that every multiprocessor gets some."""
-    policy = context.policy
-    sizes = {
-        size * policy.busy_blocks: size for size in powers_of_two(PLANE, policy.block_threads // 2)
-    }
-    return sizes.get(
-        context.assumptions.magnitude(product(loop.extents), sizes) or 0, _LARGEST_CHUNK
-    )
+    policy, total = context.policy, product(loop.extents)
+    for size in powers_of_two(PLANE, policy.block_threads // 2):
+        if context.assumptions.at_most(total, size * policy.busy_blocks):
+            return size
+    return _LARGEST_CHUNK
 
 
 def chunk(builder: Builder, loop: LaneLoop, size: int, context: Scheduling) -> Grid:

@@ -20,14 +20,17 @@ from klc.lang.ir.values import Value
 
 
 def split_column_scan(loop: Forall, context: Scheduling, most: int | None = None) -> Block | None:
-    """Loops that do the work of `loop` with more lanes, if each iteration is one long scan."""
-    *before, inner = loop.body or (loop,)
+    """Loops that do the work of `loop` with more lanes, if each iteration is one long scan.
+
+    The scan of the pieces' totals may be cut again, into at `most` so many.
+    """
+    inner = loop.body[-1] if loop.body else None
     if not (isinstance(inner, Forall) and isinstance(scan := ordered_step(inner), Prefix)):
         return None
     local, written = {*loop.indices, *defined_in(loop.body)}, effects(loop.body).writes
     is_free = all(
         isinstance(op, Compute) or (isinstance(op, Load) and op.buffer not in written)
-        for op in before
+        for op in loop.body[:-1]
     )
     is_even = local.isdisjoint(inner.extents[0].values())
     if is_pinned(loop) or reductions(inner) or scan.seed or not (is_free and is_even):
@@ -37,18 +40,19 @@ def split_column_scan(loop: Forall, context: Scheduling, most: int | None = None
     pieces = context.choose("pieces", loop.span, legal, wanted)
     if pieces == 1:
         return None
-    *before, middle, last = _in_pieces(loop, inner, scan, pieces, context)
-    assert isinstance(middle, Forall)
+    *reducing, of_totals, seeded = _in_pieces(loop, inner, scan, pieces, context)
+    assert isinstance(of_totals, Forall)
     fewer = max(pieces // context.policy.shortest_piece, 1)
-    return *before, *(split_column_scan(middle, context, fewer) or (middle,)), last
+    return *reducing, *(split_column_scan(of_totals, context, fewer) or (of_totals,)), seeded
 
 
 def _pieces_wanted(loop: Forall, inner: Forall, context: Scheduling) -> int:
     """A second pass pays only if the device would be mostly idle."""
     assumptions, policy = context.assumptions, context.policy
     lanes = assumptions.magnitude(product(loop.extents), powers_of_two(1, policy.busy_lanes // 16))
-    is_long = lanes and assumptions.exceeds(inner.extents[0], policy.short_scan)
-    return min(policy.busy_lanes // lanes, policy.scan_pieces) if lanes and is_long else 1
+    if lanes is None or not assumptions.exceeds(inner.extents[0], policy.short_scan):
+        return 1
+    return min(policy.busy_lanes // lanes, policy.scan_pieces)
 
 
 def _in_pieces(loop: Forall, inner: Forall, scan: Prefix, most: int, context: Scheduling) -> Block:

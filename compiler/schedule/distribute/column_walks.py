@@ -20,7 +20,7 @@ from klc.compiler.schedule.distribute.chunks import chunk
 from klc.compiler.schedule.distribute.partials import allocate
 from klc.compiler.schedule.distribute.row_walks import partly_unrolled
 from klc.compiler.schedule.extents import powers_of_two
-from klc.compiler.schedule.loops import accesses_in, combines, is_ordered, is_pinned, tiles_in
+from klc.compiler.schedule.loops import accesses_in, combines, is_pinned, tiles_in
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.lang.analysis.effects import effects
 from klc.lang.ir.builder import Builder
@@ -33,7 +33,7 @@ from klc.lang.ir.values import Buffer, Cell, Value
 
 def chunk_in_bands(builder: Builder, loop: LaneLoop, context: Scheduling) -> Grid | None:
     """As `chunk`, if lanes walk down columns and bands are chosen."""
-    if context.target.is_gpu or is_pinned(loop) or is_ordered(loop) or combines(loop):
+    if context.target.is_gpu or is_pinned(loop) or combines(loop):
         return None
     walks = _column_walks(loop, context)
     if not walks or tiles_in(loop.body):
@@ -41,16 +41,15 @@ def chunk_in_bands(builder: Builder, loop: LaneLoop, context: Scheduling) -> Gri
     policy, assumptions = context.policy, context.assumptions
     pays = assumptions.exceeds(loop.extents[-1], policy.short_band) and any(
         # What another row of lanes reads again is in cache by then.
-        all(context.geometry.step(access, index) != 0 for index in loop.indices)
+        context.geometry.is_streamed(access, loop.indices)
         for accesses in walks.values()
         for access in accesses
     )
     if not context.choose("walk_in_bands", loop.span, SWITCH, pays, regroups=False):
         return None
-    sizes = powers_of_two(PLANE, policy.longest_band)
-    wanted = {size * policy.banded_groups: size for size in sizes[1:-1]}
-    default = wanted.get(assumptions.magnitude(product(loop.extents), wanted) or 0, sizes[-1])
-    size = context.choose("chunk", loop.span, sizes, default)
+    sizes, total = powers_of_two(PLANE, policy.longest_band), product(loop.extents)
+    enough = (n for n in sizes[1:-1] if assumptions.at_most(total, n * policy.banded_groups))
+    size = context.choose("chunk", loop.span, sizes, next(enough, sizes[-1]))
     heights = {each: _trips_in_band(each, accesses, context) for each, accesses in walks.items()}
     grid = chunk(builder, partly_unrolled(loop, heights), size, context)
     *before, lanes = grid.body
@@ -65,8 +64,7 @@ def _column_walks(loop: LaneLoop, context: Scheduling) -> dict[For, list[Accesso
         op: [
             access
             for access in accesses_in(op.body)
-            if geometry.is_adjacent(access, loop.indices[-1])
-            and geometry.step(access, op.index) != 0
+            if geometry.walks_down(access, loop.indices[-1], op.index)
         ]
         for op in loop.body
         if isinstance(op, For) and not op.running and local.isdisjoint(Poly.of(op.count).values())
@@ -160,4 +158,6 @@ class _Bander:
 
 
 def _made_by(op: Op) -> tuple[Value | Cell, ...]:
-    return (op.cell,) if isinstance(op, Declare) else () if op.nested else tuple(definitions(op))
+    if isinstance(op, Declare):
+        return (op.cell,)
+    return () if op.nested else tuple(definitions(op))

@@ -13,16 +13,7 @@ from klc.compiler.schedule.distribute.tensor_reductions import privatise_tensors
 from klc.compiler.schedule.extents import clipped, count_of, greater, lesser, powers_of_two
 from klc.compiler.schedule.loops import accesses_in, is_ordered, is_pinned, reductions
 from klc.lang.analysis.effects import acts_beyond_cells
-from klc.lang.ir.ops import (
-    Access,
-    AccumulateAt,
-    Block,
-    Compute,
-    Declare,
-    Forall,
-    Load,
-    Prefix,
-)
+from klc.lang.ir.ops import Access, AccumulateAt, Block, Compute, Declare, Forall, Load, Prefix
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, defined_in, walk
@@ -113,8 +104,7 @@ class _ReductionSplitter(Rewriter):
         context = self._context
         is_long = context.assumptions.exceeds(self._loop.extents[-1], context.policy.short_column)
         return is_long and any(
-            context.geometry.is_adjacent(access, self._loop.indices[-1])
-            and context.geometry.step(access, self._reduction.indices[0]) != 0
+            context.geometry.walks_down(access, self._loop.indices[-1], self._reduction.indices[0])
             for access in accesses_in(self._reduction.body)
         )
 
@@ -126,7 +116,7 @@ class _ReductionSplitter(Rewriter):
     def _reads_once(self) -> bool:
         """Whether it streams through its input, rather than reuse it as a product does."""
         return any(
-            all(self._context.geometry.step(access, index) != 0 for index in self._loop.indices)
+            self._context.geometry.is_streamed(access, self._loop.indices)
             for access in accesses_in(self._reduction.body)
         )
 

@@ -53,12 +53,7 @@ from klc.compiler.schedule.distribute.staging import stage_crosswise_loads
 from klc.compiler.schedule.distribute.tensor_reductions import privatise_tensors
 from klc.compiler.schedule.distribute.transposed_copies import transpose_operands
 from klc.compiler.schedule.extents import lesser, round_up_to_power_of_two
-from klc.compiler.schedule.loops import (
-    combines,
-    is_ordered,
-    ordered_step,
-    replace_loops,
-)
+from klc.compiler.schedule.loops import combines, is_ordered, ordered_step, replace_loops
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Block, For, Forall, If, KernelIR, Op, Prefix, While
@@ -139,7 +134,7 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if ragged := block_ragged_product(loop, context):
         before, launch = ragged
         return (*_spread(before, context), *launch)
-    if (stages := with_product_apart(loop)) and _is_large_product(stages[-1], context):
+    if (stages := with_product_apart(loop)) and _runs_apart(stages[-1], context):
         return _spread(stages, context, splits)
     if owners := with_row_owners(loop, context):
         return _by_groups(owners, context)
@@ -161,8 +156,8 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     return _by_groups(loop, context) if mapping == "groups" else _by_lanes(loop, context)
 
 
-def _is_large_product(loop: Op, context: Scheduling) -> bool:
-    """Whether it is chosen to run apart from the rows that lead to it."""
+def _runs_apart(loop: Op, context: Scheduling) -> bool:
+    """Whether this product is chosen to run after the rows that lead to it, and not in them."""
     assert isinstance(loop, Forall)
     if (nest := product_nest(loop, context.geometry)) is None:
         return False

@@ -58,7 +58,8 @@ def jam(loop: Forall, axis: int, copies: int, is_even: bool) -> Block:
     builder, extent, own = Builder(), loop.extents[axis], loop.indices[axis]
     jammer, is_whole = _Jammer(builder, differences(loop, axis), copies), extent == copies
     blocks = extent // copies if is_even else extent.ceil_div(copies)
-    extents = *loop.extents[:axis], *[blocks][is_whole:], *loop.extents[axis + 1 :]
+    remaining = () if is_whole else (blocks,)
+    extents = *loop.extents[:axis], *remaining, *loop.extents[axis + 1 :]
 
     with jammer.like(loop, extents) as indices:
         others = list(indices)

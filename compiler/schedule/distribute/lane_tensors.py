@@ -20,7 +20,7 @@ from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import allocate
 from klc.compiler.schedule.distribute.trips import Trips
-from klc.compiler.schedule.loops import accesses_in, tiles_in
+from klc.compiler.schedule.loops import accesses_in, axis_facts, tiles_in
 from klc.lang.analysis.coverage import is_overwritten
 from klc.lang.analysis.places import axes
 from klc.lang.ir.builder import Builder
@@ -62,9 +62,7 @@ class LaneRow:
 
 def lane_rows(loop: Forall, context: Scheduling) -> dict[Accessor, LaneRow]:
     """The accesses to small rows that each iteration of `loop` takes the whole of."""
-    local, own, facts = defined_in(loop.body), tiles_in(loop.body), Facts()
-    for index, extent in axes(loop).items():
-        facts.assume_index(Poly.of(index), extent)
+    local, own, facts = defined_in(loop.body), tiles_in(loop.body), axis_facts(loop)
     accesses = [op for op in accesses_in(loop.body) if op.buffer not in own]
     by_row: dict[LaneRow, list[Accessor]] = defaultdict(list)
     for op in accesses:
@@ -105,12 +103,17 @@ def keep_in_registers(loop: Forall, context: Scheduling) -> Forall:
     }
     if rows and context.choose("hold_rows", loop.span, SWITCH, True):
         loop = replace(loop, body=_with_rows_in_tiles(loop.body, rows))
-    small = {t for t in tiles_in(loop.body) if 0 < _size(t.shape) <= context.policy.small_tensor}
+    small = _small_tiles(loop, context)
     if not (small and context.choose("lane_registers", loop.span, SWITCH, True)):
         return loop
     with suppress(_TooLongError):
         loop = _rewritten(loop, _TileUnroller(small, context.policy.straight_operations))
     return _rewritten(loop, _Scalariser(_tiles_for_cells(loop, context)))
+
+
+def _small_tiles(loop: Forall, context: Scheduling) -> set[Buffer]:
+    most = context.policy.small_tensor
+    return {tile for tile in tiles_in(loop.body) if 0 < _size(tile.shape) <= most}
 
 
 def _size(shape: Index) -> int:
@@ -193,8 +196,8 @@ def _tiles_for_cells(loop: Forall, context: Scheduling) -> set[Buffer]:
             and _size(tuple(extent for _, extent in open_axes)) <= policy.selected_elements
         )
 
-    small = {tile for tile in tiles_in(loop.body) if 0 < _size(tile.shape) <= policy.small_tensor}
-    return small - {op.buffer for op in accesses_in(loop.body) if not is_simple(op)}
+    in_memory = {op.buffer for op in accesses_in(loop.body) if not is_simple(op)}
+    return _small_tiles(loop, context) - in_memory
 
 
 class _Scalariser(Rewriter):

@@ -128,18 +128,15 @@ def preferred_mapping(loop: Forall, context: Scheduling, group: Forall | None = 
     if inward != outward:
         # Lanes that gather need many others to hide the wait.
         is_starved = (
-            outward and not in_group and context.assumptions.at_most(product(loop.extents), few)
+            outward > 0 and not in_group and context.assumptions.at_most(product(loop.extents), few)
         )
-        return (
-            "groups"
-            if inward < outward or (is_starved and loop.construct == "parallel")
-            else "lanes"
+        suits_groups = inward < outward or (is_starved and loop.construct == "parallel")
+    else:
+        suits_groups = (
+            loop.construct == "parallel"
+            or context.assumptions.at_most(product(loop.extents), few)
+            or context.assumptions.at_most(loop.extents[axis], policy.short_loop)
         )
-    suits_groups = (
-        loop.construct == "parallel"
-        or context.assumptions.at_most(product(loop.extents), few)
-        or context.assumptions.at_most(loop.extents[axis], policy.short_loop)
-    )
     return "groups" if suits_groups else "lanes"
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
-from klc.compiler.schedule.loops import accesses_in, index_facts
+from klc.compiler.schedule.loops import accesses_in, axis_facts, is_in_bounds
 from klc.lang.analysis.dependence import keeps_to_itself
 from klc.lang.ir.ops import Compute, Forall, If, Load, Op, Store
 from klc.lang.ir.rewriter import Rewriter
@@ -50,12 +50,12 @@ def _lone_store(op: Op) -> Store | None:
 
 def _owns(loop: Forall, store: Store) -> bool:
     """Whether the element exists, and no other iteration touches it, whatever the condition."""
-    local, facts = defined_in(loop.body), index_facts((replace(loop, body=()),))
+    local, facts = defined_in(loop.body), axis_facts(loop)
     others = [op for op in accesses_in(loop.body) if op.buffer is store.buffer]
     if (
         any(op.index != store.index or not isinstance(op, Load | Store) for op in others)
         or any(not local.isdisjoint(at.values()) for at in store.index)
-        or not all(map(facts.in_range, store.index, store.buffer.shape))
+        or not is_in_bounds(store, facts)
     ):
         return False
     return keeps_to_itself(replace(loop, body=(store,)), lambda state: state is store.buffer)

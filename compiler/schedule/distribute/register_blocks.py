@@ -43,8 +43,8 @@ def block_in_registers(loop: Forall, lane_axis: int | None, context: Scheduling)
         return loop
     extent = best.loop.extents[best.axis]
     legal = powers_of_two(1, context.policy.jammed_axis)
-    if (length := extent.constant) is not None:
-        legal = [each for each in legal if each < length] + [max(length, 1)] * (length <= legal[-1])
+    if (length := extent.constant) is not None and length <= legal[-1]:
+        legal = [*(each for each in legal if each < length), max(length, 1)]
     copies = context.choose("jam", best.loop.span, legal, _copies(best, loop, legal, context))
     if copies == 1:
         return loop
@@ -123,12 +123,12 @@ def _work(
             continue  # Addresses only advance.
         if op.nested and is_common(op, differing):
             stays = _stays_a_loop(op)
-            count = trips(op) or 0 if isinstance(op, For | Forall) and not stays else 1
+            count = (trips(op) or 0) if isinstance(op, For | Forall) and not stays else 1
             for inner in blocks(op):
                 shared, apart = _work(inner, differing, by_worker, is_repeated or stays)
                 common, own = common + count * shared, own + count * apart
         elif not is_common(op, differing):
-            own += cost((op,)) * (is_repeated or _stays_a_loop(op))
+            own += cost((op,)) if is_repeated or _stays_a_loop(op) else 0
         elif is_repeated and not by_worker.isdisjoint(definitions(op)):
             common += cost((op,)) * (2 if isinstance(op, Load) else 1)
     return common, own

@@ -98,7 +98,8 @@ def _resident_scalars(block: Block) -> set[Scalar]:
         for op in waiting:
             if _is_solo(op, resident):
                 resident.update(definitions(op), assigned_cells((op,)))
-                resident.update([op.cell] if isinstance(op, Declare) else [])
+                if isinstance(op, Declare):
+                    resident.add(op.cell)
             else:
                 hosted.append(op)
         if len(hosted) == len(waiting):

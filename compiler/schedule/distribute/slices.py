@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from klc.compiler.passes.dead_code import remove_dead_code
+from klc.compiler.schedule.loops import axis_facts, is_in_bounds
 from klc.lang.analysis.effects import effects
-from klc.lang.analysis.places import axes
-from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import Block, Compute, Forall, Load, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import defined_in, free_values, walk
@@ -15,15 +14,12 @@ from klc.lang.ir.traverse import defined_in, free_values, walk
 
 def backward_slice(loop: Forall, wanted: Iterable[Poly]) -> Block | None:
     """The operations behind `wanted`, if all are safe in any iteration, whatever its branches."""
-    facts, use = Facts(), effects(loop.body)
-    for index, extent in axes(loop).items():
-        facts.assume_index(Poly.of(index), extent)
+    facts, use = axis_facts(loop), effects(loop.body)
 
     def is_safe(op: Op) -> bool:
         if not isinstance(op, Load):
             return isinstance(op, Compute)
-        is_inside = all(map(facts.in_range, op.index, op.buffer.shape))
-        return is_inside and op.buffer in use.reads - use.writes
+        return is_in_bounds(op, facts) and op.buffer in use.reads - use.writes
 
     needed = [value for poly in wanted for value in poly.values()]
     ops = remove_dead_code(tuple(filter(is_safe, walk(loop.body))), needed)

@@ -7,7 +7,7 @@ order, so no bit changes.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -17,21 +17,11 @@ from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import allocate
 from klc.compiler.schedule.extents import clipped, count_of
-from klc.compiler.schedule.loops import ARITHMETIC, combines, is_ordered, is_pinned
+from klc.compiler.schedule.loops import ARITHMETIC, combines, is_pinned
 from klc.compiler.schedule.slices import slice_for
 from klc.lang.analysis.effects import effects
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import (
-    Access,
-    Block,
-    Declare,
-    For,
-    Forall,
-    Index,
-    Load,
-    Op,
-    Store,
-)
+from klc.lang.ir.ops import Access, Block, Declare, For, Forall, Index, Load, Op, Store
 from klc.lang.ir.poly import Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import (
@@ -52,10 +42,34 @@ from klc.lang.ir.values import Buffer, Cell, Value
 class _Split:
     """The body of a serial loop."""
 
+    index: Value
     terms: Block
     chain: Block
     passed: tuple[Value, ...]
     """From the terms to the chain."""
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """Some trips from `first` on. Each has a place in `tiles` for the values that it passes."""
+
+    split: _Split
+    tiles: Mapping[Value, Buffer]
+    access: Access
+    first: Poly
+    trips: Poly
+
+    def write_terms(self, copier: Rewriter, trip: Poly, place: Index) -> None:
+        copier.bind([self.split.index], [self.first + trip])
+        copier.inline(self.split.terms)
+        for value, tile in self.tiles.items():
+            copier.builder.emit(Store(tile, place, copier.mapped(value), self.access))
+
+    def write_chain(self, copier: Rewriter, trip: Poly, place: Index) -> None:
+        copier.bind([self.split.index], [self.first + trip])
+        for value, tile in self.tiles.items():
+            copier.replacements[value] = copier.builder.load(tile, place, self.access)
+        copier.inline(self.split.chain)
 
 
 @dataclass(frozen=True)
@@ -76,7 +90,6 @@ def with_staged_terms(loop: Forall, context: Scheduling) -> Block | None:
     parts = _parts(loop) if context.target.is_gpu else None
     if parts is None or len(parts.split.passed) > policy.staged_terms:
         return None
-    # So few lanes cannot have enough loads in flight.
     is_starved = contains(parts.split.terms, Load) and assumptions.at_most(
         product(loop.extents), policy.starved_lanes
     )
@@ -106,7 +119,7 @@ def with_staged_loops(block: Block, context: Scheduling) -> Block:
 def _staged_in_group(serial: For, context: Scheduling) -> Block:
     policy, count, span = context.policy, Poly.of(serial.count), serial.span
     written = effects((serial,)).writes
-    split = _split(serial.body, [each for each in written if isinstance(each, Cell)], written)
+    split = _split(serial, [each for each in written if isinstance(each, Cell)], written)
     if span is None or serial.running or not split or len(split.passed) > policy.staged_terms:
         return (serial,)
     pays = _is_heavy(split, context) and context.assumptions.exceeds(
@@ -116,37 +129,35 @@ def _staged_in_group(serial: For, context: Scheduling) -> Block:
         return (serial,)
     builder, access, length = Builder(), Access(span), policy.staged_trips
     tiles = {v: allocate(builder, "terms", v.elem, (Poly.of(length),), span) for v in split.passed}
-    with builder.loop(count.ceil_div(length), "stretch") as stretch:
-        first, trips = Poly.of(stretch) * length, clipped(builder, length, Poly.of(stretch), count)
+    with _stretches(builder, count, length) as (first, trips):
+        stretch = _Stretch(split, tiles, access, first, trips)
         with builder.forall((trips,), span) as (index,):
-            lane = Rewriter(builder)
-            lane.bind([serial.index], [first + Poly.of(index)])
-            lane.inline(split.terms)
-            for value, tile in tiles.items():
-                builder.emit(Store(tile, (Poly.of(index),), lane.mapped(value), access))
+            stretch.write_terms(Rewriter(builder), Poly.of(index), (Poly.of(index),))
         with builder.loop(trips, span=span) as index:
-            chain = Rewriter(builder)
-            chain.bind([serial.index], [first + Poly.of(index)])
-            for value, tile in tiles.items():
-                chain.replacements[value] = builder.load(tile, (Poly.of(index),), access)
-            chain.inline(split.chain)
+            stretch.write_chain(Rewriter(builder), Poly.of(index), (Poly.of(index),))
     return tuple(builder.ops)
+
+
+@contextmanager
+def _stretches(builder: Builder, count: Poly, length: int) -> Iterator[tuple[Poly, Poly]]:
+    """A loop over `count` trips, `length` at a time. Gives the first, and how many there are."""
+    with builder.loop(count.ceil_div(length), "stretch") as number:
+        yield Poly.of(number) * length, clipped(builder, length, Poly.of(number), count)
 
 
 def _is_heavy(split: _Split, context: Scheduling) -> bool:
     return cost(split.terms) >= context.policy.terms_over_chain * cost(split.chain)
 
 
-def _split(body: Block, cells: Iterable[Cell], written: Container[object]) -> _Split | None:
+def _split(serial: For, cells: Iterable[Cell], written: Container[object]) -> _Split | None:
     """None unless the chain never reads memory, and the terms only read what is not `written`."""
-    chain = _chain(body, cells)
-    terms = tuple(op for op in body if op not in chain)
+    chain = _chain(serial.body, cells)
+    terms = tuple(op for op in serial.body if op not in chain)
     made = {value for op in terms for value in definitions(op)}
     passed = tuple(value for value in free_values(chain) if value in made)
-    is_possible = all(isinstance(op, ARITHMETIC | Store) for op in walk(chain)) and _is_repeatable(
-        terms, written
-    )
-    return _Split(terms, chain, passed) if passed and is_possible else None
+    is_plain = all(isinstance(op, ARITHMETIC | Store) for op in walk(chain))
+    is_possible = passed and is_plain and _is_repeatable(terms, written)
+    return _Split(serial.index, terms, chain, passed) if is_possible else None
 
 
 def _is_repeatable(block: Block, written: Container[object]) -> bool:
@@ -157,7 +168,7 @@ def _is_repeatable(block: Block, written: Container[object]) -> bool:
 
 def _parts(loop: Forall) -> _Parts | None:
     serial = [op for op in loop.body if isinstance(op, For)]
-    if len(serial) != 1 or is_pinned(loop) or is_ordered(loop) or combines(loop):
+    if len(serial) != 1 or is_pinned(loop) or combines(loop):
         return None
     [inner], at = serial, loop.body.index(serial[0])
     before, after = loop.body[:at], loop.body[at + 1 :]
@@ -168,7 +179,7 @@ def _parts(loop: Forall) -> _Parts | None:
     cells = tuple(op.cell for op in before if isinstance(op, Declare) and op.cell in used)
     # What the later phases take from `before`, each works out again.
     again, use = slice_for(before, free_values((inner, *after))), effects(loop.body)
-    split = _split(inner.body, cells, use.writes)
+    split = _split(inner, cells, use.writes)
     is_possible = (
         _is_repeatable(again, use.writes)
         and not any(each in cells for op in walk(again) for each in state(op))
@@ -199,14 +210,11 @@ class _TermStager:
         self._loop, self._parts, self._builder = loop, parts, Builder()
         self._access, policy = Access(loop.span), context.policy
         self._height = policy.staged_rows
-        room = (
-            policy.staged_term_bytes // self._height // sum(v.elem.size for v in parts.split.passed)
-        )
-        self._length = 1 << room.bit_length() - 1
-        geometry = context.geometry
+        trip_bytes = self._height * sum(value.elem.size for value in parts.split.passed)
+        room = policy.staged_term_bytes // trip_bytes
+        self._length = 1 << (room.bit_length() - 1)
         self._is_by_columns = any(
-            geometry.is_adjacent(op, loop.indices[-1])
-            and geometry.step(op, parts.serial.index) != 0
+            context.geometry.walks_down(op, loop.indices[-1], parts.serial.index)
             for op in find(parts.split.terms, Load)
         )
         """Whether neighbouring iterations, rather than trips, are neighbours in memory."""
@@ -220,36 +228,26 @@ class _TermStager:
             self._rows = clipped(builder, self._height, Poly.of(group), total)
             shape = (Poly.of(self._height),)
             self._kept = {c: allocate(builder, c.name, c.elem, shape, span) for c in parts.cells}
-            self._tiles = {value: self._tile(value) for value in parts.split.passed}
+            tiles = {value: self._tile(value) for value in parts.split.passed}
             with self._each_row(resumes=False) as (row, _):
                 row.inline(parts.before)
-            with builder.loop(count.ceil_div(self._length), "stretch") as stretch:
-                trips = clipped(builder, self._length, Poly.of(stretch), count)
-                self._stretch(Poly.of(stretch) * self._length, trips)
+            with _stretches(builder, count, self._length) as (first, trips):
+                self._write_stretch(_Stretch(parts.split, tiles, self._access, first, trips))
             with self._each_row(parts.after) as (row, _):
                 row.inline(parts.after)
         return tuple(builder.ops)
 
-    def _stretch(self, first: Poly, trips: Poly) -> None:
-        builder, parts = self._builder, self._parts
+    def _write_stretch(self, stretch: _Stretch) -> None:
+        builder, parts, trips = self._builder, self._parts, stretch.trips
         with builder.forall(self._oriented(self._rows, trips), self._loop.span) as indices:
             place, trip = self._oriented(*map(Poly.of, indices))
             row = self._copier(place, parts.split.terms)
-            row.bind([parts.serial.index], [first + trip])
-            row.inline(parts.split.terms)
-            for value, tile in self._tiles.items():
-                builder.emit(
-                    Store(tile, self._oriented(place, trip), row.mapped(value), self._access)
-                )
+            stretch.write_terms(row, trip, self._oriented(place, trip))
         with (
             self._each_row(parts.split.chain) as (row, place),
             builder.loop(trips, span=parts.serial.span) as index,
         ):
-            row.bind([parts.serial.index], [first + Poly.of(index)])
-            at = self._oriented(place, Poly.of(index))
-            for value, tile in self._tiles.items():
-                row.replacements[value] = builder.load(tile, at, self._access)
-            row.inline(parts.split.chain)
+            stretch.write_chain(row, Poly.of(index), self._oriented(place, Poly.of(index)))
 
     @contextmanager
     def _each_row(self, code: Block = (), resumes: bool = True) -> Iterator[tuple[Rewriter, Poly]]:
@@ -272,8 +270,8 @@ class _TermStager:
 
     def _tile(self, value: Value) -> Buffer:
         # Lanes that walk along rows need those to start in different banks.
-        pitch = self._length + (not self._is_by_columns) * UNIT_BYTES // value.elem.size
-        shape = self._oriented(Poly.of(self._height), Poly.of(pitch))
+        padding = 0 if self._is_by_columns else UNIT_BYTES // value.elem.size
+        shape = self._oriented(Poly.of(self._height), Poly.of(self._length + padding))
         return allocate(self._builder, "terms", value.elem, shape, self._loop.span)
 
     def _oriented(self, row: Poly, trip: Poly) -> Index:

@@ -15,17 +15,7 @@ from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.partials import Partials
 from klc.compiler.schedule.extents import clipped, count_of, greater, lesser, powers_of_two
 from klc.compiler.schedule.loops import is_pinned, replace_loops, tiles_in, uses_planes
-from klc.lang.ir.ops import (
-    Accumulate,
-    AccumulateAt,
-    Block,
-    For,
-    Forall,
-    Index,
-    Op,
-    Store,
-    While,
-)
+from klc.lang.ir.ops import Accumulate, AccumulateAt, Block, For, Forall, Index, Op, Store, While
 from klc.lang.ir.poly import ONE, ZERO, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter, apply
 from klc.lang.ir.traverse import contains, find

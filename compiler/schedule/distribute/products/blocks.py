@@ -11,7 +11,7 @@ from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.products.nests import ProductNest
 from klc.compiler.schedule.extents import powers_of_two
-from klc.compiler.schedule.ops import LEAST_STAGES, ProductUnit
+from klc.compiler.schedule.ops import LEAST_STAGES, ProductUnit, must_promote
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import If, Load
 from klc.lang.ir.poly import Poly, product
@@ -126,7 +126,7 @@ def _for_cpu(nest: ProductNest, elem: Elem, context: Scheduling) -> Blocking:
     columns = context.assumptions.magnitude(nest.shape[1], column_sizes) or column_sizes[-1]
     depth = policy.cpu_depth_bytes // elem.size
     blocking = Blocking("fma", elem, rows, columns, depth, (height, width))
-    blocking = _shrunk_to_fill_device(blocking, nest, 2 * policy.cpu_block[0] // 8, context)
+    blocking = _shrunk_to_fill_device(blocking, nest, policy.cpu_block[0] // 4, context)
     return replace(
         blocking,
         rows=context.choose("block_rows", span, row_sizes, blocking.rows),
@@ -146,11 +146,13 @@ def _gpu_sizes(
         return rows, columns, depths[:-1]
     if unit == "wgmma":
         # The widest block leaves no registers for a second set of totals.
-        return rows, columns if _promotes(nest, elem) else wide, [panel]
+        return rows, columns if must_promote(unit, elem, nest.is_fast) else wide, [panel]
     if not context.assumptions.at_most(nest.shape[0], side // 2):
         return rows, wide if elem.size <= 2 else columns, depths
-    # A thread that unpacks weights for itself can then load whole units of them.
-    return rows, columns, depths + [2 * panel] * nest.contractions[0].right.is_computed
+    if nest.contractions[0].right.is_computed:
+        # A thread that unpacks weights for itself can then load whole units of them.
+        depths.append(2 * panel)
+    return rows, columns, depths
 
 
 def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduling) -> Blocking:
@@ -175,19 +177,15 @@ def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduli
     blocking = _shrunk_to_fill_device(blocking, nest, policy.gpu_block_side // 2, context)
     # Warps want three stages, and if they are few, a second block beside theirs.
     stage = (blocking.rows + blocking.columns) * depth * elem.size
-    blocks = 1 + (blocking.rows == blocking.columns == policy.gpu_block_side)
+    blocks = 2 if blocking.rows == blocking.columns == policy.gpu_block_side else 1
     is_tight = 3 * stage * blocks > context.target.dynamic_shared_bytes
     if unit == "mma" and elem.size <= 2 and is_tight:
         depth //= 2
     # Any smaller block fits too.
+    names, largest = ("rows", "columns", "depth"), (blocking.rows, blocking.columns, depth)
     rows, columns, depth = (
         context.choose(f"block_{name}", span, [size for size in legal if size <= most], most)
-        for name, legal, most in zip(
-            ("rows", "columns", "depth"),
-            sizes,
-            (blocking.rows, blocking.columns, depth),
-            strict=True,
-        )
+        for name, legal, most in zip(names, sizes, largest, strict=True)
     )
     height, width = _gpu_patch(unit, rows, columns)
     # A thread with more totals reads fewer operands for each.
@@ -197,24 +195,16 @@ def _for_gpu(nest: ProductNest, unit: ProductUnit, elem: Elem, context: Scheduli
     return Blocking(unit, elem, rows, columns, depth, (height, width))
 
 
-def _promotes(nest: ProductNest, operand: Elem) -> bool:
-    is_fast = all(each.is_fast for each in nest.contractions)
-    return MATRIX_INSTRUCTIONS[operand].drops_low_bits and not is_fast
-
-
 def _gpu_patch(unit: ProductUnit, rows: int, columns: int) -> tuple[int, int]:
     """Each takes as large and as square a share as leaves enough warps to hide latency."""
     if unit == "wgmma":
         return _LEAST_SIDE[unit], columns
     if unit == "fma":
         return max(rows // 16, 2), max(columns // 16, 2)
-    down = (
-        1
-        if rows == 16 or (rows == 32 and columns >= 64)
-        else 2
-        if columns > 16
-        else min(rows // 16, 4)
-    )
+    if rows == 16 or (rows == 32 and columns >= 64):
+        down = 1
+    else:
+        down = 2 if columns > 16 else min(rows // 16, 4)
     return rows // down, min(max(columns // (4 // down), 16), 64)
 
 
@@ -225,17 +215,14 @@ def threads_of(unit: ProductUnit, rows: int, columns: int, patch: tuple[int, int
 
 
 def _fits_gpu(blocking: Blocking, nest: ProductNest, context: Scheduling) -> bool:
-    unit, rows, columns, count = (
-        blocking.unit,
-        blocking.rows,
-        blocking.columns,
-        len(nest.contractions),
-    )
+    unit, rows, columns = blocking.unit, blocking.rows, blocking.columns
+    count = len(nest.contractions)
     [total] = nest.contractions[0].update.operator.elems
     threads = threads_of(unit, rows, columns, _gpu_patch(unit, rows, columns))
     stage = count * (rows + columns) * blocking.depth * blocking.operand.size
     room = context.target.dynamic_shared_bytes - context.policy.product_spare_bytes
-    count *= 1 + (unit == "wgmma" and _promotes(nest, blocking.operand))
+    if unit == "wgmma" and must_promote(unit, blocking.operand, nest.is_fast):
+        count *= 2
     has_registers = count * rows * columns * total.size <= threads * context.policy.total_bytes
     return has_registers and LEAST_STAGES[unit] * stage <= room
 
@@ -256,10 +243,8 @@ def _shrunk_to_fill_device(
 
 def _halved(blocking: Blocking, least: int) -> Blocking | None:
     """With its longer side half as long, if that leaves at least `least`."""
+    if max(blocking.rows, blocking.columns) < 2 * least:
+        return None
     if blocking.columns >= blocking.rows:
-        return (
-            replace(blocking, columns=blocking.columns // 2)
-            if blocking.columns >= 2 * least
-            else None
-        )
-    return replace(blocking, rows=blocking.rows // 2) if blocking.rows >= 2 * least else None
+        return replace(blocking, columns=blocking.columns // 2)
+    return replace(blocking, rows=blocking.rows // 2)

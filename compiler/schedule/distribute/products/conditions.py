@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from klc.compiler.schedule.distribute.products.nests import contractions_in, only_reads
-from klc.compiler.schedule.loops import accesses_in, index_facts
+from klc.compiler.schedule.loops import accesses_in, index_facts, is_in_bounds
 from klc.lang.ir.ops import Assume, Block, Check, For, Forall, If, Opcode, While
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import contains, defined_in
@@ -33,7 +33,7 @@ def _is_harmless(code: Block, loop: Forall) -> bool:
     if not only_reads(code) or contains(code, Check, Assume, For, While):
         return False
     facts = index_facts((loop,))
-    return all(all(map(facts.in_range, op.index, op.buffer.shape)) for op in accesses_in(code))
+    return all(is_in_bounds(op, facts) for op in accesses_in(code))
 
 
 def _cuts_off_a_corner(branch: If, loop: Forall) -> bool:

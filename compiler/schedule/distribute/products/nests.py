@@ -79,6 +79,14 @@ class ProductNest:
         return product(self.extents(self.rows)), product(self.extents(self.columns)), depth
 
     @property
+    def factors(self) -> list[Factor]:
+        return [side for each in self.contractions for side in (each.left, each.right)]
+
+    @property
+    def is_fast(self) -> bool:
+        return all(each.is_fast for each in self.contractions)
+
+    @property
     def epilogue(self) -> Block:
         """What uses the totals, without the loops that make them."""
         loops = {each.loop for each in self.contractions}
@@ -114,7 +122,8 @@ def product_nests(loop: Forall, geometry: Geometry) -> Iterator[ProductNest]:
     for each in contractions_in(loop):
         first, second = axes_of(each.left.value), axes_of(each.right.value)
         rows, columns = tuple(sorted(first - second)), tuple(sorted(second - first))
-        if (rows == nest.columns) if nest else _stores_run_along(loop, rows, geometry):
+        is_reversed = rows == nest.columns if nest else _stores_run_along(loop, rows, geometry)
+        if is_reversed:
             each, rows, columns = replace(each, left=each.right, right=each.left), columns, rows
         # Filling a tile checks each row against one column, and each column against one row.
         checked = (axes_of(op.condition) for op in find(each.left.body, Check))
@@ -126,9 +135,10 @@ def product_nests(loop: Forall, geometry: Geometry) -> Iterator[ProductNest]:
 def contractions_in(loop: Forall) -> Iterator[Contraction]:
     """Those directly in `loop`, with their factors in the order that the source has them."""
     for at, inner in enumerate(loop.body):
-        if isinstance(inner, Forall) and (update := _product_update(inner)):
-            sides = _factors(loop, at, update)
-            yield from () if sides is None else (Contraction(inner, update, *sides),)
+        if not (isinstance(inner, Forall) and (update := _product_update(inner))):
+            continue
+        if sides := _factors(loop, at, update):
+            yield Contraction(inner, update, *sides)
 
 
 def _stores_run_along(loop: Forall, axes: Axes, geometry: Geometry) -> bool:

@@ -13,7 +13,7 @@ from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.distribute.products.nests import Factor, ProductNest
 from klc.compiler.schedule.distribute.products.views import plain_read
 from klc.compiler.schedule.extents import lesser
-from klc.compiler.schedule.loops import index_facts
+from klc.compiler.schedule.loops import index_facts, is_in_bounds
 from klc.compiler.schedule.ops import ProductUnit
 from klc.compiler.schedule.slices import checks_in, depends_on, slice_for
 from klc.lang.ir.builder import Builder
@@ -43,9 +43,8 @@ def check_operands_first(
             made.update(checks)
         # Each side has the checks of both, since it may rely on them. A plain view seldom does.
         bare = replace(factor, body=slice_for(factor.body, [factor.value]))
-        load = plain.load if (plain := plain_read(bare)) else None
-        is_safe = load and all(map(facts.in_range, load.index, load.buffer.shape))
-        return bare if is_safe else _guarded(factor)
+        plain = plain_read(bare)
+        return bare if plain and is_in_bounds(plain.load, facts) else _guarded(factor)
 
     contractions = tuple(
         replace(each, left=operand(each.left), right=operand(each.right))

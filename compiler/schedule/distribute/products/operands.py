@@ -32,15 +32,14 @@ class OperandTile:
         side = blocking.rows if view.is_left else blocking.columns
         self._shape = Poly.of(side), Poly.of(blocking.depth)
         self._granule = blocking.patch[not view.is_left]
-        name, shape = (
-            "left" if view.is_left else "right",
-            oriented(*self._shape, view.is_depth_last),
-        )
+        name = "left" if view.is_left else "right"
+        shape = oriented(*self._shape, view.is_depth_last)
         self.tile = Buffer(name, view.elem, shape, Role.LOCAL, span)
         """Whoever multiplies it allocates it."""
         may_copy = context.target.is_gpu and view.is_copyable()
         may_gather = context.target.is_gpu and not may_copy and view.is_gatherable()
-        moves = (may_copy or may_gather) and context.choose("copy", span, SWITCH, True, False)
+        may_move = may_copy or may_gather
+        moves = may_move and context.choose("copy", span, SWITCH, True, regroups=False)
         self._is_copied, self._is_gathered = may_copy and moves, may_gather and moves
         lanes = context.target.vector_bytes // view.elem.size
         self._is_turned = (
@@ -69,15 +68,17 @@ class OperandTile:
 
     def by_lanes(self, computation: Forall) -> LaneLoop:
         body = remove_dead_code(serialise(computation.body, self._context))
-        kind = TileGather if self._is_gathered else TileTranspose if self._is_turned else LaneLoop
+        kind = LaneLoop
+        if self._is_gathered:
+            kind = TileGather
+        elif self._is_turned:
+            kind = TileTranspose
         return kind(computation.indices, computation.extents, body, computation.span)
 
     def _copy(self, builder: Builder, batch: Index, corner: Index) -> None:
         view = self.view
-        rest = (
-            end - at for end, at in zip(view.ends(builder, batch, self._shape), corner, strict=True)
-        )
-        extents = oriented(next(rest), next(rest), view.is_depth_last)
+        side, depth = view.ends(builder, batch, self._shape)
+        extents = oriented(side - corner[0], depth - corner[1], view.is_depth_last)
         with new_lane_loop(builder, extents, self._span, kind=TileCopy) as (row, column):
             along, down = oriented(Poly.of(row), Poly.of(column), view.is_depth_last)
             value = view.copy(builder, batch, corner[0] + along, corner[1] + down)

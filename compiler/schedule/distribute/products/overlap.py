@@ -35,11 +35,10 @@ from klc.lang.source import Span
 def overlap_products(block: Block, span: Span, context: Scheduling) -> Block:
     ops: list[Op] = []
     for op in block:
-        parts = _parts(op) if isinstance(op, For) else None
         if (
-            parts
-            and isinstance(op, For)
-            and context.choose("overlap", span, SWITCH, _fits(op, context), False)
+            isinstance(op, For)
+            and (parts := _parts(op))
+            and context.choose("overlap", span, SWITCH, _fits(op, context), regroups=False)
         ):
             ops += _rotated(op, *parts)
         elif isinstance(op, Forall):
@@ -62,7 +61,8 @@ def _parts(loop: For) -> tuple[Block, Block] | None:
         first -= 1
     moved = list(body[first : body.index(products[-1]) + 1])
     for op in body[first + len(moved) :]:
-        moved += [op] * any(_must_follow(op, each) for each in moved)
+        if any(_must_follow(op, each) for each in moved):
+            moved.append(op)
     staying = tuple(op for op in body if op not in moved)
     scalars = slice_for(staying, free_values(tuple(moved)))
     own = {each for op in staying if op.effect.declares for each in state(op)}

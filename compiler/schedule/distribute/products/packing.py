@@ -51,7 +51,8 @@ def _is_chosen(
 ) -> bool:
     if has_nested_checks(view.factor) and blocking.unit != "fma":
         return True
-    other, block = nest.shape[view.is_left], blocking.columns if view.is_left else blocking.rows
+    rows, columns, _ = nest.shape
+    other, block = (columns, blocking.columns) if view.is_left else (rows, blocking.rows)
     is_reused = context.assumptions.exceeds(other, context.policy.unpacked_blocks * block)
     return context.choose("pack", nest.loop.span, SWITCH, is_reused, regroups=False)
 

@@ -16,15 +16,7 @@ from klc.compiler.schedule.slices import slice_for
 from klc.lang.analysis.effects import effects
 from klc.lang.elements import Elem
 from klc.lang.ir import operators
-from klc.lang.ir.ops import (
-    Accumulate,
-    Block,
-    If,
-    Load,
-    Op,
-    Opcode,
-    Store,
-)
+from klc.lang.ir.ops import Accumulate, Block, If, Load, Op, Opcode, Store
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, find, walk
 from klc.lang.ir.values import FALSE, Buffer

@@ -8,23 +8,11 @@ from typing import NamedTuple
 
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.products.blocks import Blocking
-from klc.compiler.schedule.distribute.products.nests import (
-    ProductNest,
-)
-from klc.compiler.schedule.distribute.products.row_loops import (
-    suits_registers,
-)
+from klc.compiler.schedule.distribute.products.nests import ProductNest
+from klc.compiler.schedule.distribute.products.row_loops import suits_registers
 from klc.compiler.schedule.distribute.products.views import OperandView
-from klc.lang.ir.ops import (
-    For,
-    Forall,
-    Op,
-    While,
-)
-from klc.lang.ir.traverse import (
-    find,
-    walk,
-)
+from klc.lang.ir.ops import For, Forall, Op, While
+from klc.lang.ir.traverse import find, walk
 
 
 class OperandSharing:

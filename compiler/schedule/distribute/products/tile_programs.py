@@ -48,25 +48,9 @@ from klc.compiler.schedule.loops import (
 from klc.compiler.schedule.ops import Grid, TileProduct, tile_side
 from klc.lang.analysis.effects import effects
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import (
-    Accumulate,
-    Allocate,
-    Block,
-    Check,
-    For,
-    Forall,
-    Op,
-    Opcode,
-)
+from klc.lang.ir.ops import Accumulate, Allocate, Block, Check, For, Forall, Op, Opcode
 from klc.lang.ir.poly import ZERO, Poly
-from klc.lang.ir.traverse import (
-    blocks,
-    contains,
-    defined_in,
-    find,
-    free_values,
-    with_blocks,
-)
+from klc.lang.ir.traverse import blocks, contains, defined_in, find, free_values, with_blocks
 from klc.lang.ir.values import Buffer, Role
 
 
@@ -106,11 +90,8 @@ def tile_program(loop: Forall, context: Scheduling) -> Grid | None:
 
 
 def _is_worthwhile(nest: ProductNest, context: Scheduling) -> bool:
-    at_most, policy, (rows, columns, depth) = (
-        context.assumptions.at_most,
-        context.policy,
-        nest.shape,
-    )
+    at_most, policy = context.assumptions.at_most, context.policy
+    rows, columns, depth = nest.shape
     is_tiny = at_most(rows * columns * depth, policy.smallest_tile_product)
     # A GPU's tile has at least a fragment's rows, which only tensor cores can afford to waste.
     [contraction], target = nest.contractions, context.target

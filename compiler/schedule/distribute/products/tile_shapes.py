@@ -72,8 +72,9 @@ def fitted_to_gpu(
     rows = {each.rows for each in blockings}
     units: list[ProductUnit] = ["mma"]
     fits_warpgroups = rows in ({_WARPGROUP_ROWS}, {2 * _WARPGROUP_ROWS})
+    fits_warpgroups &= all(map(_fills_panels, blockings))
     if target.has_warpgroups and waits_safely and fits_warpgroups:
-        units += ["wgmma"] * all(map(_fills_panels, blockings))
+        units.append("wgmma")
     if context.choose("unit", span, units, units[-1]) == "wgmma":
         return [
             replace(each, unit="wgmma", patch=(_WARPGROUP_ROWS, each.columns)) for each in blockings
@@ -86,7 +87,7 @@ def fitted_to_gpu(
     # A warp with more rows reads the right operand less often.
     columns = sum(each.columns for each in set(blockings)) * max(blockings[0].operand.size // 2, 1)
     is_narrow = most == policy.block_threads // WARP and columns <= policy.narrow_tile
-    warps = context.choose("warps", span, legal, max(most // (1 + is_narrow), legal[0]))
+    warps = context.choose("warps", span, legal, max(most // 2 if is_narrow else most, legal[0]))
     return [replace(each, patch=(each.rows // warps, each.columns)) for each in blockings]
 
 

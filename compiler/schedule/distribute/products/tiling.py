@@ -89,8 +89,8 @@ def block_ragged_product(outer: Forall, context: Scheduling) -> tuple[Block, Blo
     if nest is None or combines(inner) or not _suits_blocks(nest, context):
         return None
     nest = replace(nest, repeats=product(outer.extents))
-    sides = (side for each in nest.contractions for side in (each.left, each.right))
-    if (blocking := choose_blocking(nest, context, not any(map(has_nested_checks, sides)))) is None:
+    waits_safely = not any(map(has_nested_checks, nest.factors))
+    if (blocking := choose_blocking(nest, context, waits_safely)) is None:
         return None
     builder, copier = Builder(), Rewriter()
     checks, nest = check_operands_first(nest, blocking.unit, outer)
@@ -114,8 +114,8 @@ def _pieces(
     assumptions, policy, span = context.assumptions, context.policy, nest.loop.span
     blocks, depth = blocking.count(nest), nest.shape[2]
     busy = policy.busy_blocks
-    sides = (side for each in nest.contractions for side in (each.left, each.right))
-    if context.target.is_gpu and not all(map(plain_read, sides)) and blocking.rows <= FRAGMENT_ROWS:
+    computes = not all(map(plain_read, nest.factors))
+    if context.target.is_gpu and computes and blocking.rows <= FRAGMENT_ROWS:
         busy *= policy.computing_blocks
     is_idle = assumptions.at_most(blocks, busy // 2) and assumptions.exceeds(
         depth, 2 * policy.shallowest_piece - 1
@@ -123,7 +123,8 @@ def _pieces(
     if context.choose("split_depth", span, SWITCH, is_idle):
         shallowest = policy.shallowest_piece if is_idle else blocking.depth
         # Warpgroups keep a multiprocessor busy with one block.
-        wanted = Poly.of(busy * (1 + (blocking.unit != "wgmma"))) // greater(builder, blocks, 1)
+        groups = busy if blocking.unit == "wgmma" else 2 * busy
+        wanted = Poly.of(groups) // greater(builder, blocks, 1)
         return greater(builder, lesser(builder, wanted, depth // shallowest), 1)
     return None if _suits_blocks(nest, context) else ONE
 
@@ -220,7 +221,8 @@ class _Tiler:
             clipped(builder, blocking.columns, column, columns),
         )
         trips = steps if pieces == 1 else clipped(builder, each, piece, steps)
-        totals = self._multiply(tuple(batch), corner, live, trips, piece * each * (pieces != 1))
+        first_step = ZERO if pieces == 1 else piece * each
+        totals = self._multiply(tuple(batch), corner, live, trips, first_step)
 
         def use_totals(shape: Index) -> None:
             with new_lane_loop(builder, shape, self._access.span) as element:
@@ -272,7 +274,7 @@ class _Tiler:
                 axes = int(left.view.is_depth_last), int(right.view.is_depth_last)
                 operands = left.tile, right.tile, axes
                 product = TileProduct(totals[each], *operands, rest, blocking.unit, blocking.patch)
-                builder.emit(replace(product, is_fast=all(c.is_fast for c in totals)))
+                builder.emit(replace(product, is_fast=nest.is_fast))
         return totals
 
     def _zeros(self, contraction: Contraction, live: Index) -> Buffer:
@@ -291,11 +293,8 @@ class _Tiler:
     def _index(self, batch: Index, row: Poly, column: Poly) -> Index:
         """The original loop's indices."""
         nest = self._nest
-        rows, columns = (
-            unflatten(row, nest.extents(nest.rows)),
-            unflatten(column, nest.extents(nest.columns)),
-        )
-        known = dict(
-            zip(nest.batch + nest.rows + nest.columns, batch + rows + columns, strict=True)
-        )
+        rows = unflatten(row, nest.extents(nest.rows))
+        columns = unflatten(column, nest.extents(nest.columns))
+        axes = nest.batch + nest.rows + nest.columns
+        known = dict(zip(axes, batch + rows + columns, strict=True))
         return tuple(known[axis] for axis in sorted(known))

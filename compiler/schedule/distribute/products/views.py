@@ -153,13 +153,12 @@ class OperandView:
             edges = [limit for limit in subscripts if self._axis_of(limit[0]) == axis]
             # Past the side lie only totals that mean nothing, so it need not be cut off.
             follows_data = axis == 0 and self._context.assumptions.follows_data(self.shape[0])
-            is_exact = (follows_data or self.shape[axis] % tile[axis] == 0) and bool(
-                limits or edges
-            )
-            found = [end - start.at(origin) for start, end in limits or edges[:is_exact]]
-            ends.append(
-                reduce(partial(lesser, builder), found + [self.shape[axis]] * (not is_exact))
-            )
+            is_exact = follows_data or self.shape[axis] % tile[axis] == 0
+            cuts = (limits or edges[:1]) if is_exact else limits
+            found = [end - start.at(origin) for start, end in cuts]
+            if not (is_exact and cuts):
+                found.append(self.shape[axis])
+            ends.append(reduce(partial(lesser, builder), found))
         return ends[0], ends[1]
 
     def _limits(self) -> tuple[list[Limit], list[Limit]] | None:

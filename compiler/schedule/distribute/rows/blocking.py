@@ -43,15 +43,15 @@ def block_rows(block: Block, context: Scheduling) -> Block:
         if (
             nested
             and needless.isdisjoint(changes)
-            and (blocks := _in_blocks(nested, True, context))
+            and (blocks := _in_blocks(nested, context, is_merged=True))
         ):
             changes |= dict.fromkeys(needless, ()) | {loop: blocks}
-        elif blocks := _in_blocks(loop, False, context):
+        elif blocks := _in_blocks(loop, context, is_merged=False):
             changes[loop] = blocks
     return tuple(new for op in block for new in changes.get(op, (op,)))
 
 
-def _in_blocks(loop: Forall, is_merged: bool, context: Scheduling) -> Block | None:
+def _in_blocks(loop: Forall, context: Scheduling, is_merged: bool) -> Block | None:
     program = choose_program(loop, is_merged, context)
     if program is None:
         return None
@@ -80,7 +80,8 @@ class _Blocker:
         blocks = self._rows.ceil_div(sizes.rows)
         is_paired = pairs_blocks(program, sizes, self._context)
         batch = (loop.extents[axis] for axis in self._axes)
-        extents = pieces or ONE, *batch, blocks.ceil_div(1 + is_paired), Poly.of(1 + is_paired)
+        together = 2 if is_paired else 1
+        extents = pieces or ONE, *batch, blocks.ceil_div(together), Poly.of(together)
         with builder.forall(extents, loop.span, construct="parallel", label=loop.label) as indices:
             piece, *member, early, side = map(Poly.of, indices)
             # Later rows tend to have more keys, and so go first.

@@ -20,11 +20,17 @@ from klc.lang.ir.values import Buffer
 
 
 def with_own_rows(last: Forall, block: Block) -> tuple[Forall, set[Op]] | None:
-    """One loop over rows for `last` and the loops of `block` that lead to it, with a tile for each
-    of their temporaries. Also what that replaces. None unless they go from product to product."""
-    rank = len(last.indices) - (not _ends_in_product(last))
-    is_product = _ends_in_product(last) or any(contractions_in(last))
-    if not (rank and is_product) or (chain := _chain(last, rank, block)) is None:
+    """One loop over rows for `last` and the loops that lead to it, and what that makes needless.
+
+    Their temporaries become tiles. None unless they go from product to product.
+    """
+    if _ends_in_product(last):
+        rank = len(last.indices)
+    elif any(contractions_in(last)):
+        rank = len(last.indices) - 1  # Its last axis is the columns.
+    else:
+        return None
+    if rank == 0 or (chain := _chain(last, rank, block)) is None:
         return None
     loops, allocations = chain
     if not any(any(contractions_in(each)) for each in loops[:-1]):
@@ -53,7 +59,8 @@ def _chain(last: Forall, rank: int, block: Block) -> tuple[list[Forall], list[Al
     loops, passed, shared = [last], list[Op](), _buffers_of(last) & tensors.keys()
     for op in reversed(block[:end] if shared else ()):
         if shared.isdisjoint(_buffers_of(op)):
-            passed += [op] * (not op.effect.declares)
+            if not op.effect.declares:
+                passed.append(op)
         elif isinstance(op, Forall) and effects((op,)).commutes_with(effects(tuple(passed))):
             loops.insert(0, op)
             shared |= _buffers_of(op) & tensors.keys()
@@ -114,8 +121,9 @@ def with_product_apart(loop: Forall) -> Block | None:
 
 def _ends_in_product(loop: Forall) -> bool:
     last = loop.body[-1] if loop.body else None
-    loops = (loop, last) if isinstance(last, Forall) and any(contractions_in(last)) else ()
-    return bool(loops) and not any(is_pinned(each) or is_ordered(each) for each in loops)
+    if not (isinstance(last, Forall) and any(contractions_in(last))):
+        return False
+    return not any(is_pinned(each) or is_ordered(each) for each in (loop, last))
 
 
 def _buffers_of(op: Op) -> set[Buffer]:

@@ -189,11 +189,10 @@ class KeyPass:
         if is_masked:
             # One comparison: LLVM would make a choice of each of two, and keep both conditions.
             low = in_step(first) if self._program.first != 0 else constant(Elem.U32, 0)
-            ends = builder.cast(builder.index(column), Elem.U32), in_step(end)
-            ends = ends[0], builder.compute(Opcode.MAX, ends[1], low)
-            is_own = builder.compute(
-                Opcode.LT, *(builder.compute(Opcode.SUB, e, low) for e in ends)
-            )
+            place = builder.cast(builder.index(column), Elem.U32)
+            high = builder.compute(Opcode.MAX, in_step(end), low)
+            offset, count = (builder.compute(Opcode.SUB, each, low) for each in (place, high))
+            is_own = builder.compute(Opcode.LT, offset, count)
         scores = {tensor: row.read(tile, column) for tensor, tile in self._tiles.items()}
         return KeyCopier(row, self._start + column - first, scores, is_own)
 
@@ -211,10 +210,8 @@ class KeyPass:
 
         def again(row: RowCopier) -> None:
             own = self._own_keys(row)
-            start, end = (
-                greater(builder, own.start, outer.start),
-                lesser(builder, own.end, outer.end),
-            )
+            start = greater(builder, own.start, outer.start)
+            end = lesser(builder, own.end, outer.end)
             self._clear(row, sink)
             with builder.loop(end - start, "key") as index:
                 key = start + Poly.of(index) - own.start

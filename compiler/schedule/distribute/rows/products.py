@@ -76,10 +76,8 @@ class BlockProducts:
         """Adds to the totals of a mixture, which are first multiplied by `fades`."""
         block, builder, mixture = self._block, self._builder, sink.mixture
         assert mixture is not None
-        totals, access = (
-            block.kept.results.totals[sink, mixture.update.cells[0]],
-            Access(sink.loop.span),
-        )
+        totals = block.kept.results.totals[sink, mixture.update.cells[0]]
+        access = Access(sink.loop.span)
         with builder.forall((block.height, totals.shape[1]), mixture.update.span) as indices:
             place, column = index = tuple(map(Poly.of, indices))
             old = builder.load(totals, index, access)

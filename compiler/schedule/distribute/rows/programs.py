@@ -22,13 +22,7 @@ from klc.compiler.schedule.distribute.rows.scores import (
 )
 from klc.compiler.schedule.distribute.rows.sinks import Mixture, Peak, Sink, peak_found_by, rescale
 from klc.compiler.schedule.loops import is_ordered, is_pinned, replace_loops
-from klc.compiler.schedule.slices import (
-    Needs,
-    checks_in,
-    depends_on,
-    inputs_of,
-    slice_for,
-)
+from klc.compiler.schedule.slices import Needs, checks_in, depends_on, inputs_of, slice_for
 from klc.lang.analysis.effects import State, effects
 from klc.lang.elements import Elem
 from klc.lang.ir.facts import conjuncts
@@ -65,7 +59,8 @@ def row_programs(loop: Forall, assumptions: Assumptions) -> list[RowProgram]:
     loop = replace(loop, indices=(*loop.indices, Value(Elem.I64)), extents=(*loop.extents, ONE))
     programs = []
     # The first product is either a score or a mixture.
-    for keys in first[0].extents + first[1].loop.extents:
+    columns, contraction = first
+    for keys in columns.extents + contraction.loop.extents:
         with suppress(NotRowsError):
             keyed = without_key_tiles(loop, keys)
             for axis in range(len(loop.indices)):
@@ -189,8 +184,9 @@ class RowProgram:
             mixtures = [each for each in contractions_in(op) if each.loop.extents == (self.keys,)]
         for each in mixtures:
             assert isinstance(op, Forall)
-            require((sides := sides_of(op, each)) and self.is_uniform(op.extents[0].values()))
-            assert sides is not None
+            sides = sides_of(op, each)
+            if sides is None or not self.is_uniform(op.extents[0].values()):
+                raise NotRowsError
             own, shared = sides
             weight = before_rounding(own.value)
             mixture = Mixture(op, each.update, weight, own.value.elem, shared)

@@ -15,6 +15,7 @@ from klc.compiler.schedule.distribute.products.nests import (
     contractions_in,
     only_reads,
 )
+from klc.compiler.schedule.distribute.products.totals import add_total
 from klc.compiler.schedule.slices import checks_in, depends_on, slice_for
 from klc.lang.analysis.effects import effects
 from klc.lang.ir.ops import Access, Accumulate, Allocate, Block, Compute, Forall, Load, Op, Store
@@ -91,8 +92,10 @@ def sides_of(outer: Forall, contraction: Contraction) -> tuple[Factor, Factor] |
         code = slice_for(block, [], [check])
         subjects = used(code) - {op.result for op in find(code, Compute)}
         is_shared = index in subjects or not subjects.isdisjoint(uses[1])
-        checks[0] += [check] * (not is_shared or subjects <= uses[0])
-        checks[1] += [check] * is_shared
+        if not is_shared or subjects <= uses[0]:
+            checks[0].append(check)
+        if is_shared:
+            checks[1].append(check)
     fixed, moving = (
         Factor(slice_for(block, [value], own), value, inner.indices[0])
         for value, own in zip(values, checks, strict=True)
@@ -150,11 +153,7 @@ class _Recomputer(Rewriter):
             score = Score(key_of_score, self.mapped(inner.extents[0]), update, *factors)
             self.scores[self._tensors[inner]] = score
         score_value = builder.load(self._tensors[inner], (Poly.of(key),), Access(inner.span))
-        [cell] = self.mapped(update.cells)
-        if builder.get(cell).constant == 0:
-            builder.set(cell, score_value)
-        else:
-            builder.emit(Accumulate(update.operator, (cell,), (score_value,), update.span))
+        add_total(self, update, score_value)
 
     def _factor(self, factor: Factor, loop: Forall, key: Value) -> Factor:
         copier, depth = Rewriter(), Value(key.elem, "depth")

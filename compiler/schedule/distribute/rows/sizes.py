@@ -49,9 +49,8 @@ def choose_program(loop: Forall, is_merged: bool, context: Scheduling) -> RowPro
     )
     # A lone product with the same keys in every row is better off in blocks of its own.
     [*others, last] = program.body
-    is_lone = not (contains(tuple(others), Forall) or program.has_own_keys) and isinstance(
-        last, Forall
-    )
+    is_only_loop = isinstance(last, Forall) and not contains(tuple(others), Forall)
+    is_lone = is_only_loop and not program.has_own_keys
     # So is a deep one, whose rows' vectors would be computed again for each step of its keys.
     is_deep = not all(assumptions.at_most(each, LONGEST_SIDE) for each in program.product_sides)
     is_lone = is_lone or (is_deep and with_product_apart(loop) is not None)
@@ -106,7 +105,8 @@ def pairs_blocks(program: RowProgram, sizes: Sizes, context: Scheduling) -> bool
     is_many = assumptions.exceeds(_blocks(program, sizes.rows), 2 * policy.busy_blocks)
     # The start of a longer group hardly counts, and the hardware deals those out more evenly.
     is_short = assumptions.at_most(_most_keys(program, context), policy.paired_steps * sizes.keys)
-    return context.choose("pair_blocks", program.loop.span, SWITCH, is_many and is_short, False)
+    pays = is_many and is_short
+    return context.choose("pair_blocks", program.loop.span, SWITCH, pays, regroups=False)
 
 
 def _gpu_sizes(program: RowProgram, context: Scheduling) -> Sizes:
