@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from klc.lang.check.model.context import Context
 from klc.lang.check.model.items import Tensor, View
 from klc.lang.check.operands import views
 from klc.lang.check.operands.tensors import polys
 from klc.lang.check.walk import parameters
+from klc.lang.diagnostics import Diagnostic, Label
 from klc.lang.ir.ops import Index, Opcode
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import defined_in
 from klc.lang.ir.values import FALSE, TRUE, Value
+
+_HINT = "pass parts that cannot overlap, or name a copy with `let` and pass that"
 
 
 def require_apart(cx: Context, parts: Sequence[parameters.ArgumentPart]) -> None:
@@ -26,24 +29,35 @@ def require_apart(cx: Context, parts: Sequence[parameters.ArgumentPart]) -> None
         if views.root(a.item).origin is not views.root(b.item).origin:
             continue
         names = f"`{a.name}` and `{b.name}`"
-        differs = _apart_if(cx, a.item, b.item)
+        differs = _apart_if(cx, a.item, b.item, ("clamped", "wrapped"))
+        # Programs rely on this being accepted, and it is right if no subscript wraps too far.
+        if (
+            differs is FALSE
+            and (differs := _apart_if(cx, a.item, b.item, ("clamped",))) is not FALSE
+        ):
+            message = f"{names} share memory if a subscript wraps onto the other"
+            labels = (Label(cx.span(b.node), ""),)
+            cx.warnings.append(Diagnostic("mut-overlap", message, labels, _HINT, "warning"))
         if differs is FALSE:
             raise cx.error(
                 "mut-overlap",
                 f"{names} may share memory, and one of them is `mut`",
                 b.node,
-                hint="pass parts that cannot overlap, or name a copy with `let` and pass that",
+                hint=_HINT,
                 also=[(a.node, "the other")],
             )
         cx.check(differs, f"{names} share memory, and one of them is `mut`", b.node)
 
 
-def _apart_if(cx: Context, a: Tensor, b: Tensor) -> Value:
-    """A condition under which two views of one tensor have no element in common."""
+def _apart_if(cx: Context, a: Tensor, b: Tensor, modes: Container[str]) -> Value:
+    """A condition under which two views of one tensor have no element in common.
+
+    Under `modes`, a subscript that is out of range may land anywhere on its axis.
+    """
     builder, facts = cx.builder, cx.builder.facts
     arbitrary: set[Value] = set()
     with builder.block() as written:
-        first, second = _any_element(cx, a, arbitrary), _any_element(cx, b, arbitrary)
+        first, second = (_any_element(cx, each, modes, arbitrary) for each in (a, b))
         gaps = [x - y for x, y in zip(first, second, strict=True)]
         if any(facts.at_most(1, gap) or facts.at_most(gap, -1) or _skips_zero(gap) for gap in gaps):
             return TRUE
@@ -55,7 +69,9 @@ def _apart_if(cx: Context, a: Tensor, b: Tensor) -> Value:
     return result
 
 
-def _any_element(cx: Context, tensor: Tensor, arbitrary: set[Value]) -> Index:
+def _any_element(
+    cx: Context, tensor: Tensor, modes: Container[str], arbitrary: set[Value]
+) -> Index:
     """Where in memory an arbitrary element of a view lies. Its unknowns join `arbitrary`."""
 
     def anywhere(shape: Index) -> Index:
@@ -65,8 +81,7 @@ def _any_element(cx: Context, tensor: Tensor, arbitrary: set[Value]) -> Index:
     index = anywhere(tensor.shape)
     while isinstance(view := tensor.origin, View):
         tensor, index = view.parent, view.locate(index)
-        if tensor.edge and tensor.edge.mode in ("clamped", "wrapped"):
-            # A subscript that is out of range lands somewhere else on its axis.
+        if tensor.edge and tensor.edge.mode in modes:
             unproved, elsewhere = views.unproved_axes(cx, view, index), anywhere(tensor.shape)
             index = tuple(elsewhere[k] if k in unproved else i for k, i in enumerate(index))
     return index
