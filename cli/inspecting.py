@@ -70,6 +70,9 @@ def inspect(
 
     generics = "".join(f", {name} = {value}" for name, value in request.generics.items())
     show(Text(f"{signature.name} for {chosen}{generics}", "bold"))
+    if not call.texts and (sizes := [n for n in signature.dimensions if n in request.example]):
+        assumed = ", ".join(f"{name} = {request.example[name]}" for name in sizes)
+        show(Text(f"with {assumed}; give arguments to see the code for other sizes", "dim"))
     body = program.written_out(signature.name)
     lines = range(body.line, body.source.position(body.end)[0] + 1)
     _show_bottlenecks(body.source, lines, bottlenecks(program, request, scheduled))

@@ -106,6 +106,7 @@ def test_inspect_puts_remarks_under_their_line(klc, words):
     assert "kernel pick" in shown and "kernel both" not in shown
     *_, below = shown.split("y[i] = x[at[i]]\n")
     assert "gather" in below and "check" in below
+    assert ("give arguments" in shown) == ("=" not in words)
 
 
 def test_inspect_prints_choices_as_a_schedule_takes_them(klc):
