@@ -100,7 +100,7 @@ class HeldRows:
 
     def _own(self, loop: RowLoop) -> list[Accessor]:
         """Its accesses to elements that the thread would hold."""
-        row, own = Poly.of(loop.indices[0]), []
+        row, own = Poly.of(loop.indices[0]), list[Accessor]()
         lanes = {op: each for each in find(loop.body, LaneLoop) for op in accesses_in(each.body)}
         for op in accesses_in(loop.body):
             inner = lanes.get(op)

@@ -6,7 +6,8 @@ exponential, nor what its derivative is.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Sequence
 
 from klc.lang.check.model.builtin import Builtin
 from klc.lang.check.model.context import Context, ElaboratedFunction, Frame
@@ -64,9 +65,9 @@ def function_call(cx: Context, callee: Declared, node: ast.Function) -> Scalar |
     return Scalar(cx.builder.call(known.function, args, cx.site(node)))
 
 
-def _generic_key(chosen: GenericValue) -> Hashable:
+def _generic_key(chosen: GenericValue) -> tuple[object, ...]:
     """To Python 1, 1.0 and `true` are equal, and so are 0.0 and -0.0, but not to a function."""
-    return type(chosen), chosen
+    return type(chosen), chosen, isinstance(chosen, float) and math.copysign(1, chosen)
 
 
 def _elaborated(

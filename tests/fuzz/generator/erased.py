@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fuzz.elements import UFUNCS
+from fuzz.elements import BINARY
 from fuzz.tree.expressions import LEAD, Formula, Rearranged
 
 # Each gives the real and the imaginary part, rounded as the language rounds them.
@@ -39,7 +39,7 @@ class Erased:
         operands = self.tensor(elem, shape, depth - 1), self.operand(elem, shape, depth - 1)
         name = self.draft.random.choice(["min", "max"])
         text = f"updated_pair(Pair({{}}, second = {{}}), {name}).first"
-        return Formula(elem, shape, text, UFUNCS[name], operands)
+        return Formula(elem, shape, text, BINARY[name], operands)
 
     def optional_tensor(self, elem, shape, depth):
         first = self.tensor(elem, shape, depth - 1)
