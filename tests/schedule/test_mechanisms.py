@@ -411,3 +411,13 @@ def test_a_few_long_serial_sums_keep_their_order(device, order):
 @pytest.mark.parametrize(("rows", "is_staged"), [(37, True), (1 << 20, False)])
 def test_a_group_shares_the_terms_of_a_few_serial_loops(rows, is_staged):
     assert chosen(scheduled(SERIAL_SUMS, GPU, M=rows, N=531), "stage_terms") == [is_staged]
+
+
+def test_a_slight_loop_with_planes_still_gets_its_warp():
+    source = """kernel k(x: f32[M, 16]) -> (y: f32[M, 16], z: i32[M, 2]) {
+        parallel i in M {
+            y[i] = exp(sin(x[i]))
+            elementwise j in 2 { z[i, j] = plane_sum(i32(j)) }
+        }
+    }"""
+    assert chosen(scheduled(source, GPU, M=20000), "threads") == [32]

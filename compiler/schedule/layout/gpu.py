@@ -87,7 +87,8 @@ def _threads(grid: Grid, families: list[Family], most: int, context: Scheduling)
     if default > block and not all(family.can_hold_tiles(default) for family in families):
         default = block
     least = WARP if any(map(uses_planes, find(grid.body, LaneLoop))) else 1
-    return context.choose("threads", grid.span, powers_of_two(least, most), min(default, most))
+    default = min(max(default, least), most)
+    return context.choose("threads", grid.span, powers_of_two(least, most), default)
 
 
 def _has_few_groups(grid: Grid, context: Scheduling) -> bool:
