@@ -16,7 +16,7 @@ from klc.runtime.python.kernel import internals
 
 
 class MockGpu:
-    native = SimpleNamespace(take_failure=lambda: None, has_memory_pools=True)
+    services = SimpleNamespace(take_failure=lambda: None, has_memory_pools=True)
     temporary = cuda.CudaDevice.temporary
 
     def __init__(self):
