@@ -111,3 +111,23 @@ def test_a_triangular_loop_is_known_to_be_as_short_as_its_square():
         schedule = scheduled(source, AVX2, B=64, N=length)
         loops = [each for layout in schedule.layouts.values() for each in layout.loops.values()]
         assert any(each.is_compensated for each in loops) == bool(schedule.polled) == is_long
+
+
+def test_threads_share_the_small_state_of_a_few_long_recurrences(device):
+    source = """kernel k(x: f32[B, L], a: f32[B, 16]) -> (y: f32[B, L]) {
+        elementwise b in B {
+            var h = zeros(f32, 16)
+            for t in L {
+                h = min(a[b] * h + x[b, t], 9)
+                y[b, t] = sum(h)
+            }
+        }
+    }"""
+    numbers = np.random.default_rng(0)
+    x, a = (numbers.integers(0, 2, shape).astype("f4") for shape in ((5, 300), (5, 16)))
+    states = itertools.accumulate(
+        x.T, lambda h, step: np.minimum(a * h + step[:, None], 9), initial=0 * a
+    )
+    expected = np.stack([*states][1:], 1).sum(2)
+    np.testing.assert_array_equal(klc.compile(source).k(x, a, device=device), expected)
+    assert chosen(scheduled(source, GPU, B=5, L=300), "mapping") == ["groups"]

@@ -110,6 +110,8 @@ def preferred_mapping(loop: Forall, context: Scheduling, group: Forall | None = 
     leaves = [each for each in long if not any(other in long for other in find(each.body, Forall))]
     if all(map(is_small, long)) and _is_mostly_outside(loop, leaves, trips):
         return "lanes"
+    if not in_group and all(map(is_small, long)) and _are_few_recurrences(loop, leaves, context):
+        return "groups"
     # Only the first pass over a buffer counts: a group keeps what it has read.
     first = {op.buffer: each for each in reversed(leaves) for op in accesses_in(each.body)}
     rows, inward, weights = lane_rows(loop, context), 0, {}
@@ -138,6 +140,17 @@ def preferred_mapping(loop: Forall, context: Scheduling, group: Forall | None = 
             or context.assumptions.at_most(loop.extents[axis], policy.short_loop)
         )
     return "groups" if suits_groups else "lanes"
+
+
+def _are_few_recurrences(loop: Forall, leaves: list[Forall], context: Scheduling) -> bool:
+    """Whether a GPU has too few long serial loops for a thread each, and threads can share one."""
+    assumptions, policy = context.assumptions, context.policy
+    serial = [op for op in loop.body if isinstance(op, For) and any(e in op.body for e in leaves)]
+    return (
+        context.target.is_gpu
+        and any(assumptions.exceeds(Poly.of(op.count), policy.short_loop_in_group) for op in serial)
+        and assumptions.at_most(product(loop.extents), policy.few_long_lanes // 2)
+    )
 
 
 def _repeats(indices: Iterable[Value], trips: Trips) -> int:
