@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from klc.lang.ir.ops import PURE, Assume, Block, Generate, Op
-from klc.lang.ir.traverse import blocks, definitions, operands, state, with_blocks
+from klc.lang.ir.traverse import blocks, definitions, keeping, operands, state
 from klc.lang.ir.values import Value
 
 
@@ -18,7 +18,7 @@ def remove_dead_code(block: Block, results: Iterable[Value] = ()) -> Block:
     """`block` without what neither its effects nor `results` need."""
     liveness = _Liveness()
     liveness.index(block, None, None)
-    return _kept(block, liveness.live(results))
+    return keeping(block, liveness.live(results))
 
 
 class _Liveness:
@@ -73,11 +73,3 @@ class _Liveness:
                 for needed in (op, *operands(op), *used):
                     pending += self._makers.pop(needed, ())
         return live
-
-
-def _kept(block: Block, live: set[Op]) -> Block:
-    return tuple(
-        with_blocks(op, [_kept(each, live) for each in inner]) if (inner := blocks(op)) else op
-        for op in block
-        if op in live
-    )

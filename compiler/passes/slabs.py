@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Access, Block, Element, Generate, Index, Load, Op, Opcode
+from klc.lang.ir.ops import Access, Block, Element, Generate, Index, Load, Op
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks, defined_in, with_blocks
 from klc.lang.ir.values import Buffer, Dimension, Lazy, constant
@@ -72,8 +72,7 @@ def _copy(slab: Slab) -> Generate:
     indices = builder.indices(slab.shape)
     free = map(Poly.of, indices)
     index = tuple(next(free) if at is None else at for at in slab.subscripts)
-    pairs = zip(index, buffer.shape, strict=True)
-    inside = builder.all_of(*(builder.relate(Opcode.IN_RANGE, *pair) for pair in pairs))
+    inside = builder.is_inside(index, buffer.shape)
     cell = builder.declare(constant(buffer.elem, 0))
     builder.branch(inside, lambda: builder.set(cell, builder.load(buffer, index, Access(span))))
     value = builder.get(cell)

@@ -50,7 +50,6 @@ from klc.lang.ir.ops import (
     Generate,
     Get,
     If,
-    Index,
     KernelIR,
     Op,
     Opcode,
@@ -289,7 +288,7 @@ class _Speculator(Rewriter):
         builder, stored = self.builder, self._stored[op.tensor]
         self._meet(self._faults_of(operands(op)))
         index, access = self.mapped((op.index, op.access))
-        is_safe = self._inside(index, stored.values.shape) if self._met else TRUE
+        is_safe = self.builder.is_inside(index, stored.values.shape) if self._met else TRUE
 
         def load(condition: Value, *buffers: Buffer) -> FaultRecord:
             blanks = [constant(buffer.elem, 0) for buffer in buffers]
@@ -343,7 +342,7 @@ class _Speculator(Rewriter):
         checks.check_bounds(op.access)
         for each in checks.ops:
             self.visit(each)
-        is_safe = self._inside(self.mapped(op.index), self.mapped(op.buffer).shape)
+        is_safe = self.builder.is_inside(self.mapped(op.index), self.mapped(op.buffer).shape)
         if op.effect.reads and op.buffer in self._tiles:
             is_safe = self.builder.all_of(is_safe, self._none_met())
         bare = replace(op, access=replace(op.access, bounds=()))
@@ -385,10 +384,6 @@ class _Speculator(Rewriter):
 
     def _none_met(self) -> Value:
         return self._writer.none_of(self._writer.union(each for met in self._met for each in met))
-
-    def _inside(self, index: Index, shape: Index) -> Value:
-        pairs = zip(index, shape, strict=True)
-        return self.builder.all_of(*(self.builder.relate(Opcode.IN_RANGE, *each) for each in pairs))
 
     def _computed_if(
         self, condition: Value, blanks: Iterable[Value], compute: Callable[[], Iterable[Value]]

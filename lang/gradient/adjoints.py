@@ -17,7 +17,6 @@ from klc.lang.gradient.writing import (
     add_in_place,
     allocate,
     fill,
-    is_inside,
     loops,
     plus,
     tabulate,
@@ -158,7 +157,7 @@ class Adjoints:
                 value = gather(builder, terms, index, shape, buffer.elem)
                 add_in_place(builder, buffer, index, value, span)
 
-        builder.branch(is_inside(builder, pins, shape), add)
+        builder.branch(builder.is_inside(pins, shape), add)
 
     def _scatter_colliding(self, term: AdjointTerm, buffer: Buffer) -> None:
         is_shared = self.placement.scope == "device"

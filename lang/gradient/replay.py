@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from klc.lang.analysis.effects import effects
 from klc.lang.gradient.activity import Surrogate
 from klc.lang.gradient.pins import Pins, pinned, pins_of, unpinned
-from klc.lang.gradient.writing import allocate, copy_into, if_else, is_inside, tabulate, zero
+from klc.lang.gradient.writing import allocate, copy_into, if_else, tabulate, zero
 from klc.lang.ir import ops
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Access, Accessor, Index, Op
@@ -78,7 +78,7 @@ class Replay(Rewriter):
         if op.access.unchecked:
             source = op.buffer if isinstance(op, ops.Load) else op.tensor
             ranges.append((op.index, source.shape))
-        return self.builder.all_of(*(is_inside(self.builder, *self.mapped(r)) for r in ranges))
+        return self.builder.all_of(*(self.builder.is_inside(*self.mapped(r)) for r in ranges))
 
     def _read(self, op: ops.Load | ops.Element) -> Value:
         """Cannot fail, since a gradient reads elements that the forward code did not need.
@@ -108,7 +108,7 @@ class Replay(Rewriter):
     def element(self, buffer: Buffer, rest: Index, pins: Pins, span: Span) -> Value:
         """One element of a part, which may lie outside the buffer. `pins` are already mapped."""
         builder = self.builder
-        inside = is_inside(builder, pins, self.mapped(buffer.shape))
+        inside = builder.is_inside(pins, self.mapped(buffer.shape))
         place = self.locate(buffer, pinned(rest, pins))
         return if_else(
             builder, inside, lambda: builder.load(*place, Access(span)), zero(buffer.elem)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from klc.lang.ir.ops import Assume, Block, Check, Generate, Op
-from klc.lang.ir.traverse import blocks, definitions, operands, state, with_blocks
+from klc.lang.ir.traverse import blocks, definitions, keeping, operands, state
 
 
 def slice_of(block: Block, wanted: Iterable[object], keeps_checks: bool = False) -> Block:
@@ -40,10 +40,4 @@ def slice_of(block: Block, wanted: Iterable[object], keeps_checks: bool = False)
                 pending.append(parent)
             for used in (op, *operands(op), *state(op)):
                 pending += makers.pop(used, ())
-    return _kept(block, live)
-
-
-def _kept(block: Block, live: set[Op]) -> Block:
-    return tuple(
-        with_blocks(op, [_kept(each, live) for each in blocks(op)]) for op in block if op in live
-    )
+    return keeping(block, live)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from klc.lang.gradient.pins import Pins, pinned, pins_of, unpinned
 from klc.lang.gradient.places import Surroundings
 from klc.lang.gradient.replay import Replay, Snapshot
-from klc.lang.gradient.writing import allocate, is_inside, loops
+from klc.lang.gradient.writing import allocate, loops
 from klc.lang.ir.ops import Access, Accessor, Block, For, Index, Opcode, Store, While
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import defined_in, walk
@@ -115,7 +115,7 @@ class Tape:
             builder.emit(Store(*replay.locate(buffer, pinned(rest, now)), value, access))
 
         with loops(builder, log.shape[1:], self._span) as rest:
-            inside = is_inside(builder, now, replay.mapped(buffer.shape))
+            inside = builder.is_inside(now, replay.mapped(buffer.shape))
             builder.branch(inside, lambda: restore(rest))
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from klc.lang.elements import Elem, wide
 from klc.lang.gradient.inversion import Inverse, invert
-from klc.lang.gradient.writing import add_in_place, as_index, is_inside, loops, plus, tabulate, zero
+from klc.lang.gradient.writing import add_in_place, as_index, loops, plus, tabulate, zero
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.operators import builtin
@@ -183,7 +183,7 @@ def scatter(
                 add_in_place(builder, buffer, index, value, term.span)
 
         # A read that nothing needed may have been out of range.
-        builder.branch(is_inside(builder, index, buffer.shape), update)
+        builder.branch(builder.is_inside(index, buffer.shape), update)
 
     at_each_point(builder, term, add, in_order)
 
@@ -230,7 +230,7 @@ class _Unfolding:
             copier.bind(summed, indices)
             found = copier.mapped(tuple(positions.values()))
             copier.bind(positions, found)
-            exists = is_inside(builder, found, copier.mapped(tuple(axes[a] for a in positions)))
+            exists = builder.is_inside(found, copier.mapped(tuple(axes[a] for a in positions)))
             condition = builder.all_of(exists, copier.mapped(level.guard), self._decidable())
             builder.branch(condition, proceed)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from klc.lang.elements import Elem
@@ -29,14 +29,6 @@ def plus(builder: Builder, left: Value, right: Value) -> Value:
     if 0 in (left.constant, right.constant):
         return right if left.constant == 0 else left
     return builder.compute(Opcode.ADD, left, right)
-
-
-def is_inside(builder: Builder, index: Sequence[Poly | None], shape: Index) -> Value:
-    """Whether each subscript that is given lies inside its extent."""
-    pairs = zip(index, shape, strict=True)
-    return builder.all_of(
-        *(builder.relate(Opcode.IN_RANGE, i, n) for i, n in pairs if i is not None)
-    )
 
 
 def if_else(

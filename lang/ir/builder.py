@@ -283,11 +283,15 @@ class Builder:
                 return constant(source.elem, source.contents[at])
         return self.remember((source, index, access.bounds, access.cache), make)
 
+    def is_inside(self, index: Sequence[Poly | None], shape: Index) -> Value:
+        """Whether each subscript that is given lies within its axis."""
+        pairs = ((at, extent) for at, extent in zip(index, shape, strict=True) if at is not None)
+        return self.all_of(*(self.relate(Opcode.IN_RANGE, *pair) for pair in pairs))
+
     def check_bounds(self, access: Access) -> None:
         """Writes a `Check` for each of the bounds of `access` that is not proved."""
         for bounds in access.bounds:
-            pairs = zip(bounds.index, bounds.shape, strict=True)
-            inside = self.all_of(*(self.relate(Opcode.IN_RANGE, *pair) for pair in pairs))
+            inside = self.is_inside(bounds.index, bounds.shape)
             holes = ", ".join(["{}"] * len(bounds.index))
             name = bounds.name.replace("{", "{{").replace("}", "}}")
             message = f"index [{holes}] is outside `{name}`, whose shape is [{holes}]"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import TypeVar
 
 from klc.lang.ir.ops import (
@@ -52,6 +52,13 @@ def with_blocks(op: Op, inner: Sequence[Block]) -> Op:
     """`op` around other blocks, which are in the order that `blocks` gives."""
     names = op.nested
     return type(op)(**(vars(op) | dict(zip(names, inner, strict=True)))) if names else op
+
+
+def keeping(block: Block, kept: Container[Op]) -> Block:
+    """`block` with only the operations of `kept`, at every depth."""
+    return tuple(
+        with_blocks(op, [keeping(each, kept) for each in blocks(op)]) for op in block if op in kept
+    )
 
 
 def walk(block: Block) -> Iterator[Op]:
