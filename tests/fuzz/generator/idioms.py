@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fuzz.elements import FLOATS, UFUNCS, cast, wide
+from fuzz.elements import BINARY, FLOATS, cast, wide
 from fuzz.tree.expressions import LEAD, SCALAR, Formula, Rearranged, sizes, volume
 
 _LARGEST = 5000
@@ -55,7 +55,7 @@ class Idioms:
             self.tensor(elem, shape, depth - 1),
             *(self.operand(elem, shape, 0) for _ in "bc"),
         )
-        greater = UFUNCS["max"]
+        greater = BINARY["max"]
         return Formula(
             elem, shape, "max({}, {}, {})", lambda a, b, c: greater(greater(a, b), c), operands
         )
