@@ -16,6 +16,7 @@ from klc.compiler.passes.copies import elide_copies
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.passes.fuse import fuse
 from klc.compiler.passes.narrow_storage import narrow_temporaries
+from klc.compiler.passes.nests import merge_nests
 from klc.compiler.passes.parallel_loops import parallelise_loops
 from klc.compiler.passes.periodic import open_periods
 from klc.compiler.passes.promotion import promote_elements
@@ -55,6 +56,7 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("copies", elide_copies),
     ("statements", merge_statements),
     ("rows", nest_rows),
+    ("nests", merge_nests),
     ("borders", merge_borders),
     ("promotion", promote_elements),
     # After the proofs, which can read a remainder but not a select.
@@ -65,5 +67,5 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("narrow storage", narrow_temporaries),
 ]
 
-REORDERING = parallelise_loops, merge_borders, nest_rows, merge_statements
+REORDERING = parallelise_loops, merge_borders, merge_nests, nest_rows, merge_statements
 """These give up an order that a call in place may need. It does without as few as it can."""

@@ -1,7 +1,7 @@
 """Merges statements that go over the same elements into one pass through memory.
 
 `(x, y) = (c * x + y, c * y - x)` then needs no temporary, and neither does a `var` or a kernel's
-result that is only written and read element for element.
+result that is only written and read element for element. Reductions of one tensor read it once.
 """
 
 from __future__ import annotations
@@ -28,17 +28,18 @@ from klc.lang.ir.ops import (
     Store,
 )
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import blocks, contains, walk
+from klc.lang.ir.traverse import blocks, contains, defined_in, free_values, walk
 from klc.lang.ir.values import Buffer
 
 _MAX_OPERATIONS = 256
 """The most in a loop that is merged. Each merge copies it, which would take quadratic time."""
+_MAX_DELAYED = 64
 _PLAIN = Compute | Load | Store | Declare | Get | Set | If | Check | Assume
 
 
 def merge_statements(kernel: KernelIR) -> KernelIR:
     def merge_in(block: Block) -> Block:
-        return absorb_producers(tuple(map(merge_in_group, block)), _merged, _share_a_buffer)
+        return merge_neighbours(tuple(map(merge_in_group, block)))
 
     def merge_in_group(op: Op) -> Op:
         """Not where there are tiles, whose loops the scheduler lays out together."""
@@ -47,13 +48,38 @@ def merge_statements(kernel: KernelIR) -> KernelIR:
             and op.construct == "parallel"
             and not contains(op.body, Allocate)
         ):
-            return replace(op, body=absorb_producers(op.body, _merged, _share_a_buffer))
+            return replace(op, body=merge_neighbours(op.body))
         return op
 
     return replace(kernel, body=in_device_scope(kernel.body, merge_in))
 
 
-def _share_a_buffer(first: Effects, second: Effects) -> bool:
+def merge_neighbours(block: Block) -> Block:
+    """For loops directly in `block`."""
+    merged = absorb_producers(_with_scalars_delayed(block), _merged, share_a_buffer)
+    return merged if len(merged) < len(block) else block
+
+
+def _with_scalars_delayed(block: Block) -> Block:
+    """What is done with a reduction's result waits until it must, to let the next loop up to it."""
+    ops: list[Op] = []
+    waiting: list[Op] = []
+    for op in block:
+        is_dependent = bool(waiting) and not defined_in(tuple(waiting)).isdisjoint(
+            free_values((op,))
+        )
+        can_wait = isinstance(op, Get) or (is_dependent and isinstance(op, Compute | Set | Store))
+        if can_wait and len(waiting) < _MAX_DELAYED:
+            waiting.append(op)
+            continue
+        if is_dependent or (waiting and not effects(tuple(waiting)).commutes_with(effects((op,)))):
+            ops += waiting
+            waiting = []
+        ops.append(op)
+    return *ops, *waiting
+
+
+def share_a_buffer(first: Effects, second: Effects) -> bool:
     shared = (first.reads | first.writes) & (second.reads | second.writes)
     return any(isinstance(state, Buffer) for state in shared)
 
@@ -61,7 +87,7 @@ def _share_a_buffer(first: Effects, second: Effects) -> bool:
 def _merged(first: Forall, second: Forall) -> Forall | None:
     """One loop with both bodies, if that is legal."""
     is_alike = (first.extents, first.label) == (second.extents, second.label)
-    if not (is_alike and _is_plain(first) and _is_plain(second)):
+    if not (is_alike and is_plain(first) and is_plain(second)):
         return None
     writer = _StatementMerger()
     names = [index.name for index in second.indices]
@@ -74,7 +100,7 @@ def _merged(first: Forall, second: Forall) -> Forall | None:
     return both if may_interleave(first, second, [both]) else None
 
 
-def _is_plain(loop: Forall) -> bool:
+def is_plain(loop: Forall) -> bool:
     """Whether it is a short body for each element, with no layout of its own."""
     if loop.simd or loop.construct == "parallel" or len(loop.body) > _MAX_OPERATIONS:
         return False

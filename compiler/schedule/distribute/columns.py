@@ -12,11 +12,23 @@ from klc.compiler.schedule.distribute.partials import Partials
 from klc.compiler.schedule.distribute.tensor_reductions import privatise_tensors
 from klc.compiler.schedule.extents import clipped, count_of, greater, lesser, powers_of_two
 from klc.compiler.schedule.loops import accesses_in, is_ordered, is_pinned, reductions
-from klc.lang.analysis.effects import acts_beyond_cells
-from klc.lang.ir.ops import Access, AccumulateAt, Block, Compute, Declare, Forall, Load, Prefix
+from klc.lang.analysis.effects import acts_beyond_cells, effects
+from klc.lang.ir.ops import (
+    Access,
+    AccumulateAt,
+    Block,
+    Compute,
+    Declare,
+    Forall,
+    Index,
+    Load,
+    Prefix,
+    Store,
+)
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, defined_in, walk
+from klc.lang.ir.values import Cell
 
 _LONGEST_BANDED_ROW = 8192
 """Each row of a product adds its bands in order, which is accurate enough up to this length."""
@@ -56,26 +68,28 @@ class _ReductionSplitter(Rewriter):
         assert isinstance(reduction, Forall)
         self._loop, self._reduction, self._context = loop, reduction, context
         self._before, self._after = loop.body[:at], loop.body[at + 1 :]
-        self._length = reduction.extents[0]
+        self._length, self._targets = reduction.extents[0], reductions(reduction)
+        self._commutes = all(each.commutative for each in self._targets.values())
 
     def is_possible(self) -> bool:
         local = {*self._loop.indices, *defined_in(self._before)}
         declared = {op.cell for op in self._before if isinstance(op, Declare)}
-        targets = reductions(self._reduction)
+        reread = effects(self._before).reads
+        others = (op for op in walk(self._reduction.body) if not isinstance(op, Store))
         return (
-            len(targets) == 1
-            and declared.issuperset(*targets)
+            bool(self._targets)
+            and all(map(declared.issuperset, self._targets))
             and local.isdisjoint(self._length.values())
             and all(isinstance(op, Compute | Declare | Load) for op in self._before)
             and not contains(self._reduction.body, Prefix)
-            and not any(map(acts_beyond_cells, walk(self._reduction.body)))
+            and not any(map(acts_beyond_cells, others))
+            and reread.isdisjoint(effects(self._reduction.body).writes)
         )
 
     def choose(self) -> _Split:
         assumptions, policy = self._context.assumptions, self._context.policy
-        [operator] = reductions(self._reduction).values()
         legal: list[_Split] = ["none", "pieces"]
-        if len(operator.elems) == 1 and operator.commutative:
+        if self._commutes and all(len(cells) == 1 for cells in self._targets):
             legal.append("bands")
         default: _Split = "none"
         # Bands would read all of the input before any later pass down a column could start.
@@ -131,40 +145,42 @@ class _ReductionSplitter(Rewriter):
     def in_pieces(self) -> Block:
         """Each lane reduces one piece. Interleaved pieces let a GPU read whole rows."""
         builder, loop, context = self.builder, self._loop, self._context
-        [(cells, operator)] = reductions(self._reduction).items()
         length = count_of(builder, (self._length,))
         wanted = greater(builder, length // context.policy.shortest_piece, 1)
         pieces = lesser(builder, wanted, self._most_pieces())
-        interleaves = operator.commutative and context.choose(
-            "interleave_pieces", loop.span, SWITCH, context.target.is_gpu
+        interleaves = self._commutes and context.choose(
+            "interleave_pieces", loop.span, SWITCH, context.target.is_gpu and self._reads_once()
         )
-        partials = Partials(builder, operator, (pieces, *loop.extents), loop.span)
+        partials = self._partials((pieces, *loop.extents))
         with self.like(loop, (pieces, *loop.extents)) as indices:
             piece = Poly.of(indices[0])
             self.bind(loop.indices, indices[1:])
             self.inline(self._before)
-            partials.start(self, cells)
+            for cells, held in partials.items():
+                held.start(self, cells)
             if interleaves:
                 self._reduce((length - piece).ceil_div(pieces), piece, pieces)
             else:
                 each = length.ceil_div(pieces)
                 self._reduce(clipped(builder, each, piece, length), piece * each)
-            partials.store(tuple(map(Poly.of, indices)), map(builder.get, self.mapped(cells)))
+            for cells, held in partials.items():
+                held.store(tuple(map(Poly.of, indices)), map(builder.get, self.mapped(cells)))
         with self.like(loop, loop.extents) as indices:
             self.bind(loop.indices, indices)
             self.inline(self._before)
             with builder.forall((pieces,), self._reduction.span) as inner:
-                partials.fold_into(self.mapped(cells), tuple(map(Poly.of, inner + indices)))
+                for cells, held in partials.items():
+                    held.fold_into(self.mapped(cells), tuple(map(Poly.of, inner + indices)))
             self.inline(self._after)
         return tuple(builder.ops)
 
     def in_bands(self) -> Block:
         """A few rows at a time are added into a whole tensor, which stays in cache."""
         builder, loop, access = self.builder, self._loop, Access(self._loop.span)
-        [([cell], operator)] = reductions(self._reduction).items()
-        totals = Partials(builder, operator, loop.extents, loop.span)
+        totals = self._partials(loop.extents)
         with builder.forall(loop.extents, loop.span, label=loop.label) as indices:
-            totals.store(tuple(map(Poly.of, indices)), operator.identity)
+            for cells, held in totals.items():
+                held.store(tuple(map(Poly.of, indices)), self._targets[cells].identity)
         height = self._context.policy.band_rows
         bands = (self._length.ceil_div(height),)
         with builder.forall(bands, loop.span, construct="parallel", label=loop.label) as (band,):
@@ -172,16 +188,23 @@ class _ReductionSplitter(Rewriter):
             with builder.forall(loop.extents, loop.span) as indices:
                 self.bind(loop.indices, indices)
                 self.inline(self._before)
-                totals.start(self, (cell,))
+                for cells, held in totals.items():
+                    held.start(self, cells)
                 self._reduce(rows, Poly.of(band) * height)
-                index, value = tuple(map(Poly.of, indices)), builder.get(self.mapped(cell))
-                builder.emit(AccumulateAt(operator, totals.buffers[0], index, value, access))
+                for cells, held in totals.items():
+                    place = self._targets[cells], held.buffers[0], tuple(map(Poly.of, indices))
+                    builder.emit(AccumulateAt(*place, builder.get(self.mapped(cells[0])), access))
         with self.like(loop, loop.extents) as indices:
             self.bind(loop.indices, indices)
             self.inline(self._before)
-            totals.fold_into(self.mapped((cell,)), tuple(map(Poly.of, indices)))
+            for cells, held in totals.items():
+                held.fold_into(self.mapped(cells), tuple(map(Poly.of, indices)))
             self.inline(self._after)
         return tuple(builder.ops)
+
+    def _partials(self, shape: Index) -> dict[tuple[Cell, ...], Partials]:
+        targets, span = self._targets.items(), self._loop.span
+        return {cells: Partials(self.builder, operator, shape, span) for cells, operator in targets}
 
     def _reduce(self, count: Poly, first: Poly, step: Poly | int = 1) -> None:
         reduction = self._reduction
