@@ -56,7 +56,7 @@ class _RecordAccess:
     """The constant term of the first field's offset."""
     fields: int
     is_packed: bool
-    """Each lane's record begins where that of the lane before ends."""
+    """The records of neighbouring lanes touch, in either direction."""
 
     @property
     def is_written(self) -> bool:
@@ -119,7 +119,7 @@ def _conflict(a: Read | Write, b: Read | Write) -> bool:
 
 def _records(accesses: list[Read | Write], target: Target) -> Iterator[_RecordAccess]:
     """Cuts each run of neighbours into records that are packed, or have a vector's length."""
-    size, stride = _elem(accesses[0]).size, int(accesses[0].place.stride.constant or 0)
+    size, stride = _elem(accesses[0]).size, abs(int(accesses[0].place.stride.constant or 0))
     offsets = sorted(set(map(_displacement, accesses)))
     for _, run in groupby(enumerate(offsets), lambda pair: pair[1] - pair[0] * size):
         rest = [offset for _, offset in run]
@@ -146,6 +146,9 @@ class _RecordMover:
         self._anchor = anchor = record.anchor
         self._elem, self._width = _elem(anchor), _lanes(anchor)
         self._is_ragged = anchor.mask is not None and anchor.mask.lanes > 1
+        is_backward = record.is_packed and (anchor.place.stride.constant or 0) < 0
+        self._lanes = range(self._width)[:: -1 if is_backward else 1]
+        """In the order that their records lie in memory."""
         self._ops: list[Op] = []
 
     def pays(self) -> bool:
@@ -166,12 +169,12 @@ class _RecordMover:
         fields = self._unzipped(self._recut(pieces, self._width))
         for op in self._record.accesses:
             assert isinstance(op, Read)
-            self._ops.append(Permute(op.result, (fields[self._field(op)],), (*range(self._width),)))
+            self._ops.append(Permute(op.result, (fields[self._field(op)],), (*self._lanes,)))
         return self._ops
 
     def write(self) -> list[Op]:
         fields = [
-            self._permute([op.value], [lane % op.value.lanes for lane in range(self._width)])
+            self._permute([op.value], [lane % op.value.lanes for lane in self._lanes])
             for op in sorted(self._record.accesses, key=self._field)
             if isinstance(op, Write)
         ]
@@ -196,13 +199,13 @@ class _RecordMover:
         place, mask, fields = self._anchor.place, self._anchor.mask, self._record.fields
         size, count = self._elem.size, self._piece_lanes()
         for first in range(0, fields * self._width, count):
-            lane, field = divmod(first, fields)
+            lane, field = self._lanes[first // fields], first % fields
             offset = self._lanes_of(place.offset, [lane])
             if lane:
                 offset = self._compute(Opcode.ADD, offset, self._times(place.stride, lane))
             shift = self._record.start + field * size - _displacement(self._anchor)
             offset = self._compute(Opcode.ADD, offset, constant(Elem.I64, shift))
-            owners = [each // fields for each in range(first, first + count)]
+            owners = [self._lanes[each // fields] for each in range(first, first + count)]
             yield (
                 replace(
                     place,
@@ -215,7 +218,7 @@ class _RecordMover:
 
     def _alignment(self, element: int) -> int:
         place, size = self._anchor.place, self._elem.size
-        lane, field = divmod(element, self._record.fields)
+        lane, field = self._lanes[element // self._record.fields], element % self._record.fields
         offset = Poly.of(place.offset) + Poly.of(place.stride) * lane
         offset += self._record.start + field * size - _displacement(self._anchor)
         if isinstance(place.memory, Global):

@@ -62,6 +62,13 @@ class Geometry:
         size = access.buffer.elem.size
         return self.step(access, index) in (Poly.of(size), Poly.of(-size))
 
+    def is_near(self, access: Accessor, index: Value, elements: int) -> bool:
+        """Whether it moves along `index`, by no more than so many elements."""
+        step = self.step(access, index)
+        return (
+            step is not None and 0 < abs(step.constant or 0) <= elements * access.buffer.elem.size
+        )
+
     def walks_down(self, access: Accessor, lane: Value, trip: Value) -> bool:
         """Whether neighbours along `lane` share a row, and each `trip` goes to another."""
         return self.is_adjacent(access, lane) and self.step(access, trip) != 0
@@ -76,7 +83,7 @@ class Geometry:
             op: stride
             for op in accesses
             if (step := self.step(op, index)) is not None and not isinstance(op, Atomic)
-            if 1 < (stride := step.constant or 0) / op.buffer.elem.size <= MOST_PACKED_FIELDS
+            if 1 < (stride := abs(step.constant or 0)) / op.buffer.elem.size <= MOST_PACKED_FIELDS
         }
         places = {(type(op), op.buffer, self.offset(op)) for op in strides}
 
