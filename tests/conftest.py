@@ -7,6 +7,8 @@ import os
 
 import pytest
 
+from klc.runtime.native import services
+
 os.environ["KLC_VERIFY"] = "1"
 # JAX would otherwise take most of a GPU that other test processes share.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -51,3 +53,10 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(params=["cpu", "sim", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def set_threads():
+    before = services.threads()
+    yield services.set_threads
+    services.set_threads(before)

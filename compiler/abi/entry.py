@@ -31,11 +31,11 @@ class ContextField(IntEnum):
     WORKERS = 1
     """How many CPU threads may run tasks, or how many multiprocessors the GPU has."""
     LAUNCH = 2
-    """`Status launch(EntryContext *, i64 index, Task *, i64 count, i64 *captures, i64 captured)`.
+    """`Status launch(EntryContext *, index, Task *, count, i64 *captures, captured, ascending)`.
 
     `index` counts into `Variant.launches`; `captures` holds `captured` fields; `count` may be 0.
     On the CPU it runs `void task(EntryContext *, i64 *captures, i64 number, i64 worker)` for each
-    number below `count`, with `worker < WORKERS`, hands numbers out in ascending order, waits
+    number below `count`, with `worker < WORKERS`, starts them in order if `ascending`, waits
     for them, and gives FAILED if the record is set. On the GPU `task` is null: it enqueues
     `count` blocks, whose parameters are the captures. The last of those stand for the tensor
     maps that they point to, as many as the launch has.

@@ -66,18 +66,23 @@ class Sleeper(ctypes.Structure):
     _fields_ = words("asleep") + words("mutex", "condition", count=8) + words("padding", count=7)
 
 
+class Share(ctypes.Structure):
+    """The tasks from `next` up to `end`. It has a pair of cache lines to itself."""
+
+    _fields_ = words("next", "end") + words("padding", count=14)
+
+
 class Pool(ctypes.Structure):
     """Each group of fields has a pair of cache lines to itself."""
 
     _fields_ = [
         *words("threads", "busy", "started"),
         *words("padding_0", count=13),
-        *words("job", "workers", "context", "task", "captures", "count"),
+        *words("job", "workers", "context", "task", "captures", "share_count"),
         *words("padding_1", count=10),
         *words("latch"),
         *words("padding_2", count=15),
-        *words("next"),
-        *words("padding_3", count=15),
+        ("shares", Share * MAX_THREADS),
         ("sleepers", Sleeper * MAX_THREADS),
     ]
 

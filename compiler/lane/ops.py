@@ -295,6 +295,8 @@ class Launch:
     """How many blocks should fit on a multiprocessor at once. It limits their registers."""
     ordered: bool = False
     """A task or block may wait for one with a lower number."""
+    ascending: bool = False
+    """A CPU starts its tasks in the order of their numbers."""
     dynamic_bytes: int = 0
     """The size of its dynamic shared memory."""
     tensor_maps: tuple[Value, ...] = ()

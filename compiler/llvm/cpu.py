@@ -159,6 +159,7 @@ class _HostEntry(_CpuWorker):
                     self.operand(op.count),
                     self.words(captures),
                     literal(I64, len(captures)),
+                    literal(I64, int(op.launch.ascending)),
                 )
             case MapTensor():
                 extents, strides = ([*map(self.operand, each)] for each in (op.extents, op.strides))

@@ -136,7 +136,7 @@ def run_on_gpu(executable: Word, slots: Word, _: Word, stream: Word, observer: W
 
 @routine
 def launch_blocks(
-    caller: Word, index: Word, _: Word, count: Word, captures: Word, captured: Word
+    caller: Word, index: Word, _: Word, count: Word, captures: Word, captured: Word, __: Word
 ) -> WordOperand:
     give_if(count <= 0, Status.OK)
     give_if(count > MAX_BLOCKS, Status.DRIVER + ERROR_INVALID_VALUE)

@@ -3,13 +3,16 @@
 The caller writes the job, opens the latch, and takes task numbers like any other worker. The
 other workers count themselves in and out of the latch. When the numbers run out the caller closes
 it and waits only for those counted in, so a worker that is slow to wake delays nobody.
+
+Each worker starts on a share of its own, so that a later job over the same data finds it in the
+same core's caches, and then helps with the others. Tasks that must start in order are one share.
 """
 
 from __future__ import annotations
 
 import ctypes
 
-from klc.compiler.abi.structures import EntryContext, Pool, Sleeper
+from klc.compiler.abi.structures import EntryContext, Pool, Share, Sleeper
 from klc.compiler.native import libc
 from klc.compiler.native.affinity import MASK_BYTES, MASK_WORDS, read_affinity
 from klc.compiler.native.context import has_failed
@@ -22,9 +25,11 @@ from klc.compiler.native.words import (
     WordVariable,
     atomic,
     atomic_load,
+    choose,
     each,
     give,
     give_if,
+    instruction,
     least,
     loop,
     routine,
@@ -49,29 +54,40 @@ def _sleeper(number: Word) -> StructView:
     return StructView(Sleeper, POOL().sleepers + number * ctypes.sizeof(Sleeper))
 
 
+def _share(number: Word) -> StructView:
+    return StructView(Share, POOL().shares + number * ctypes.sizeof(Share))
+
+
 def _shared(field: str) -> Word:
     return atomic_load(POOL().address_of(field))
 
 
 @routine
-def run_tasks(caller: Word, task: Word, count: Word, captures: Word) -> None:
+def run_tasks(caller: Word, task: Word, count: Word, captures: Word, in_order: Word) -> None:
     """Runs every task: on the pool, or alone for as long as another caller has it."""
     context, busy = StructView(EntryContext, caller), POOL().address_of("busy")
     with each(count) as number:
         give_if(has_failed(context))
         with when((number + 1 < count) & (context.workers > 1)), when(atomic("xchg", busy, 1) == 0):
-            share_tasks(caller, task, number, count, captures)
+            share_tasks(caller, task, number, count, captures, in_order)
             atomic("xchg", busy, 0)
             give()
         task(caller, captures, number, 0)
 
 
 @routine
-def share_tasks(caller: Word, task: Word, first: Word, count: Word, captures: Word) -> None:
+def share_tasks(
+    caller: Word, task: Word, first: Word, count: Word, captures: Word, in_order: Word
+) -> None:
     pool = POOL()
     workers = start_workers(least(StructView(EntryContext, caller).workers, count - first))
     pool.context, pool.task, pool.captures = caller, task, captures
-    pool.next, pool.count = first, count
+    pool.share_count = shares = choose(in_order, 1, workers)
+    size = Word(instruction("sdiv i64 {}, {}", count - first, shares))
+    longer = count - first - size * shares
+    with each(shares) as number:
+        share, start = _share(number), first + number * size + least(number, longer)
+        share.next, share.end = start, start + size + choose(number < longer, 1, 0)
     atomic("xchg", pool.address_of("workers"), workers)
     atomic("add", pool.address_of("latch"), OPEN)
     atomic("add", pool.address_of("job"), 1)
@@ -95,11 +111,15 @@ def take_tasks(worker: Word) -> None:
     """Runs tasks until none is left. A task once taken must run: a later one may wait for it."""
     pool = POOL()
     context = StructView(EntryContext, pool.context)
-    task, captures, count = pool.task, pool.captures, pool.count
-    with loop() as leave_if:
-        leave_if(has_failed(context))
-        number = atomic("add", pool.address_of("next"), 1)
-        leave_if(number >= count)
+    task, captures, shares = pool.task, pool.captures, pool.share_count
+    own = least(worker, shares - 1)
+    with each(own + shares, start=own) as turn, loop() as leave_if:
+        share = _share(choose(turn < shares, turn, turn - shares))
+        give_if(has_failed(context))
+        # Only a look at a finished share, since every worker comes by.
+        leave_if(atomic_load(share.address_of("next")) >= share.end)
+        number = atomic("add", share.address_of("next"), 1)
+        leave_if(number >= share.end)
         task(context.address, captures, number, worker)
 
 

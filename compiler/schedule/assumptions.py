@@ -16,8 +16,9 @@ from klc.compiler.schedule.guards import Guards
 from klc.lang.elements import Elem
 from klc.lang.formula import Formula, evaluate, variables_in
 from klc.lang.ir.facts import Facts
-from klc.lang.ir.ops import Opcode
+from klc.lang.ir.ops import Block, For, Opcode
 from klc.lang.ir.poly import Atom, Poly, Quotient
+from klc.lang.ir.traverse import find
 from klc.lang.ir.values import Value
 
 _LARGE = 1 << 30
@@ -36,10 +37,11 @@ class Assumptions:
         self.guards.inputs[value] = slot
         return value
 
-    def note_loop(self, index: Value, count: Poly) -> None:
-        """Lets questions see through a serial loop's index. Outer loops are noted first."""
-        self.facts.assume_nonnegative(Poly.of(index))
-        self._counts[index] = count
+    def note_loops(self, block: Block) -> None:
+        """Lets questions see through the indices of its serial loops."""
+        for loop in find(block, For):
+            self.facts.assume_nonnegative(Poly.of(loop.index))
+            self._counts[loop.index] = Poly.of(loop.count)
 
     def ceiling(self, poly: Poly) -> Poly:
         """The most that it is on any trip of the noted loops, if it only grows or shrinks."""
@@ -116,6 +118,13 @@ class Assumptions:
         if divisor > self.guards.multiples.get(value, 1):
             self.guards.needs["==", ("%", slot, divisor), 0] = None
             self.promise_divisor(value, divisor)
+
+    def is_multiple(self, poly: Poly, divisor: int) -> bool:
+        """Whether `divisor` is sure to divide it, once the slots in it have been learnt from."""
+        for value in poly.values():
+            missing = divisor // math.gcd(self.facts.divisor(poly), divisor)
+            self.learn_divisor(value, (missing & -missing) * self.guards.multiples.get(value, 1))
+        return self.facts.divisor(poly) % divisor == 0
 
     def promise_divisor(self, value: Value, divisor: int) -> None:
         """Makes a fact of what every caller guarantees."""

@@ -40,6 +40,8 @@ def banded(
     builder: Builder, number: Poly, down: Poly, across: Poly, band: int
 ) -> tuple[Poly, Poly]:
     """The row and column of a cell, if neighbours go down a band of rows, and then across."""
+    if down == 1:
+        return ZERO, number
     first = number // (across * band) * band
     height, within = lesser(builder, down - first, band), number - first * across
     # Each becomes an atom, so that the prover can be told its range.

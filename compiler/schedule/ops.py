@@ -16,7 +16,7 @@ from klc.compiler.schedule.extents import powers_of_two, round_up_to_power_of_tw
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import EVERY_CELL, Builder
 from klc.lang.ir.ops import Effect, Forall, Index, Op
-from klc.lang.ir.poly import Poly
+from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.values import Buffer, Value
 from klc.lang.source import Span
 
@@ -74,6 +74,10 @@ class TileTranspose(LaneLoop):
 
     Its rows and the tile's axes are whole vectors. Past its last extent the tile gets any values.
     """
+
+
+WIDEST_SQUARE = 16
+"""The most lanes in those vectors. A square of more would not fit the registers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +151,8 @@ class TileProduct(Op):
     """If true, it only starts here, and ends at an `AwaitProduct`."""
     is_fast: bool = False
     """Whether its totals may drop low bits."""
+    top: Poly = ZERO
+    """On a CPU, the row of the totals that goes with the left operand's first."""
 
     effect = Effect(reads=True, writes=True)
 
@@ -156,6 +162,10 @@ class TileProduct(Op):
         extents = *self.totals.shape, self.left.shape[self.depth_axes[0]]
         rows, columns, depth = (extent.constant or 0 for extent in extents)
         return rows, columns, depth
+
+    @property
+    def sides(self) -> tuple[Buffer, Buffer]:
+        return self.left, self.right
 
     @property
     def promotes(self) -> bool:

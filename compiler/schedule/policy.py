@@ -56,8 +56,12 @@ class Policy:
 
     task_cost = 1 << 18
     """The work of one CPU task: enough to hide handing it out."""
+    task_parts = 8
+    """A task shrinks by up to so many times, if some threads would otherwise have none."""
     largest_cpu_chunk = 1 << 15
     """However cheap the body, so that a long loop still has tasks for every thread."""
+    chunk_parts = 4
+    """Chunks that leave no partial results are so many times smaller, and a task takes several."""
     short_row = 512
     """A CPU takes such rows whole, and would notice a division or a slow edge in each."""
     block_threads = 256
@@ -68,6 +72,8 @@ class Policy:
     """A block takes this many rows of a stencil, so that its first-level cache serves them."""
     uneven_columns = 8
     """A warp waits for its slowest thread, and those of a compact chunk tend to agree."""
+    slanted_columns = 32
+    """Lanes that cross the rows of what they read, as in a rotation, share lines in a square."""
     uneven_steps = 2
     """A thread takes several iterations of a column, and works out what they share just once."""
     gpu_scan_bytes = 16 * 1024
@@ -172,9 +178,9 @@ class Policy:
 
     # Staging a transposition
 
-    staged_bytes = 16 * 1024
-    """Of one tile."""
-    staged_loads = 2
+    staged_bytes = 32 * 1024
+    """Of all the tiles. One takes at most half."""
+    staged_loads = 4
     """The most that get a tile each."""
 
     # Staging the terms of a serial loop
@@ -280,6 +286,8 @@ class Policy:
     """What a thread needs beside its tiles, and what it would like."""
     few_groups = 64
     """So few groups cannot fill the device unless each is as large as it can be."""
+    cluster_row = 1 << 19
+    """A block would take so long over a row of this length that the last ones would run alone."""
     slight_share = 8
     """A loop with so many times less work than another has no say in the number of threads."""
     busy_threads = 1 << 18
@@ -294,7 +302,7 @@ class Policy:
     """An unaligned row up to this long is held in the vectors that are aligned, however narrow."""
     sector_bytes = 32
     """The least that a GPU reads from memory at once."""
-    least_share = 4
+    least_share = 3
     """A group grows until it reads whole sectors, if each thread keeps more elements than this."""
     peeled_vectors = 64
     """A row of more vectors than this is worth peeling to alignment."""
@@ -324,10 +332,15 @@ class Policy:
     """Threads that compute an operand wait for its loads, so a multiprocessor wants more blocks."""
     ragged_groups = 4096
     """Share products whose sizes come from data. Each costs a load, even if it gets no block."""
-    cpu_block = (384, 512)
-    """The most rows and columns. Each operand is packed again for each block of the other."""
+    cpu_block = (768, 256)
+    """The most rows and columns. Only the left operand's packing hides behind the products."""
+    least_cpu_block = 96
+    least_part = (48, 64)
+    """The same for a block that shrinks to keep threads busy, and for a part of the last ones."""
+    crosswise_strip = 4
+    """The patches in a strip of a left operand that lies along its rows: enough for whole lines."""
     cpu_depth_bytes = 1024
-    """So that a panel of the right operand stays in the first-level cache."""
+    """So that a strip of the left operand stays in the first-level cache."""
     cpu_patch_rows = 12
     """The most, however many vector registers there are."""
     cpu_few_rows = 64

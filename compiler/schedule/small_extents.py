@@ -14,10 +14,10 @@ from klc.compiler.schedule.choices import SWITCH, Choices
 from klc.compiler.schedule.loops import outermost_loops
 from klc.compiler.schedule.policy import Policy
 from klc.lang.analysis.places import axes
-from klc.lang.ir.ops import Forall, KernelIR
+from klc.lang.ir.ops import Forall, KernelIR, Load
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import split_preamble, walk
+from klc.lang.ir.traverse import contains, find, split_preamble, walk
 from klc.lang.ir.values import Buffer, Dimension, Value
 
 
@@ -29,7 +29,10 @@ def fix_small_extents(
         small = [each for each in _small_dimensions(loop, assumptions, policy) if each not in fixed]
         if not small:
             continue
-        is_long = assumptions.exceeds(product(loop.extents), policy.many_iterations)
+        is_long = assumptions.exceeds(product(loop.extents), policy.many_iterations) or (
+            set(small) <= set(loop.extents[-1].values())
+            and _has_long_loop(loop, assumptions, policy)
+        )
         if choices.choose("fix_extents", loop.span, SWITCH, is_long):
             for each in small:
                 number = assumptions.bound(Poly.of(each), range(policy.fixed_extent + 1))
@@ -39,8 +42,9 @@ def fix_small_extents(
 
 
 def _small_dimensions(loop: Forall, assumptions: Assumptions, policy: Policy) -> list[Value]:
-    """Those that bound a loop inside `loop`, or the last of its several axes."""
-    limits = {loop.extents[-1]: policy.fixed_last_axis} if len(loop.extents) > 1 else {}
+    """Those that bound a loop inside `loop`, or a last axis that has others around or inside it."""
+    has_rows = len(loop.extents) > 1 or contains(loop.body, Forall)
+    limits = {loop.extents[-1]: policy.fixed_last_axis} if has_rows else {}
     limits |= {
         extent: policy.fixed_extent for op in walk(loop.body) for extent in axes(op).values()
     }
@@ -51,6 +55,19 @@ def _small_dimensions(loop: Forall, assumptions: Assumptions, policy: Policy) ->
         if isinstance(value, Dimension) and assumptions.at_most(Poly.of(value), limit)
     )
     return list(dict.fromkeys(small))
+
+
+def _has_long_loop(loop: Forall, assumptions: Assumptions, policy: Policy) -> bool:
+    """Whether a long loop inside it reads along its last axis, as along the channels of pixels."""
+    return any(
+        any(
+            op.index[-1:] == (Poly.of(loop.indices[-1]),)
+            for op in find(each.body, Load)
+            if len(op.index) > 1
+        )
+        and assumptions.exceeds(product(each.extents), policy.many_iterations)
+        for each in outermost_loops(loop.body)
+    )
 
 
 def _with_constants(kernel: KernelIR, fixed: Mapping[Value, Poly]) -> KernelIR:

@@ -69,6 +69,9 @@ CHOICES = {
     "chunk": _power("iterations for each group"),
     "chunk_columns": _power("the width of a group's chunk"),
     "task_cost": _power("the work of one CPU task, in instructions"),
+    "ascending": _switch(
+        "a CPU's tasks start in order, where each thread would have a run of them"
+    ),
     # Small tensors
     "fix_extents": _switch("small dimensions are compiled as constants"),
     "hold_rows": _switch("a lane moves its own short rows whole"),
@@ -78,6 +81,7 @@ CHOICES = {
     "lane_registers": _switch("a lane's small tiles become registers"),
     # Reuse
     "jam": _count("iterations that run side by side, and share what they load"),
+    "jam_channels": _switch("the reductions of a tiny last axis run side by side"),
     "batch_columns": _switch("a sum of products takes its columns from the last axis alone"),
     "transpose": _switch("an operand that is read many times is stored transposed first"),
     # Reductions, scans and atomics
@@ -108,6 +112,7 @@ CHOICES = {
     "stage": _switch("crosswise loads go through a tile"),
     "stage_side": _power("the side of that tile"),
     "prefetch": _switch("the next row is fetched early"),
+    "look_ahead": _switch("a CPU fetches the next strip of an operand while it multiplies"),
     "stream": _switch("stores bypass the caches"),
     "peel": _switch("streaming stores start at an aligned address"),
     "early_bytes": _count("how much a thread reads ahead"),
@@ -127,11 +132,13 @@ CHOICES = {
     "block_rows": _count("rows of a block"),
     "block_columns": _power("columns of a block"),
     "block_depth": _power("depth of a block"),
+    "strip": _count("rows of its left operand that a CPU packs at once"),
+    "taper": _switch("a CPU's last blocks are cut smaller"),
     "swap_sides": _switch("the transposed product is made"),
     "split_depth": _switch("several groups share the depth"),
     "pack": _switch("an operand is stored first"),
     "copy": _switch("an operand is copied in whole units"),
-    "squares": _switch("a CPU transposes an operand by shuffles"),
+    "squares": _switch("a CPU transposes a tile by shuffles"),
     "engine": _switch("the copy engine fetches operands"),
     "stages": _count("copies of each operand in flight"),
     "persist": _switch("resident blocks take all groups in turn"),

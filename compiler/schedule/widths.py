@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from klc.compiler.abi.targets import WARP
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.extents import powers_of_two, round_up_to_power_of_two
@@ -15,6 +16,7 @@ from klc.compiler.schedule.loops import (
     tiles_in,
     uses_planes,
 )
+from klc.compiler.schedule.runs import quotients_in
 from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import axes
 from klc.lang.analysis.uniformity import varying
@@ -140,7 +142,7 @@ def preferred_width(loop: Forall, context: Scheduling) -> int:
 
 
 def _room_for_totals(loop: Forall, context: Scheduling) -> int:
-    """How many lanes have registers for all that an inner loop carries from trip to trip."""
+    """How many lanes have registers for their totals, and for what an inner loop carries."""
     carried = 0
     for inner in find(loop.body, For):
         each_trip = tuple(op for op in inner.body if not op.nested)
@@ -148,6 +150,7 @@ def _room_for_totals(loop: Forall, context: Scheduling) -> int:
         carried = max(carried, sum(max(cell.elem.size, 4) for cell in cells))
     target = context.target
     if target.is_gpu:
+        carried = max(carried, sum(cell.elem.size for cells in reductions(loop) for cell in cells))
         return max(context.policy.thread_total_bytes // max(carried, 1), 1)
     room = target.vector_registers * target.vector_bytes // 2
     return max(room // max(carried, 1), target.vector_bytes // 4)
@@ -183,10 +186,14 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
         return max(
             min(context.policy.strided_width, context.policy.thread_bytes // max(loaded, 1)), 1
         )
+    is_gathering = len(_scattered_accesses(loop, context)) >= context.policy.many_gathers
+    if is_gathering and context.assumptions.at_most(loop.extents[-1], WARP // 2):
+        return 1  # A warp then spans the fewest rows, and so the fewest lines.
     sizes = [access.buffer.elem.size for access in accesses]
     is_stencil = shares_rows(loop, context)
     streams = {(op.buffer, op.index[:-1]) for op in accesses_in(loop.body)}
-    if not (is_stencil or inner) and min(sizes) >= 4 and len(streams) > context.policy.many_rows:
+    is_crowded = min(sizes) >= 4 and len(streams) > context.policy.many_rows
+    if is_crowded and not (is_stencil or inner or _has_taps(loop, context)):
         return 1
     widest = context.target.vector_bytes * (2 if is_stencil else 1)
     width = min(widest // min(sizes), 4 * widest // max(sizes))
@@ -194,6 +201,13 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
         return width
     # Each lane is a copy of every tap, for the interior and again for the edges.
     return min(width, max(context.policy.simd_operations // (2 * operation_count(loop)), 1))
+
+
+def _has_taps(loop: Forall, context: Scheduling) -> bool:
+    """Whether an iteration reads what its neighbour in the row does."""
+    loads = [op for op in adjacent_accesses(loop, context) if isinstance(op, Load)]
+    places = {(op.buffer, context.geometry.offset(op)) for op in loads}
+    return any((buffer, offset + buffer.elem.size) in places for buffer, offset in places)
 
 
 def _vector_width(loop: Forall, context: Scheduling) -> int:
@@ -213,6 +227,8 @@ def _vector_width(loop: Forall, context: Scheduling) -> int:
         size = min(size, 2 * max(op.buffer.elem.size for op in accesses_in(loop.body)))
     register = context.target.vector_bytes // size
     assumptions, length = context.assumptions, loop.extents[-1]
+    if _divides_in_runs(loop, 4 * register, context):
+        return 4 * register
     if (
         is_bulky(loop, context)
         or len(_scattered_accesses(loop, context)) >= context.policy.many_gathers
@@ -236,6 +252,19 @@ def _vector_width(loop: Forall, context: Scheduling) -> int:
     if is_coupled or is_quick or is_crowded or assumptions.at_most(length, 16 * register):
         return 2 * register
     return 4 * register
+
+
+def _divides_in_runs(loop: Forall, width: int, context: Scheduling) -> bool:
+    """Whether it only moves data, after a real division that so many lanes can share."""
+    index, accesses = loop.indices[-1], accesses_in(loop.body)
+    divisors = [
+        each.denominator
+        for each in quotients_in(loop)
+        if each.numerator.slope(index) == 1 and each.denominator.constant is None
+    ]
+    is_move = len(accesses) == 2 and not contains(loop.body, For)
+    is_shared = (context.assumptions.is_multiple(each, width) for each in divisors)
+    return is_move and bool(divisors) and all(is_shared)
 
 
 def _has_costly_edges(loop: Forall, context: Scheduling) -> bool:

@@ -89,9 +89,14 @@ class Threads(Interpreter):
             if isinstance(op, lane.Send) and isinstance(op.place.memory, lane.Shared)
         }
         self._has_peers = np.zeros(self.workers, bool)
+        self._has_ended = np.zeros(self.workers, bool)
+        """By skipping the last statement. The rest of a warp does not wait for such a thread."""
 
     def run(self) -> None:
-        self.block(self._launch.body)
+        for op in self._launch.body:
+            if op is self._launch.body[-1] and isinstance(op, ops.If) and not op.otherwise:
+                self._has_ended = ~self.spread(op.condition)[0]
+            self.statement(op)
         for mailbox in self._mailboxes.values():
             mailbox.close()
 
@@ -251,7 +256,7 @@ class Threads(Interpreter):
         masks: Array = self.spread(members or _WHOLE_WARP)[0]
         if ((masks & self._bit == 0) & self.active).any():
             raise FaultError(f"a thread reaches {what} without being a member")
-        if (masks & self._in_warp(~self.active))[self.active].any():
+        if (masks & self._in_warp(~self.active & ~self._has_ended))[self.active].any():
             raise FaultError(f"a member of the warp does not reach {what}")
         return masks
 

@@ -117,7 +117,24 @@ def test_read_only_memory(rig):
 )
 def test_every_member_must_arrive(rig, op):
     rig.branch(rig.compute(Opcode.LT, rig.worker, i64(40)), lambda: rig.emit(op))
+    rig.write(rig.area(np.zeros(64, np.int64)), rig.worker, rig.worker)
     refuses(rig, "does not reach")
+
+
+def test_a_shuffle_does_not_wait_for_threads_that_have_ended(rig):
+    found = np.zeros(64, np.int64)
+    area, op = (
+        rig.area(found),
+        lane.Shuffle(Value(Elem.I64), rig.worker, constant(Elem.I32, 3), WARP),
+    )
+
+    def shuffle():
+        rig.emit(op)
+        rig.write(area, rig.worker, op.result)
+
+    rig.branch(rig.compute(Opcode.LT, rig.worker, i64(40)), shuffle)
+    rig.run(1)
+    assert list(found) == [3] * 32 + [35] * 8 + [0] * 24
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from klc.compiler.llvm import toolchain
 from klc.compiler.native.words import NativeModule, Routine
 from klc.lang.elements import Elem
 from klc.runtime.host import host_arch
-from klc.runtime.native import services
 
 
 @pytest.fixture(scope="session")
@@ -29,13 +28,6 @@ def variant_of():
         return Variant(tuple((name, Elem.I64) for name in slots), (), (), launches, (), code, "")
 
     return build
-
-
-@pytest.fixture
-def set_threads():
-    before = services.threads()
-    yield services.set_threads
-    services.set_threads(before)
 
 
 @pytest.fixture(scope="session")

@@ -25,10 +25,10 @@ from klc.runtime.native import tracing
 from klc.runtime.native.executable import CpuExecutable
 
 
-def launching(task):
+def launching(task, ascending=0):
     """An entry that runs `slots[0]` tasks, and lets them see all its slots."""
     return lambda context, slots: StructView(EntryContext, context).launch(
-        context, 0, task.address, slots[0], slots, 3
+        context, 0, task.address, slots[0], slots, 3, ascending
     )
 
 
@@ -82,6 +82,22 @@ def test_every_worker_takes_part(variant_of, set_threads):
         assert sorted(workers) == list(range(7))
 
 
+def test_each_worker_starts_on_a_share_of_its_own(variant_of, set_threads):
+    @routine
+    def note_first(context, captures, number, worker):
+        with when(captures[1][worker] < 0):
+            captures[1][worker] = number
+            atomic("add", captures + 16, 1)
+        with loop() as leave_if:
+            leave_if(atomic_load(captures + 16) == 4)
+
+    set_threads(4)
+    firsts = np.full(4, -1, np.int64)
+    executable = CpuExecutable(variant_of(launching(note_first), "count", "firsts", "arrived"))
+    executable.run({"count": 102, "firsts": firsts.ctypes.data, "arrived": 0})
+    assert list(firsts) == [0, 26, 52, 77]
+
+
 def test_a_task_may_wait_for_the_one_before(variant_of, set_threads):
     @routine
     def relay(context, captures, number, worker):
@@ -91,7 +107,7 @@ def test_a_task_may_wait_for_the_one_before(variant_of, set_threads):
 
     set_threads(2)
     baton = np.zeros(1, np.int64)
-    executable = CpuExecutable(variant_of(launching(relay), "count", "baton"))
+    executable = CpuExecutable(variant_of(launching(relay, ascending=1), "count", "baton"))
     executable.run({"count": 200, "baton": baton.ctypes.data})
     assert baton[0] == 200
 

@@ -63,7 +63,7 @@ def allocate_launch_and_fetch(address, slots):
     scratch = context.allocate(address, slots[1])
     give_if(scratch == 0, Status.OUT_OF_MEMORY)
     captures[0] = context.workers
-    status = context.launch(address, 0, 0, slots[0], captures, 1)
+    status = context.launch(address, 0, 0, slots[0], captures, 1, 0)
     give_if(status, status)
     return context.fetch(address, stack(8), scratch, slots[1])
 

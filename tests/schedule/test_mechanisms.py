@@ -95,7 +95,7 @@ def test_a_few_long_columns_are_not_left_to_a_few_lanes():
     source = """kernel k(x: f32[N, K]) -> (y: f32[N, K]) {
         parallel k in K { y[:, k] = x[:, k] - max(x[:, k]) - min(x[:, k]) }
     }"""
-    launch = planned(source, GPU, N=100_000, K=4).launches[-1]
+    launch = planned(source, GPU, N=100_000, K=6).launches[-1]
     assert launch.threads * launch.cluster > 1024
 
 
@@ -421,3 +421,42 @@ def test_a_slight_loop_with_planes_still_gets_its_warp():
         }
     }"""
     assert chosen(scheduled(source, GPU, M=20000), "threads") == [32]
+
+
+@pytest.mark.parametrize(
+    ("body", "is_together"),
+    [("y[i] = sum(x[i])", True), ("if x[i, 0] > 0 { y[i] = sum(x[i]) }", False)],
+)
+def test_groups_that_take_one_path_shuffle_as_a_whole_warp(body, is_together, device):
+    source = f"kernel k(x: f32[M, N]) -> (y: f32[M]) {{ parallel i in M {{ {body} }} }}"
+    shuffles = find(planned(source, GPU, M=999, N=40).launches[-1].body, lane.Shuffle)
+    assert {op.members.constant is not None for op in shuffles} == {is_together}
+    x = np.random.default_rng(0).integers(-9, 9, (37, 40)).astype("f4")
+    expected = x.sum(1) * (is_together | (x[:, 0] > 0))
+    np.testing.assert_array_equal(klc.compile(source).k(x, device=device), expected)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """kernel k(x: f32[M, N, N]) -> (y: f32[M, 7]) {
+            elementwise (b, i) in y.shape {
+                let (first, last) = (i * N // 7, cdiv((i + 1) * N, 7))
+                y[b, i] = mean(x[b, first:last, first:last])
+            }
+        }""",
+        """kernel k(x: f32[M, N]) -> (y: atomic[i32][N]) {
+            elementwise b in M { y[argmax(x[b])] += 1 }
+        }""",
+    ],
+    ids=["windows of many sizes", "counts of short rows"],
+)
+def test_small_reductions_that_stay_in_lanes(source):
+    assert chosen(scheduled(source, GPU, M=1 << 20, N=30), "mapping") == ["lanes"]
+
+
+def test_a_block_takes_a_square_if_its_lanes_cross_the_rows_that_they_read():
+    source = """kernel k(x: f32[M, M], slope: f32) -> (y: f32[M, M]) {
+        elementwise (i, j) in y.shape { y[i, j] = padded(x)[i64(i + slope * j), j] }
+    }"""
+    assert chosen(scheduled(source, GPU, M=4096), "chunk_columns") == [Policy.slanted_columns]

@@ -370,6 +370,28 @@ def test_a_long_depth_is_split_only_when_blocks_are_few():
         assert chosen(schedule, "split_depth") == [is_split]
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_cutting_the_last_blocks_changes_no_bit(order, set_threads):
+    rng, source = np.random.default_rng(0), MATMUL.replace("a @ b", "a @ b + arange(N)")
+    a, b = rng.standard_normal((797, 300), "f4"), rng.standard_normal((300, 289), "f4")
+    results = []
+    with compiled_with(widest, source) as kernels:
+        for threads in (1, 2, 16):
+            set_threads(threads)
+            results.append(kernels.k(a.copy(order), b))
+    np.testing.assert_allclose(results[0], exact(a, b) + np.arange(289), atol=2e-4)
+    np.testing.assert_array_equal(results[1:], results[:1] * 2)
+
+
+def test_a_cpu_asks_for_the_next_strip_while_it_multiplies():
+    schedule = scheduled(MATMUL, AVX2, M=2048, N=2048, K=2048)
+    assert [chosen(schedule, name) for name in ("strip", "look_ahead", "taper")] == [
+        [6],
+        [True],
+        [True],
+    ]
+
+
 def test_a_cpu_blocks_matrices_and_not_vectors():
     for rows, is_blocked in ((512, True), (1, False)):
         assert chosen(scheduled(MATMUL, AVX2, M=rows, N=512, K=512), "block") == [is_blocked]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from schedule.examples import AVX2, GPU, planned
+from schedule.examples import AVX2, GPU, chosen, planned, scheduled
 
 import klc
 from klc.compiler.lane import ops as lane
@@ -34,6 +34,34 @@ def test_records_with_a_tail_and_with_gaps(dtype, fields, device):
     for x in wide[:, 1:].copy(), wide[:, 1:]:
         expected = np.roll(x, -1, 1) + np.arange(fields)
         np.testing.assert_array_equal(kernel(x, device=device), expected)
+
+
+MIRROR = "kernel k[T: number](x: T[H, W, 3]) -> (y: T[H, W, 3]) { y = flip(x, 1) }"
+MIRRORED_STORE = "kernel k[T: number](x: T[H, W, 3]) -> (y: T[H, W, 3]) { y[:, ::-1] = x }"
+QUARTER_TURN = """kernel k[T: number](x: T[H, W, 3]) -> (y: T[W, H, 3]) {
+    y = flip(permute(x, (1, 0, 2)), 0)
+}"""
+
+
+def test_records_that_run_backward_move_in_whole_vectors():
+    [launch] = planned(MIRROR, AVX2, H=1000, W=1024).launches
+    assert {op.place.stride.constant for op in find(launch.body, lane.Read)} == {4}
+
+
+@pytest.mark.parametrize("arch", [GPU, AVX2])
+def test_records_are_transposed_through_tiles(arch):
+    assert chosen(scheduled(QUARTER_TURN, arch, H=1000, W=1000), "stage") == [True]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("u1", 80), ("u1", 77), ("f8", 77)])
+def test_pictures_that_are_mirrored_and_turned(dtype, width, device):
+    x = np.random.default_rng(0).integers(0, 256, (67, width, 3)).astype(dtype)
+    for source, expected in (
+        (MIRROR, x[:, ::-1]),
+        (MIRRORED_STORE, x[:, ::-1]),
+        (QUARTER_TURN, np.rot90(x)),
+    ):
+        np.testing.assert_array_equal(klc.compile(source).k(x, device=device), expected)
 
 
 def test_a_read_is_not_moved_over_a_write(device):

@@ -6,6 +6,8 @@ reduction always combines in the same order.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from klc.compiler.passes.cost import cost
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.extents import (
@@ -15,14 +17,16 @@ from klc.compiler.schedule.extents import (
     powers_of_two,
     round_up_to_power_of_two,
 )
-from klc.compiler.schedule.loops import is_pinned, ordered_step, reductions, uses_planes
+from klc.compiler.schedule.loops import combines, is_pinned, ordered_step, reductions, uses_planes
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.compiler.schedule.widths import preferred_width, shares_rows
+from klc.lang.analysis.uniformity import varying
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import PLANE, For, Forall, Index, Load, While
 from klc.lang.ir.poly import ONE, Poly, product, unflatten
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, find
+from klc.lang.ir.values import Role, Value
 
 _LARGEST_CHUNK = 1 << 20
 
@@ -32,7 +36,8 @@ def chunk_size(loop: LaneLoop, context: Scheduling) -> int:
     policy, width = context.policy, loop.simd or preferred_width(loop, context)
     if not context.target.is_gpu:
         size = round_up_to_power_of_two(policy.task_cost // max(cost(loop.body), 1))
-        size = max(min(size, policy.largest_cpu_chunk), PLANE, width)
+        size = min(size, policy.largest_cpu_chunk)
+        size = max(size // (1 if combines(loop) else policy.chunk_parts), PLANE, width)
     elif (ordered := ordered_step(loop)) is not None:
         # A group holds what it loads, which may be narrower than what it adds up.
         held = [op.buffer.elem for op in find(loop.body, Load)] or ordered.operator.elems
@@ -124,13 +129,28 @@ def _chunk_shape(
         is_short = context.assumptions.at_most(columns, min(size, context.policy.short_row))
         return greater(builder, Poly.of(size) // length, 1), None if is_short else size
     policy = context.policy
-    widest = size // policy.halo_rows if shares_rows(loop, context) else size
+    widest, taps = size, [op.index for op in find(loop.body, For) if op.count.constant]
     if _is_uneven(loop):
         widest = policy.uneven_columns
+    elif shares_rows(loop, context) or _shifts_rows(loop, taps):
+        widest = size // policy.halo_rows
+    elif _shifts_rows(loop, loop.indices[-1:]):
+        widest = min(policy.slanted_columns, size)
     legal = powers_of_two(PLANE if uses_planes(loop) else 2, size)
     widest = context.choose("chunk_columns", loop.span, legal, max(widest, legal[0]))
     short = context.assumptions.bound(columns, powers_of_two(1, widest // 2))
     return (Poly.of(size // short), None) if short else (Poly.of(size // widest), widest)
+
+
+def _shifts_rows(loop: Forall, shifters: Sequence[Value]) -> bool:
+    """Whether arithmetic on its own row and on `shifters` picks the row that some load reads."""
+    loads = [op for op in find(loop.body, Load) if op.buffer.role is not Role.TABLE]
+    by_row, by_shift, by_data = (
+        varying(loop.body, seeds)
+        for seeds in (loop.indices[-2:-1], shifters, [op.result for op in loads])
+    )
+    rows = ({*op.index[-2].values()} for op in loads if len(op.index) > 1)
+    return any(row & by_row and row & by_shift and not row & by_data for row in rows)
 
 
 def _is_uneven(loop: Forall) -> bool:

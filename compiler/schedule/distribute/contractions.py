@@ -44,14 +44,12 @@ def with_depth_in_units(loop: Forall, context: Scheduling) -> Block | None:
 
     if narrow is None or not all(map(is_whole_axis, loads)):
         return None
-    for value in length.values():
-        assumptions.learn_divisor(value, UNIT_BYTES // narrow.size)
     wanted: dict[Accessor, Transposition] = {
         op: Transposition(op.buffer, op.index.index(Poly.of(index)))
         for op in loads
         if not context.geometry.is_adjacent(op, index)
     }
-    in_units = assumptions.facts.divisor(length * narrow.size) % UNIT_BYTES == 0
+    in_units = assumptions.is_multiple(length, UNIT_BYTES // narrow.size)
     if not (wanted and in_units and implicit_product(loop, context)):
         return None
     if not context.choose("transpose", loop.span, SWITCH, True):

@@ -30,6 +30,7 @@ from klc.compiler.schedule.distribute.mapping import (
     lane_loop,
     legal_mappings,
     preferred_mapping,
+    without_unit_axes,
 )
 from klc.compiler.schedule.distribute.masked_stores import store_always
 from klc.compiler.schedule.distribute.measured_tiles import measure_tiles
@@ -48,6 +49,7 @@ from klc.compiler.schedule.distribute.rows.blocking import block_rows
 from klc.compiler.schedule.distribute.rows.nesting import with_product_apart
 from klc.compiler.schedule.distribute.serial_sums import compensate_serial_sums
 from klc.compiler.schedule.distribute.serialise import in_order
+from klc.compiler.schedule.distribute.short_axes import jam_channels
 from klc.compiler.schedule.distribute.staged_terms import with_staged_terms
 from klc.compiler.schedule.distribute.staging import stage_crosswise_loads
 from klc.compiler.schedule.distribute.tensor_reductions import privatise_tensors
@@ -70,8 +72,7 @@ def distribute(context: Scheduling) -> KernelIR:
     body = nest_reductions(kernel.body, partial(_nests_columns, context=context))
     body = replace_loops(body, lambda loop: _within_reach(loop, context))
     body = replace_loops(body, lambda loop: (replace(loop, body=hoist_checks(loop.body)),))
-    for loop in find(body, For):
-        context.assumptions.note_loop(loop.index, Poly.of(loop.count))
+    context.assumptions.note_loops(body)
     body = privatise_tensors(compensate_serial_sums(body), context)
     body = place_scalars(
         remove_dead_code(_spread(body, context)),
@@ -135,6 +136,9 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
         before, launch = ragged
         return (*_spread(before, context), *launch)
     if (stages := with_product_apart(loop)) and _runs_apart(stages[-1], context):
+        return _spread(stages, context, splits)
+    loop = without_unit_axes(loop)
+    if stages := jam_channels(loop, context):
         return _spread(stages, context, splits)
     if owners := with_row_owners(loop, context):
         return _by_groups(owners, context)

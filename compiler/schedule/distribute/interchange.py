@@ -14,6 +14,7 @@ from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.loops import accesses_in, is_ordered, is_pinned, tiles_in
 from klc.lang.analysis.dependence import keeps_to_itself
 from klc.lang.analysis.effects import effects
+from klc.lang.analysis.uniformity import varying
 from klc.lang.ir.ops import AccumulateAt, Atomic, Block, For, Forall, KernelIR, Op, Store, While
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import blocks, contains, defined_in, find, with_blocks
@@ -32,7 +33,7 @@ def interchange_loops(kernel: KernelIR, context: Scheduling) -> KernelIR:
             op = with_blocks(op, [visit(each, inside) for each in blocks(op)])
             if isinstance(op, For) and (swapped := _swapped(op, tiles, context)):
                 # A CPU's launches are cheap, and its prefetchers want whole rows.
-                pays = is_nested or context.target.is_gpu
+                pays = is_nested or context.target.is_gpu or not _changes_rows(op, swapped)
                 op = swapped if context.choose("interchange", swapped.span, SWITCH, pays) else op
             ops.append(op)
         return absorb_producers(tuple(ops), _starting_with_fill) if is_nested else tuple(ops)
@@ -72,6 +73,13 @@ def _swapped(loop: For, tiles: set[Buffer], context: Scheduling) -> Forall | Non
     # With no lanes, nothing would make the checks that precede them.
     has_lanes = all(context.assumptions.bound(1 - n, [0]) is not None for n in inner.extents)
     return swapped if has_lanes else None
+
+
+def _changes_rows(serial: For, parallel: Forall) -> bool:
+    """Whether the lanes go to other elements on each trip."""
+    moving = varying(serial.body, [serial.index])
+    subscripts = ({v for at in op.index for v in at.values()} for op in accesses_in(serial.body))
+    return any(each & moving and each & {*parallel.indices} for each in subscripts)
 
 
 def _starting_with_fill(fill: Forall, loop: Forall) -> Forall | None:

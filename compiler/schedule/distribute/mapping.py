@@ -16,9 +16,10 @@ from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.lane_tensors import keep_in_registers, lane_rows
-from klc.compiler.schedule.distribute.register_blocks import block_in_registers, jam_short_axes
+from klc.compiler.schedule.distribute.register_blocks import block_in_registers
 from klc.compiler.schedule.distribute.row_walks import unroll_row_walks
 from klc.compiler.schedule.distribute.serialise import in_order, serialise
+from klc.compiler.schedule.distribute.short_axes import jam_lists, jam_taps
 from klc.compiler.schedule.distribute.staged_terms import with_staged_loops
 from klc.compiler.schedule.distribute.trips import Trips
 from klc.compiler.schedule.lane_tiles import lane_tile_shape, tile_too_large
@@ -34,8 +35,9 @@ from klc.compiler.schedule.loops import (
 )
 from klc.compiler.schedule.ops import LaneLoop
 from klc.compiler.schedule.widths import typical_length
+from klc.lang.analysis.places import axes
 from klc.lang.errors import CompileError
-from klc.lang.ir.ops import Accessor, Block, Compute, For, Forall, Load, Store, While
+from klc.lang.ir.ops import Accessor, Atomic, Block, Compute, For, Forall, Load, Store, While
 from klc.lang.ir.poly import ZERO, Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, defined_in, find, operands, walk
@@ -69,6 +71,19 @@ def flatten_nest(loop: Forall, context: Scheduling) -> Forall:
         simd=inner.simd or loop.simd,
         label=loop.label,
     )
+
+
+def without_unit_axes(loop: Forall) -> Forall:
+    """Those of extent 1, as `keepdims` leaves them, would seem the best of all for lanes."""
+    kept = {index: extent for index, extent in axes(loop).items() if extent != 1}
+    if is_pinned(loop) or len(kept) in (0, len(loop.indices)):
+        return loop
+    copier = Rewriter()
+    copier.bind(loop.indices, [ZERO] * len(loop.indices))
+    with copier.like(loop, tuple(kept.values()), [index.name for index in kept]) as indices:
+        copier.bind(kept, indices)
+        copier.inline(loop.body)
+    return next(outermost_loops(tuple(copier.builder.ops)), loop)
 
 
 def legal_mappings(loop: Forall, context: Scheduling) -> tuple[Assignee, ...]:
@@ -108,7 +123,11 @@ def preferred_mapping(loop: Forall, context: Scheduling, group: Forall | None = 
 
     long = [each for each in find(loop.body, Forall) if not is_short(each)]
     leaves = [each for each in long if not any(other in long for other in find(each.body, Forall))]
-    if all(map(is_small, long)) and _is_mostly_outside(loop, leaves, trips):
+    # Only lanes get private copies of a small atomic tensor.
+    is_counting = not in_group and any(isinstance(op, Atomic) for op in loop.body)
+    if all(map(is_small, long)) and (is_counting or _is_mostly_outside(loop, leaves, trips)):
+        return "lanes"
+    if not in_group and _has_many_windows(loop, long, context):
         return "lanes"
     if not in_group and all(map(is_small, long)) and _are_few_recurrences(loop, leaves, context):
         return "groups"
@@ -153,6 +172,17 @@ def _are_few_recurrences(loop: Forall, leaves: list[Forall], context: Scheduling
     )
 
 
+def _has_many_windows(loop: Forall, inner: list[Forall], context: Scheduling) -> bool:
+    """Whether each of many elements has a window of its own size, which is then likely small."""
+    local = {*loop.indices, *defined_in(loop.body)}
+    return (
+        loop.construct != "parallel"
+        and all(len(each.extents) > 1 for each in inner)
+        and all(not local.isdisjoint(n.values()) for each in inner for n in each.extents)
+        and context.assumptions.exceeds(product(loop.extents), context.policy.few_long_lanes)
+    )
+
+
 def _repeats(indices: Iterable[Value], trips: Trips) -> int:
     return math.prod(min(trips.most[index], UNKNOWN_TRIPS) for index in indices)
 
@@ -194,13 +224,16 @@ def lane_loop(loop: Forall, context: Scheduling) -> LaneLoop:
         loop = block_in_registers(loop, _likely_lane_axis(loop, context), context)
     loop = replace(loop, body=remove_dead_code(serialise(loop.body, context)))
     if not is_pinned(loop):
-        loop = jam_short_axes(with_lane_axis_last(loop, context), context)
-    if not uses_planes(loop):
-        loop = _merge_packed_axes(loop, context)
-    if not is_pinned(loop) and len(loop.indices) > 1 and _serialises_last_axis(loop, context):
-        last = replace(loop, indices=loop.indices[-1:], extents=loop.extents[-1:])
+        loop = jam_taps(with_lane_axis_last(jam_lists(loop, context), context), context)
+    merged = loop if uses_planes(loop) else _merge_packed_axes(loop, context)
+    if not is_pinned(loop) and len(merged.indices) > 1 and _serialises_last_axis(merged, context):
+        # A merged subscript runs past its own axis, which only an address may do.
+        kept = len(merged.indices) - 1
+        last = replace(loop, indices=loop.indices[kept:], extents=loop.extents[kept:])
         body = in_order(last, context)
-        loop = replace(loop, indices=loop.indices[:-1], extents=loop.extents[:-1], body=body)
+        loop = replace(loop, indices=loop.indices[:kept], extents=loop.extents[:kept], body=body)
+    else:
+        loop = merged
     loop = unroll_row_walks(keep_in_registers(loop, context), context)
     return LaneLoop(
         loop.indices, loop.extents, loop.body, loop.span, simd=loop.simd, label=loop.label
@@ -216,10 +249,10 @@ def _likely_lane_axis(loop: Forall, context: Scheduling) -> int:
 
 
 def with_lane_axis_last(loop: Forall, context: Scheduling) -> Forall:
-    axes = range(len(loop.indices))
+    legal = range(len(loop.indices))
     best = _best_axis(loop, dict.fromkeys(accesses_in(loop.body), 1), context)[1]
-    chosen = context.choose("lane_axis", loop.span, axes, best)
-    order = [*(axis for axis in axes if axis != chosen), chosen]
+    chosen = context.choose("lane_axis", loop.span, legal, best)
+    order = [*(axis for axis in legal if axis != chosen), chosen]
     return replace(
         loop,
         indices=tuple(loop.indices[axis] for axis in order),

@@ -15,7 +15,12 @@ from klc.compiler.passes.unroll import should_unroll
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.distribute.jam import differences, is_common, jam
 from klc.compiler.schedule.extents import powers_of_two
-from klc.compiler.schedule.loops import is_ordered, is_pinned, outermost_loops, replace_loops
+from klc.compiler.schedule.loops import (
+    is_ordered,
+    is_pinned,
+    outermost_loops,
+    replace_loops,
+)
 from klc.lang.analysis.uniformity import varying
 from klc.lang.ir.ops import Allocate, Block, Compute, For, Forall, Load, Op, Print, While
 from klc.lang.ir.poly import product
@@ -48,9 +53,7 @@ def block_in_registers(loop: Forall, lane_axis: int | None, context: Scheduling)
     copies = context.choose("jam", best.loop.span, legal, _copies(best, loop, legal, context))
     if copies == 1:
         return loop
-    for value in extent.values():
-        context.assumptions.learn_divisor(value, copies & -copies)
-    is_even = context.assumptions.facts.divisor(extent) % copies == 0
+    is_even = context.assumptions.is_multiple(extent, copies)
     context.note(best.loop.span, f"{copies} iterations run side by side")
 
     def change(each: Forall) -> Block:
@@ -61,30 +64,6 @@ def block_in_registers(loop: Forall, lane_axis: int | None, context: Scheduling)
     *before, jammed = change(loop)
     assert isinstance(jammed, Forall) and not before
     return jammed
-
-
-def jam_short_axes(loop: Forall, context: Scheduling) -> Forall:
-    """For a loop with no other inside, whose last axis goes to lanes: its taps run side by side.
-
-    Those are the short axes along which a window moves, as when each is copied to a row of its own.
-    """
-    if is_pinned(loop) or contains(loop.body, For, While, Allocate, Print):
-        return loop
-    subscripts = [at for op in find(loop.body, Load) for at in op.index]
-    for axis in reversed(range(len(loop.indices) - 1)):
-        index, copies = loop.indices[axis], loop.extents[axis].constant or 0
-        others = [each for each in loop.indices if each is not index]
-        is_tap = any(
-            at.slope(index) == 1 and any(at.slope(other) == 1 for other in others)
-            for at in subscripts
-        )
-        if is_tap and 1 < copies <= context.policy.jammed_axis:
-            is_cheap = copies * cost(loop.body) <= context.policy.jammed_operations
-            if context.choose("jam", loop.span, (1, copies), copies if is_cheap else 1) > 1:
-                [jammed] = jam(loop, axis, copies, is_even=True)
-                assert isinstance(jammed, Forall)
-                return jam_short_axes(jammed, context)
-    return loop
 
 
 def _candidates(outer: Forall, lane_axis: int | None) -> Iterator[_Candidate]:

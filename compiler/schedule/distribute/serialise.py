@@ -15,7 +15,7 @@ from klc.compiler.schedule.accumulator import (
 from klc.compiler.schedule.choices import Option
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.extents import lesser, powers_of_two, round_up_to_power_of_two
-from klc.compiler.schedule.loops import ordered_step, reductions, replace_loops
+from klc.compiler.schedule.loops import operation_count, ordered_step, reductions, replace_loops
 from klc.lang.ir.ops import Accumulate, Block, For, Forall, Op, Prefix, While
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter, apply
@@ -127,6 +127,9 @@ class _Serialiser(Rewriter):
                 legal.append(default := longer)
         size = product(loop.extents[axis:]).constant
         if size is not None and should_unroll(size, loop.body):
-            legal.append(default := "whole")
+            legal.append("whole")
+            # A bulky body would get narrow vectors.
+            is_bulky = size * operation_count(loop) > policy.bulky_body // 2
+            default = default if is_bulky and not is_innermost else "whole"
         self._unrolls[axis] = self._context.choose("serial_unroll", loop.span, legal, default)
         return self._unrolls[axis]

@@ -67,15 +67,18 @@ def read_transposed(
 
 
 class _InnerAccesses:
-    """What the inner loops of one loop access, but for the small rows that a lane holds whole."""
+    """What the inner loops of one loop walk, but for the small rows that a lane holds whole."""
 
     def __init__(self, loop: Forall, context: Scheduling) -> None:
-        self._loop, self._context, self._around = loop, context, Trips(loop).around
+        trips = Trips(loop)
+        self._loop, self._context, self._around = loop, context, trips.around
         self._extents = {
             Poly.of(index): extent for op in walk((loop,)) for index, extent in axes(op).items()
         }
         held = lane_rows(loop, context)
-        self._inner = [op for op in accesses_in(loop.body) if self._around[op] and op not in held]
+        self._inner = [
+            op for op in accesses_in(loop.body) if trips.moving(op, op.index) and op not in held
+        ]
 
     def wanted(self) -> dict[Accessor, Transposition]:
         """For the best axis that lanes could lie along, which is one that the results do."""

@@ -51,7 +51,7 @@ def insert_barriers(
 
 def _uses(block: Block, private: Set[Buffer]) -> _Uses:
     uses = {(op.buffer, op.effect.writes) for op in accesses_in(block)}
-    uses.update((tile, False) for op in find(block, TileProduct) for tile in (op.left, op.right))
+    uses.update((tile, False) for op in find(block, TileProduct) for tile in op.sides)
     return frozenset(use for use in uses if use[0] not in private)
 
 

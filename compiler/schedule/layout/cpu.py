@@ -11,16 +11,20 @@ from klc.compiler.schedule.extents import count_of, greater, lesser, powers_of_t
 from klc.compiler.schedule.layout.layouts import GridLayout, LoopLayout, Panels, Peel, Tasks
 from klc.compiler.schedule.layout.linear import blocked
 from klc.compiler.schedule.layout.loop_bodies import fitted, legal_unrolls
-from klc.compiler.schedule.layout.prefetches import next_row_prefetches, operand_prefetches
+from klc.compiler.schedule.layout.prefetches import (
+    next_row_prefetches,
+    strip_lookaheads,
+    tile_prefetches,
+)
 from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles
 from klc.compiler.schedule.loops import accesses_in, combines, longest, uses_planes
-from klc.compiler.schedule.ops import Grid, LaneLoop, TileProduct, TileTranspose
+from klc.compiler.schedule.ops import WIDEST_SQUARE, Grid, LaneLoop, TileProduct, TileTranspose
 from klc.compiler.schedule.widths import adjacent_accesses, legal_widths, preferred_width
 from klc.lang.analysis.places import axes
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Accessor, Block, Forall, Load, Op, Store
+from klc.lang.ir.ops import Accessor, Block, Forall, Load, Op, Opcode, Store
 from klc.lang.ir.poly import ONE, ZERO, Poly, product
 from klc.lang.ir.traverse import blocks, defined_in, find
 from klc.lang.ir.values import Buffer, Value
@@ -44,13 +48,19 @@ def lay_out_for_cpu(host: Builder, grid: Grid, context: Scheduling) -> tuple[Gri
     loops = {loop: _loop_layout(loop, read, panels, context) for loop in find(grid.body, LaneLoop)}
     ahead = Value(Elem.I64, "ahead")
     prefetches = next_row_prefetches(grid, ahead, context)
-    for loop, loads in (prefetches | operand_prefetches(grid, context)).items():
+    lookaheads = strip_lookaheads(grid, context)
+    for_tiles = tile_prefetches(grid, {op.left for op in lookaheads}, context)
+    for loop, loads in (prefetches | for_tiles).items():
         loops[loop] = replace(loops[loop], prefetched=loads)
     groups = _groups_in_task(host, grid, bool(prefetches), context)
-    tasks = Tasks(groups, ahead if prefetches else None)
+    # Neighbouring blocks of a product share their operands, and the last are the smallest.
+    ascending = grid.looks_back or context.choose(
+        "ascending", grid.span, SWITCH, bool(panels), False
+    )
+    tasks = Tasks(groups, ahead if prefetches else None, ascending)
     tiles = place_tiles(grid, loops, policy.stack_bytes, context)
     tiles |= {tile: replace(tiles[tile], panels=each) for tile, each in panels.items()}
-    return grid, GridLayout(tasks, loops, tiles)
+    return grid, GridLayout(tasks, loops, tiles, lookaheads=lookaheads)
 
 
 def _groups_in_task(host: Builder, grid: Grid, prefetches: bool, context: Scheduling) -> Poly:
@@ -61,10 +71,13 @@ def _groups_in_task(host: Builder, grid: Grid, prefetches: bool, context: Schedu
     legal = powers_of_two(1, 4 * policy.task_cost)
     task_cost = context.choose("task_cost", grid.span, legal, policy.task_cost, regroups=False)
     groups = greater(host, Poly.of(task_cost) // greater(host, _group_cost(grid, context), 1), 1)
-    if not prefetches:
-        return groups
     share = total // (Poly.of(context.workers) * policy.tasks_per_thread)
-    return greater(host, groups, lesser(host, share, policy.prefetched_groups))
+    # Once there is work for two tasks, smaller ones let every thread have some.
+    is_shared = host.relate(Opcode.LT, groups, total)
+    smaller = lesser(host, groups, greater(host, share, groups.ceil_div(policy.task_parts)))
+    groups = Poly.of(host.select(is_shared, host.index(smaller), host.index(groups)))
+    least = lesser(host, share, policy.prefetched_groups) if prefetches else ONE
+    return greater(host, groups, greater(host, least, 1))
 
 
 def _group_cost(grid: Grid, context: Scheduling) -> Poly:
@@ -96,7 +109,8 @@ def _loop_layout(
     loop: LaneLoop, read: set[Buffer], panels: dict[Buffer, Panels], context: Scheduling
 ) -> LoopLayout:
     if isinstance(loop, TileTranspose):
-        side = context.target.vector_bytes // find(loop.body, Store)[-1].buffer.elem.size
+        size = find(loop.body, Store)[-1].buffer.elem.size
+        side = min(context.target.vector_bytes // size, WIDEST_SQUARE)
         return fitted(LoopLayout(blocked(side), side), loop, context)
     legal, default = legal_widths(loop, context), preferred_width(loop, context)
     for access in adjacent_accesses(loop, context):

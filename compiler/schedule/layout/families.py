@@ -185,7 +185,10 @@ class Family:
         policy, largest = self._context.policy, self._context.target.block_threads
         sizes = reversed(powers_of_two(2 * policy.block_threads, largest))
         by_groups = {policy.busy_threads // threads: threads for threads in sizes}
-        return by_groups.get(self._context.assumptions.magnitude(self._groups, by_groups) or 0, 1)
+        assumptions = self._context.assumptions
+        threads = by_groups.get(assumptions.magnitude(self._groups, by_groups) or 0, 1)
+        is_long = threads == largest and assumptions.exceeds(self._length, policy.cluster_row)
+        return self._most_threads if is_long else threads
 
     def _patch(self, threads: int) -> LoopLayout:
         context, loop, vectors = self._context, self.loops[0], self._vectors

@@ -76,7 +76,7 @@ class HeldRows:
         own = {access for loop in find(grid.body, RowLoop) for access in self._own(loop)}
         excluded = {access.buffer for access in accesses_in(grid.body) if access not in own}
         for op in find(grid.body, TileProduct):
-            excluded |= {op.right} if op.takes_left_in_registers else {op.left, op.right}
+            excluded |= {op.right} if op.takes_left_in_registers else {*op.sides}
             self._heights[op.totals].add(op.shape[0])
         self.tiles = {
             tile: TileLayout("registers", size)

@@ -19,6 +19,7 @@ from klc.compiler.schedule.layout.occupancy import choose_resident
 from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles, shared_size
 from klc.compiler.schedule.loops import (
+    ARITHMETIC,
     accesses_in,
     combines,
     is_ordered,
@@ -28,9 +29,9 @@ from klc.compiler.schedule.loops import (
 )
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import Allocate, Atomic, Check, For
+from klc.lang.ir.ops import Allocate, Atomic, Check, For, Op
 from klc.lang.ir.poly import Poly, product
-from klc.lang.ir.traverse import contains, find
+from klc.lang.ir.traverse import contains, defined_in, find, walk
 
 
 def lay_out_for_gpu(grid: Grid, context: Scheduling) -> tuple[Grid, GridLayout]:
@@ -68,7 +69,27 @@ def lay_out_for_gpu(grid: Grid, context: Scheduling) -> tuple[Grid, GridLayout]:
         own = {tile for tile, layout in tiles.items() if layout.space in ("registers", "private")}
         repeats = blocks.scratch_bytes is not None
         grid = replace(grid, body=insert_barriers(grid.body, own, repeats))
+    if 1 < threads < WARP and blocks.block_threads % WARP == 0 and not blocks.takes_turns:
+        blocks = replace(blocks, move_together=_all_take_one_path(grid))
     return grid, GridLayout(blocks, loops, tiles)
+
+
+def _all_take_one_path(grid: Grid) -> bool:
+    """Whether the host alone decides which exchanges each group makes."""
+    local = {*grid.indices, *defined_in(grid.body)}
+
+    def is_fixed(*polys: Poly) -> bool:
+        return all(local.isdisjoint(poly.values()) for poly in polys)
+
+    def is_shared(op: Op) -> bool:
+        match op:
+            case LaneLoop():
+                return not is_ordered(op) or is_fixed(*op.extents)
+            case For(running=None) if is_fixed(Poly.of(op.count)):
+                return all(map(is_shared, op.body))
+        return all(isinstance(each, ARITHMETIC) for each in walk((op,))) or not op.nested
+
+    return all(map(is_shared, grid.body))
 
 
 def _room_for_tiles(context: Scheduling) -> int:

@@ -83,6 +83,15 @@ class LoopLayout:
 
 
 @dataclass(frozen=True)
+class Lookahead:
+    """The box of a tensor that the next strip will pack. A CPU asks for it while it multiplies."""
+
+    load: Load
+    indices: tuple[Value, ...]
+    """Of the box's rows and of their elements, in the load's subscripts."""
+
+
+@dataclass(frozen=True)
 class Panels:
     """A tile of two axes is stored as strips of `width` columns, one whole strip after another."""
 
@@ -140,6 +149,8 @@ class Tasks:
     """In a task."""
     ahead: Value | None = None
     """In prefetched subscripts: 1, or 0 if some other thread will run the next group."""
+    ascending: bool = False
+    """The tasks start in order. Otherwise each thread first takes a run of its own."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +176,8 @@ class Blocks:
     """If not 0, the blocks that are resident take all the groups, so many neighbours at a time."""
     alternates: bool = False
     """Its two warpgroups start their products in turn."""
+    move_together: bool = False
+    """The groups that share a warp all make the same exchanges, unless they have ended."""
 
     @property
     def block_threads(self) -> int:
@@ -187,6 +200,7 @@ class GridLayout:
     """By the index of their loop."""
     views: Mapping[TileMove, EngineView] = field(default_factory=dict)
     """What each copy reads, if there are producers."""
+    lookaheads: Mapping[TileProduct, Lookahead] = field(default_factory=dict)
 
     @cached_property
     def loses_threads(self) -> bool:

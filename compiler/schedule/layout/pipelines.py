@@ -55,7 +55,7 @@ def _pipeline(loop: For, operands: Container[Buffer], changed: set[State]) -> Pi
     for op in () if loop.running else loop.body:
         is_ready = late.isdisjoint(free_values((op,))) and changed.isdisjoint(effects((op,)).reads)
         tile = _filled_in_versions(op, operands)
-        multiplied.update(side for e in find((op,), TileProduct) for side in (e.left, e.right))
+        multiplied.update(side for e in find((op,), TileProduct) for side in e.sides)
         if is_ready and tile and fills[tile] == 1 and tile not in multiplied:
             tiles.append(tile)
         elif not (is_ready and isinstance(op, Compute)):
@@ -66,7 +66,7 @@ def _pipeline(loop: For, operands: Container[Buffer], changed: set[State]) -> Pi
         ahead.append(op)
     rest = [op for op in loop.body if op not in ahead]
     only_multiplies = all(
-        isinstance(op, TileProduct) and op.adds and {op.left, op.right} <= {*tiles} for op in rest
+        isinstance(op, TileProduct) and op.adds and {*op.sides} <= {*tiles} for op in rest
     )
     is_alike = only_multiplies and len({op.shape for op in find(loop.body, TileProduct)}) == 1
     return Pipeline(tuple(tiles), tuple(ahead), is_alike)

@@ -60,7 +60,7 @@ class _ProductGrid:
         self._rows = HeldRows(grid, self._threads, context)
         self._has_rows = contains(grid.body, RowLoop)
         """If not, it is one block of a larger product, and its lane loops lie as its totals do."""
-        operands = [tile for op in self._totals for tile in (op.left, op.right)]
+        operands = [tile for op in self._totals for tile in op.sides]
         self._held = {} if self._has_rows else held_operands(grid, context)
         """Operands that each thread computes for itself."""
         shared = [tile for tile in operands if tile not in self._held]

@@ -18,9 +18,8 @@ from klc.compiler.schedule.layout.products import lay_out_products
 from klc.compiler.schedule.loops import replace_loops
 from klc.compiler.schedule.ops import Grid, TileProduct
 from klc.lang.ir.builder import Builder
-from klc.lang.ir.ops import Block, For, Forall, KernelIR
-from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import contains, find
+from klc.lang.ir.ops import Block, Forall, KernelIR
+from klc.lang.ir.traverse import contains
 
 
 def lay_out(kernel: KernelIR, context: Scheduling) -> Schedule:
@@ -37,8 +36,7 @@ def lay_out(kernel: KernelIR, context: Scheduling) -> Schedule:
         layouts[grid] = layout
         return (*host.ops, grid)
 
-    for loop in find(kernel.body, For):
-        context.assumptions.note_loop(loop.index, Poly.of(loop.count))
+    context.assumptions.note_loops(kernel.body)
     body = replace_loops(kernel.body, change)
     return Schedule(
         kernel=replace(kernel, body=body),

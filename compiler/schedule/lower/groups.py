@@ -89,7 +89,7 @@ class GroupLowering(Vectoriser):
             case AwaitProduct():
                 self._running.pop(0).finish(pending=len(self._running))
             case TileProduct():
-                multiply_on_cpu(scope, op)
+                multiply_on_cpu(scope, op, layout.lookaheads.get(op))
             case GroupBarrier():
                 if any(each.unit == "wgmma" for each in layout.products):
                     self.builder.emit(FenceShared())

@@ -14,7 +14,7 @@ from klc.compiler.lane.ops import Global, Launch, Release, Reserve, Run
 from klc.compiler.lane.passes import finish_body
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.schedule.extents import count_of, lesser
-from klc.compiler.schedule.layout.layouts import Blocks
+from klc.compiler.schedule.layout.layouts import Blocks, Tasks
 from klc.compiler.schedule.loops import accesses_in
 from klc.compiler.schedule.lower.context import Lowering
 from klc.compiler.schedule.lower.division import shorten_divisions
@@ -101,6 +101,7 @@ class GridLowering(ABC):
             cluster=self.blocks.cluster,
             resident=self.blocks.resident,
             ordered=self.grid.looks_back,
+            ascending=isinstance(self.layout.workers, Tasks) and self.layout.workers.ascending,
             tensor_maps=maps,
             dynamic_bytes=self._tiles.staged.size,
         )
@@ -119,9 +120,8 @@ class GridLowering(ABC):
         }
         replacements: Any = ChainMap({}, self.host.rewriter.replacements)
         scope = GroupScope(builder, self.context, storage, self._tiles, numbers, replacements)
-        team = Team(
-            builder, Vectoriser(scope).combine, blocks.threads, blocks.cluster, rank, thread
-        )
+        combine, place = Vectoriser(scope).combine, (blocks.cluster, rank, thread)
+        team = Team(builder, combine, blocks.threads, *place, blocks.move_together)
         used = {value for op in walk(body) for value in operands(op)}
         lowering = GroupLowering(scope, team, self.layout, used, self.producer)
         lowering.bind(self.grid.indices, self._coordinates(group))

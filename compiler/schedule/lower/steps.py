@@ -28,6 +28,7 @@ from klc.lang.ir.values import TRUE, Cell, Value
 
 _GENTLE_SLOPE = 1 << 32
 """A steeper subscript could wrap between the two ends of a vector."""
+_MANY_TESTS = 4
 
 
 class Steps:
@@ -49,7 +50,8 @@ class Steps:
         self._length = self._scalar.mapped(loop.extents[-1])
         self._column = thread_position(self._builder, layout, COLUMN, thread)
         self._held = {tile: scope.storage[tile] for tile in layout.held if tile in scope.storage}
-        self._expected = _expected_ranges(loop) if layout.width > 1 else []
+        on_cpu = not scope.context.target.is_gpu
+        self._expected = _expected_ranges(loop, on_cpu) if layout.width > 1 else []
         self._head = ZERO
         """How many lanes lie before the row."""
         if layout.peel is not None:
@@ -204,16 +206,21 @@ class Steps:
         return self._builder.cast(self._builder.index(small), Elem.I32)
 
 
-def _expected_ranges(loop: Forall) -> list[Compute]:
+def _expected_ranges(loop: Forall, on_cpu: bool) -> list[Compute]:
     """The `IN_RANGE` tests that hold for a whole vector if they hold at both its ends."""
     local, index = defined_in(loop.body), loop.indices[-1]
-    expected = []
+    moving: list[Compute] = []
+    still: list[Compute] = []
     for op in find(loop.body, Compute):
         if op.opcode is Opcode.IN_RANGE:
             subscript, extent = map(Poly.of, op.args)
             slope = subscript.slope(index)
-            is_gentle = slope is not None and 0 < abs(slope.constant or 0) < _GENTLE_SLOPE
             is_outside = local.isdisjoint([*subscript.values(), *extent.values()])
-            if is_gentle and is_outside and not extent.mentions(index):
-                expected.append(op)
-    return expected
+            if slope is None or not is_outside or extent.mentions(index):
+                continue
+            if slope == 0:
+                still.append(op)
+            elif 0 < abs(slope.constant or 0) < _GENTLE_SLOPE:
+                moving.append(op)
+    # A CPU would branch around each tap, and spill all of them before it used the first.
+    return moving or (still if on_cpu and len(still) >= _MANY_TESTS else [])

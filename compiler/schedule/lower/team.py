@@ -35,30 +35,35 @@ Apply = Callable[[Operator, Values, Values], Values]
 
 class Team:
     def __init__(
-        self, builder: Builder, apply: Apply, size: int, cluster: int, rank: Poly, thread: Poly
+        self,
+        builder: Builder,
+        apply: Apply,
+        size: int,
+        cluster: int,
+        rank: Poly,
+        thread: Poly,
+        moves_with_warp: bool,
     ) -> None:
-        """`rank` numbers the `size` threads of the group, and `thread` those of the block."""
+        """`rank` numbers the `size` threads of the group, and `thread` those of the block.
+
+        Shuffles are cheaper if the whole warp is known to make them together.
+        """
         self.size, self.rank = size, rank
         self._builder, self._apply, self._cluster = builder, apply, cluster
         self._repeats = False
         self._lane = builder.cast(builder.relate(Opcode.AND, thread, WARP - 1), Elem.I32)
         within_warp = min(size, WARP)
         self._first_lane = self._lane_op(Opcode.AND, WARP - within_warp)
-        self._members = builder.compute(
-            Opcode.SHL,
-            constant(Elem.U32, (1 << within_warp) - 1),
-            builder.cast(self._first_lane, Elem.U32),
-        )
+        self._members = constant(Elem.U32, (1 << (WARP if moves_with_warp else within_warp)) - 1)
+        if not moves_with_warp:
+            first = builder.cast(self._first_lane, Elem.U32)
+            self._members = builder.compute(Opcode.SHL, self._members, first)
         self._warp = high_part(builder, rank, WARP)
 
     def part(self, size: int, rank: Poly, moves_with_warp: bool) -> Team:
-        """The `size` neighbours that thread `rank` is among. Shuffles are cheaper if the whole warp
-        is known to make them together."""
+        """The `size` neighbours that thread `rank` is among."""
         own = low_part(self._builder, rank, size)
-        team = Team(self._builder, self._apply, size, 1, own, self.rank)
-        if moves_with_warp:
-            team._members = constant(Elem.U32, (1 << WARP) - 1)
-        return team
+        return Team(self._builder, self._apply, size, 1, own, self.rank, moves_with_warp)
 
     @contextmanager
     def repeating(self) -> Iterator[None]:

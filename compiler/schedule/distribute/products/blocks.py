@@ -34,6 +34,8 @@ class Blocking:
     depth: int
     patch: tuple[int, int]
     """The rows and columns of totals that one `unit` holds in registers."""
+    strip: int | None = None
+    """If set, the left operand's tile has only so many rows, and is filled again for each strip."""
 
     def count(self, nest: ProductNest) -> Poly:
         """How many blocks of totals cover `nest`."""
@@ -126,13 +128,23 @@ def _for_cpu(nest: ProductNest, elem: Elem, context: Scheduling) -> Blocking:
     columns = context.assumptions.magnitude(nest.shape[1], column_sizes) or column_sizes[-1]
     depth = policy.cpu_depth_bytes // elem.size
     blocking = Blocking("fma", elem, rows, columns, depth, (height, width))
-    blocking = _shrunk_to_fill_device(blocking, nest, policy.cpu_block[0] // 4, context)
+    blocking = _shrunk_to_fill_device(blocking, nest, policy.least_cpu_block, context)
+    rows = context.choose("block_rows", span, row_sizes, blocking.rows)
+    strips = [size for size in row_sizes if size <= rows]
     return replace(
         blocking,
-        rows=context.choose("block_rows", span, row_sizes, blocking.rows),
+        rows=rows,
         columns=context.choose("block_columns", span, column_sizes, blocking.columns),
         depth=context.choose("block_depth", span, powers_of_two(8, 2 * depth), depth),
+        strip=context.choose("strip", span, strips, _strip(nest, strips, context), regroups=False),
     )
+
+
+def _strip(nest: ProductNest, legal: list[int], context: Scheduling) -> int:
+    """A single patch, unless the left operand lies along the rows, and so needs whole lines."""
+    loads, down = find(nest.contractions[0].left.body, Load), nest.loop.indices[nest.rows[-1]]
+    is_across = any(context.geometry.is_adjacent(op, down) for op in loads)
+    return min(legal[0] * (context.policy.crosswise_strip if is_across else 1), legal[-1])
 
 
 def _gpu_sizes(

@@ -52,10 +52,7 @@ def _reads_windows(nest: ProductNest, context: Scheduling) -> bool:
     )
     if len(rows) < 2 or not shifts or any(each != [1] for each in slopes):
         return False
-    channels, panel = load.buffer.shape[-1], PANEL_BYTES // load.buffer.elem.size
-    for value in channels.values():
-        assumptions.learn_divisor(value, panel)
-    return assumptions.facts.divisor(channels) % panel == 0
+    return assumptions.is_multiple(load.buffer.shape[-1], PANEL_BYTES // load.buffer.elem.size)
 
 
 def _box(nest: ProductNest, context: Scheduling) -> dict[int, int] | None:

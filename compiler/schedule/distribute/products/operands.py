@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from klc.compiler.passes.dead_code import remove_dead_code
@@ -29,7 +28,7 @@ class OperandTile:
         self, view: OperandView, blocking: Blocking, span: Span, context: Scheduling
     ) -> None:
         self.view, self._span, self._context = view, span, context
-        side = blocking.rows if view.is_left else blocking.columns
+        side = (blocking.strip or blocking.rows) if view.is_left else blocking.columns
         self._shape = Poly.of(side), Poly.of(blocking.depth)
         self._granule = blocking.patch[not view.is_left]
         name = "left" if view.is_left else "right"
@@ -116,13 +115,9 @@ class OperandTile:
 
     def _has_whole_steps(self) -> bool:
         """Then only rows need a test, and all the lanes of a vector agree on it."""
-        assumptions, depth = self._context.assumptions, self.view.shape[1]
-        step = self._shape[1].constant or 1
-        for value in depth.values():
-            assumptions.learn_divisor(
-                value, step // math.gcd(assumptions.facts.divisor(depth), step)
-            )
-        return assumptions.facts.divisor(depth) % step == 0
+        return self._context.assumptions.is_multiple(
+            self.view.shape[1], self._shape[1].constant or 1
+        )
 
     def _store(self, builder: Builder, along: Poly, down: Poly, value: Value) -> None:
         index = oriented(along, down, self.view.is_depth_last)

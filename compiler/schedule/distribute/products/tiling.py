@@ -6,9 +6,10 @@ in scratch, and a second loop adds those in order and runs the epilogue.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from functools import partial
+from operator import sub
 
 from klc.compiler.lane.matrices import FRAGMENT_ROWS
 from klc.compiler.passes.corner_checks import check_at_corners
@@ -30,9 +31,10 @@ from klc.compiler.schedule.distribute.products.operand_checks import (
 )
 from klc.compiler.schedule.distribute.products.operands import OperandTile
 from klc.compiler.schedule.distribute.products.packing import pack_operands
+from klc.compiler.schedule.distribute.products.regions import BlockRegion, WholeBlocks, regions_of
 from klc.compiler.schedule.distribute.products.totals import add_total
 from klc.compiler.schedule.distribute.products.views import OperandView, plain_read
-from klc.compiler.schedule.extents import banded, clipped, count_of, greater, lesser
+from klc.compiler.schedule.extents import clipped, count_of, greater, lesser
 from klc.compiler.schedule.loops import combines, is_pinned
 from klc.compiler.schedule.ops import Grid, TileProduct, new_lane_loop
 from klc.lang.analysis.effects import effects
@@ -153,18 +155,14 @@ class _Tiler:
     ) -> None:
         self._builder, self._nest, self._blocking, self._context = builder, nest, blocking, context
         self._access = Access(nest.loop.span)
-        self._height = Poly.of(blocking.rows)
-        """The rows that a block covers. Its tiles may have more."""
 
     def grid(self, pieces: Poly, finish: _Finish) -> Grid:
-        builder, nest = self._builder, self._nest
-        if not self._context.target.is_gpu:
-            self._height = self._even_height(pieces)
-        extents = self._extents(pieces)
+        builder, loop = self._builder, self._nest.loop
+        regions = regions_of(builder, self._nest, self._blocking, pieces, self._context)
         with builder.block(EVERY_CELL) as body:
-            indices = builder.indices(extents, [*["batch"] * len(nest.batch), "piece", "block"])
-            self._block(tuple(map(Poly.of, indices)), pieces, finish)
-        return Grid(indices, extents, tuple(body), nest.loop.span, label=nest.loop.label)
+            indices = builder.indices(regions.extents, regions.names)
+            self._block(regions.region(tuple(map(Poly.of, indices))), pieces, finish)
+        return Grid(indices, regions.extents, tuple(body), loop.span, label=loop.label)
 
     def ragged_grid(self, outer: Forall, prelude: Block) -> Grid:
         """Some groups share the blocks of each iteration of `outer`, however many those are."""
@@ -176,59 +174,26 @@ class _Tiler:
         with builder.block(EVERY_CELL) as body:
             [share] = builder.indices((shares,), ["share"])
             builder.splice(prelude)
-            extents = self._extents(ONE)
-            turns = (count_of(builder, extents) - Poly.of(share)).ceil_div(shares)
+            blocks = WholeBlocks(builder, self._nest, self._blocking, ONE, self._context)
+            turns = (count_of(builder, blocks.extents) - Poly.of(share)).ceil_div(shares)
             with builder.loop(turns, "turn") as turn:
-                *batch, block = unflatten(
-                    Poly.of(turn) * shares + Poly.of(share), (*extents[:-2], extents[-1])
-                )
-                self._block((*batch, ZERO, block), ONE, self.run_epilogue)
+                region = blocks.numbered(Poly.of(turn) * shares + Poly.of(share))
+                self._block(region, ONE, self.run_epilogue)
         indices, extents = (*outer.indices, share), (*outer.extents, shares)
         return Grid(indices, extents, tuple(body), outer.span, label=outer.label)
 
-    def _even_height(self, pieces: Poly) -> Poly:
-        """Lower blocks, if more of them would fill a CPU's last round. This changes no bit."""
-        builder, blocking, (rows, columns) = self._builder, self._blocking, self._sides()
-        batch, workers = self._nest.extents(self._nest.batch), Poly.of(self._context.workers)
-        beside = count_of(builder, (*batch, pieces, columns.ceil_div(blocking.columns)))
-        rounds = (beside * rows.ceil_div(blocking.rows)).ceil_div(workers)
-        down = greater(builder, rounds * workers // greater(builder, beside, 1), 1)
-        patches = rows.ceil_div(down).ceil_div(blocking.patch[0])
-        most = blocking.rows // blocking.patch[0]
-        return lesser(builder, greater(builder, patches, -(-most // 2)), most) * blocking.patch[0]
-
-    def _sides(self) -> tuple[Poly, Poly]:
-        rows, columns = map(self._nest.extents, (self._nest.rows, self._nest.columns))
-        return count_of(self._builder, rows), count_of(self._builder, columns)
-
-    def _extents(self, pieces: Poly) -> Index:
-        """The batch, the pieces of the depth, and the blocks."""
-        (rows, columns), blocking = self._sides(), self._blocking
-        blocks = rows.ceil_div(self._height) * columns.ceil_div(blocking.columns)
-        return *self._nest.extents(self._nest.batch), pieces, blocks
-
-    def _block(self, index: Index, pieces: Poly, finish: _Finish) -> None:
-        builder, blocking, (rows, columns) = self._builder, self._blocking, self._sides()
-        down, across = rows.ceil_div(self._height), columns.ceil_div(blocking.columns)
+    def _block(self, region: BlockRegion, pieces: Poly, finish: _Finish) -> None:
+        builder, blocking, (batch, piece, corner, live) = self._builder, self._blocking, region
         steps = self._nest.shape[2].ceil_div(blocking.depth)
         each = steps.ceil_div(pieces)
-        *batch, piece, block = index
-        row, column = banded(builder, block, down, across, self._context.policy.block_band)
-        row, column = (ZERO, block) if down == 1 else (row, column)
-        corner = row * self._height, column * blocking.columns
-        live = (
-            clipped(builder, self._height, row, rows),
-            clipped(builder, blocking.columns, column, columns),
-        )
         trips = steps if pieces == 1 else clipped(builder, each, piece, steps)
-        first_step = ZERO if pieces == 1 else piece * each
-        totals = self._multiply(tuple(batch), corner, live, trips, first_step)
+        totals = self._multiply(region, trips, piece * each)
 
         def use_totals(shape: Index) -> None:
             with new_lane_loop(builder, shape, self._access.span) as element:
                 i, j = map(Poly.of, element)
                 values = {k: builder.load(tile, (i, j), self._access) for k, tile in totals.items()}
-                finish(piece, self._index(tuple(batch), corner[0] + i, corner[1] + j), values)
+                finish(piece, self._index(batch, corner[0] + i, corner[1] + j), values)
 
         # With no test between its registers, a GPU thread can overlap the epilogue's loads.
         whole = Poly.of(blocking.rows), Poly.of(blocking.columns)
@@ -247,10 +212,11 @@ class _Tiler:
                 copier.visit(op)
 
     def _multiply(
-        self, batch: Index, corner: Index, live: Index, steps: Poly, first_step: Poly
+        self, region: BlockRegion, steps: Poly, first_step: Poly
     ) -> dict[Contraction, Buffer]:
         """Writes the loop over the depth. Gives the tiles that then hold the totals."""
         builder, nest, blocking = self._builder, self._nest, self._blocking
+        batch, _, corner, live = region
         totals = {each: self._zeros(each, live) for each in nest.contractions}
         tiles: dict[Hashable, OperandTile] = {}
 
@@ -262,19 +228,32 @@ class _Tiler:
             return tiles[view.identity]
 
         pairs = {each: (tile_of(each.left, True), tile_of(each.right, False)) for each in totals}
-        with builder.loop(steps, "step") as step:
-            at = first_step + Poly.of(step)
-            for operand in tiles.values():
+
+        def fill(operands: Iterable[OperandTile], first: Index, most: Index, depth: Poly) -> None:
+            for operand in operands:
                 side = not operand.view.is_left
-                operand.fill(builder, batch, (corner[side], at * blocking.depth), live[side])
-            first = (*corner, at * blocking.depth)
-            rest = tuple(whole - done for whole, done in zip(nest.shape, first, strict=True))
-            rest = rest if self._context.target.is_gpu else (live[0], *rest[1:])
+                operand.fill(builder, batch, (first[side], depth), most[side])
+
+        def multiply(rest: Index, top: Poly = ZERO) -> None:
             for each, (left, right) in pairs.items():
                 axes = int(left.view.is_depth_last), int(right.view.is_depth_last)
                 operands = left.tile, right.tile, axes
                 product = TileProduct(totals[each], *operands, rest, blocking.unit, blocking.patch)
-                builder.emit(replace(product, is_fast=nest.is_fast))
+                builder.emit(replace(product, is_fast=nest.is_fast, top=top))
+
+        with builder.loop(steps, "step") as step:
+            depth = (first_step + Poly.of(step)) * blocking.depth
+            rest = tuple(map(sub, nest.shape, (*corner, depth)))
+            in_strips = [each for each in tiles.values() if blocking.strip and each.view.is_left]
+            fill((each for each in tiles.values() if each not in in_strips), corner, live, depth)
+            if blocking.strip is None:
+                multiply(rest)
+            else:
+                with builder.loop(live[0].ceil_div(blocking.strip), "strip") as strip:
+                    top = Poly.of(strip) * blocking.strip
+                    rows = clipped(builder, blocking.strip, Poly.of(strip), live[0])
+                    fill(in_strips, (corner[0] + top,), (rows,), depth)
+                    multiply((rows, live[1], rest[2]), top)
         return totals
 
     def _zeros(self, contraction: Contraction, live: Index) -> Buffer:

@@ -91,7 +91,7 @@ class Multiplier(ABC):
         self, op: TileProduct, side: int, position: Poly, depth: Poly, align: int = UNIT_BYTES
     ) -> Location:
         """Where an element of the left operand, `side` 0, or the right one lies in this stage."""
-        tile = (op.left, op.right)[side]
+        tile = op.sides[side]
         storage = self.scope.storage[tile]
         offset = storage.offset(self.builder, operand_index(op, side, position, depth))
         return self.at(storage.memory, offset, tile.elem, align)

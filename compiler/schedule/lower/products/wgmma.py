@@ -70,7 +70,7 @@ class WarpgroupMultiplier(Multiplier):
         return self.at(self._sums[op], (4 * step + 2 * turn + lane) * size, self._elem, size)
 
     def _operand(self, op: TileProduct, side: int, first: Poly, depths: range) -> PanelOperand:
-        tile = (op.left, op.right)[side]
+        tile = op.sides[side]
         start, storage = self.in_operand(op, side, first, ZERO), self.scope.storage[tile]
         places = (operand_index(op, side, ZERO, Poly.of(depth)) for depth in depths)
         shares = ((storage.offset(self.builder, at) - storage.origin).offset for at in places)
