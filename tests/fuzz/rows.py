@@ -4,13 +4,13 @@
 """
 
 import random
-import sys
-import traceback
 from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 from schedule.examples import at_random, compiled_with, preferring
+
+from fuzz.seeds import check_seeds
 
 TYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
 
@@ -133,14 +133,4 @@ def check(seed, device):
 
 
 if __name__ == "__main__":
-    first, count, devices = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split(",")
-    failures = 0
-    for seed in range(first, first + count):
-        for device in devices:
-            try:
-                check(seed, device)
-            except Exception:
-                failures += 1
-                print(f"seed {seed} fails on {device}:", traceback.format_exc(-3), flush=True)
-    print(f"{failures} failures in {count} programs")
-    sys.exit(failures > 0)
+    check_seeds(check)

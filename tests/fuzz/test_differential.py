@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
-from fuzz import rows
+from fuzz import rows, statements
 from fuzz.trial import RecklessTrial, Trial
 
 
@@ -56,3 +56,8 @@ def test_other_routes(device, route, theme):
 @pytest.mark.parametrize("seed", [0, 1, 2, 627, 1006])
 def test_random_loops_whose_rows_share_their_keys(device, seed):
     rows.check(seed, device)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 3])
+def test_random_statements_over_the_same_elements(device, seed):
+    statements.check(seed, device)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from schedule.examples import AVX2, AVX512, GPU, example, scheduled
+from schedule.examples import AVX2, AVX512, GPU, compiled_with, example, preferring, scheduled
 
 import klc
 from klc.compiler import pipeline
@@ -92,3 +92,12 @@ def test_the_stack_is_probed_before_any_register_is_in_use():
     text = pipeline.emit(*example("softmax", AVX512, B=4096, N=4099), "asm")
     before, probe, _ = text.partition("movq\t%rsp, %r11")
     assert probe and "(%rsi)" not in before
+
+
+def test_a_lane_that_loops_over_merged_axes_writes_all_of_its_row(device):
+    source = "kernel k(mut y: i64[N, 2, 3], w: i64[N]) { y += w[:, None, None] }"
+    y, w = np.arange(300).reshape(50, 2, 3), np.arange(50)
+    expected = y + w[:, None, None]
+    with compiled_with(preferring(serial_last_axis=True), source) as kernels:
+        kernels.k(y, w, device=device)
+    np.testing.assert_array_equal(y, expected)
