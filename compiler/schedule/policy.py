@@ -241,8 +241,8 @@ class Policy:
     """A value is kept between passes over a row if this long a chain of operations leads to it."""
     cached_row = 1 << 18
     """A longer row would leave the cache, so it is neither kept nor prefetched."""
-    prefetched_row = 512
-    """The hardware keeps up with rows no longer than this."""
+    prefetched_elements = 1024
+    """How far ahead short rows are asked for."""
     prefetched_groups = 16
     """A task takes up to so many rows, since it can only prefetch its own."""
     prefetched_rows = 16

@@ -122,9 +122,8 @@ def test_every_member_must_arrive(rig, op):
 
 
 def test_a_shuffle_does_not_wait_for_threads_that_have_ended(rig):
-    found = np.zeros(64, np.int64)
     area, op = (
-        rig.area(found),
+        rig.area(np.zeros(64, np.int64)),
         lane.Shuffle(Value(Elem.I64), rig.worker, constant(Elem.I32, 3), WARP),
     )
 
@@ -134,7 +133,7 @@ def test_a_shuffle_does_not_wait_for_threads_that_have_ended(rig):
 
     rig.branch(rig.compute(Opcode.LT, rig.worker, i64(40)), shuffle)
     rig.run(1)
-    assert list(found) == [3] * 32 + [35] * 8 + [0] * 24
+    assert list(area.array) == [3] * 32 + [35] * 8 + [0] * 24
 
 
 @pytest.mark.parametrize(

@@ -27,31 +27,39 @@ def next_row_prefetches(
     if not later or len(passes[0].extents) > 1 or grid.looks_back:
         return {}
     first, asker = passes[0], max(later, key=lambda loop: cost(loop.body))
-    row, local = grid.indices[-1], defined_in(grid.body) - set(first.indices)
-    next_row = {first.indices[0]: Poly.of(asker.indices[0]), row: Poly.of(row) + Poly.of(ahead)}
+    assumptions, policy, [length] = context.assumptions, context.policy, first.extents
+    if not assumptions.is_known(length):
+        return {}
+    row, local = grid.indices[-1], defined_in(grid.body) - {each.indices[0] for each in passes}
 
-    def row_loads(loop: LaneLoop) -> list[Load]:
-        return [
-            load
+    def row_loads(*loops: LaneLoop) -> list[Load]:
+        """Each just once, as the asker would make it."""
+        moved = (
+            _moved(load, {loop.indices[0]: Poly.of(asker.indices[0])})
+            for loop in loops
             for load in adjacent_accesses(loop, context)
             if isinstance(load, Load)
             and load.buffer in context.geometry.addresses
             and context.geometry.offset(load).mentions(row)
-        ]
+            and local.isdisjoint(context.geometry.offset(load).values())
+        )
+        return list({(load.buffer, load.index): load for load in moved}.values())
 
-    loads = tuple(
-        _moved(load, next_row)
-        for load in row_loads(first)
-        if local.isdisjoint(context.geometry.offset(load).values())
-    )
-    if not (loads and context.assumptions.is_known(first.extents[0])):
+    loads, distance = row_loads(first), Poly.of(ahead)
+    if assumptions.at_most(length, policy.short_row):
+        # The next few rows come too soon, and no pass is long enough to start a stream of its own.
+        loads = row_loads(first, *later)
+        distance = Poly.of(policy.prefetched_elements) // (length + 1)
+        pays = True
+    else:
+        # A quick pass that reads a row of its own keeps memory busy as it is.
+        is_busy = (
+            len(row_loads(first, asker)) > len(loads) and cost(asker.body) <= policy.quick_body
+        )
+        pays = assumptions.at_most(length, policy.cached_row) and not is_busy
+    if not (loads and context.choose("prefetch", grid.span, SWITCH, pays, False)):
         return {}
-    sizes = context.policy.prefetched_row, context.policy.cached_row
-    pays = context.assumptions.magnitude(first.extents[0], sizes) == sizes[1]
-    # A quick pass that reads a row of its own keeps memory busy as it is.
-    has_own_row = not {op.buffer for op in row_loads(asker)} <= {op.buffer for op in loads}
-    pays &= not has_own_row or cost(asker.body) > context.policy.quick_body
-    return {asker: loads} if context.choose("prefetch", grid.span, SWITCH, pays, False) else {}
+    return {asker: tuple(_moved(op, {row: Poly.of(row) + distance}) for op in loads)}
 
 
 def strip_lookaheads(grid: Grid, context: Scheduling) -> dict[TileProduct, Lookahead]:
