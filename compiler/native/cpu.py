@@ -54,11 +54,11 @@ def run_on_cpu(
 
 @routine
 def launch_tasks(
-    caller: Word, index: Word, task: Word, count: Word, captures: Word, _: Word, in_order: Word
+    caller: Word, index: Word, task: Word, count: Word, captures: Word, _: Word, ascending: Word
 ) -> WordOperand:
     context = StructView(EntryContext, caller)
     with observed(context, index):
-        run_tasks(caller, task, count, captures, in_order)
+        run_tasks(caller, task, count, captures, ascending)
     return status_of(context)
 
 

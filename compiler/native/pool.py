@@ -63,13 +63,13 @@ def _shared(field: str) -> Word:
 
 
 @routine
-def run_tasks(caller: Word, task: Word, count: Word, captures: Word, in_order: Word) -> None:
+def run_tasks(caller: Word, task: Word, count: Word, captures: Word, ascending: Word) -> None:
     """Runs every task: on the pool, or alone for as long as another caller has it."""
     context, busy = StructView(EntryContext, caller), POOL().address_of("busy")
     with each(count) as number:
         give_if(has_failed(context))
         with when((number + 1 < count) & (context.workers > 1)), when(atomic("xchg", busy, 1) == 0):
-            share_tasks(caller, task, number, count, captures, in_order)
+            share_tasks(caller, task, number, count, captures, ascending)
             atomic("xchg", busy, 0)
             give()
         task(caller, captures, number, 0)
@@ -77,12 +77,12 @@ def run_tasks(caller: Word, task: Word, count: Word, captures: Word, in_order: W
 
 @routine
 def share_tasks(
-    caller: Word, task: Word, first: Word, count: Word, captures: Word, in_order: Word
+    caller: Word, task: Word, first: Word, count: Word, captures: Word, ascending: Word
 ) -> None:
     pool = POOL()
     workers = start_workers(least(StructView(EntryContext, caller).workers, count - first))
     pool.context, pool.task, pool.captures = caller, task, captures
-    pool.share_count = shares = choose(in_order, 1, workers)
+    pool.share_count = shares = choose(ascending, 1, workers)
     size = Word(instruction("sdiv i64 {}, {}", count - first, shares))
     longer = count - first - size * shares
     with each(shares) as number:
@@ -116,7 +116,7 @@ def take_tasks(worker: Word) -> None:
     with each(own + shares, start=own) as turn, loop() as leave_if:
         share = _share(choose(turn < shares, turn, turn - shares))
         give_if(has_failed(context))
-        # Only a look at a finished share, since every worker comes by.
+        # Every worker comes by, so a finished share is only read.
         leave_if(atomic_load(share.address_of("next")) >= share.end)
         number = atomic("add", share.address_of("next"), 1)
         leave_if(number >= share.end)

@@ -6,22 +6,15 @@ each column.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from klc.compiler.passes.producers import absorb_producers, in_device_scope, may_interleave
 from klc.compiler.passes.statements import is_plain, merge_neighbours, share_a_buffer
 from klc.lang.analysis.places import axes
-from klc.lang.ir.ops import (
-    Accumulate,
-    Compute,
-    Declare,
-    Forall,
-    Get,
-    KernelIR,
-    Load,
-    Store,
-)
+from klc.lang.ir.ops import Accumulate, Compute, Declare, Forall, Get, KernelIR, Load, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import find
@@ -30,8 +23,16 @@ from klc.lang.ir.values import Buffer, Value
 _MAX_LOOPS = 8
 """The most in a nest that is merged. Each merge copies it, which would take quadratic time."""
 
-_Sweep = tuple[Buffer, tuple[Value, ...], Forall]
-"""A tensor that a statement goes all over, the index of each of its axes, and the inner loop."""
+
+class _Traversal(NamedTuple):
+    """How a statement goes over the whole of a tensor."""
+
+    statement: Forall
+    inner: Forall
+    """The loop that accesses it, which in a flat statement is the statement."""
+    tensor: Buffer
+    indices: tuple[Value, ...]
+    """Of each of its axes."""
 
 
 def merge_nests(kernel: KernelIR) -> KernelIR:
@@ -42,14 +43,11 @@ def merge_nests(kernel: KernelIR) -> KernelIR:
 
 
 def _merged(first: Forall, second: Forall) -> Forall | None:
-    nest, other = (second, first) if _is_nest(second) else (first, second)
-    if first.label != second.label or not (_is_nest(nest) and (_is_nest(other) or is_plain(other))):
+    are_simple = all(_is_nest(loop) or is_plain(loop) for loop in (first, second))
+    if first.label != second.label or not (are_simple and (_is_nest(first) or _is_nest(second))):
         return None
-    for buffer, indices, inner in _sweeps(nest):
-        for same, others, _ in _sweeps(other):
-            if same is buffer and (both := _joined(first, second, nest, inner, indices, others)):
-                return both
-    return None
+    pairs = itertools.product(_traversals(first), _traversals(second))
+    return next(filter(None, (_joined(a, b) for a, b in pairs if a.tensor is b.tensor)), None)
 
 
 def _is_nest(loop: Forall) -> bool:
@@ -65,7 +63,7 @@ def _is_nest(loop: Forall) -> bool:
     )
 
 
-def _sweeps(statement: Forall) -> Iterator[_Sweep]:
+def _traversals(statement: Forall) -> Iterator[_Traversal]:
     for inner in [op for op in statement.body if isinstance(op, Forall)] or [statement]:
         extents = axes(statement) | axes(inner)
         by_subscript = {Poly.of(index): index for index in extents}
@@ -74,26 +72,21 @@ def _sweeps(statement: Forall) -> Iterator[_Sweep]:
                 indices = tuple(by_subscript[at] for at in op.index)
                 is_whole = tuple(extents[index] for index in indices) == op.buffer.shape
                 if is_whole and len(indices) == len({*indices}) == len(extents):
-                    yield op.buffer, indices, inner
+                    yield _Traversal(statement, inner, op.buffer, indices)
 
 
-def _joined(
-    first: Forall,
-    second: Forall,
-    nest: Forall,
-    inner: Forall,
-    indices: tuple[Value, ...],
-    others: tuple[Value, ...],
-) -> Forall | None:
-    """One nest, if that is legal and has fewer inner loops. `others` go with `indices`."""
-    other, partner = first if nest is second else second, dict(zip(indices, others, strict=True))
+def _joined(first: _Traversal, second: _Traversal) -> Forall | None:
+    """One nest, if that is legal and has fewer inner loops. A flat statement takes its shape."""
+    model, other = (second, first) if _is_nest(second.statement) else (first, second)
+    nest, inner = model.statement, model.inner
+    partner = dict(zip(model.indices, other.indices, strict=True))
     outer = [partner[index] for index in nest.indices]
-    if _is_nest(other) and {*outer} != {*other.indices}:
+    if _is_nest(other.statement) and {*outer} != {*other.statement.indices}:
         return None
-    copier = Rewriter()
+    copier, statements = Rewriter(), (first.statement, second.statement)
     with copier.like(nest, nest.extents) as row:
         copier.bind([*nest.indices, *outer], row + row)
-        for loop in first, second:
+        for loop in statements:
             if _is_nest(loop):
                 copier.inline(loop.body)
                 continue
@@ -104,4 +97,4 @@ def _joined(
     assert isinstance(both, Forall)
     merged = replace(both, body=merge_neighbours(both.body))
     is_shorter = len(find(merged.body, Forall)) < len(find(both.body, Forall))
-    return merged if is_shorter and may_interleave(first, second, [both]) else None
+    return merged if is_shorter and may_interleave(*statements, [both]) else None

@@ -34,6 +34,7 @@ from klc.lang.ir.values import Buffer
 _MAX_OPERATIONS = 256
 """The most in a loop that is merged. Each merge copies it, which would take quadratic time."""
 _MAX_DELAYED = 64
+"""The same for the scalars that wait at once."""
 _PLAIN = Compute | Load | Store | Declare | Get | Set | If | Check | Assume
 
 
@@ -65,14 +66,13 @@ def _with_scalars_delayed(block: Block) -> Block:
     ops: list[Op] = []
     waiting: list[Op] = []
     for op in block:
-        is_dependent = bool(waiting) and not defined_in(tuple(waiting)).isdisjoint(
-            free_values((op,))
-        )
+        held = tuple(waiting)
+        is_dependent = bool(held) and not defined_in(held).isdisjoint(free_values((op,)))
         can_wait = isinstance(op, Get) or (is_dependent and isinstance(op, Compute | Set | Store))
         if can_wait and len(waiting) < _MAX_DELAYED:
             waiting.append(op)
             continue
-        if is_dependent or (waiting and not effects(tuple(waiting)).commutes_with(effects((op,)))):
+        if is_dependent or (held and not effects(held).commutes_with(effects((op,)))):
             ops += waiting
             waiting = []
         ops.append(op)

@@ -17,7 +17,7 @@ from klc.lang.analysis.places import axes
 from klc.lang.ir.ops import Forall, KernelIR, Load
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import contains, find, split_preamble, walk
+from klc.lang.ir.traverse import find, split_preamble, walk
 from klc.lang.ir.values import Buffer, Dimension, Value
 
 
@@ -26,13 +26,11 @@ def fix_small_extents(
 ) -> KernelIR:
     fixed: dict[Value, Poly] = {}
     for loop in outermost_loops(kernel.body):
-        small = [each for each in _small_dimensions(loop, assumptions, policy) if each not in fixed]
-        if not small:
+        reads_pixels = _reads_many_pixels(loop, assumptions, policy)
+        found = _small_dimensions(loop, len(loop.extents) > 1 or reads_pixels, assumptions, policy)
+        if not (small := [each for each in found if each not in fixed]):
             continue
-        is_long = assumptions.exceeds(product(loop.extents), policy.many_iterations) or (
-            set(small) <= set(loop.extents[-1].values())
-            and _has_long_loop(loop, assumptions, policy)
-        )
+        is_long = reads_pixels or assumptions.exceeds(product(loop.extents), policy.many_iterations)
         if choices.choose("fix_extents", loop.span, SWITCH, is_long):
             for each in small:
                 number = assumptions.bound(Poly.of(each), range(policy.fixed_extent + 1))
@@ -41,10 +39,11 @@ def fix_small_extents(
     return _with_constants(kernel, fixed) if fixed else kernel
 
 
-def _small_dimensions(loop: Forall, assumptions: Assumptions, policy: Policy) -> list[Value]:
-    """Those that bound a loop inside `loop`, or a last axis that has others around or inside it."""
-    has_rows = len(loop.extents) > 1 or contains(loop.body, Forall)
-    limits = {loop.extents[-1]: policy.fixed_last_axis} if has_rows else {}
+def _small_dimensions(
+    loop: Forall, has_channels: bool, assumptions: Assumptions, policy: Policy
+) -> list[Value]:
+    """Those that bound a loop inside `loop`, or its last axis, if that may be channels."""
+    limits = {loop.extents[-1]: policy.fixed_last_axis} if has_channels else {}
     limits |= {
         extent: policy.fixed_extent for op in walk(loop.body) for extent in axes(op).values()
     }
@@ -57,14 +56,12 @@ def _small_dimensions(loop: Forall, assumptions: Assumptions, policy: Policy) ->
     return list(dict.fromkeys(small))
 
 
-def _has_long_loop(loop: Forall, assumptions: Assumptions, policy: Policy) -> bool:
-    """Whether a long loop inside it reads along its last axis, as along the channels of pixels."""
+def _reads_many_pixels(loop: Forall, assumptions: Assumptions, policy: Policy) -> bool:
+    """Whether its last axis is a tiny last one of a tensor that a long loop inside it reads."""
+    channel = Poly.of(loop.indices[-1])
     return any(
-        any(
-            op.index[-1:] == (Poly.of(loop.indices[-1]),)
-            for op in find(each.body, Load)
-            if len(op.index) > 1
-        )
+        any(len(op.index) > 1 and op.index[-1] == channel for op in find(each.body, Load))
+        and assumptions.at_most(loop.extents[-1], policy.fixed_last_axis)
         and assumptions.exceeds(product(each.extents), policy.many_iterations)
         for each in outermost_loops(loop.body)
     )

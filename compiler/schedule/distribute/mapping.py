@@ -123,9 +123,9 @@ def preferred_mapping(loop: Forall, context: Scheduling, group: Forall | None = 
 
     long = [each for each in find(loop.body, Forall) if not is_short(each)]
     leaves = [each for each in long if not any(other in long for other in find(each.body, Forall))]
-    # Only lanes get private copies of a small atomic tensor.
-    is_counting = not in_group and any(isinstance(op, Atomic) for op in loop.body)
-    if all(map(is_small, long)) and (is_counting or _is_mostly_outside(loop, leaves, trips)):
+    if all(map(is_small, long)) and (
+        _is_mostly_outside(loop, leaves, trips) or (not in_group and _counts(loop, context))
+    ):
         return "lanes"
     if not in_group and _has_many_windows(loop, long, context):
         return "lanes"
@@ -170,6 +170,13 @@ def _are_few_recurrences(loop: Forall, leaves: list[Forall], context: Scheduling
         and any(assumptions.exceeds(Poly.of(op.count), policy.short_loop_in_group) for op in serial)
         and assumptions.at_most(product(loop.extents), policy.few_long_lanes // 2)
     )
+
+
+def _counts(loop: Forall, context: Scheduling) -> bool:
+    """Whether it updates a small atomic tensor, of which only lanes get private copies."""
+    targets = (op.buffer for op in loop.body if isinstance(op, Atomic))
+    sizes = (product(each.shape) * each.elem.size for each in targets)
+    return any(context.assumptions.at_most(n, context.policy.atomic_copy_bytes) for n in sizes)
 
 
 def _has_many_windows(loop: Forall, inner: list[Forall], context: Scheduling) -> bool:

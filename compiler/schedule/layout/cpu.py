@@ -54,10 +54,8 @@ def lay_out_for_cpu(host: Builder, grid: Grid, context: Scheduling) -> tuple[Gri
         loops[loop] = replace(loops[loop], prefetched=loads)
     groups = _groups_in_task(host, grid, bool(prefetches), context)
     # Neighbouring blocks of a product share their operands, and the last are the smallest.
-    ascending = grid.looks_back or context.choose(
-        "ascending", grid.span, SWITCH, bool(panels), False
-    )
-    tasks = Tasks(groups, ahead if prefetches else None, ascending)
+    ascending = context.choose("ascending", grid.span, SWITCH, bool(panels), regroups=False)
+    tasks = Tasks(groups, ahead if prefetches else None, ascending or grid.looks_back)
     tiles = place_tiles(grid, loops, policy.stack_bytes, context)
     tiles |= {tile: replace(tiles[tile], panels=each) for tile, each in panels.items()}
     return grid, GridLayout(tasks, loops, tiles, lookaheads=lookaheads)
