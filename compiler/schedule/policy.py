@@ -251,6 +251,8 @@ class Policy:
     """Prefetching wants long tasks, but sharing out the work wants several for each thread."""
     streamed_bytes = 24 << 20
     """A larger output will have left the caches before anyone reads it, so it bypasses them."""
+    streamed_bytes_if_reread = 96 << 20
+    """The kernel itself reads it sooner, and a server's last cache may well hold it until then."""
     peeled_bytes = 1024
     """A longer row is worth peeling to alignment."""
     stack_bytes = 64 * 1024

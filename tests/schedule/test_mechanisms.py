@@ -137,6 +137,12 @@ def test_large_cpu_outputs_bypass_the_caches():
         assert accesses(launch, lane.Write, "z")[0].cache == hint
 
 
+def test_an_output_that_the_kernel_reads_again_stays_in_cache_for_longer():
+    source = "kernel k(x: f32[N]) -> (y: f32[N], z: f32[N]) { y = x + 1; z = flip(y) }"
+    for size, streams in (1 << 23, [False, True]), (1 << 25, [True, True]):
+        assert chosen(scheduled(source, AVX2, N=size), "stream") == streams
+
+
 def test_a_cpu_keeps_costly_values_and_prefetches_the_next_row():
     schedule = scheduled("softmax", AVX2, B=4096, N=4096)
     assert chosen(schedule, "keep_rows") == chosen(schedule, "prefetch") == [True]

@@ -21,7 +21,7 @@ from klc.lang.ir.ops import Check, Forall, Index, Load, Op, Opcode, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, defined_in
-from klc.lang.ir.values import Buffer, Cell, constant
+from klc.lang.ir.values import Buffer, Cell, Value, constant
 
 _SIDES = (16, 32, 64)
 
@@ -32,7 +32,6 @@ def stage_crosswise_loads(loop: LaneLoop, context: Scheduling) -> Grid | None:
         return None
     geometry, local = context.geometry, defined_in(loop.body)
     policy, at_most = context.policy, context.assumptions.at_most
-    near = policy.shuffled_stride
     scattered = [
         op
         for op in loop.body
@@ -42,16 +41,14 @@ def stage_crosswise_loads(loop: LaneLoop, context: Scheduling) -> Grid | None:
         and geometry.step(op, loop.indices[-1]) != 0
         and not geometry.is_adjacent(op, loop.indices[-1])
     ]
+
+    def runs_along(op: Load, index: Value) -> bool:
+        """By elements, or by records such as pixels."""
+        is_near = partial(geometry.is_near, op, elements=policy.shuffled_stride)
+        return geometry.is_adjacent(op, index) or (is_near(index) and not is_near(loop.indices[-1]))
+
     for axis, index in enumerate(loop.indices[:-1]):
-        loads = [
-            op
-            for op in scattered
-            if geometry.is_adjacent(op, index)
-            or (
-                geometry.is_near(op, index, near)
-                and not geometry.is_near(op, loop.indices[-1], near)
-            )
-        ][: policy.staged_loads]
+        loads = [op for op in scattered if runs_along(op, index)][: policy.staged_loads]
         sides = loop.extents[axis], loop.extents[-1]
         pays = bool(loads) and not any(at_most(side, policy.short_loop) for side in sides)
         if loads and context.choose("stage", loop.span, SWITCH, pays):
@@ -61,10 +58,9 @@ def stage_crosswise_loads(loop: LaneLoop, context: Scheduling) -> Grid | None:
             largest = max(side for side in _SIDES if side * side * size <= policy.staged_bytes)
             side = context.choose("stage_side", loop.span, _SIDES, largest)
             stager = _Stager(loop, axis, loads, side)
-            is_turned = not context.target.is_gpu and context.choose(
-                "squares", loop.span, SWITCH, True, False
-            )
-            return stager.grid(stager.turn_in_registers if is_turned else stager.read_across)
+            if not context.target.is_gpu and context.choose("squares", loop.span, SWITCH, True):
+                return stager.grid(stager.turn_in_registers)
+            return stager.grid(stager.read_across)
     return None
 
 

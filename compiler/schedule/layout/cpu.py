@@ -21,6 +21,7 @@ from klc.compiler.schedule.layout.tiles import place_tiles
 from klc.compiler.schedule.loops import accesses_in, combines, longest, uses_planes
 from klc.compiler.schedule.ops import WIDEST_SQUARE, Grid, LaneLoop, TileProduct, TileTranspose
 from klc.compiler.schedule.widths import adjacent_accesses, legal_widths, preferred_width
+from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import axes
 from klc.lang.elements import Elem
 from klc.lang.ir.builder import Builder
@@ -142,11 +143,16 @@ def _straight_steps(loop: LaneLoop, width: int, context: Scheduling) -> int | No
 
 def _stores_to_stream(loop: LaneLoop, read: set[Buffer], context: Scheduling) -> list[Accessor]:
     geometry, index, local = context.geometry, loop.indices[-1], defined_in(loop.body)
+    policy, exceeds = context.policy, context.assumptions.exceeds
 
     def pays(store: Accessor) -> bool:
         size = product(store.buffer.shape) * store.buffer.elem.size
-        is_asked = store.access.cache == "streaming"
-        return is_asked or context.assumptions.exceeds(size, context.policy.streamed_bytes)
+        if store.access.cache == "streaming":
+            return True
+        return exceeds(size, policy.streamed_bytes) and (
+            store.buffer not in effects(context.kernel.body).reads
+            or exceeds(size, policy.streamed_bytes_if_reread)
+        )
 
     return [
         access
