@@ -58,7 +58,7 @@ def main():
     campaign = Campaign(options)
     # The counts are printed however the run ends.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ["KLC_CACHE_DIR"] = cache
         os.environ.setdefault("KLC_VERIFY", "1")
         os.environ.setdefault("KLC_NUM_THREADS", "3")
