@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from klc.compiler.abi.targets import WARP
 from klc.compiler.passes.cost import cost
@@ -64,14 +65,15 @@ def record_accesses(loop: Forall, context: Scheduling) -> dict[Accessor, int]:
 
 def row_accesses(loop: Forall, context: Scheduling) -> list[Accessor]:
     """Those whose next element the same iteration accesses too, so that one vector may do both."""
-    offset, accesses = context.geometry.offset, accesses_in(loop.body)
+    followed = _followed(accesses_in(loop.body), context)
+    return [op for op in followed if not context.geometry.is_adjacent(op, loop.indices[-1])]
+
+
+def _followed(accesses: Sequence[Accessor], context: Scheduling) -> list[Accessor]:
+    """Those whose next element another of them accesses."""
+    offset = context.geometry.offset
     places = {(op.buffer, offset(op)) for op in accesses}
-    return [
-        op
-        for op in accesses
-        if (op.buffer, offset(op) + op.buffer.elem.size) in places
-        and not context.geometry.is_adjacent(op, loop.indices[-1])
-    ]
+    return [op for op in accesses if (op.buffer, offset(op) + op.buffer.elem.size) in places]
 
 
 def shares_rows(loop: Forall, context: Scheduling) -> bool:
@@ -206,8 +208,7 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
 def _has_taps(loop: Forall, context: Scheduling) -> bool:
     """Whether an iteration reads what its neighbour in the row does."""
     loads = [op for op in adjacent_accesses(loop, context) if isinstance(op, Load)]
-    places = {(op.buffer, context.geometry.offset(op)) for op in loads}
-    return any((buffer, offset + buffer.elem.size) in places for buffer, offset in places)
+    return bool(_followed(loads, context))
 
 
 def _vector_width(loop: Forall, context: Scheduling) -> int:
@@ -307,9 +308,7 @@ def _scattered_accesses(loop: Forall, context: Scheduling) -> list[Accessor]:
     by_data = varying(loop.body, [index]) - {index}
 
     def is_scattered(op: Accessor) -> bool:
-        step = context.geometry.step(op, index)
-        apart = None if step is None else step.constant
-        is_near = apart is not None and abs(apart) <= near * op.buffer.elem.size
+        is_near = context.geometry.step(op, index) == 0 or context.geometry.is_near(op, index, near)
         return not is_near or not by_data.isdisjoint(context.geometry.offset(op).values())
 
     return list(filter(is_scattered, accesses_in(loop.body)))

@@ -29,6 +29,7 @@ from klc.lang.ir.values import TRUE, Cell, Value
 _GENTLE_SLOPE = 1 << 32
 """A steeper subscript could wrap between the two ends of a vector."""
 _MANY_TESTS = 4
+"""Fewer that all lanes share do not repay a second version of the step."""
 
 
 class Steps:

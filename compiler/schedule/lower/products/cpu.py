@@ -46,8 +46,9 @@ def _look_ahead(
 ) -> None:
     """Asks for one trip's share of the box. Half the panels do it all, as a block may be cut."""
     rows, length = (extent.constant or 1 for extent in op.left.shape)
-    patches = rows * length // op.shape[2] // op.patch[0] * max(op.shape[1] // op.patch[1] // 2, 1)
-    trips = patches * op.shape[2] // _UNROLL
+    strip = length if op.depth_axes[0] == 0 else rows
+    panels = max(op.shape[1] // op.patch[1] // 2, 1)
+    trips = strip // op.patch[0] * panels * op.shape[2] // _UNROLL
     line = scope.context.target.line_bytes // box.load.buffer.elem.size
     run = min(max(round_up_to_power_of_two(-(-rows * length // trips)), line), length)
     runs, scalar = -(-length // run), Vectoriser(scope)
