@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import geometric_mean
 
-from benchmarks.corpus.section import summary
+from benchmarks.corpus.section import MOST_GAIN, summary
 from benchmarks.results import KL, ResultLine, Results
 from benchmarks.rows import OUTSIDE_COPY_MEAN, SUITE
 
@@ -94,6 +94,9 @@ def _findings(results: Results, section: str, lines: list[ResultLine]) -> Iterat
     ratios = [line.ratio for line in lines if line.ratio is not None]
     if section == "corpus":
         yield from summary(lines)
+    elif section == "tuning" and ratios:
+        gain = 1 / geometric_mean(ratios)
+        yield f"Geometric mean of the gains: {gain:.3f} (target: under {MOST_GAIN})"
     elif any(line.moved for line in lines):
         bound = [line for line in lines if not line.name.startswith(OUTSIDE_COPY_MEAN)]
         whole = len(SUITE) - len(OUTSIDE_COPY_MEAN)

@@ -97,6 +97,15 @@ NEIGHBOURS = (
     SuiteRow("column_sum", (32768, 4096), "f32", "transposed"),
 )
 
+ROW_LENGTHS = tuple(
+    SuiteRow("softmax", (2**27 // length, length))
+    for lengths in (
+        (16, 17, 24, 31, 33, 50, 63, 65, 100, 127, 197, 257, 384, 500, 1000, 1025, 1500, 3000),
+        (5000, 20000, 50257, 100003, 151936, 262144, 262145, 1000003),
+    )
+    for length in lengths
+)
+
 BACKWARD = tuple(
     row
     for row in SUITE

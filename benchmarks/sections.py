@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.attention_rows import ATTENTION
-from benchmarks.corpus.section import corpus
+from benchmarks.corpus.section import corpus, tuning
 from benchmarks.peers import COMPILING, takes_on
 from benchmarks.product_rows import BACKWARD_PRODUCTS, GPU_ONLY, PRODUCTS, ProductRow
 from benchmarks.results import KL, Measurement, ResultLine
-from benchmarks.rows import BACKWARD, GROWING, NEIGHBOURS, SUITE, SuiteRow
+from benchmarks.rows import BACKWARD, GROWING, NEIGHBOURS, ROW_LENGTHS, SUITE, SuiteRow
 from benchmarks.session import Session
 from benchmarks.startup import startup
 from benchmarks.worker import ProbeError
@@ -234,6 +234,8 @@ SECTIONS: dict[str, Callable[[Session], Iterator[ResultLine]]] = {
     "growth": growth,
     "memory": memory,
     "neighbours": partial(throughput, NEIGHBOURS),
+    "lengths": partial(throughput, ROW_LENGTHS),
     "corpus": corpus,
+    "tuning": tuning,
 }
 ONLY_ON = {"startup": "cpu", "threads": "cpu", "functions": "cpu", "llama": "cuda"}

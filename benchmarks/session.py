@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from benchmarks.attention_rows import AttentionRow
 from benchmarks.product_rows import ProductRow
@@ -51,18 +51,30 @@ class Session:
         The first use of `torch.compile` probes the machine and builds headers that all share, so
         the first `alone` jobs run before the others.
         """
-
-        def drain(pending: Iterable[tuple[object, ...]]) -> None:
-            worker = ProbeProcess(self.timeout)
-            for arguments in pending:
-                # A side that fails will fail again when it is timed, and is reported then.
-                with contextlib.suppress(ProbeError):
-                    worker.call(probe, *arguments)
-            worker.stop()
-
         if (count := min(self.threads * 3 // 4, len(jobs) // 2)) > 1:
-            drain(jobs[:alone])
-            rest = iter(jobs[alone:])
+            # A side that fails will fail again when it is timed, and is reported then.
+            list(self.outcomes(probe, jobs[:alone], 1))
+            list(self.outcomes(probe, jobs[alone:], count))
+
+    def outcomes(self, probe: str, jobs: Sequence[tuple[object, ...]], count: int) -> Iterator[Any]:
+        """What each job gives, or its `ProbeError`, from `count` processes of their own."""
+        idle: SimpleQueue[ProbeProcess] = SimpleQueue()
+        workers = [ProbeProcess(self.timeout) for _ in range(count)]
+        for worker in workers:
+            idle.put(worker)
+
+        def outcome(arguments: tuple[object, ...]) -> Any:
+            worker = idle.get()
+            try:
+                return worker.call(probe, *arguments)
+            except ProbeError as error:
+                return error
+            finally:
+                idle.put(worker)
+
+        try:
             with ThreadPoolExecutor(count) as pool:
-                for _ in range(count):
-                    pool.submit(drain, rest)
+                yield from pool.map(outcome, jobs)
+        finally:
+            for worker in workers:
+                worker.stop()

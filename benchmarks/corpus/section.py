@@ -1,4 +1,4 @@
-"""The section `corpus`: every row beside its peers, and what the ranking comes to."""
+"""The sections `corpus` and `tuning`: every row beside its peers, and beside its tuned self."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ OF_BEST_PEER = 0.8
 SHARE_THAT_MEETS = 0.95
 LEAST_OF_BEST_PEER = 0.5
 MOST_SPREAD = 1.3
+MOST_GAIN = 1.15
+SEARCH_TIMINGS = 150
 EVERYDAY_OF_BEST_PEER = 0.9
 IN_THE_RACE = 4
 """A peer that takes so many times the best one's time is timed just once."""
@@ -26,9 +28,7 @@ FAST_OF_BEST_PEER = 0.6
 
 
 def corpus(session: Session) -> Iterator[ResultLine]:
-    sets = tuple(name for name in SETS if session.held_out or name != HELD_OUT)
-    rows = [row for row in session.worker.call("corpus:rows", sets) if session.wants(row.name)]
-    where = session.device, session.device if session.shrink == 1 else "small"
+    rows, where = _chosen(session)
 
     def peers(row: CorpusRow) -> list[str]:
         return [peer for peer in session.peers if peer in row.peers]
@@ -55,6 +55,27 @@ def corpus(session: Session) -> Iterator[ResultLine]:
             target = FAST_OF_BEST_PEER if kernel.endswith(FAST) else usual
             own = {KL: sides[kernel]} | rivals
             yield ResultLine(f"{row.set}/{kernel}", own, target, moved=moved, is_ranked=True)
+
+
+def tuning(session: Session) -> Iterator[ResultLine]:
+    """A search lasts as long as `SEARCH_TIMINGS` timings of another section."""
+    rows, where = _chosen(session)
+    jobs = [(row, *where, SEARCH_TIMINGS * session.seconds) for row in rows]
+    count = max(session.threads - 2, 1) if session.device == "cuda" else 1
+    for row, found in zip(rows, session.outcomes("tuning:search", jobs, count), strict=True):
+        if isinstance(found, ProbeError):
+            yield ResultLine(row.name, {KL: Measurement(failure=str(found))}, 1)
+        else:
+            before, after, lines = found
+            sides = {KL: Measurement(before), "tuned": Measurement(after)}
+            yield ResultLine(" ".join([row.name, *lines]), sides, 1 / MOST_GAIN, is_ranked=True)
+
+
+def _chosen(session: Session) -> tuple[list[CorpusRow], tuple[str, str]]:
+    """The wanted rows, then their device and scale."""
+    sets = tuple(name for name in SETS if session.held_out or name != HELD_OUT)
+    rows = [row for row in session.worker.call("corpus:rows", sets) if session.wants(row.name)]
+    return rows, (session.device, session.device if session.shrink == 1 else "small")
 
 
 def _timed_again(

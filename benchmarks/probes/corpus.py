@@ -38,9 +38,13 @@ PEER_FLIPS = 10
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 
+def source_of(name: str) -> Path:
+    return Path(corpus.__file__).with_name(f"{name}.kl")
+
+
 @cache
 def kernels(name: str) -> klc.Module:
-    return klc.load(Path(corpus.__file__).with_name(f"{name}.kl"))
+    return klc.load(source_of(name))
 
 
 @cache
@@ -99,26 +103,31 @@ class CorpusWork:
 
     def call(self, side: str) -> TimedCall:
         """On its own copies of the `mut` arguments. `side` is a peer, or one of the spellings."""
-        values = self._fresh()
         if side == "compile":
             torch.compiler.reset()
-            return _bound(self.case.peer, values, partial(torch.compile, dynamic=False))
+            return _bound(self.case.peer, self._fresh(), partial(torch.compile, dynamic=False))
         if side == "eager":
-            return _bound(self.case.peer, values)
-        if self.device == "cpu":
-            values = {
-                n: each.numpy() if torch.is_tensor(each) else each for n, each in values.items()
-            }
+            return _bound(self.case.peer, self._fresh())
         if side == "numba":
             module = importlib.import_module(f"benchmarks.corpus.with_numba.{self.row.set}")
-            return _bound(getattr(module, self.row.kernel), values)
+            return _bound(getattr(module, self.row.kernel), self._fresh_arrays())
+        return self.call_of(getattr(kernels(self.row.set), side))
+
+    def call_of(self, kernel: klc.Kernel) -> TimedCall:
+        arguments = self.arguments()
+        mutable = [arguments[name] for name in self._mutable]
+        return lambda: (*_several(kernel(**arguments)), *mutable)
+
+    def arguments(self) -> dict[str, Any]:
+        """A kernel's, by name."""
+        values = self._fresh_arrays() if self.device == "cpu" else self._fresh()
         consts = (each for each in self.signature.generics if isinstance(each, ConstGeneric))
-        names = (each.name for each in (*consts, *self.signature.parameters))
-        run = partial(
-            getattr(kernels(self.row.set), side), **{name: values[name] for name in names}
-        )
-        mutable = [values[name] for name in self._mutable]
-        return lambda: (*_several(run()), *mutable)
+        return {each.name: values[each.name] for each in (*consts, *self.signature.parameters)}
+
+    def _fresh_arrays(self) -> dict[str, Any]:
+        return {
+            n: each.numpy() if torch.is_tensor(each) else each for n, each in self._fresh().items()
+        }
 
     @cached_property
     def reference(self) -> list[torch.Tensor]:

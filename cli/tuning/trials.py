@@ -64,8 +64,7 @@ class Rig:
         self._most_operations: float = np.inf
 
     def request(self, consts: Generics) -> Request:
-        arguments = {**self._arguments, **consts}
-        return request_for(self._call.signature, arguments, arch_for(self._device))
+        return request_for(self._call.signature, self.arguments(consts), arch_for(self._device))
 
     def unit(self, source: Source) -> Unit:
         """Advice changes no signature, and can add no error."""
@@ -82,21 +81,26 @@ class Rig:
             raise RejectedError("its code is too long")
         prebuilt = {request_key(request): [pipeline.compiled(plan, request)]}
         kernel = Kernel(replace(unit, prebuilt=prebuilt), request.kernel)
+        first_call = self.check(kernel, consts)
+        if self._most_operations == np.inf:
+            self._most_operations = max(_MOST_OPERATIONS, _MOST_GROWTH * size)
+        return Trial(source, consts, scheduled.choices, kernel, first_call)
 
+    def check(self, kernel: Kernel, consts: Generics) -> float:
+        """Calls a candidate once, and gives the seconds. Raises `Error` if it is wrong."""
         began = time.perf_counter()
-        returned = kernel(**self._fresh_arguments(consts), device=self._device)
+        returned = kernel(**self.arguments(consts), device=self._device)
         first_call = time.perf_counter() - began
         outputs = self._call.results(returned) | self._copies
         if self._expected is None:
             self._expected = {name: np.copy(array) for name, array in outputs.items()}
-            self._most_operations = max(_MOST_OPERATIONS, _MOST_GROWTH * size)
         for name, array in outputs.items():
             if not agrees(np.asarray(array), self._expected[name]):
                 raise RejectedError(f"its `{name}` differs")
-        return Trial(source, consts, scheduled.choices, kernel, first_call)
+        return first_call
 
     def seconds(self, trial: Trial) -> float:
-        arguments = self._fresh_arguments(trial.consts)
+        arguments = self.arguments(trial.consts)
         return time_calls(trial.kernel, arguments, self._device, self._seconds).median
 
     def race(self, holder: Trial, challenger: Trial, rounds: int) -> tuple[float, float]:
@@ -104,7 +108,8 @@ class Rig:
         times = [(self.seconds(holder), self.seconds(challenger)) for _ in range(rounds)]
         return statistics.median(a for a, _ in times), statistics.median(b for _, b in times)
 
-    def _fresh_arguments(self, consts: Generics) -> dict[str, object]:
+    def arguments(self, consts: Generics) -> dict[str, object]:
+        """With the `mut` ones as they first were."""
         for name, copy in self._copies.items():
             np.copyto(copy, self._originals[name])
         return {**self._arguments, **consts}
