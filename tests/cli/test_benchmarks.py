@@ -47,6 +47,15 @@ def test_a_small_run_of_products(folder):
     assert all(side["error"] < 1e-5 for side in line["sides"].values())
 
 
+@pytest.mark.huge
+def test_a_small_run_of_the_search(folder):
+    pytest.importorskip("torch")
+    small = "--shrink", "2", "--seconds", "0.001", "--rows", "discrete/knapsack"
+    assert "Geometric mean of the gains" in benchmarks("tuning", *small, "--out", folder)
+    (line,) = json.loads(Path("cpu.json").read_text())["sections"]["tuning"]
+    assert 0 < line["sides"]["tuned"]["cost"] <= line["sides"]["kl"]["cost"]
+
+
 def test_the_report_counts_only_sides_that_were_right(load):
     results = load("results")
     side, line = results.Measurement, results.ResultLine

@@ -169,6 +169,15 @@ def test_when_is_tested_at_each_call(route, when, tmp_path):
         assert (kernel(x, length)[0] == 1e8) == (length < 50)
 
 
+@pytest.mark.parametrize("arch", [GPU, AVX2])
+def test_advice_to_split_does_not_apply_to_its_own_pieces_for_ever(arch):
+    source = """kernel k(x: f32[M, 4, N]) -> (y: f32[M, N]) {
+        @schedule(split = "bands")
+        y = sum(x, axis = 1)
+    }"""
+    assert "bands" in chosen(scheduled(source, arch, M=8192, N=4096), "split")
+
+
 def test_the_vocabulary_has_every_choice_and_its_options():
     folder = Path(pipeline.__file__).parent / "schedule"
     text = "".join(file.read_text() for file in folder.rglob("*.py"))

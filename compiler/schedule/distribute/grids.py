@@ -141,9 +141,9 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
     if stages := jam_channels(loop, context):
         return _spread(stages, context, splits)
     if owners := with_row_owners(loop, context):
-        return _by_groups(owners, context)
+        return _by_groups(owners, context, splits)
     if stages := with_staged_terms(loop, context):
-        return replace_loops(stages, lambda groups: _by_groups(groups, context))
+        return replace_loops(stages, lambda groups: _by_groups(groups, context, splits))
     loop = split_divided_axes(store_always(loop, context), context)
     legal = legal_mappings(loop, context)
     if "lanes" in legal and (stages := transpose_operands(loop, context)):
@@ -157,7 +157,7 @@ def _launches(loop: Forall, context: Scheduling, splits: int) -> Block:
         if "groups" in legal and _starves_lanes(loop, context):
             preferred = "groups"
     mapping = context.choose("mapping", loop.span, legal, preferred)
-    return _by_groups(loop, context) if mapping == "groups" else _by_lanes(loop, context)
+    return _by_groups(loop, context, splits) if mapping == "groups" else _by_lanes(loop, context)
 
 
 def _runs_apart(loop: Op, context: Scheduling) -> bool:
@@ -169,9 +169,9 @@ def _runs_apart(loop: Op, context: Scheduling) -> bool:
     return context.choose("product_apart", loop.span, SWITCH, pays)
 
 
-def _by_groups(loop: Forall, context: Scheduling) -> Block:
+def _by_groups(loop: Forall, context: Scheduling, splits: int) -> Block:
     if is_ordered(loop) or _takes_rows_in_turn(loop, context):
-        return _spread(in_order(loop, context), context)
+        return _spread(in_order(loop, context), context, splits)
     loop = block_in_registers(loop, None, context)
     grid = Grid(loop.indices, loop.extents, group_body(loop, context), loop.span, label=loop.label)
     return _launched(grid, context)
