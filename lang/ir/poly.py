@@ -275,6 +275,8 @@ def flatten(index: Iterable[Poly], shape: Iterable[Poly]) -> Poly:
 
 def unflatten(position: Poly, shape: tuple[Poly, ...]) -> tuple[Poly, ...]:
     """The index at a row-major `position` that lies inside `shape`."""
+    if shape[:1] == (ONE,):
+        return ZERO, *unflatten(position, shape[1:])
     index = []
     for extent in reversed(shape[1:]):
         index.append(position % extent)

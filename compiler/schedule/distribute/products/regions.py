@@ -43,10 +43,7 @@ class WholeBlocks:
         self.names = [*["batch"] * len(nest.batch), "piece", "block"]
 
     def numbered(self, number: Poly) -> BlockRegion:
-        if self.extents[-2] != 1:
-            return self.region(unflatten(number, self.extents))
-        *batch, block = unflatten(number, (*self.extents[:-2], self.extents[-1]))
-        return self.region((*batch, ZERO, block))
+        return self.region(unflatten(number, self.extents))
 
     def region(self, index: Index) -> BlockRegion:
         *batch, piece, block = index
