@@ -101,6 +101,18 @@ def test_sorting_in_a_lane(device):
     np.testing.assert_array_equal(long, np.argsort(x, stable=True))
 
 
+@pytest.mark.parametrize(("dtype", "descending"), [("f4", False), ("f8", True), (bfloat16, True)])
+def test_each_lane_sorts_a_short_row_with_or_without_zeros_and_nans(dtype, descending, device):
+    source = f"""kernel k[T: float](x: T[M, 6]) -> (y: T[M, 6]) {{
+        y = sort(x, descending = {str(descending).lower()})
+    }}"""
+    x = awkward(333, 6, dtype=dtype)
+    wide = x.astype("f8")
+    order = descending_order(wide) if descending else np.argsort(wide, stable=True)
+    found = klc.compile(source).k(x, device=device)
+    assert found.tobytes() == np.take_along_axis(x, order, -1).tobytes()
+
+
 def test_searchsorted_and_compress(device):
     table, v = np.sort(awkward(37)), awkward(131)
     left, right, kept, count = KERNELS.searches(table, v, device=device)

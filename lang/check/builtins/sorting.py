@@ -24,6 +24,8 @@ from klc.lang.syntax import ast
 _LONGEST_NETWORK = 32
 _GATHERED = Elem.BOOL, Elem.F8E4M3, Elem.F8E5M2
 """A cast cannot turn all of their keys back into elements."""
+_SHORT_ROW = 16
+"""In device scope, each lane sorts a row whose length is a constant up to this."""
 _MOST_ROUNDS = 128
 """Of a tournament, which takes one for each element that `topk` gives."""
 
@@ -39,11 +41,13 @@ def _sort(cx: Context, call: Invocation) -> Item:
     descending = node is not None and constants.flag(cx, node, "`descending`")
     elem = conversions.default(cx, source.kind)
     if call.name == "sort" and elem not in _GATHERED and not cx.is_for_gradient:
+        is_short = source.shape[axis].constant in range(1, _SHORT_ROW + 1)
+        name = "sorted_in_lanes" if is_short and cx.place.scope is Scope.DEVICE else "sorted_rows"
         return _by_rows(
             cx,
             tensors.retyped_tensor(cx, source, elem, call.node),
             axis,
-            lambda rows: _call(cx, "sorted_rows", call.node, rows, truth(descending)),
+            lambda rows: _call(cx, name, call.node, rows, truth(descending)),
         )
     order = _order(cx, source, axis, None, descending, call.node)
     return order if call.name == "argsort" else _gathered(cx, source, axis, order, call.node)
