@@ -84,7 +84,7 @@ def _quotient(code: Code, a: Reg, b: Reg, signed: bool) -> Reg:
 
 def _divide(code: Code, a: Reg, b: Reg) -> Reg:
     """The unsigned quotient, or anything where `b` is 0."""
-    if b.number and a.type.bits == 32:
+    if b.number and a.type.bits <= 32:
         return code.op("udiv", a, b)
     safe = code.lanewise("umax", b, 1)
     if a.type.lanes == 1 or code.target.is_gpu:

@@ -25,6 +25,7 @@ _NARROWABLE = {
     Opcode.SELECT,
 }
 _NARROWABLE |= COMPARISONS - {Opcode.IN_RANGE}
+_DIVISIONS = Opcode.FLOORDIV, Opcode.MOD
 
 
 class NarrowIntegers:
@@ -44,13 +45,14 @@ class NarrowIntegers:
         if exact and least <= exact[0] and exact[1] <= greatest and result.elem is not Elem.BOOL:
             self._bounds[result] = exact
         numbers = [value for value in (*op.args, result) if value.elem is not Elem.BOOL]
-        if op.opcode not in _NARROWABLE or result.lanes == 1 or not numbers:
+        divides = op.opcode in _DIVISIONS and (op.args[1].constant or 0) > 0
+        if not (op.opcode in _NARROWABLE or divides) or result.lanes == 1 or not numbers:
             return None
         lows, highs = zip(*map(self._bounds_of, numbers), strict=True)
         is_signed = min(lows) < 0
         needed = max(max(highs), ~min(lows)).bit_length() + is_signed
         # A GPU's registers have 32 bits, and no CPU multiplies bytes.
-        on_cpu = 16 if op.opcode is Opcode.MUL else 8
+        on_cpu = 16 if op.opcode is Opcode.MUL or divides else 8
         fewest = 32 if code.target.is_gpu else on_cpu
         bits = max(1 << (needed - 1).bit_length(), fewest)
         if bits >= 8 * numbers[0].elem.size:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from klc.lang.analysis.dependence import Dependence
+from klc.lang.analysis.places import is_plain_access, surely_differ
 from klc.lang.analysis.touches import survey
 from klc.lang.ir.ops import Accessor, Allocate, For, Forall, Index, KernelIR, Load, Op, Store, While
 from klc.lang.ir.rewriter import Rewriter
@@ -75,9 +76,9 @@ class _Promoter(Rewriter):
             if (
                 buffer not in tiles
                 and len(elements) <= _MOST_ELEMENTS
-                and all(_is_plain(op) and op not in shared for op in ops)
+                and all(is_plain_access(op) and op not in shared for op in ops)
                 and all(local.isdisjoint(at.values()) for index in elements for at in index)
-                and all(_differ(*pair) for pair in combinations(elements, 2))
+                and all(surely_differ(*pair) for pair in combinations(elements, 2))
                 and all(self._exists(buffer, index) for index in elements)
                 and all(any(op.effect.writes for op in each) for each in elements.values())
                 and self._is_owned(buffer)
@@ -95,11 +96,3 @@ class _Promoter(Rewriter):
             dependence.is_partitioned(loop, dependence.inside(loop, touches))
             for loop in self._around
         )
-
-
-def _is_plain(op: Accessor) -> bool:
-    return isinstance(op, Load | Store) and not (op.access.unordered or op.access.cache)
-
-
-def _differ(first: Index, second: Index) -> bool:
-    return any((a - b).constant for a, b in zip(first, second, strict=True))

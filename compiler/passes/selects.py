@@ -27,6 +27,12 @@ def convert_branches(kernel: KernelIR) -> KernelIR:
     return _IfConverter().kernel(kernel) if contains(kernel.body, If) else kernel
 
 
+def with_selects(block: Block) -> Block:
+    converter = _IfConverter()
+    converter.inline(block)
+    return tuple(converter.builder.ops)
+
+
 class _IfConverter(Rewriter):
     def __init__(self) -> None:
         super().__init__()

@@ -15,6 +15,7 @@ from klc.compiler.passes.calls import drop_kernel_calls, inline_calls
 from klc.compiler.passes.copies import elide_copies
 from klc.compiler.passes.dead_code import remove_dead_code
 from klc.compiler.passes.fuse import fuse
+from klc.compiler.passes.interiors import open_interiors
 from klc.compiler.passes.narrow_storage import narrow_temporaries
 from klc.compiler.passes.nests import merge_nests
 from klc.compiler.passes.parallel_loops import parallelise_loops
@@ -23,6 +24,7 @@ from klc.compiler.passes.promotion import promote_elements
 from klc.compiler.passes.rows import nest_rows
 from klc.compiler.passes.scans import fuse_scans
 from klc.compiler.passes.selects import convert_branches
+from klc.compiler.passes.sink_stores import sink_stores
 from klc.compiler.passes.speculate import speculate
 from klc.compiler.passes.statements import merge_statements
 from klc.compiler.passes.swaps import rename_swaps
@@ -51,6 +53,8 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("find needed loads", _remove_dead_code),
     ("bounds", check_bounds),
     ("zero fill", fill_with_zeros),
+    # After the zero fill, which may give a branch its other side.
+    ("sink stores", sink_stores),
     ("parallel loops", parallelise_loops),
     ("scans", fuse_scans),
     ("copies", elide_copies),
@@ -61,6 +65,7 @@ PASSES: list[tuple[str, Callable[[KernelIR], KernelIR]]] = [
     ("promotion", promote_elements),
     # After the proofs, which can read a remainder but not a select.
     ("periods", open_periods),
+    ("interiors", open_interiors),
     ("dead code", _remove_dead_code),
     # After merging has made one loop of a swap, and its temporary is gone.
     ("swaps", rename_swaps),

@@ -98,11 +98,11 @@ def _with_rows_cleared(buffer: Buffer, block: Block, facts: Facts) -> Block | No
 
 
 def _sweeps_rows(loop: Forall, row: Buffer, accesses: list[Load | Store]) -> bool:
-    """Whether `loop` updates rows that are small, or takes them whole, and so may as well clear."""
+    """Whether `loop` has rows that are small, or updates them whole, and so may as well clear."""
     size = product(row.shape).constant
     is_swept = any(inner.extents == row.shape for inner in find(loop.body, Forall))
     is_small = size is not None and size <= _SMALL_ROW
-    return (is_small or is_swept) and any(isinstance(op, Load) for op in accesses)
+    return is_small or (is_swept and any(isinstance(op, Load) for op in accesses))
 
 
 def _touches(block: Block, buffer: Buffer) -> bool:

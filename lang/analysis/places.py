@@ -5,7 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from klc.lang.ir.facts import Facts
-from klc.lang.ir.ops import Assume, Block, Check, For, Forall, Generate, If, Index, Op, While
+from klc.lang.ir.ops import (
+    Assume,
+    Block,
+    Check,
+    For,
+    Forall,
+    Generate,
+    If,
+    Index,
+    Load,
+    Op,
+    Store,
+    While,
+)
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import blocks
 from klc.lang.ir.values import Value
@@ -48,3 +61,12 @@ def is_bijection(index: Index, domain: Mapping[Value, Poly], shape: Index) -> bo
         if extent != 1 and not (isinstance(axis, Value) and unused.pop(axis, None) == extent):
             return False
     return not unused
+
+
+def is_plain_access(op: Op) -> bool:
+    """Whether it is a load or a store that a variable could stand in for."""
+    return isinstance(op, Load | Store) and not (op.access.unordered or op.access.cache)
+
+
+def surely_differ(first: Index, second: Index) -> bool:
+    return any((a - b).constant for a, b in zip(first, second, strict=True))

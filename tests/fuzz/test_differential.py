@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
-from fuzz import rows, statements
+from fuzz import branches, rows, statements
 from fuzz.trial import RecklessTrial, Trial
 
 
@@ -61,3 +61,8 @@ def test_random_loops_whose_rows_share_their_keys(device, seed):
 @pytest.mark.parametrize("seed", [0, 1, 2, 3])
 def test_random_statements_over_the_same_elements(device, seed):
     statements.check(seed, device)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 3])
+def test_random_loops_with_borders_and_branches(device, seed):
+    branches.check(seed, device)

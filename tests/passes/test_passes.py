@@ -71,7 +71,7 @@ def test_a_result_that_is_wholly_written_is_not_filled(shape, body):
     [
         ("2 * N", "elementwise i in N { y[2 * i] = 1 }"),
         ("2 * N + 1", "elementwise d in N { y[d] = 1; y[d + N + 1] = 2 }"),
-        ("N", "elementwise i in N { if x[0, i] > 1 { y[i] = 1 } }"),
+        ("N", "elementwise i in N // 2 { if x[0, i] > 1 { y[i] = 1 } }"),
         ("N", "elementwise i in N { y[N - 1 - i] += 1 }"),
         ("N", "for i in N { y[i] = 1; if x[0, i] > 1 { break } }"),
         ("N", "for k in M { y = x[k, :] }"),
