@@ -45,6 +45,10 @@ class Target:
         return self.family == "nvptx"
 
     @property
+    def has_mask_registers(self) -> bool:
+        return self.arch == "x86-64-v4"
+
+    @property
     def capability(self) -> int:
         """A GPU's compute capability, as in its name: 90 for 9.0."""
         return int((self.portable_arch or self.arch).removeprefix("sm_"))

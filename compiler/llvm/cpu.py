@@ -47,7 +47,7 @@ def write_task(module: LLVMModule, launch: lane.Launch) -> Reg:
     task = _Task(module, launch.captures, launch.ordered)
     for value, name in (launch.number, "%number"), (launch.worker, "%worker"):
         task.values[value] = Reg(I64, name)
-    if module.target.vector_bytes == 64:
+    if module.target.has_mask_registers:
         with task.code.when(task.code.compare("eq", task.values[launch.worker], _NO_WORKER), True):
             masks.use_every_register(task.code)
     count = f"i64 range(i64 0, {1 << 62})"

@@ -52,7 +52,7 @@ def write(code: Code, transfer: Transfer, value: Reg) -> None:
     elif mask is None and transfer.is_contiguous:
         tag = "!nontemporal !{i32 1}" * is_streamed(code, transfer)
         code.store(value, transfer.start, transfer.align, tag)
-    elif (spread := _spread(transfer)) and code.target.vector_bytes == 64:
+    elif (spread := _spread(transfer)) and code.target.has_mask_registers:
         _write_spread(code, transfer, value, spread)
     elif mask is None:
         for lane, scalar in zip(_lanes(code, transfer), vectors.unpack(code, value), strict=True):
@@ -80,7 +80,7 @@ def _has_instruction(code: Code, transfer: Transfer, is_write: bool) -> bool:
     """Whether one masked instruction does this. LLVM would make a branch for each lane."""
     if code.target.family != "x86_64":
         return False
-    has_avx512, has_words = code.target.vector_bytes == 64, transfer.lane_size >= 4
+    has_avx512, has_words = code.target.has_mask_registers, transfer.lane_size >= 4
     if transfer.is_contiguous:
         return has_avx512 or has_words
     return has_words and transfer.type.lanes >= 4 and (has_avx512 or not is_write)
@@ -98,7 +98,7 @@ def _masked(code: Code, transfer: Transfer, mask: Reg, value: Reg | None) -> Reg
     if value is None:
         code.module.add(f"declare {type} {callee}({listed([where.type, mask.type, type])})")
         return code.call(type, callee, address, mask, literal(type, 0))
-    if transfer.is_contiguous and code.target.vector_bytes == 64 and type.scalar.startswith("i"):
+    if transfer.is_contiguous and code.target.has_mask_registers and type.scalar.startswith("i"):
         mask = _hidden(code, mask)
     code.module.add(f"declare void {callee}({listed([type, where.type, mask.type])})")
     return code.call(VOID, callee, value, address, mask)

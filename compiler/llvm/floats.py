@@ -84,7 +84,7 @@ def _extreme_on_x86(code: Code, opcode: Opcode, a: Reg, b: Reg) -> Reg:
     forward, backward = code.as_integer(native(a, b)), code.as_integer(native(b, a))
     if not is_max:
         bits = code.op("or", forward, backward)
-    elif code.target.vector_bytes == 64 and a.type.lanes > 1:
+    elif code.target.has_mask_registers and a.type.lanes > 1:
         bits = _or_all_but_sign(code, forward, backward)
     else:
         nans = code.resize(code.compare("uno", a, b), a.type.bits, signed=True)

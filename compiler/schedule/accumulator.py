@@ -52,7 +52,8 @@ class Accumulator:
 
     def __init__(self, builder: Builder, operator: Operator, lanes: int, is_long: bool) -> None:
         self._builder = builder
-        self.operator = operator
+        self.operator = operator.merge or operator
+        """Joins what it has to other partial results."""
         self.cells = tuple(builder.declare(each, "partial", lanes) for each in operator.identity)
         self._is_compensated = is_long and drifts(operator)
         if self._is_compensated:

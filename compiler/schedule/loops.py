@@ -20,14 +20,15 @@ from klc.lang.ir.ops import (
     Get,
     If,
     Op,
+    Opcode,
     Operator,
     Plane,
     Prefix,
     Set,
 )
 from klc.lang.ir.poly import Poly
-from klc.lang.ir.traverse import blocks, contains, find, walk, with_blocks
-from klc.lang.ir.values import Buffer, Cell
+from klc.lang.ir.traverse import blocks, contains, defined_in, find, walk, with_blocks
+from klc.lang.ir.values import Buffer, Cell, Value
 
 ARITHMETIC = Compute | Declare | Get | Set | If
 """The operations that touch no memory, cannot fail and do not loop."""
@@ -133,3 +134,27 @@ def replace_loops(block: Block, change: Callable[[Forall], Block]) -> Block:
 
 def operation_count(loop: Forall) -> int:
     return sum(1 for _ in walk(loop.body))
+
+
+def range_tests(loop: Forall) -> tuple[list[Compute], list[Compute]]:
+    """The `IN_RANGE` tests that hold for a whole vector if they hold at both its ends.
+
+    First come those that move with the lanes, then those that all lanes share.
+    """
+    local, index = defined_in(loop.body), loop.indices[-1]
+    moving: list[Compute] = []
+    shared: list[Compute] = []
+    for op in find(loop.body, Compute):
+        if op.opcode is Opcode.IN_RANGE:
+            subscript, extent = map(Poly.of, op.args)
+            slope = gentle_slope(subscript, index)
+            is_outside = local.isdisjoint([*subscript.values(), *extent.values()])
+            if slope is not None and is_outside and not extent.mentions(index):
+                (moving if slope else shared).append(op)
+    return moving, shared
+
+
+def gentle_slope(poly: Poly, index: Value) -> int | None:
+    """Its slope, if that is a constant too small for it to wrap between two corners of a tile."""
+    slope = None if (found := poly.slope(index)) is None else found.constant
+    return slope if slope is not None and abs(slope) < 1 << 32 else None

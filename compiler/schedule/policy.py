@@ -41,6 +41,8 @@ class Policy:
     gather_cost = 2
     scatter_cost = 3
     """The prices by which an axis is chosen for lanes. A shuffle costs 1."""
+    tuple_combining_cost = 3
+    """Of combining a short row's tuples across lanes, as `argmax` must."""
     cheap_prelude = 8
     """Scalars up to this cost are computed in each iteration, so that a nest can be one loop."""
     few_lanes = _PerDevice(cpu=8, gpu=512)
@@ -180,6 +182,8 @@ class Policy:
 
     staged_bytes = 32 * 1024
     """Of all the tiles. One takes at most half."""
+    small_transposition = _PerDevice(cpu=0, gpu=512)
+    """A matrix no larger would leave most of a block idle, and its gathers hit the cache."""
     staged_loads = 4
     """The most that get a tile each."""
 
@@ -210,9 +214,11 @@ class Policy:
     many_rows = 16
     """A GPU thread that touches more rows has enough in flight with one word of each."""
     narrow_store = 2
-    """A GPU thread stores elements up to this size in whole vectors, even if few have changed."""
+    """Elements up to this size are stored in whole vectors, even if few have changed."""
     edge_width = 4
     """Where taps wrap, a GPU thread gathers so many at a time. More would cost it registers."""
+    many_tests = 4
+    """A CPU would branch around so many taps, and spill all of them before it used the first."""
     many_fields = 32
     """A GPU thread that moves more fields of records has no registers for the widest vectors."""
     lane_tile_bytes = 128 * 1024

@@ -114,7 +114,7 @@ CHOICES = {
     "prefetch": _switch("the next row is fetched early"),
     "look_ahead": _switch("a CPU fetches the next strip of an operand while it multiplies"),
     "stream": _switch("stores bypass the caches"),
-    "peel": _switch("streaming stores start at an aligned address"),
+    "peel": _switch("a CPU's stores start at an aligned address"),
     "early_bytes": _count("how much a thread reads ahead"),
     # A GPU's launch
     "threads": _power("threads in a group"),

@@ -31,9 +31,11 @@ from klc.lang.ir.ops import (
     Compute,
     For,
     Forall,
+    If,
     Load,
     Opcode,
     Print,
+    Store,
     While,
 )
 from klc.lang.ir.poly import Poly, product
@@ -140,7 +142,15 @@ def preferred_width(loop: Forall, context: Scheduling) -> int:
         most = (_thread_width if context.target.is_gpu else _vector_width)(loop, context)
         length = context.assumptions.facts.interval(loop.extents[-1])[1]
         most = min(most, round_up_to_power_of_two(length), _room_for_totals(loop, context))
+        if not context.target.is_gpu and _has_masks(loop):
+            # LLVM takes a mask with more lanes than a register has bytes apart, bit by bit.
+            most = min(most, context.target.vector_bytes)
     return max(width for width in legal if width <= most)
+
+
+def _has_masks(loop: Forall) -> bool:
+    values = (op.result for op in walk(loop.body) if isinstance(op, Compute | Load))
+    return any(value.elem is Elem.BOOL for value in values)
 
 
 def _room_for_totals(loop: Forall, context: Scheduling) -> int:
@@ -200,7 +210,9 @@ def _thread_width(loop: Forall, context: Scheduling) -> int:
     widest = context.target.vector_bytes * (2 if is_stencil else 1)
     width = min(widest // min(sizes), 4 * widest // max(sizes))
     if not is_stencil:
-        return width
+        # A store under a condition goes lane by lane, so a warp's should lie close together.
+        masked = find(tuple(find(loop.body, If)), Store)
+        return min([width, *(widest // op.buffer.elem.size for op in masked if op in accesses)])
     # Each lane is a copy of every tap, for the interior and again for the edges.
     return min(width, max(context.policy.simd_operations // (2 * operation_count(loop)), 1))
 
@@ -297,7 +309,8 @@ def _chases_data(loop: Forall, context: Scheduling) -> bool:
     by_data = varying(
         loop.body, [op.result for op in find(loop.body, Load) if op.result in differing]
     )
-    uneven = tuple(op for each in serial if each.count in by_data for op in each.body)
+    ends_by_data = (each for each in serial if each.count in by_data or each.running)
+    uneven = tuple(op for each in ends_by_data for op in each.body)
     gathers = set(_scattered_accesses(loop, context)) & set(accesses_in(uneven)) if uneven else ()
     return len(gathers) * context.policy.work_per_gather > cost(uneven)
 

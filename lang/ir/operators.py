@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
 
 from klc.lang.elements import Elem, Number, int_range
@@ -29,14 +30,14 @@ def builtin(opcode: Opcode, elem: Elem) -> Operator:
 
 
 @cache
-def extremum(kind: Extremum, elem: Elem) -> Operator:
-    """On pairs of a wide value and a `u64` position: the first NaN, or else the first best.
+def extremum(kind: Extremum, elem: Elem, position: Elem = Elem.U64) -> Operator:
+    """On pairs of a wide value and an unsigned position: the first NaN, or else the first best.
 
-    The identity's position is the greatest `u64`, which loses every tie and casts to -1.
+    The identity's position is the greatest, which loses every tie and casts to -1.
     """
     builder = Builder()
     compute = builder.compute
-    a, i, b, j = Value(elem), Value(Elem.U64), Value(elem), Value(Elem.U64)
+    a, i, b, j = Value(elem), Value(position), Value(elem), Value(position)
     a_is_nan, b_is_nan = compute(Opcode.NE, a, a), compute(Opcode.NE, b, b)
     is_better = compute(Opcode.LT, a, b) if kind is Extremum.ARGMAX else compute(Opcode.LT, b, a)
     is_first = compute(Opcode.LT, j, i)
@@ -49,5 +50,19 @@ def extremum(kind: Extremum, elem: Elem) -> Operator:
     wins = compute(Opcode.OR, wins_among_numbers, wins_as_nan)
     results = builder.select(wins, b, a), builder.select(wins, j, i)
     worst = _identity(Opcode.MAX if kind is Extremum.ARGMAX else Opcode.MIN, elem)
-    identity = constant(elem, worst), constant(Elem.U64, -1)
+    identity = constant(elem, worst), constant(position, -1)
     return Operator(kind, (a, i), (b, j), tuple(builder.ops), results, identity, True)
+
+
+@cache
+def ascending_extremum(kind: Extremum, elem: Elem, position: Elem) -> Operator:
+    """`extremum` for terms whose positions count up from 0, which stands if no term wins."""
+    general, builder = extremum(kind, elem, position), Builder()
+    compute, (a, i), (b, j) = builder.compute, general.left, general.right
+    is_no_better = compute(Opcode.LE, b, a) if kind is Extremum.ARGMAX else compute(Opcode.LE, a, b)
+    wins = builder.all_of(compute(Opcode.NOT, is_no_better), compute(Opcode.EQ, a, a))
+    results = builder.select(wins, b, a), builder.select(wins, j, i)
+    identity = general.identity[0], constant(position, 0)
+    return replace(
+        general, body=tuple(builder.ops), results=results, identity=identity, merge=general
+    )

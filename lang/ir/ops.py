@@ -459,6 +459,8 @@ class Operator:
     results: tuple[Value, ...]
     identity: tuple[Value, ...]
     commutative: bool
+    merge: Operator | None = None
+    """If set, `right` must be one later term, and this other operator joins partial results."""
 
     @property
     def name(self) -> str:

@@ -358,6 +358,28 @@ def test_only_an_element_of_its_own_is_always_stored(statement, choices):
     assert chosen(scheduled(source, GPU, N=1 << 20), "store_always") == choices
 
 
+def test_a_field_that_is_read_anyway_is_always_stored(device):
+    source = """kernel k(mut v: f32[N, 2]) {
+        elementwise i in N { for d in 2 { if v[i, d] < 0 { v[i, d] = v[i, 1 - d] } } }
+    }"""
+    assert chosen(scheduled(source, GPU, N=1 << 20), "store_always") == [True, True]
+    v = np.random.default_rng(0).normal(size=(1001, 2)).astype("f4")
+    expected = v.copy()
+    for d in range(2):
+        expected[:, d] = np.where(expected[:, d] < 0, expected[:, 1 - d], expected[:, d])
+    klc.compile(source).k(v, device=device)
+    np.testing.assert_array_equal(v, expected)
+
+
+@pytest.mark.parametrize(
+    ("arch", "length", "peels"),
+    [(AVX512, 1 << 16, True), (AVX512, 200, False), (AVX2, 1 << 16, False)],
+)
+def test_avx512_aligns_the_stores_of_a_long_quick_loop(arch, length, peels):
+    source = "kernel k(x: f32[M, N], mut y: f32[M, N]) { y[:, 1:] = x[:, :-1] }"
+    assert chosen(scheduled(source, arch, M=16, N=length), "peel") == [peels]
+
+
 TRIANGLE = """kernel k(x: f32[N, N]) -> (y: f32[N, N]) {
     parallel i in N { y[i, : i + 1] = x[i, : i + 1] - max(x[i, : i + 1]) }
 }"""

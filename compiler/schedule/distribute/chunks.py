@@ -89,7 +89,7 @@ def chunk(builder: Builder, loop: LaneLoop, size: int, context: Scheduling) -> G
 
 
 def _whole_axes(loop: LaneLoop, size: int, context: Scheduling) -> int:
-    """How many of the last axes a CPU's chunk takes whole, if several.
+    """How many of the last axes a CPU's chunk takes whole, if its rows have several subscripts.
 
     Nested loops then walk its short rows, where each row's number would have to be divided.
     """
@@ -98,23 +98,23 @@ def _whole_axes(loop: LaneLoop, size: int, context: Scheduling) -> int:
         return 0
     if not assumptions.at_most(loop.extents[-1], context.policy.short_row):
         return 0
-    counts = range(len(loop.extents) - 1, 1, -1)
+    counts = range(len(loop.extents) - 1, 0, -1)
     return next((n for n in counts if assumptions.at_most(product(loop.extents[-n:]), size)), 0)
 
 
 def _chunk_of_slabs(builder: Builder, loop: LaneLoop, size: int, whole: int) -> Grid:
-    leading, slab = loop.extents[:-whole], loop.extents[-whole:]
-    slabs = count_of(builder, leading)
+    """Each takes a few steps along the axis before the whole ones."""
+    (*leading, slabs), slab = loop.extents[:-whole], loop.extents[-whole:]
     each = greater(builder, Poly.of(size) // greater(builder, count_of(builder, slab), 1), 1)
-    grid, copier = (slabs.ceil_div(each),), Rewriter(builder)
+    grid, copier = (*leading, slabs.ceil_div(each)), Rewriter(builder)
     with builder.block():
-        (piece,) = builder.indices(grid, ("chunk",))
+        *outer, piece = builder.indices(grid)
         with copier.like(loop, (clipped(builder, each, Poly.of(piece), slabs), *slab)) as indices:
             position = Poly.of(piece) * each + Poly.of(indices[0])
-            copier.bind(loop.indices, [*unflatten(position, leading), *indices[1:]])
+            copier.bind(loop.indices, [*outer, position, *indices[1:]])
             copier.inline(loop.body)
         body = tuple(builder.ops)
-    return Grid((piece,), grid, body, loop.span, label=loop.label)
+    return Grid((*outer, piece), grid, body, loop.span, label=loop.label)
 
 
 def _chunk_shape(

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from klc.compiler.passes.cost import cost
 from klc.compiler.passes.dead_code import remove_dead_code
+from klc.compiler.schedule.loops import gentle_slope
 from klc.lang.analysis.places import axes
 from klc.lang.elements import Elem
 from klc.lang.ir.facts import conjuncts
@@ -17,9 +18,6 @@ from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import defined_in, find, walk
 from klc.lang.ir.values import FALSE, TRUE, Value
-
-_GENTLE_SLOPE = 1 << 32
-"""A steeper subscript could wrap between two corners."""
 
 _Corner = dict[Value, Poly]
 
@@ -72,17 +70,12 @@ def _corners(test: Compute, truth: bool, extents: Mapping[Value, Poly]) -> list[
     left, right = map(Poly.of, test.args)
     corners: list[_Corner] = [{}, {}]
     for index, extent in extents.items():
-        slopes = [_gentle_slope(side, index) for side in (left, right)]
+        slopes = [gentle_slope(side, index) for side in (left, right)]
         if slopes[0] is None or slopes[1] is None or (is_range and slopes[1]):
             return []
         rises = slopes[0] > slopes[1]
         corners[rises][index], corners[not rises][index] = extent - 1, ZERO
     return corners
-
-
-def _gentle_slope(poly: Poly, index: Value) -> int | None:
-    slope = None if (found := poly.slope(index)) is None else found.constant
-    return slope if slope is not None and abs(slope) < _GENTLE_SLOPE else None
 
 
 class _Settler(Rewriter):

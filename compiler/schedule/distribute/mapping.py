@@ -29,6 +29,7 @@ from klc.compiler.schedule.loops import (
     is_ordered,
     is_pinned,
     outermost_loops,
+    reductions,
     replace_loops,
     tiles_in,
     uses_planes,
@@ -137,8 +138,10 @@ def preferred_mapping(loop: Forall, context: Scheduling, group: Forall | None = 
     for leaf in leaves:
         accesses = [op for op in accesses_in(leaf.body) if first[op.buffer] is leaf]
         price = _best_axis(leaf, dict.fromkeys(accesses, 1), context, trips)[0]
-        # Lanes take about as long to combine a few values as to compute them.
-        price += is_small(leaf) and combines(leaf)
+        if is_small(leaf) and combines(leaf):
+            # Lanes take about as long to combine a few values as to compute them.
+            has_tuples = any(len(cells) > 1 for cells in reductions(leaf))
+            price += policy.tuple_combining_cost if has_tuples else 1
         inward += price * _repeats(trips.around[leaf], trips)
         for op in accesses:
             # A lane reads a small row of its own just once.

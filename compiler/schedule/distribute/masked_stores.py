@@ -1,61 +1,54 @@
 """Turns `if c { x[i] = v }` into `x[i] = v if c else x[i]`, where each iteration owns `x[i]`.
 
-A GPU has no masked vector store, and writes a narrow element at the price of a whole sector.
+Only AVX-512 has masked stores of narrow elements, or of a record's fields. A GPU writes each at the
+price of a whole sector.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from klc.compiler.passes.selects import with_selects
+from klc.compiler.passes.sink_stores import with_overwritten_last
 from klc.compiler.schedule.choices import SWITCH
 from klc.compiler.schedule.context import Scheduling
-from klc.compiler.schedule.loops import accesses_in, axis_facts, is_in_bounds
+from klc.compiler.schedule.loops import accesses_in, axis_facts, is_in_bounds, tiles_in
 from klc.lang.analysis.dependence import keeps_to_itself
-from klc.lang.ir.ops import Compute, Forall, If, Load, Op, Store
-from klc.lang.ir.rewriter import Rewriter
-from klc.lang.ir.traverse import defined_in
+from klc.lang.analysis.places import is_plain_access
+from klc.lang.ir.builder import Builder
+from klc.lang.ir.ops import Forall, If, Load, Store
+from klc.lang.ir.traverse import contains, defined_in, find
 
 
 def store_always(loop: Forall, context: Scheduling) -> Forall:
-    def is_chosen(op: Op) -> bool:
-        store = _lone_store(op)
-        if not (store and _owns(loop, store)):
-            return False
-        pays = store.buffer.elem.size <= context.policy.narrow_store
+    branches = tuple(op for op in loop.body if isinstance(op, If) and not contains((op,), Forall))
+    places = {(op.buffer, op.index): op for op in find(branches, Store)}
+    always = {(type(op), op.buffer, op.index) for op in loop.body if isinstance(op, Load | Store)}
+
+    def is_chosen(store: Store) -> bool:
+        is_narrow = store.buffer.elem.size <= context.policy.narrow_store
+        is_field = not context.geometry.is_adjacent(store, loop.indices[-1])
+        is_read = (Load, store.buffer, store.index) in always
+        pays = (is_narrow or (is_field and is_read)) and not context.target.has_mask_registers
         return context.choose("store_always", store.access.span, SWITCH, pays, regroups=False)
 
-    chosen = [op for op in loop.body if context.target.is_gpu and is_chosen(op)]
-    if not chosen:
+    builder = Builder()
+    for place, store in places.items():
+        if (Store, *place) not in always and _owns(loop, store) and is_chosen(store):
+            builder.emit(replace(store, value=builder.load(*place, store.access)))
+    if not builder.ops:
         return loop
-    copier = Rewriter()
-    builder = copier.builder
-    for op in loop.body:
-        if op in chosen and isinstance(op, If) and (store := _lone_store(op)):
-            copier.inline(op.then[:-1])
-            index = copier.mapped(store.index)
-            old = builder.load(store.buffer, index, store.access)
-            value = builder.select(*copier.mapped((op.condition, store.value)), old)
-            builder.emit(replace(store, index=index, value=value))
-        else:
-            copier.visit(op)
-    return replace(loop, body=tuple(builder.ops))
-
-
-def _lone_store(op: Op) -> Store | None:
-    match op:
-        case If(then=(*before, Store() as store), otherwise=()) if not store.access.unordered:
-            return store if all(isinstance(each, Compute) for each in before) else None
-    return None
+    return replace(loop, body=with_selects(with_overwritten_last((*builder.ops, *loop.body))))
 
 
 def _owns(loop: Forall, store: Store) -> bool:
-    """Whether the element exists, and no other iteration touches it, whatever the condition."""
-    local, facts = defined_in(loop.body), axis_facts(loop)
-    others = [op for op in accesses_in(loop.body) if op.buffer is store.buffer]
-    if (
-        any(op.index != store.index or not isinstance(op, Load | Store) for op in others)
-        or any(not local.isdisjoint(at.values()) for at in store.index)
-        or not is_in_bounds(store, facts)
-    ):
-        return False
-    return keeps_to_itself(replace(loop, body=(store,)), lambda state: state is store.buffer)
+    """Whether the element exists, and no other iteration touches it, whatever the conditions."""
+    local = defined_in(loop.body)
+    ops = tuple(op for op in accesses_in(loop.body) if op.buffer is store.buffer)
+    return (
+        store.buffer not in tiles_in(loop.body)
+        and all(map(is_plain_access, ops))
+        and all(local.isdisjoint(at.values()) for op in ops for at in op.index)
+        and is_in_bounds(store, axis_facts(loop))
+        and keeps_to_itself(replace(loop, body=ops), lambda state: state is store.buffer)
+    )

@@ -16,6 +16,7 @@ from klc.compiler.schedule.choices import Option
 from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.extents import lesser, powers_of_two, round_up_to_power_of_two
 from klc.compiler.schedule.loops import operation_count, ordered_step, reductions, replace_loops
+from klc.compiler.schedule.own_totals import with_own_totals
 from klc.lang.ir.ops import Accumulate, Block, For, Forall, Op, Prefix, While
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter, apply
@@ -25,9 +26,10 @@ from klc.lang.ir.values import Cell
 
 def in_order(loop: Forall, context: Scheduling) -> Block:
     """`loop` as `For` loops. Any `Forall` inside it stays one."""
+    before, loop, after = with_own_totals(loop, context.assumptions.facts, context.assumptions)
     serialiser = _Serialiser(loop, context)
     serialiser.run()
-    return tuple(serialiser.builder.ops)
+    return (*before, *serialiser.builder.ops, *after)
 
 
 def serialise(block: Block, context: Scheduling) -> Block:

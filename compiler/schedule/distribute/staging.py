@@ -18,7 +18,7 @@ from klc.compiler.schedule.loops import is_pinned
 from klc.compiler.schedule.ops import WIDEST_SQUARE, Grid, LaneLoop, TileTranspose, new_lane_loop
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Check, Forall, Index, Load, Op, Opcode, Store
-from klc.lang.ir.poly import Poly
+from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import contains, defined_in
 from klc.lang.ir.values import Buffer, Cell, Value, constant
@@ -50,7 +50,10 @@ def stage_crosswise_loads(loop: LaneLoop, context: Scheduling) -> Grid | None:
     for axis, index in enumerate(loop.indices[:-1]):
         loads = [op for op in scattered if runs_along(op, index)][: policy.staged_loads]
         sides = loop.extents[axis], loop.extents[-1]
-        pays = bool(loads) and not any(at_most(side, policy.short_loop) for side in sides)
+        pays = bool(loads) and not (
+            any(at_most(side, policy.short_loop) for side in sides)
+            or at_most(product(sides), policy.small_transposition)
+        )
         if loads and context.choose("stage", loop.span, SWITCH, pays):
             for load in loads:
                 context.note(load.access.span, "read through a tile, to change its layout")

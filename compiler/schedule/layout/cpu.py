@@ -18,7 +18,7 @@ from klc.compiler.schedule.layout.prefetches import (
 )
 from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles
-from klc.compiler.schedule.loops import accesses_in, combines, longest, uses_planes
+from klc.compiler.schedule.loops import accesses_in, combines, longest, range_tests, uses_planes
 from klc.compiler.schedule.ops import WIDEST_SQUARE, Grid, LaneLoop, TileProduct, TileTranspose
 from klc.compiler.schedule.widths import adjacent_accesses, legal_widths, preferred_width
 from klc.lang.analysis.effects import effects
@@ -117,9 +117,15 @@ def _loop_layout(
         if access.buffer in panels and panels[access.buffer].width in legal:
             default = panels[access.buffer].width
     width = context.choose("width", loop.span, legal, default)
-    layout = LoopLayout(blocked(width), width)
+    moving, shared = range_tests(loop)
+    is_branchy = not moving and len(shared) >= context.policy.many_tests
+    layout = LoopLayout(blocked(width), width, expects_shared_tests=is_branchy)
     if stores := _stores_to_stream(loop, read, context):
         layout = _streaming(layout, loop, stores, context)
+    elif width > 1 and (plain := _row_stores(loop, context)):
+        # Each unaligned vector of AVX-512 straddles two lines, which only a quick body notices.
+        pays = context.target.has_mask_registers and cost(loop.body) <= context.policy.quick_body
+        layout = replace(layout, peel=_peel(loop, plain[0], pays, context))
     if len(loop.extents) == 1 and width > 1 and layout.peel is None:
         layout = replace(layout, steps=_straight_steps(loop, width, context))
     if layout.steps is None:
@@ -142,7 +148,6 @@ def _straight_steps(loop: LaneLoop, width: int, context: Scheduling) -> int | No
 
 
 def _stores_to_stream(loop: LaneLoop, read: set[Buffer], context: Scheduling) -> list[Accessor]:
-    geometry, index, local = context.geometry, loop.indices[-1], defined_in(loop.body)
     policy, exceeds = context.policy, context.assumptions.exceeds
 
     def pays(store: Accessor) -> bool:
@@ -155,15 +160,24 @@ def _stores_to_stream(loop: LaneLoop, read: set[Buffer], context: Scheduling) ->
         )
 
     return [
+        store
+        for store in _row_stores(loop, context)
+        if store.buffer not in read
+        and context.choose("stream", store.access.span, SWITCH, pays(store))
+    ]
+
+
+def _row_stores(loop: LaneLoop, context: Scheduling) -> list[Accessor]:
+    """Those that fill a row of an argument or of scratch, from its start."""
+    geometry, index, local = context.geometry, loop.indices[-1], defined_in(loop.body)
+    return [
         access
         for access in adjacent_accesses(loop, context)
         if access in loop.body
         and not isinstance(access, Load)
         and access.buffer in geometry.addresses
-        and access.buffer not in read
         and geometry.step(access, index) == access.buffer.elem.size
         and local.isdisjoint(geometry.offset(access).values())
-        and context.choose("stream", access.access.span, SWITCH, pays(access))
     ]
 
 
@@ -174,15 +188,27 @@ def _streaming(
     geometry, assumptions, line = context.geometry, context.assumptions, context.target.line_bytes
     for store in stores:
         geometry.learn_alignment(store, line, assumptions)
-    first, size = stores[0], stores[0].buffer.elem.size
-    offset = geometry.offset(first).at({loop.indices[-1]: ZERO})
-    start = Poly.of(geometry.addresses[first.buffer]) + offset
     streaming = replace(layout, streamed=tuple(dict.fromkeys(store.buffer for store in stores)))
-    if assumptions.facts.divisor(start) % line == 0:
+    if assumptions.facts.divisor(_row_start(loop, stores[0], context)) % line == 0:
         return streaming
+    peel = _peel(loop, stores[0], True, context)
+    return replace(streaming, peel=peel) if peel else layout
+
+
+def _peel(loop: LaneLoop, store: Accessor, pays: bool, context: Scheduling) -> Peel | None:
+    """One that aligns `store`, if it is legal and chosen."""
+    assumptions = context.assumptions
+    start, size = _row_start(loop, store, context), store.buffer.elem.size
     # Peeling by the address would let the address decide the order of a reduction.
-    if combines(loop) or uses_planes(loop) or assumptions.facts.divisor(start) % size:
-        return layout
-    is_long = not assumptions.at_most(loop.extents[-1] * size, context.policy.peeled_bytes)
-    peels = context.choose("peel", loop.span, SWITCH, is_long, regroups=False)
-    return replace(streaming, peel=Peel(start, size)) if peels else layout
+    if combines(loop) or uses_planes(loop):
+        return None
+    pays = pays and not assumptions.at_most(loop.extents[-1] * size, context.policy.peeled_bytes)
+    if not context.choose("peel", loop.span, SWITCH, pays, regroups=False):
+        return None
+    context.geometry.learn_alignment(store, size, assumptions)
+    return None if assumptions.facts.divisor(start) % size else Peel(start, size)
+
+
+def _row_start(loop: LaneLoop, store: Accessor, context: Scheduling) -> Poly:
+    offset = context.geometry.offset(store).at({loop.indices[-1]: ZERO})
+    return Poly.of(context.geometry.addresses[store.buffer]) + offset

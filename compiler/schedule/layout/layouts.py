@@ -59,6 +59,8 @@ class LoopLayout:
     """A step that may be ragged has no second version without masks."""
     always_masks_terms: bool = False
     """The same for the first half of a scan's step, which computes its terms."""
+    expects_shared_tests: bool = False
+    """Its interior version is for rows that pass the range tests which all lanes share."""
     edge_width: int | None = None
     """If set, the version with masks loops over narrower vectors. The loop then carries nothing."""
     overreads: bool = False

@@ -1,6 +1,6 @@
 """Layout: decides how each grid falls on threads, registers and memories.
 
-It rewrites a grid only to keep rows and results in tiles, to compare before it widens, and to add
+It rewrites a grid only to keep rows and results in tiles, to reduce more cheaply, and to add
 barriers and releases. All else that it decides is data.
 """
 
@@ -17,6 +17,7 @@ from klc.compiler.schedule.layout.polls import polled_loops
 from klc.compiler.schedule.layout.products import lay_out_products
 from klc.compiler.schedule.loops import replace_loops
 from klc.compiler.schedule.ops import Grid, TileProduct
+from klc.compiler.schedule.own_totals import own_totals_in_lanes
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.ops import Block, Forall, KernelIR
 from klc.lang.ir.traverse import contains
@@ -28,6 +29,8 @@ def lay_out(kernel: KernelIR, context: Scheduling) -> Schedule:
     def change(original: Forall) -> Block:
         assert isinstance(original, Grid)
         host = Builder()
+        if not contains(original.body, TileProduct):
+            original = own_totals_in_lanes(original, context.assumptions)
         if context.target.is_gpu:
             stage = lay_out_products if contains(original.body, TileProduct) else lay_out_for_gpu
             grid, layout = stage(replace(original, body=compare_first(original.body)), context)

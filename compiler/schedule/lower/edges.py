@@ -42,7 +42,7 @@ def read_mostly_adjacent(builder: Builder, gather: Read, lane: Value) -> Value |
 def read_past_mask(builder: Builder, read: Read, tensor: ByteRange, target: Target) -> Value | None:
     """Drops a costly mask wherever all lanes lie in `tensor`, which is read-only."""
     elem, lanes, stride = read.result.elem, read.result.lanes, read.place.stride.constant or 0
-    has_masks = target.vector_bytes == 64 or (target.family == "x86_64" and elem.size >= 4)
+    has_masks = target.has_mask_registers or (target.family == "x86_64" and elem.size >= 4)
     is_near = stride in range(elem.size, 4 * elem.size + 1, elem.size)
     if read.mask is None or not is_near or (has_masks and stride == elem.size):
         return None

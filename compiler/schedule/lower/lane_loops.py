@@ -102,7 +102,8 @@ class LaneLoopLowering:
         else:
             self._poll()
             # A peeled head may load lane by lane and wait, so the other loads are issued first.
-            heads = int(layout.peel is not None)
+            may_reorder = not any(each.merge for each in reductions(self._loop).values())
+            heads = int(layout.peel is not None and may_reorder)
             for step in (*range(heads, layout.steps), *range(heads)):
                 self._advance(steps, Poly.of(step))
         if index:

@@ -12,7 +12,7 @@ from functools import partial
 from klc.compiler.schedule.extents import greater, high_part, lesser, low_part
 from klc.compiler.schedule.layout.layouts import LoopLayout
 from klc.compiler.schedule.layout.linear import COLUMN
-from klc.compiler.schedule.loops import uses_planes
+from klc.compiler.schedule.loops import range_tests, uses_planes
 from klc.compiler.schedule.lower.planes import Planes, VectorPlanes, WarpPlanes
 from klc.compiler.schedule.lower.positions import thread_position, vector_position
 from klc.compiler.schedule.lower.storage import Anchor, Storage
@@ -21,15 +21,10 @@ from klc.compiler.schedule.lower.vectors import lane_numbers
 from klc.compiler.schedule.ops import LaneLoop
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
-from klc.lang.ir.ops import PLANE, Block, Compute, Forall, Load, Opcode
+from klc.lang.ir.ops import PLANE, Block, Load, Opcode
 from klc.lang.ir.poly import ZERO, Poly
-from klc.lang.ir.traverse import defined_in, find
+from klc.lang.ir.traverse import find
 from klc.lang.ir.values import TRUE, Cell, Value
-
-_GENTLE_SLOPE = 1 << 32
-"""A steeper subscript could wrap between the two ends of a vector."""
-_MANY_TESTS = 4
-"""Fewer that all lanes share do not repay a second version of the step."""
 
 
 class Steps:
@@ -51,8 +46,8 @@ class Steps:
         self._length = self._scalar.mapped(loop.extents[-1])
         self._column = thread_position(self._builder, layout, COLUMN, thread)
         self._held = {tile: scope.storage[tile] for tile in layout.held if tile in scope.storage}
-        on_cpu = not scope.context.target.is_gpu
-        self._expected = _expected_ranges(loop, on_cpu) if layout.width > 1 else []
+        moving, shared = range_tests(loop) if layout.width > 1 else ([], [])
+        self._expected = shared if layout.expects_shared_tests else moving
         self._head = ZERO
         """How many lanes lie before the row."""
         if layout.peel is not None:
@@ -205,23 +200,3 @@ class Steps:
 
     def _i32(self, small: Poly) -> Value:
         return self._builder.cast(self._builder.index(small), Elem.I32)
-
-
-def _expected_ranges(loop: Forall, on_cpu: bool) -> list[Compute]:
-    """The `IN_RANGE` tests that hold for a whole vector if they hold at both its ends."""
-    local, index = defined_in(loop.body), loop.indices[-1]
-    moving: list[Compute] = []
-    still: list[Compute] = []
-    for op in find(loop.body, Compute):
-        if op.opcode is Opcode.IN_RANGE:
-            subscript, extent = map(Poly.of, op.args)
-            slope = subscript.slope(index)
-            is_outside = local.isdisjoint([*subscript.values(), *extent.values()])
-            if slope is None or not is_outside or extent.mentions(index):
-                continue
-            if slope == 0:
-                still.append(op)
-            elif 0 < abs(slope.constant or 0) < _GENTLE_SLOPE:
-                moving.append(op)
-    # A CPU would branch around each tap, and spill all of them before it used the first.
-    return moving or (still if on_cpu and len(still) >= _MANY_TESTS else [])
