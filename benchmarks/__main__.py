@@ -72,7 +72,7 @@ def run(session: Session, sections: list[str], path: Path) -> Results:
     start = time.perf_counter()
     machine = session.worker.call("machine:describe", session.device, session.threads)
     results = Results(f"python -m benchmarks {shlex.join(sys.argv[1:])}", session.device, machine)
-    if {"suite", "neighbours", "corpus"} & set(sections):
+    if {"suite", "neighbours", "lengths", "corpus"} & set(sections):
         copied = COPY.fitted(session.device, session.shrink)
         arguments = copied, session.device, session.seconds
         results.copy = session.worker.call("throughput:copy_bandwidth", *arguments)
