@@ -87,7 +87,7 @@ class _TotalWriter:
         if size > _SMALL_TERM or not self._assumptions.bound(count, [_NARROW_LIMIT // size]):
             return False
         [total] = self._total(builtin(Opcode.ADD, Elem.I32), (self.body.cast(term, Elem.I32),), op)
-        self.after.emit(replace(op, values=(self.after.cast(total, Elem.I64),)))
+        self.after.emit(replace(op, values=(self.after.cast(total, Elem.I64),), factors=None))
         return True
 
     def _total(self, operator: Operator, terms: tuple[Value, ...], op: Accumulate) -> list[Value]:

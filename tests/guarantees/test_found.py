@@ -101,3 +101,11 @@ def test_a_lane_that_loops_over_merged_axes_writes_all_of_its_row(device):
     with compiled_with(preferring(serial_last_axis=True), source) as kernels:
         kernels.k(y, w, device=device)
     np.testing.assert_array_equal(y, expected)
+
+
+def test_a_product_of_small_integers_that_runs_as_a_loop(device):
+    source = """kernel k(a: u8[M, 40], b: bool[40]) -> (y: i64[M]) {
+        elementwise i in M { y[i] = i64(a[i]) @ i64(b) }
+    }"""
+    a, b = np.arange(33 * 40).reshape(33, 40).astype("u1"), np.arange(40) % 3 == 0
+    np.testing.assert_array_equal(klc.compile(source).k(a, b, device=device), a.astype("i8") @ b)
