@@ -66,6 +66,8 @@ def main():
         Trial.draw(random.Random(0), 200, ["anything"], steered=0).run("cpu")
         try:
             campaign.run()
+        except KeyboardInterrupt:
+            return 130
         finally:
             print(f"{campaign.summary()}, in {time.monotonic() - started:.0f} s", flush=True)
         if options.shrink and options.kind != "mutant":
