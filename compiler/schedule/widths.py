@@ -229,7 +229,7 @@ def _vector_width(loop: Forall, context: Scheduling) -> int:
         contains(loop.body, Atomic) and len(loop.body) < context.policy.mostly_atomic
     ):
         return 1
-    if _chases_data(loop, context):
+    if _chases_data(loop, context) or _stores_in_turns(loop, context):
         return 1
     # An `i64` is most often a subscript, which takes no vector register.
     computed = [op.result.elem for op in find(loop.body, Compute) if op.result.elem is not Elem.I64]
@@ -313,6 +313,22 @@ def _chases_data(loop: Forall, context: Scheduling) -> bool:
     uneven = tuple(op for each in ends_by_data for op in each.body)
     gathers = set(_scattered_accesses(loop, context)) & set(accesses_in(uneven)) if uneven else ()
     return len(gathers) * context.policy.work_per_gather > cost(uneven)
+
+
+def _stores_in_turns(loop: Forall, context: Scheduling) -> bool:
+    """Whether a quick branch stores in only some of the lanes, by a period that a core predicts.
+
+    Without mask registers, such a store costs more than the vector saves.
+    """
+    if context.target.has_mask_registers:
+        return False
+    remainders = (op.result for op in find(loop.body, Compute) if op.opcode is Opcode.MOD)
+    differing = varying(loop.body, loop.indices[-1:])
+    periodic = varying(loop.body, [each for each in remainders if each in differing])
+    by_data = varying(loop.body, [op.result for op in find(loop.body, Load)])
+    branches = (op for op in loop.body if isinstance(op, If) and contains((op,), Store))
+    quick = (op for op in branches if cost((op,)) <= context.policy.quick_body)
+    return any(op.condition in periodic - by_data for op in quick)
 
 
 def _scattered_accesses(loop: Forall, context: Scheduling) -> list[Accessor]:

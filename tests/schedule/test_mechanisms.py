@@ -358,6 +358,17 @@ def test_only_an_element_of_its_own_is_always_stored(statement, choices):
     assert chosen(scheduled(source, GPU, N=1 << 20), "store_always") == choices
 
 
+@pytest.mark.parametrize(
+    ("arch", "condition", "is_scalar"),
+    [(AVX2, "i % 2 == c", True), (AVX512, "i % 2 == c", False), (AVX2, "x[i] > i % 2 + c", False)],
+)
+def test_avx2_takes_stores_that_alternate_one_at_a_time(arch, condition, is_scalar):
+    source = f"""kernel k(x: f64[N], mut y: f64[N], c: i64) {{
+        elementwise i in N {{ if {condition} {{ y[i] += x[i] }} }}
+    }}"""
+    assert (chosen(scheduled(source, arch, N=1 << 20), "width") == [1]) == is_scalar
+
+
 def test_a_field_that_is_read_anyway_is_always_stored(device):
     source = """kernel k(mut v: f32[N, 2]) {
         elementwise i in N { for d in 2 { if v[i, d] < 0 { v[i, d] = v[i, 1 - d] } } }
