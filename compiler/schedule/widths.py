@@ -40,7 +40,7 @@ from klc.lang.ir.ops import (
 )
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.traverse import contains, defined_in, find, walk
-from klc.lang.ir.values import Cell
+from klc.lang.ir.values import Cell, Role
 
 _WIDEST = 64
 """The most lanes that a vector of lane IR has."""
@@ -244,7 +244,7 @@ def _vector_width(loop: Forall, context: Scheduling) -> int:
         return 4 * register
     if (
         is_bulky(loop, context)
-        or len(_scattered_accesses(loop, context)) >= context.policy.many_gathers
+        or _gathers_much(loop, context)
         or assumptions.follows_data(length)
         or assumptions.at_most(length, register)
         or (
@@ -313,6 +313,12 @@ def _chases_data(loop: Forall, context: Scheduling) -> bool:
     uneven = tuple(op for each in ends_by_data for op in each.body)
     gathers = set(_scattered_accesses(loop, context)) & set(accesses_in(uneven)) if uneven else ()
     return len(gathers) * context.policy.work_per_gather > cost(uneven)
+
+
+def _gathers_much(loop: Forall, context: Scheduling) -> bool:
+    """A table that only a branch reads, as `sin` does for huge arguments, does not count."""
+    rare = {op for op in find(tuple(find(loop.body, If)), Load) if op.buffer.role is Role.TABLE}
+    return len(set(_scattered_accesses(loop, context)) - rare) >= context.policy.many_gathers
 
 
 def _stores_in_turns(loop: Forall, context: Scheduling) -> bool:

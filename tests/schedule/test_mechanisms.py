@@ -369,6 +369,11 @@ def test_avx2_takes_stores_that_alternate_one_at_a_time(arch, condition, is_scal
     assert (chosen(scheduled(source, arch, N=1 << 20), "width") == [1]) == is_scalar
 
 
+def test_the_table_of_a_rare_branch_does_not_narrow_the_vector():
+    source = "kernel k(x: f32[N]) -> (y: f32[N]) { y = sin(x) }"
+    assert chosen(scheduled(source, AVX2, N=1 << 20), "width") == [16]
+
+
 def test_a_field_that_is_read_anyway_is_always_stored(device):
     source = """kernel k(mut v: f32[N, 2]) {
         elementwise i in N { for d in 2 { if v[i, d] < 0 { v[i, d] = v[i, 1 - d] } } }
