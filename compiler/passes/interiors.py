@@ -119,18 +119,19 @@ class _InteriorOpener(Rewriter):
         is_inside = builder.relate(Opcode.IN_RANGE, near, extent)
         with builder.block():
             builder.learn(is_inside, True)
-            is_near = Poly.of(self._computed_again(subscript)) == near
+            is_near = Poly.of(self._computed_again(subscript, {})) == near
         return builder.select(is_inside, builder.index(near), subscript) if is_near else None
 
-    def _computed_again(self, value: Value) -> Value:
+    def _computed_again(self, value: Value, done: dict[Value, Value]) -> Value:
         op = value.definition
         if op is None or op.opcode not in (*_CHOICES, *COMPARISONS, Opcode.NOT):
             return value
-        args = [self._computed_again(arg) for arg in op.args]
-        if op.opcode is Opcode.ABS:
-            args.append(self.builder.compute(Opcode.NEG, *args))
-            return self.builder.compute(Opcode.MAX, *args)
-        return self.builder.compute(op.opcode, *args)
+        if value not in done:
+            opcode, args = op.opcode, [self._computed_again(arg, done) for arg in op.args]
+            if opcode is Opcode.ABS:
+                opcode, args = Opcode.MAX, [*args, self.builder.compute(Opcode.NEG, *args)]
+            done[value] = self.builder.compute(opcode, *args)
+        return done[value]
 
     def _range_test(self, op: Compute, index: Value, extent: Poly) -> Value | None:
         left, right = map(Poly.of, self.mapped(op.args))

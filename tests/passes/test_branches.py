@@ -100,3 +100,9 @@ def test_a_clamped_subscript_has_an_interior(subscript, shift):
 def test_a_clamp_short_of_the_end_has_none():
     [load] = find(over_rows("y[i] = x[min(i + 1, N // 2)]").body, Load)
     assert load.index[0].atom.definition.opcode is Opcode.MIN
+
+
+def test_a_chain_of_choices_is_followed_once():
+    steps = "\n".join(f"k = k if k > x[{n} % N] else x[{n} % N]" for n in range(40))
+    kernel = over_rows(f"var k = i\n{steps}\ny[i] = x[min(max(k, 0), i)]")
+    assert find(kernel.body, Load)[-1].index[0].atom.definition.opcode is Opcode.MIN
