@@ -88,6 +88,7 @@ class Rig:
 
     def check(self, kernel: Kernel, consts: Generics) -> float:
         """Calls a candidate once, and gives the seconds. Raises `Error` if it is wrong."""
+        self._restore_copies()
         began = time.perf_counter()
         returned = kernel(**self.arguments(consts), device=self._device)
         first_call = time.perf_counter() - began
@@ -100,6 +101,7 @@ class Rig:
         return first_call
 
     def seconds(self, trial: Trial) -> float:
+        self._restore_copies()
         arguments = self.arguments(trial.consts)
         return time_calls(trial.kernel, arguments, self._device, self._seconds).median
 
@@ -109,10 +111,11 @@ class Rig:
         return statistics.median(a for a, _ in times), statistics.median(b for _, b in times)
 
     def arguments(self, consts: Generics) -> dict[str, object]:
-        """With the `mut` ones as they first were."""
+        return {**self._arguments, **consts}
+
+    def _restore_copies(self) -> None:
         for name, copy in self._copies.items():
             np.copyto(copy, self._originals[name])
-        return {**self._arguments, **consts}
 
 
 def agrees(found: np.ndarray[Any, Any], expected: np.ndarray[Any, Any]) -> bool:

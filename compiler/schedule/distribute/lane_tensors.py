@@ -22,7 +22,7 @@ from klc.compiler.schedule.distribute.partials import allocate
 from klc.compiler.schedule.distribute.trips import Trips
 from klc.compiler.schedule.loops import accesses_in, axis_facts, tiles_in
 from klc.lang.analysis.coverage import is_overwritten
-from klc.lang.analysis.places import axes
+from klc.lang.analysis.places import axes, is_plain_access
 from klc.lang.ir.builder import Builder
 from klc.lang.ir.facts import Facts
 from klc.lang.ir.ops import (
@@ -71,8 +71,7 @@ def lane_rows(loop: Forall, context: Scheduling) -> dict[Accessor, LaneRow]:
         if (
             picking
             and 1 < row.size <= context.policy.small_tensor
-            and isinstance(op, Load | Store)
-            and not (op.access.unordered or op.access.cache)
+            and is_plain_access(op)
             and all(local.isdisjoint(at.values()) for at in row.prefix)
             and all(map(facts.in_range, row.prefix, op.buffer.shape))
         ):
