@@ -18,7 +18,7 @@ def cast(code: Code, value: Reg, source: Elem, result: Elem) -> Reg:
         return code.compare("une" if source.is_float else "ne", value, 0)
     if result.is_int:
         if source.is_float:
-            return _saturate(code, value, result)
+            return _from_float(code, value, result)
         if code.target.is_gpu and result.size < 4 <= source.size and value.type.lanes > 1:
             value = vectors.piecewise(code, 1, partial(_opaque, code), code.resize(value, 32))
         return code.resize(value, 8 * result.size, source.is_signed)
@@ -58,7 +58,9 @@ def _from_integer(code: Code, value: Reg, source: Elem, result: Elem) -> Reg:
         return code.convert("fptrunc", odd, scalar)
 
     # Most such integers are indices.
-    are_small = vectors.all_lanes(code, code.compare("ult", value, 1 << 31))
+    below = 1 << 31 if source.is_signed else 0
+    shifted = code.op("add", value, below)
+    are_small = vectors.all_lanes(code, code.compare("ult", shifted, below + (1 << 31)))
     return code.either(
         are_small, lambda: code.convert("sitofp", code.resize(value, 32), scalar), in_general
     )
@@ -101,6 +103,18 @@ def _to_odd_f32(code: Code, value: Reg, source: Elem) -> Reg:
 
 
 # To integers
+
+
+def _from_float(code: Code, value: Reg, result: Elem) -> Reg:
+    if result is not Elem.I64 or not _lacks_wide_conversions(code, value.type):
+        return _saturate(code, value, result)
+    # Most such integers are indices.
+    are_small = vectors.all_lanes(code, code.compare("olt", code.lanewise("fabs", value), 2**31))
+    return code.either(
+        are_small,
+        lambda: code.resize(code.convert("fptosi", value, "i32"), 64, signed=True),
+        lambda: _saturate(code, value, result),
+    )
 
 
 def _saturate(code: Code, value: Reg, result: Elem) -> Reg:

@@ -69,6 +69,8 @@ class _CpuWorker(Worker):
     def __init__(self, module: LLVMModule, fields: Sequence[Value]) -> None:
         super().__init__(module)
         self._has_streamed = False
+        self._blends: set[Reg] = set()
+        """The values that may be selects, once cells have become registers."""
         if module.target.family == "x86_64":
             # To save `rbx`, the prologue must come first. A later one's probes overwrite `r11`.
             self.code.asm(VOID, "", "~{rbx}", pure=False)
@@ -88,6 +90,8 @@ class _CpuWorker(Worker):
 
     def store(self, transfer: Transfer, value: Reg) -> None:
         self._has_streamed |= cpu_memory.is_streamed(self.code, transfer)
+        if value in self._blends:
+            value = cpu_memory.kept_whole(self.code, transfer, value)
         cpu_memory.write(self.code, transfer, value)
 
     def publish_writes(self) -> None:
@@ -98,6 +102,9 @@ class _CpuWorker(Worker):
     def statement(self, op: ops.Op) -> None:
         code = self.code
         match op:
+            case ops.Compute(opcode=ops.Opcode.SELECT) | ops.Get():
+                super().statement(op)
+                self._blends.add(self.values[op.result])
             case lane.Prefetch():
                 for_reading, second_level, of_data = (literal(I32, flag) for flag in (0, 2, 1))
                 address = self.address(op.place)

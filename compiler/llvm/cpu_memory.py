@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from klc.compiler.lane.ops import Global
 from klc.compiler.llvm import vectors
 from klc.compiler.llvm.transfer import Transfer
 from klc.compiler.llvm.writer import I1, I64, VOID, Code, Reg, listed, literal, literals
@@ -68,6 +69,16 @@ def write(code: Code, transfer: Transfer, value: Reg) -> None:
         code.either(
             vectors.all_lanes(code, mask), lambda: write(code, transfer.unmasked(), value), some
         )
+
+
+def kept_whole(code: Code, transfer: Transfer, blend: Reg) -> Reg:
+    """LLVM makes a masked store of a blend with what is there, which AMD's AVX2 does slowly."""
+    is_whole = transfer.mask is None and transfer.is_contiguous and transfer.type.lanes > 1
+    could_mask = isinstance(transfer.memory, Global) and _has_instruction(code, transfer, True)
+    if code.target.has_mask_registers or not (is_whole and could_mask):
+        return blend
+    floats = code.bitcast(blend, blend.type.of("float" if transfer.lane_size == 4 else "double"))
+    return code.bitcast(code.lanewise("arithmetic.fence", floats), blend.type)
 
 
 def is_streamed(code: Code, transfer: Transfer) -> bool:

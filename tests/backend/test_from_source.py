@@ -64,3 +64,18 @@ def test_every_operation(device, elem):
             expected(opcode, arity, elem, result),
         )
         assert_same(found, wanted[:count], result, spelled(opcode, arity, result), inputs[:arity])
+
+
+@pytest.mark.parametrize("elem", [Elem.F32, Elem.F64], ids=str)
+def test_whole_vectors_on_either_side_of_what_32_bits_hold(device, elem):
+    """AVX2 converts a vector more quickly if all its lanes are small."""
+    module = klc.compile(f"""
+        kernel k(x: {elem}[N], n: i64[N], u: u64[N]) -> (a: i64[N], b: {elem}[N], c: {elem}[N]) {{
+            (a, b, c) = (i64(x), {elem}(n), {elem}(u))
+        }}
+    """)
+    edges = np.int64([0, 3, 2**24 + 1, 2**31 - 128, 2**31 - 1, 2**31, 2**31 + 1, 2**32 - 1, 2**32])
+    n = np.concatenate([edges, -edges]).repeat(64)
+    x, u = (n + np.sign(n) * 0.75).astype(elem.dtype), n.view("u8")
+    wanted = x.astype("i8"), n.astype(elem.dtype), u.astype(elem.dtype)
+    np.testing.assert_equal(tuple(module.k(x, n, u, device=device)), wanted)
