@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from klc.lang.analysis.places import axes
 from klc.lang.elements import Elem
+from klc.lang.ir.facts import conjuncts
 from klc.lang.ir.folding import holds
 from klc.lang.ir.ops import (
     COMPARISONS,
@@ -100,7 +101,11 @@ class _InteriorOpener(Rewriter):
         """Its condition, with a range test for the comparisons that keep a subscript in range."""
         builder, condition = self.builder, self.mapped(branch.condition)
         for at, extent in map(self.mapped, dict.fromkeys(self.ranges[branch])):
-            test, parts = builder.relate(Opcode.IN_RANGE, at, extent), _conjoined(condition)
+            test = builder.relate(Opcode.IN_RANGE, at, extent)
+            parts = [
+                part if truth else builder.compute(Opcode.NOT, part)
+                for part, truth in conjuncts(condition, True)
+            ]
             # These two make that test even where `at` may wrap, which the prover cannot see.
             ends = {builder.relate(Opcode.LE, 0, at), builder.relate(Opcode.LT, at, extent)}
             implied = [part for part in parts if part in ends or self._implies(test, part)]
@@ -184,13 +189,6 @@ def _is_near(subscript: Poly, extent: Poly) -> bool:
 def _is_an_order(value: Value) -> bool:
     op = value.definition
     return op is not None and op.opcode in _ORDERS and op.args[0].elem is Elem.I64
-
-
-def _conjoined(condition: Value) -> list[Value]:
-    match condition.definition:
-        case Compute(opcode=Opcode.AND, args=sides):
-            return [part for side in sides for part in _conjoined(side)]
-    return [condition]
 
 
 def _clamp_of(subscript: Poly) -> Compute | None:
