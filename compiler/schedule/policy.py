@@ -96,6 +96,8 @@ class Policy:
     """So is one up to this that is the long loop's own last axis, as channels are."""
     many_iterations = 4096
     """With more of them around it, code for just one size repays its compilation."""
+    many_trips = 1 << 18
+    """It does so too with more trips of a serial loop, over all those iterations."""
     small_tensor = 64
     """The most elements of one tensor that a lane keeps in registers."""
     selected_elements = 8
@@ -115,6 +117,8 @@ class Policy:
     """With so many, a CPU's registers are full of addresses, and a wider vector would spill."""
     work_per_gather = 10
     """With less in a loop of uneven length, a CPU does better one iteration at a time."""
+    short_gathered_row = 16
+    """So it does in rows of up to this length, unless it has mask registers for their tails."""
 
     # Reuse in all-pairs work
 

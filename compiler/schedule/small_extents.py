@@ -14,7 +14,7 @@ from klc.compiler.schedule.choices import SWITCH, Choices
 from klc.compiler.schedule.loops import outermost_loops
 from klc.compiler.schedule.policy import Policy
 from klc.lang.analysis.places import axes
-from klc.lang.ir.ops import Forall, KernelIR, Load
+from klc.lang.ir.ops import For, Forall, KernelIR, Load
 from klc.lang.ir.poly import Poly, product
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import find, split_preamble, walk
@@ -30,13 +30,22 @@ def fix_small_extents(
         found = _small_dimensions(loop, len(loop.extents) > 1 or reads_pixels, assumptions, policy)
         if not (small := [each for each in found if each not in fixed]):
             continue
-        is_long = reads_pixels or assumptions.exceeds(product(loop.extents), policy.many_iterations)
+        is_long = reads_pixels or _is_long(loop, assumptions, policy)
         if choices.choose("fix_extents", loop.span, SWITCH, is_long):
             for each in small:
                 number = assumptions.bound(Poly.of(each), range(policy.fixed_extent + 1))
                 assert number is not None
                 fixed[each] = Poly.of(number)
     return _with_constants(kernel, fixed) if fixed else kernel
+
+
+def _is_long(loop: Forall, assumptions: Assumptions, policy: Policy) -> bool:
+    iterations = product(loop.extents)
+    counts = (Poly.of(op.count) for op in loop.body if isinstance(op, For))
+    return assumptions.exceeds(iterations, policy.many_iterations) or any(
+        assumptions.is_known(count) and assumptions.exceeds(iterations * count, policy.many_trips)
+        for count in counts
+    )
 
 
 def _small_dimensions(

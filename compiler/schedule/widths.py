@@ -111,6 +111,15 @@ def typical_length(loop: Forall, grid: Forall, context: Scheduling) -> int | Non
     return next((n for n in lengths if assumptions.at_most(whole - groups * n, 0)), None)
 
 
+def gathers_short_rows(loop: Forall, grid: Forall, context: Scheduling) -> bool:
+    """Whether it does little but gather, in rows that are mostly tails, with no mask registers."""
+    policy, gathers = context.policy, _scattered_accesses(loop, context)
+    if context.target.has_mask_registers or cost(loop.body) > len(gathers) * policy.work_per_gather:
+        return False
+    typical = typical_length(loop, grid, context)
+    return typical is not None and typical <= policy.short_gathered_row
+
+
 def is_bulky(loop: Forall, context: Scheduling) -> bool:
     """Whether its body is so long that each further copy of it would slow compiling badly."""
     return operation_count(loop) > context.policy.bulky_body

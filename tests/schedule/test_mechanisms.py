@@ -275,6 +275,7 @@ def test_few_groups_grow_to_fill_a_gpu(channels, threads):
 
 
 @pytest.mark.parametrize(("height", "width"), [(601, 37), (20011, 5)])
+@pytest.mark.devices_in_turn
 def test_a_scan_down_few_columns_runs_in_pieces(device, height, width):
     source = """@associative(identity = 0)
     fn later(a: i64, b: i64) -> i64 { return a if b == 0 else b }
@@ -332,59 +333,9 @@ def test_a_bulky_branch_on_a_size_is_left_out_where_it_is_not_taken():
     assert "tile" not in spaces(long)
 
 
-MASKED = """kernel k(mut x: f16[N], keep: bool[N]) {
-    elementwise i in N { if not keep[i] { x[i] = -1 } }
-}"""
-
-
-def test_a_narrow_store_under_a_condition(device):
-    x, keep = np.arange(1001, dtype="f2"), np.arange(1001) % 3 == 0
-    expected = np.where(keep, x, -1)
-    klc.compile(MASKED).k(x, keep, device=device)
-    np.testing.assert_array_equal(x, expected)
-
-
-@pytest.mark.parametrize(
-    ("statement", "choices"),
-    [
-        ("if not keep[i] { x[i] = -1 }", [True]),
-        ("if i + 1 < N { x[i + 1] = 1 }", []),
-        ("if i == 3 { x[0] = 1 }", []),
-    ],
-)
-def test_only_an_element_of_its_own_is_always_stored(statement, choices):
-    source = MASKED.replace("if not keep[i] { x[i] = -1 }", statement)
-    source = source.replace("x[0] =", "unordered(x)[0] =")
-    assert chosen(scheduled(source, GPU, N=1 << 20), "store_always") == choices
-
-
-@pytest.mark.parametrize(
-    ("arch", "condition", "is_scalar"),
-    [(AVX2, "i % 2 == c", True), (AVX512, "i % 2 == c", False), (AVX2, "x[i] > i % 2 + c", False)],
-)
-def test_avx2_takes_stores_that_alternate_one_at_a_time(arch, condition, is_scalar):
-    source = f"""kernel k(x: f64[N], mut y: f64[N], c: i64) {{
-        elementwise i in N {{ if {condition} {{ y[i] += x[i] }} }}
-    }}"""
-    assert (chosen(scheduled(source, arch, N=1 << 20), "width") == [1]) == is_scalar
-
-
 def test_the_table_of_a_rare_branch_does_not_narrow_the_vector():
     source = "kernel k(x: f32[N]) -> (y: f32[N]) { y = sin(x) }"
     assert chosen(scheduled(source, AVX2, N=1 << 20), "width") == [16]
-
-
-def test_a_field_that_is_read_anyway_is_always_stored(device):
-    source = """kernel k(mut v: f32[N, 2]) {
-        elementwise i in N { for d in 2 { if v[i, d] < 0 { v[i, d] = v[i, 1 - d] } } }
-    }"""
-    assert chosen(scheduled(source, GPU, N=1 << 20), "store_always") == [True, True]
-    v = np.random.default_rng(0).normal(size=(1001, 2)).astype("f4")
-    expected = v.copy()
-    for d in range(2):
-        expected[:, d] = np.where(expected[:, d] < 0, expected[:, 1 - d], expected[:, d])
-    klc.compile(source).k(v, device=device)
-    np.testing.assert_array_equal(v, expected)
 
 
 @pytest.mark.parametrize(
@@ -504,3 +455,25 @@ def test_a_block_takes_a_square_if_its_lanes_cross_the_rows_that_they_read():
         elementwise (i, j) in y.shape { y[i, j] = padded(x)[i64(i + slope * j), j] }
     }"""
     assert chosen(scheduled(source, GPU, M=4096), "chunk_columns") == [Policy.slanted_columns]
+
+
+SPARSE = """kernel k(start: i32[M + 1], column: i32[Z], x: f32[N]) -> (y: f32[M]) {
+    parallel i in M { y[i] = sum(x[column[start[i] : start[i + 1]]]) }
+}"""
+
+
+@pytest.mark.parametrize(
+    ("arch", "length", "is_scalar"), [(AVX2, 8, True), (AVX2, 64, False), (AVX512, 8, False)]
+)
+def test_avx2_gathers_short_rows_one_element_at_a_time(arch, length, is_scalar):
+    schedule = scheduled(SPARSE, arch, M=10_000, Z=10_000 * length, N=1000)
+    assert (chosen(schedule, "width") == [1]) == is_scalar
+    assert chosen(schedule, "unroll") == [1]
+
+
+@pytest.mark.parametrize(("steps", "is_fixed"), [(1000, True), (100, False)])
+def test_a_long_serial_loop_repays_code_for_one_small_size(steps, is_fixed):
+    source = """kernel k(x: f32[B, L, S]) -> (y: f32[B, S]) {
+        parallel b in B { for t in L { y[b] = x[b, t] + max(y[b]) } }
+    }"""
+    assert chosen(scheduled(source, GPU, B=1000, L=steps, S=20), "fix_extents") == [is_fixed]

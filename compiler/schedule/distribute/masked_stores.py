@@ -1,13 +1,14 @@
 """Turns `if c { x[i] = v }` into `x[i] = v if c else x[i]`, where each iteration owns `x[i]`.
 
-Only AVX-512 has masked stores of narrow elements, or of a record's fields. A GPU writes each at the
-price of a whole sector.
+Only AVX-512 has masked stores of narrow elements, or of a record's fields, and AMD's AVX2 makes
+those of wide ones slowly. A GPU writes each at the price of a whole sector.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from klc.compiler.passes.cost import cost
 from klc.compiler.passes.selects import with_selects
 from klc.compiler.passes.sink_stores import with_overwritten_last
 from klc.compiler.schedule.choices import SWITCH
@@ -25,11 +26,19 @@ def store_always(loop: Forall, context: Scheduling) -> Forall:
     places = {(op.buffer, op.index): op for op in find(branches, Store)}
     always = {(type(op), op.buffer, op.index) for op in loop.body if isinstance(op, Load | Store)}
 
+    # Such a branch becomes a select, which a CPU does not write back if no lane changes.
+    is_blend = (
+        not context.target.is_gpu
+        and [op.otherwise for op in branches] == [()]
+        and cost(branches) <= context.policy.cheap_step
+    )
+
     def is_chosen(store: Store) -> bool:
         is_narrow = store.buffer.elem.size <= context.policy.narrow_store
         is_field = not context.geometry.is_adjacent(store, loop.indices[-1])
         is_read = (Load, store.buffer, store.index) in always
-        pays = (is_narrow or (is_field and is_read)) and not context.target.has_mask_registers
+        pays = is_narrow or (is_read if is_field else is_blend)
+        pays = pays and not context.target.has_mask_registers
         return context.choose("store_always", store.access.span, SWITCH, pays, regroups=False)
 
     builder = Builder()

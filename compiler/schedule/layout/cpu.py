@@ -20,7 +20,12 @@ from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles
 from klc.compiler.schedule.loops import accesses_in, combines, longest, range_tests, uses_planes
 from klc.compiler.schedule.ops import WIDEST_SQUARE, Grid, LaneLoop, TileProduct, TileTranspose
-from klc.compiler.schedule.widths import adjacent_accesses, legal_widths, preferred_width
+from klc.compiler.schedule.widths import (
+    adjacent_accesses,
+    gathers_short_rows,
+    legal_widths,
+    preferred_width,
+)
 from klc.lang.analysis.effects import effects
 from klc.lang.analysis.places import axes
 from klc.lang.elements import Elem
@@ -46,7 +51,9 @@ def lay_out_for_cpu(host: Builder, grid: Grid, context: Scheduling) -> tuple[Gri
     grid = keep_rows(grid, fits, is_scattered, context)
     read = {access.buffer for access in accesses_in(grid.body) if not isinstance(access, Store)}
     panels = {op.right: Panels(op.patch[1]) for op in find(grid.body, TileProduct)}
-    loops = {loop: _loop_layout(loop, read, panels, context) for loop in find(grid.body, LaneLoop)}
+    loops = {
+        loop: _loop_layout(loop, grid, read, panels, context) for loop in find(grid.body, LaneLoop)
+    }
     ahead = Value(Elem.I64, "ahead")
     prefetches = next_row_prefetches(grid, ahead, context)
     lookaheads = strip_lookaheads(grid, context)
@@ -105,13 +112,15 @@ def _group_cost(grid: Grid, context: Scheduling) -> Poly:
 
 
 def _loop_layout(
-    loop: LaneLoop, read: set[Buffer], panels: dict[Buffer, Panels], context: Scheduling
+    loop: LaneLoop, grid: Grid, read: set[Buffer], panels: dict[Buffer, Panels], context: Scheduling
 ) -> LoopLayout:
     if isinstance(loop, TileTranspose):
         size = find(loop.body, Store)[-1].buffer.elem.size
         side = min(context.target.vector_bytes // size, WIDEST_SQUARE)
         return fitted(LoopLayout(blocked(side), side), loop, context)
-    legal, default = legal_widths(loop, context), preferred_width(loop, context)
+    is_short = loop.simd is None and gathers_short_rows(loop, grid, context)
+    legal = legal_widths(loop, context)
+    default = legal[0] if is_short else preferred_width(loop, context)
     for access in adjacent_accesses(loop, context):
         # Only then is a vector known to lie in one panel.
         if access.buffer in panels and panels[access.buffer].width in legal:
@@ -131,7 +140,8 @@ def _loop_layout(
     if layout.steps is None:
         legal = legal_unrolls(loop, context)
         is_tiny = width == 1 and not stores and cost(loop.body) <= context.policy.cheap_step
-        unroll = context.choose("unroll", loop.span, legal, legal[-1] if is_tiny else 1)
+        default = legal[-1] if is_tiny and not is_short else 1
+        unroll = context.choose("unroll", loop.span, legal, default)
         layout = replace(layout, unroll=unroll)
     return fitted(layout, loop, context)
 
