@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import os
+from collections import defaultdict
 
 import pytest
 
@@ -37,6 +38,24 @@ def is_huge(item):
     """`huge("sim")` holds only on that device."""
     device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
     return any(not mark.args or device in mark.args for mark in item.iter_markers("huge"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test with `devices_in_turn`, each case is `huge` on all devices but one."""
+    tests = defaultdict(lambda: defaultdict(list))
+    for item in items:
+        params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        takes_turns = item.get_closest_marker("devices_in_turn") and params.pop("device", None)
+        if takes_turns and not (item.get_closest_marker("gpu") or is_huge(item)):
+            tests[item.function][repr(params)].append(item)
+    for cases in tests.values():
+        for turn, devices in enumerate(cases.values()):
+            # With fewer cases than devices, some device would get none.
+            if len(cases) >= len(devices):
+                del devices[turn % len(devices)]
+                for item in devices:
+                    item.add_marker("huge")
 
 
 def pytest_collection_finish():

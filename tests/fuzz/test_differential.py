@@ -53,7 +53,7 @@ def test_other_routes(device, route, theme):
 
 
 # In 627 a tile's extent holds a quotient of the row's index.
-@pytest.mark.parametrize("seed", [0, 1, 2, 627, 1006])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.huge), 2, 627, 1006])
 def test_random_loops_whose_rows_share_their_keys(device, seed):
     rows.check(seed, device)
 

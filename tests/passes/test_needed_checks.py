@@ -13,6 +13,8 @@ from klc.lang.elements import Elem
 from klc.lang.ir.ops import Allocate, Check
 from klc.lang.ir.traverse import contains, find
 
+pytestmark = pytest.mark.devices_in_turn
+
 _sources = itertools.count()
 
 

@@ -5,6 +5,8 @@ import pytest
 
 import klc
 
+pytestmark = pytest.mark.devices_in_turn
+
 KERNELS = """
 kernel divide[T: f32 | f64](x: T[M, N], d: T[M]) -> (y: T[M, N]) { y = x / d[:, None] }
 kernel sum_rows(x: f32[M, N]) -> (y: f32[M]) { y = sum(x, axis = 1) }

@@ -11,6 +11,8 @@ from schedule.test_shapes import REFERENCES, integers
 from klc.compiler import pipeline
 from klc.lang.errors import InternalError
 
+pytestmark = pytest.mark.devices_in_turn
+
 SHAPES = Path(__file__).with_name("shapes.kl").read_text()
 SUITE = examples.SUITE.root.text
 

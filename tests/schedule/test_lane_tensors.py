@@ -19,6 +19,8 @@ from klc.compiler.lane import ops as lane
 from klc.lang.ir.ops import For
 from klc.lang.ir.traverse import find
 
+pytestmark = pytest.mark.devices_in_turn
+
 PIVOTS = """kernel k(x: i64[B, 4, 3]) -> (y: i64[B, 4, 3]) {
     elementwise b in B {
         var a = x[b]

@@ -9,6 +9,8 @@ from klc.lang.elements import Elem
 from klc.lang.ir.ops import Accumulate
 from klc.lang.ir.traverse import find
 
+pytestmark = pytest.mark.devices_in_turn
+
 POSITIONS = """
 kernel k(x: f32[M, N]) -> (across: i64[M], down: i64[N], whole: i64) {
     across = argmax(x, axis = 1)

@@ -30,6 +30,8 @@ from klc.lang.elements import Elem
 from klc.lang.ir.ops import Check, For
 from klc.lang.ir.traverse import find
 
+pytestmark = pytest.mark.devices_in_turn
+
 MATMUL = "kernel k[T: float](a: T[M, K], b: T[K, N]) -> (c: T[M, N]) { c = a @ b }"
 
 

@@ -11,6 +11,8 @@ from klc.lang.elements import Elem
 from klc.lang.ir.ops import Compute, Opcode
 from klc.lang.ir.traverse import find
 
+pytestmark = pytest.mark.devices_in_turn
+
 DISTANCES = """kernel k(x: f32[N, D], y: f32[M, D]) -> (d: f32[N, M], total: f32) {
     elementwise (i, j) in (N, M) {
         d[i, j] = sum(abs(x[i] - y[j]))

@@ -15,6 +15,8 @@ from klc.lang.elements import Elem
 from klc.lang.ir.ops import Allocate, Check
 from klc.lang.ir.traverse import find
 
+pytestmark = pytest.mark.devices_in_turn
+
 ROWS = Path(__file__).with_name("rows.kl").read_text()
 HALF_A_UNIT = {BF16: 2.0**-8, np.float16: 2.0**-11, np.float32: 2.0**-19, np.float64: 2.0**-48}
 """Of a weight that is rounded to this type. For the wide ones, of a few dozen roundings."""

@@ -7,6 +7,8 @@ import pytest
 
 import klc
 
+pytestmark = pytest.mark.devices_in_turn
+
 SHAPES = [(3, 2), (1500, 3), (130, 77), (2, 40_001)]
 LEAST = np.iinfo(np.int64).min
 

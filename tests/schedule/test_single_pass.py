@@ -8,6 +8,8 @@ from schedule.test_mechanisms import accesses
 import klc
 from klc.compiler.lane import ops as lane
 
+pytestmark = pytest.mark.devices_in_turn
+
 MOMENTS = "kernel k(x: f32[M]) -> (y: f32[3]) { y = [sum(x), sum(x * x), max(x)] }"
 BOUNDS = """kernel k(x: f32[M, N]) -> (low: f32[N], where_high: i64[N]) {
     low = min(x, axis = 0)

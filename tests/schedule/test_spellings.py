@@ -10,6 +10,8 @@ from klc.compiler.schedule.ops import TileProduct
 from klc.lang.ir.ops import Accumulate, Allocate
 from klc.lang.ir.traverse import find
 
+pytestmark = pytest.mark.devices_in_turn
+
 HEAD = "kernel k(q: bf16[B, M, D], k: bf16[B, N, D], v: bf16[B, N, E]) -> (y: f32[B, M, E])"
 SCORES = "let s = q @ permute(k, (0, 2, 1))"
 ON_TENSORS = {

@@ -9,6 +9,8 @@ import pytest
 
 import klc
 
+pytestmark = pytest.mark.devices_in_turn
+
 erf = np.vectorize(math.erf, otypes=[np.float64])
 
 

@@ -20,6 +20,8 @@ from klc.compiler.lane import ops as lane
 from klc.lang.elements import Elem
 from klc.lang.ir.traverse import find
 
+pytestmark = pytest.mark.devices_in_turn
+
 POOL = """kernel k[T: bf16 | i16 | f32](x: T[B, H, W]) -> (y: T[B, (H + 1) // 2, (W + 1) // 2]) {
     elementwise (b, i, j) in y.shape {
         y[b, i, j] = max(padded(x, -99)[b, 2 * i - 1 : 2 * i + 2, 2 * j - 1 : 2 * j + 2])

@@ -17,6 +17,7 @@ def canonical_bytes(array):
 
 @every_function
 @both_types
+@pytest.mark.devices_in_turn
 def test_within_bound_with_the_bits_of_the_cpu(function, kind, device):
     worst = accuracy.measure_sample(function, kind, False, device)
     assert worst.ulps <= function.exact.ulps, worst

@@ -7,6 +7,8 @@ import pytest
 import klc
 from klc.stdlib import nn
 
+pytestmark = pytest.mark.devices_in_turn
+
 
 def log_softmax(x):
     return x - np.logaddexp.reduce(x, axis=-1, keepdims=True)

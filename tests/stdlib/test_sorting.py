@@ -6,6 +6,8 @@ from ml_dtypes import bfloat16
 
 import klc
 
+pytestmark = pytest.mark.devices_in_turn
+
 KERNELS = klc.compile("""
     kernel best[T: any, const K](x: T[M, N]) -> (values: T[M, K], positions: i64[M, K]) {
         (values, positions) = topk(x, K)
@@ -89,6 +91,7 @@ def test_topk_at_every_size(dtype, length, device):
         assert_topk(awkward(3, length, dtype=dtype), k, device)
 
 
+@pytest.mark.huge("sim")
 def test_sorting_columns_in_a_group(device):
     x = awkward(2, 67, 2, dtype=np.float64)
     assert KERNELS.in_groups(x, device=device).tobytes() == np.sort(x, 1, stable=True).tobytes()
