@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from klc.compiler.abi.slots import Slots
 from klc.compiler.schedule.layout.layouts import Blocks, Schedule
-from klc.compiler.schedule.loops import accesses_in
+from klc.compiler.schedule.loops import accesses_in, away_from_edges
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.compiler.schedule.policy import Policy
 from klc.compiler.schedule.run_counts import RunCounts, counts_for
@@ -18,16 +18,13 @@ from klc.lang.ir.ops import (
     Allocate,
     Atomic,
     Call,
-    Compute,
     Forall,
     KernelIR,
     Load,
     Op,
-    Opcode,
 )
-from klc.lang.ir.poly import Poly, product
+from klc.lang.ir.poly import product
 from klc.lang.ir.traverse import find
-from klc.lang.ir.values import Value
 from klc.lang.source import Span
 
 _MANY_TIMES = 4
@@ -98,29 +95,22 @@ def _gathers(grid: Grid, schedule: Schedule, counts: RunCounts) -> Iterator[Bott
             continue
         index = loop.indices[-1]
         moving = varying(loop.body, [index]) - {index}
+        by_data = varying(loop.body, [op.result for op in find(loop.body, Load)])
         for op in accesses_in(loop.body):
             if op.buffer in layout.tiles:
                 continue
-            name, offset = op.buffer.name, geometry.offset(op).substitute(_in_interior)
+            name, offset = op.buffer.name, geometry.offset(op).substitute(away_from_edges)
             verb = "gather from" if isinstance(op, Load) else "scatter to"
             step = offset.slope(index)
             if step is None or not moving.isdisjoint(offset.values()):
+                if layout.loops[loop].seams and by_data.isdisjoint(offset.values()):
+                    continue
                 text = f"{'atomic ' * isinstance(op, Atomic)}{verb} `{name}`"
             elif (apart := abs(counts.average(step) or 0)) > policy.thread_bytes:
                 text = f"{verb} `{name}`: neighbouring lanes are {apart:,.0f} bytes apart"
             else:
                 continue
             yield Bottleneck(op.access.span, text, counts[op].times)
-
-
-def _in_interior(value: Value) -> Poly:
-    """What a clamped or wrapped subscript is, away from the edges."""
-    match value.definition:
-        case Compute(opcode=Opcode.SELECT, args=(test, inside, _)) if (
-            test.definition and test.definition.opcode is Opcode.IN_RANGE
-        ):
-            return Poly.of(inside).substitute(_in_interior)
-    return Poly.of(value)
 
 
 def _spills(grid: Grid, schedule: Schedule, counts: RunCounts) -> Iterator[Bottleneck]:

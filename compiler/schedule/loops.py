@@ -154,6 +154,16 @@ def range_tests(loop: Forall) -> tuple[list[Compute], list[Compute]]:
     return moving, shared
 
 
+def away_from_edges(value: Value) -> Poly:
+    """What a clamped or wrapped subscript is, wherever its range test holds."""
+    match value.definition:
+        case Compute(opcode=Opcode.SELECT, args=(test, inside, _)) if (
+            test.definition and test.definition.opcode is Opcode.IN_RANGE
+        ):
+            return Poly.of(inside).substitute(away_from_edges)
+    return Poly.of(value)
+
+
 def gentle_slope(poly: Poly, index: Value) -> int | None:
     """Its slope, if that is a constant too small for it to wrap between two corners of a tile."""
     slope = None if (found := poly.slope(index)) is None else found.constant

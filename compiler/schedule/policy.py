@@ -223,6 +223,10 @@ class Policy:
     """Where taps wrap, a GPU thread gathers so many at a time. More would cost it registers."""
     many_tests = 4
     """A CPU would branch around so many taps, and spill all of them before it used the first."""
+    widest_edge = 64
+    """A subscript that leaves its row by more has a seam, and no side that lanes usually take."""
+    seam_spacing = 2
+    """If quotients change within so many vectors, most vectors straddle a seam."""
     many_fields = 32
     """A GPU thread that moves more fields of records has no registers for the widest vectors."""
     lane_tile_bytes = 128 * 1024

@@ -7,7 +7,7 @@ of such quotients then needs one division for the vector, and no gather.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from klc.compiler.schedule.assumptions import Assumptions
 from klc.compiler.schedule.loops import accesses_in
@@ -24,13 +24,19 @@ def learn_runs(loop: Forall, width: int, assumptions: Assumptions) -> None:
                 assumptions.learn_divisor(value, width)
 
 
-def by_runs(poly: Poly, facts: Facts) -> Poly:
-    """`poly` without the terms of each numerator that can never change its quotient."""
+def by_runs(poly: Poly, facts: Facts, known: Mapping[Poly, Poly] | None = None) -> Poly:
+    """`poly` without the terms of each numerator that can never change its quotient.
+
+    `known` gives the value of some quotients in this vector.
+    """
 
     def settled(atom: Atom) -> Poly:
         if not isinstance(atom, Quotient):
             return Poly.of(atom)
-        numerator, denominator = by_runs(atom.numerator, facts), by_runs(atom.denominator, facts)
+        if known and Poly.of(atom) in known:
+            return known[Poly.of(atom)]
+        numerator = by_runs(atom.numerator, facts, known)
+        denominator = by_runs(atom.denominator, facts, known)
         if facts.nonnegative(denominator):
             divisor = facts.divisor(denominator)
             # Only a power of two still divides a numerator that has wrapped.

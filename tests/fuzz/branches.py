@@ -1,4 +1,4 @@
-"""Random loops in the style of C: borders and clamps written by hand, and stores under branches.
+"""Random loops in the style of C: borders, clamps and seams, and stores under branches.
 
 Each is spelled alike in KL and in Python, and works on integers, so results are exact.
 `python -m fuzz.branches FIRST_SEED COUNT DEVICES` runs many.
@@ -24,7 +24,7 @@ class Body:
         return f"{index} + {self.rng.choice([*map(str, range(-3, 4)), *taps * 4, 's'])}"
 
     def subscript(self, index, extent, taps):
-        near, last = self.shifted(index, taps), f"{extent} - 1"
+        near, last, third = self.shifted(index, taps), f"{extent} - 1", f"{extent} // 3"
         return self.rng.choice(
             [
                 index,
@@ -36,6 +36,9 @@ class Body:
                 f"min({index} + 2, {last})",
                 f"({index} + 1 if {index} + 1 < {extent} else 0)",
                 f"({near} if 0 <= {near} < {extent} else {last} - {index})",
+                f"({near} + far) % {extent}",
+                f"min(abs(({near}) // far), {last})",
+                f"({index} + {third} if {index} < {extent} - {third} else {last} - {index})",
             ]
         )
 
@@ -47,7 +50,7 @@ class Body:
         if rng.random() < 0.25:
             return f"{rng.choice(['x[i, j]', 'y[i, j]'])} > {rng.randint(0, 99)}"
         index, extent = rng.choice(AXES)
-        end = rng.choice(["0", "1", "2", extent, f"{extent} - 1", f"{extent} - 2"])
+        end = rng.choice(["0", "1", "2", extent, f"{extent} - 1", f"{extent} - 2", "far"])
         sides = rng.sample([rng.choice([index, self.shifted(index, taps)]), end], 2)
         return f" {rng.choice(['<', '<=', '>', '>=', '==', '!='])} ".join(sides)
 
@@ -92,21 +95,24 @@ def check(seed, device):
     rng = random.Random(seed)
     elem, shape = rng.choice(list(TYPES)), (rng.choice([1, 2, 5]), rng.choice([1, 3, 64, 67, 200]))
     body, shift = "\n".join(Body(rng, elem).statements()), rng.randint(-3, 3)
+    far = rng.choice([-70, 1, 33, 64, 150])
     braced = re.sub(":$", " {", body, flags=re.M).replace("#end", "}").replace("TAPS", "3")
     source = (
-        f"kernel k(x: {elem}[H, W], mut y: {elem}[H, W], s: i64) -> (z: {elem}[H, W, 3]) {{\n"
+        f"kernel k(x: {elem}[H, W], mut y: {elem}[H, W], s: i64, far: i64)"
+        f" -> (z: {elem}[H, W, 3]) {{\n"
         f"elementwise (i, j) in (H, W) {{\n{braced}\n}}\n}}"
     )
     x, y = np.random.default_rng(seed).integers(0, 100, (2, *shape)).astype(TYPES[elem])
     expected = {"y": y.copy(), "z": np.zeros((*shape, 3), y.dtype)}
-    names = {"x": x, "s": shift, "H": shape[0], "W": shape[1], "TAPS": range(3), **expected}
+    names = {"x": x, "s": shift, "far": far, "H": shape[0], "W": shape[1], **expected}
+    names["TAPS"] = range(3)
     names |= {"argmax": np.argmax, "argmin": np.argmin, elem: lambda n: np.int64(n).astype(y.dtype)}
     code = compile(body, "<reference>", "exec")
     for i, j in np.ndindex(shape):
         exec(code, names | {"i64": int, "i": i, "j": j})
 
     with compiled_with(at_random(seed) if seed % 2 else preferring(), source) as module:
-        z = module.k(x, y, shift, device=device)
+        z = module.k(x, y, shift, far, device=device)
     np.testing.assert_equal({"y": y, "z": z}, expected, err_msg=source)
 
 

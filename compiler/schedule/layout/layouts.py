@@ -14,6 +14,7 @@ from klc.compiler.schedule.geometry import Geometry
 from klc.compiler.schedule.guards import Guards
 from klc.compiler.schedule.layout.linear import LinearLayout, count_along
 from klc.compiler.schedule.ops import Grid, LaneLoop, RowLoop, TileMove, TileProduct
+from klc.compiler.schedule.seams import Seams
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Block, Check, Index, KernelIR, Load, Op
 from klc.lang.ir.poly import Poly
@@ -61,6 +62,8 @@ class LoopLayout:
     """The same for the first half of a scan's step, which computes its terms."""
     expects_shared_tests: bool = False
     """Its interior version is for rows that pass the range tests which all lanes share."""
+    seams: Seams | None = None
+    """Its interior version is for vectors that straddle none of these."""
     edge_width: int | None = None
     """If set, the version with masks loops over narrower vectors. The loop then carries nothing."""
     overreads: bool = False

@@ -21,6 +21,7 @@ from klc.compiler.schedule.loops import (
 )
 from klc.compiler.schedule.ops import LaneLoop
 from klc.compiler.schedule.runs import learn_runs
+from klc.compiler.schedule.seams import Seams, seams_in
 from klc.compiler.schedule.widths import is_bulky
 from klc.lang.ir.ops import Block, Load, Prefix, Store
 from klc.lang.ir.poly import product
@@ -37,13 +38,14 @@ def fitted(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> LoopLayou
     terms = loop.body[: loop.body.index(scan)] if isinstance(scan, Prefix) else None
     if edge_width := _edge_width(layout, loop, context):
         return replace(layout, edge_width=edge_width)
-    return replace(
+    layout = replace(
         layout,
         is_compensated=is_long and not context.assumptions.bound(product(loop.extents), [short]),
         always_masks=_always_masks(loop.body, loop, layout, context),
         always_masks_terms=terms is not None and _always_masks(terms, loop, layout, context),
         overreads=_only_fills_registers(loop, layout, context),
     )
+    return replace(layout, seams=_seams(loop, layout, context))
 
 
 def legal_unrolls(loop: LaneLoop, context: Scheduling) -> list[int]:
@@ -69,6 +71,15 @@ def _always_masks(part: Block, loop: LaneLoop, layout: LoopLayout, context: Sche
     )
     pays = in_registers or is_all_edge or is_bulky(loop, context)
     return layout.width > 1 and context.choose("always_mask", loop.span, SWITCH, pays, False)
+
+
+def _seams(loop: LaneLoop, layout: LoopLayout, context: Scheduling) -> Seams | None:
+    """Unrolled steps are tested only at their ends, and a seam may lie between two of them."""
+    is_plain = layout.unroll == layout.lane_stride == 1 and not layout.windowed
+    if layout.width == 1 or layout.always_masks or not is_plain:
+        return None
+    seams, pays = seams_in(loop, layout.width, context), not context.target.is_gpu
+    return seams if seams and context.choose("seams", loop.span, SWITCH, pays, False) else None
 
 
 def _only_fills_registers(loop: LaneLoop, layout: LoopLayout, context: Scheduling) -> bool:

@@ -10,14 +10,14 @@ from collections import defaultdict
 from dataclasses import replace
 
 from klc.compiler.schedule.context import Scheduling
-from klc.compiler.schedule.loops import accesses_in, tiles_in
+from klc.compiler.schedule.loops import accesses_in, away_from_edges, tiles_in
 from klc.compiler.schedule.ops import Grid, LaneLoop
 from klc.compiler.schedule.widths import record_accesses
 from klc.lang.analysis.uniformity import varying
-from klc.lang.ir.ops import Compute, Load, Opcode
+from klc.lang.ir.ops import Load
 from klc.lang.ir.poly import ZERO, Poly
 from klc.lang.ir.traverse import find
-from klc.lang.ir.values import Buffer, Value
+from klc.lang.ir.values import Buffer
 
 
 def windowed_tensors(loop: LaneLoop, grid: Grid, context: Scheduling) -> list[Buffer]:
@@ -57,15 +57,7 @@ def wraps(loop: LaneLoop) -> bool:
 
 
 def _in_interior(load: Load) -> Load:
-    def inside(value: Value) -> Poly:
-        match value.definition:
-            case Compute(opcode=Opcode.SELECT, args=(test, near, _)) if (
-                test.definition and test.definition.opcode is Opcode.IN_RANGE
-            ):
-                return Poly.of(near)
-        return Poly.of(value)
-
-    index = tuple(at.substitute(inside) for at in load.index)
+    index = tuple(at.substitute(away_from_edges) for at in load.index)
     return load if index == load.index else replace(load, index=index)
 
 

@@ -1,8 +1,8 @@
 """One step of a lane loop: a vector of iterations for each thread.
 
-A step has at most two versions. The *interior* one runs when all its lanes exist and every
-expected `IN_RANGE` holds at both ends of the vector, so it has no masks and no such tests. The
-*edge* one takes everything else: tails, peeled heads, padding and failing checks.
+A step has at most two versions. The *interior* one runs when all its lanes exist, no seam lies
+among them, and every expected `IN_RANGE` holds at both ends of the vector, so it has no masks and
+no such tests. The *edge* one takes the rest: tails, peeled heads, seams, padding and failed checks.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from klc.compiler.schedule.layout.linear import COLUMN
 from klc.compiler.schedule.loops import range_tests, uses_planes
 from klc.compiler.schedule.lower.planes import Planes, VectorPlanes, WarpPlanes
 from klc.compiler.schedule.lower.positions import thread_position, vector_position
+from klc.compiler.schedule.lower.seams import Shared, shared_between
 from klc.compiler.schedule.lower.storage import Anchor, Storage
 from klc.compiler.schedule.lower.vectorise import GroupScope, StepFacts, Vectoriser
 from klc.compiler.schedule.lower.vectors import lane_numbers
@@ -47,7 +48,9 @@ class Steps:
         self._column = thread_position(self._builder, layout, COLUMN, thread)
         self._held = {tile: scope.storage[tile] for tile in layout.held if tile in scope.storage}
         moving, shared = range_tests(loop) if layout.width > 1 else ([], [])
-        self._expected = shared if layout.expects_shared_tests else moving
+        expected = shared if layout.expects_shared_tests else moving
+        seams = layout.seams.tests if layout.seams else ()
+        self._expected = [op for op in expected if op.result not in seams]
         self._head = ZERO
         """How many lanes lie before the row."""
         if layout.peel is not None:
@@ -122,7 +125,13 @@ class Steps:
             for op in self._expected:
                 subscript, extent = (mapped(Poly.of(arg)) for arg in op.args)
                 conditions.append(self._builder.relate(Opcode.IN_RANGE, subscript, extent))
-        return self._builder.all_of(*conditions)
+        return self._builder.all_of(*conditions, self._shared(step).holds)
+
+    def _shared(self, step: Poly) -> Shared:
+        if not self._layout.seams:
+            return Shared(TRUE, {}, [])
+        index = self._loop.indices[-1]
+        return shared_between(self._ends(step), index, self._layout.seams, self._scalar)
 
     def _stays_in_tensor(self, step: Poly) -> Value:
         """Whether the loop's one load does, though it may leave its row."""
@@ -158,8 +167,14 @@ class Steps:
             tile: Storage(row.memory, (ZERO,) * len(tile.shape), row.origin + slot * tile.elem.size)
             for tile, row in self._held.items()
         }
+        tests, quotients = {}, {}
+        if is_interior:
+            shared = self._shared(step)
+            tests = shared.tests | {op.result: TRUE for op in self._expected}
+            quotients = {(start + lane) // n: start // n for start, n in shared.divisions}
         known = StepFacts(
-            granted=frozenset(self._expected if is_interior else ()),
+            tests=tests,
+            quotients=quotients,
             registers=registers,
             anchor=anchor,
             streamed=layout.streamed if mask is TRUE else (),

@@ -63,8 +63,10 @@ class GroupScope:
 class StepFacts:
     """What a lane loop knows of one vector's worth of iterations."""
 
-    granted: frozenset[Op] = frozenset()
-    """Comparisons that hold in every lane."""
+    tests: dict[Value, Value] = field(default_factory=dict)
+    """Comparisons on which all lanes agree, each with its outcome."""
+    quotients: dict[Poly, Poly] = field(default_factory=dict)
+    """The same for quotients, as they are written for this vector."""
     registers: dict[Buffer, Storage] = field(default_factory=dict)
     """This step's part of each tile that is spread over registers."""
     anchor: Anchor | None = None
@@ -88,8 +90,10 @@ class Vectoriser(MaskedLowering):
 
     def visit(self, op: Op) -> None:
         match op:
-            case Compute() if op in self._step.granted:
-                self.replacements[op.result] = TRUE
+            case Compute() if op.result in self._step.tests:
+                self.replacements[op.result] = self._step.tests[op.result]
+            case Compute(opcode=Opcode.SELECT) if shifted := self._choose_a_shift(op):
+                self.replacements[op.result] = shifted
             case Compute(opcode=Opcode.IN_RANGE) if test := self._in_range(op):
                 self.replacements[op.result] = test
             case Compute(opcode=Opcode.EQ) if test := self._picks_a_lane(op):
@@ -135,6 +139,19 @@ class Vectoriser(MaskedLowering):
         is_typical = self._step.is_typical and not op.fast and not is_power_of_two
         return is_typical and dividend.lanes > 1 and divisor.lanes == 1
 
+    def _choose_a_shift(self, op: Compute) -> Value | None:
+        """If all lanes make one choice between subscripts that lie a scalar apart."""
+        condition, then, otherwise = self.mapped(op.args)
+        if op.result.elem is not Elem.I64 or condition.lanes > 1 or otherwise.lanes == 1:
+            return None
+        if (gap := Poly.of(then) - Poly.of(otherwise)).lanes > 1 or condition.constant is not None:
+            return None
+        shift = self.builder.select(condition, self.builder.index(gap), constant(Elem.I64, 0))
+        return self.builder.index(Poly.of(otherwise) + Poly.of(shift))
+
+    def _by_runs(self, poly: Poly) -> Poly:
+        return by_runs(poly, self.builder.facts, self._step.quotients)
+
     def _divide_once(self, op: Compute) -> Value | None:
         """If all lanes have the same quotient, or each the same remainder in every step."""
         if op.result.elem is not Elem.I64 or self.width == 1:
@@ -142,7 +159,7 @@ class Vectoriser(MaskedLowering):
         facts, (dividend, divisor) = self.builder.facts, map(Poly.of, self.mapped(op.args))
         if dividend.lanes == 1:
             return None
-        if (quotient := by_runs(dividend // divisor, facts)).lanes > 1:
+        if (quotient := self._by_runs(dividend // divisor)).lanes > 1:
             return self._fixed_remainders(dividend, divisor) if op.opcode is Opcode.MOD else None
         if op.opcode is Opcode.FLOORDIV:
             return self.builder.index(quotient)
@@ -213,9 +230,7 @@ class Vectoriser(MaskedLowering):
     def _locate(self, op: Accessor) -> tuple[Location, int]:
         """Its place, and how many different elements that is."""
         storage, size = self.storage_of(op.buffer), op.buffer.elem.size
-        index = tuple(
-            by_runs(at, self.builder.facts) if at.lanes > 1 else at for at in self.mapped(op.index)
-        )
+        index = tuple(self._by_runs(at) if at.lanes > 1 else at for at in self.mapped(op.index))
         offset = storage.offset(self.builder, index)
         place = locate(self.builder, storage.memory, offset, size, self._lane, self._step.anchor)
         if self.width > 1 and self._step.is_typical and isinstance(place.memory, Global):
@@ -233,7 +248,7 @@ class Vectoriser(MaskedLowering):
         plain = Read(Value(op.buffer.elem, op.buffer.name, lanes), place, mask, op.access.cache)
 
         def read() -> Value:
-            if lanes > 1 and not place.unordered and (value := self._read_better(op, plain, guard)):
+            if lanes > 1 and not place.unordered and (value := self._read_better(op, plain)):
                 return value
             self.builder.emit(plain)
             return plain.result
@@ -242,7 +257,7 @@ class Vectoriser(MaskedLowering):
             return self.builder.remember((place, mask, lanes), read)
         return read()
 
-    def _read_better(self, op: Load, plain: Read, guard: Value) -> Value | None:
+    def _read_better(self, op: Load, plain: Read) -> Value | None:
         """Another way to read a tap or an edge, if there is one. Idle lanes may hold anything."""
         builder, target = self.builder, self.context.target
         if plain.place.offset.lanes > 1:
@@ -252,9 +267,8 @@ class Vectoriser(MaskedLowering):
         if op.buffer in self._step.windowed:
             is_safe = plain.mask is None and self._step.is_typical
             return read_tap(builder, plain, self._bytes_of(op.buffer), target, is_safe)
-        is_tap = guard is not TRUE or plain.place.stride.constant != op.buffer.elem.size
         is_packed = self.context.geometry.packed_bytes(op.buffer) is not None
-        if not target.is_gpu and is_tap and is_packed and plain.place.is_read_only_global:
+        if not target.is_gpu and is_packed and plain.place.is_read_only_global:
             return read_past_mask(builder, plain, self._bytes_of(op.buffer), target)
         return None
 
