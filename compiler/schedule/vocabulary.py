@@ -103,6 +103,7 @@ CHOICES = {
     "straight_steps": _switch("a short row runs with no loop"),
     "straight_rows": _switch("a few rows run with no loop"),
     "seams": _switch("a test or a quotient is one scalar wherever a vector's lanes agree on it"),
+    "sliding": _switch("a window that lies in its row is tested once, and not at each tap"),
     "always_mask": _switch("no second body for whole vectors"),
     # Memory
     "store_always": _switch("a store under a condition writes back the old value if that fails"),

@@ -58,7 +58,13 @@ class Body:
         def tap(taps):
             return f"i64(x[{', '.join(self.subscript(*axis, list(taps)) for axis in AXES)}])"
 
-        match self.rng.randrange(7):
+        match self.rng.randrange(9):
+            case 4:
+                rows, columns = (f"max({i} - r, 0) : min({i} + r + 1, {n})" for i, n in AXES)
+                return f"sum(x[{self.rng.choice(['i', rows])}, {columns}])"
+            case 5:
+                at = f"j + {self.rng.choice(['a', '2 * a', '-a', 'r - a'])} + s"
+                return f"sum([i64(x[i, {at}]) if 0 <= {at} < W else a for a in TAPS])"
             case 3:
                 at = [self.shifted(index, []) for index, _ in AXES]
                 sides = [
@@ -96,23 +102,24 @@ def check(seed, device):
     elem, shape = rng.choice(list(TYPES)), (rng.choice([1, 2, 5]), rng.choice([1, 3, 64, 67, 200]))
     body, shift = "\n".join(Body(rng, elem).statements()), rng.randint(-3, 3)
     far = rng.choice([-70, 1, 33, 64, 150])
-    braced = re.sub(":$", " {", body, flags=re.M).replace("#end", "}").replace("TAPS", "3")
+    braced = re.sub(":$", " {", body, flags=re.M).replace("#end", "}")
+    braced = braced.replace("TAPS", rng.choice(["3", "r + 1"]))
     source = (
-        f"kernel k(x: {elem}[H, W], mut y: {elem}[H, W], s: i64, far: i64)"
+        f"kernel k(x: {elem}[H, W], mut y: {elem}[H, W], s: i64, far: i64, r: i64)"
         f" -> (z: {elem}[H, W, 3]) {{\n"
         f"elementwise (i, j) in (H, W) {{\n{braced}\n}}\n}}"
     )
     x, y = np.random.default_rng(seed).integers(0, 100, (2, *shape)).astype(TYPES[elem])
     expected = {"y": y.copy(), "z": np.zeros((*shape, 3), y.dtype)}
     names = {"x": x, "s": shift, "far": far, "H": shape[0], "W": shape[1], **expected}
-    names["TAPS"] = range(3)
+    names |= {"r": 2, "TAPS": range(3), "sum": lambda terms: int(np.sum(terms, dtype="i8"))}
     names |= {"argmax": np.argmax, "argmin": np.argmin, elem: lambda n: np.int64(n).astype(y.dtype)}
     code = compile(body, "<reference>", "exec")
     for i, j in np.ndindex(shape):
         exec(code, names | {"i64": int, "i": i, "j": j})
 
     with compiled_with(at_random(seed) if seed % 2 else preferring(), source) as module:
-        z = module.k(x, y, shift, far, device=device)
+        z = module.k(x, y, shift, far, 2, device=device)
     np.testing.assert_equal({"y": y, "z": z}, expected, err_msg=source)
 
 

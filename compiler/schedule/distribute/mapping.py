@@ -35,6 +35,7 @@ from klc.compiler.schedule.loops import (
     uses_planes,
 )
 from klc.compiler.schedule.ops import LaneLoop
+from klc.compiler.schedule.sliding import slides
 from klc.compiler.schedule.widths import typical_length
 from klc.lang.analysis.places import axes
 from klc.lang.errors import CompileError
@@ -187,7 +188,7 @@ def _has_many_windows(loop: Forall, inner: list[Forall], context: Scheduling) ->
     local = {*loop.indices, *defined_in(loop.body)}
     return (
         loop.construct != "parallel"
-        and all(len(each.extents) > 1 for each in inner)
+        and all(len(each.extents) > 1 or slides(each.extents[0], loop) for each in inner)
         and all(not local.isdisjoint(n.values()) for each in inner for n in each.extents)
         and context.assumptions.exceeds(product(loop.extents), context.policy.few_long_lanes)
     )

@@ -15,6 +15,7 @@ from klc.compiler.schedule.guards import Guards
 from klc.compiler.schedule.layout.linear import LinearLayout, count_along
 from klc.compiler.schedule.ops import Grid, LaneLoop, RowLoop, TileMove, TileProduct
 from klc.compiler.schedule.seams import Seams
+from klc.compiler.schedule.sliding import Sliding
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import Block, Check, Index, KernelIR, Load, Op
 from klc.lang.ir.poly import Poly
@@ -64,6 +65,8 @@ class LoopLayout:
     """Its interior version is for rows that pass the range tests which all lanes share."""
     seams: Seams | None = None
     """Its interior version is for vectors that straddle none of these."""
+    sliding: Sliding | None = None
+    """And for those whose windows lie in their rows."""
     edge_width: int | None = None
     """If set, the version with masks loops over narrower vectors. The loop then carries nothing."""
     overreads: bool = False

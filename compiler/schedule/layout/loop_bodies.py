@@ -21,7 +21,8 @@ from klc.compiler.schedule.loops import (
 )
 from klc.compiler.schedule.ops import LaneLoop
 from klc.compiler.schedule.runs import learn_runs
-from klc.compiler.schedule.seams import Seams, seams_in
+from klc.compiler.schedule.seams import seams_in
+from klc.compiler.schedule.sliding import sliding_windows
 from klc.compiler.schedule.widths import is_bulky
 from klc.lang.ir.ops import Block, Load, Prefix, Store
 from klc.lang.ir.poly import product
@@ -45,7 +46,7 @@ def fitted(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> LoopLayou
         always_masks_terms=terms is not None and _always_masks(terms, loop, layout, context),
         overreads=_only_fills_registers(loop, layout, context),
     )
-    return replace(layout, seams=_seams(loop, layout, context))
+    return _with_interior(layout, loop, context)
 
 
 def legal_unrolls(loop: LaneLoop, context: Scheduling) -> list[int]:
@@ -73,13 +74,19 @@ def _always_masks(part: Block, loop: LaneLoop, layout: LoopLayout, context: Sche
     return layout.width > 1 and context.choose("always_mask", loop.span, SWITCH, pays, False)
 
 
-def _seams(loop: LaneLoop, layout: LoopLayout, context: Scheduling) -> Seams | None:
-    """Unrolled steps are tested only at their ends, and a seam may lie between two of them."""
-    is_plain = layout.unroll == layout.lane_stride == 1 and not layout.windowed
-    if layout.width == 1 or layout.always_masks or not is_plain:
-        return None
-    seams, pays = seams_in(loop, layout.width, context), not context.target.is_gpu
-    return seams if seams and context.choose("seams", loop.span, SWITCH, pays, False) else None
+def _with_interior(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> LoopLayout:
+    """With what else a vector must meet to take the version without masks."""
+    if layout.width == 1 or layout.lane_stride > 1 or layout.always_masks or layout.windowed:
+        return layout
+    pays = not context.target.is_gpu
+    # Unrolled steps are tested only at their ends, and a seam may lie between two of them.
+    seams = seams_in(loop, layout.width, context) if layout.unroll == 1 else None
+    if seams and context.choose("seams", loop.span, SWITCH, pays, False):
+        layout = replace(layout, seams=seams)
+    sliding = sliding_windows(loop)
+    if sliding and context.choose("sliding", loop.span, SWITCH, pays, False):
+        layout = replace(layout, sliding=sliding)
+    return layout
 
 
 def _only_fills_registers(loop: LaneLoop, layout: LoopLayout, context: Scheduling) -> bool:

@@ -116,7 +116,9 @@ class MaskedLowering(ScalarLowering, ABC):
         builder = self.builder
         if isinstance(op, While) and op.condition in self.varying:
             self._until_all_leave(op, lambda: self.evaluate(op.head, op.condition))
-        elif isinstance(op, For) and not self.varying.isdisjoint([op.count, op.running]):
+        elif isinstance(op, For) and (
+            op.running in self.varying or self.mapped(op.count).lanes > 1
+        ):
             counter = builder.declare(constant(Elem.I64, 0), op.index.name)
 
             def goes_on() -> Value:

@@ -1,8 +1,9 @@
 """One step of a lane loop: a vector of iterations for each thread.
 
 A step has at most two versions. The *interior* one runs when all its lanes exist, no seam lies
-among them, and every expected `IN_RANGE` holds at both ends of the vector, so it has no masks and
-no such tests. The *edge* one takes the rest: tails, peeled heads, seams, padding and failed checks.
+among them, and every expected `IN_RANGE` holds at both ends of the vector, for every tap. So it has
+no masks and no such tests. The *edge* one takes the rest: tails, peeled heads, seams, padding and
+failing checks.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from klc.compiler.schedule.lower.storage import Anchor, Storage
 from klc.compiler.schedule.lower.vectorise import GroupScope, StepFacts, Vectoriser
 from klc.compiler.schedule.lower.vectors import lane_numbers
 from klc.compiler.schedule.ops import LaneLoop
+from klc.compiler.schedule.sliding import Condition
 from klc.lang.analysis.uniformity import varying
 from klc.lang.elements import Elem
 from klc.lang.ir.ops import PLANE, Block, Load, Opcode
@@ -51,6 +53,10 @@ class Steps:
         expected = shared if layout.expects_shared_tests else moving
         seams = layout.seams.tests if layout.seams else ()
         self._expected = [op for op in expected if op.result not in seams]
+        self._conditions: list[Condition] = [
+            (op.opcode, Poly.of(op.args[0]), Poly.of(op.args[1])) for op in self._expected
+        ]
+        self._conditions += layout.sliding.conditions if layout.sliding else ()
         self._head = ZERO
         """How many lanes lie before the row."""
         if layout.peel is not None:
@@ -119,12 +125,13 @@ class Steps:
         )
 
     def _meets_expectations(self, step: Poly) -> Value:
-        mapped, conditions = self._scalar.mapped, []
-        for end in self._ends(step) if self._expected else ():
+        sliding, conditions = self._layout.sliding, []
+        if sliding:
+            self._scalar.inline(each.definition for each in sliding.prelude if each.definition)
+        for end in self._ends(step) if self._conditions else ():
             self._scalar.bind(self._loop.indices[-1:], [end])
-            for op in self._expected:
-                subscript, extent = (mapped(Poly.of(arg)) for arg in op.args)
-                conditions.append(self._builder.relate(Opcode.IN_RANGE, subscript, extent))
+            for opcode, *sides in self._conditions:
+                conditions.append(self._builder.relate(opcode, *map(self._scalar.mapped, sides)))
         return self._builder.all_of(*conditions, self._shared(step).holds)
 
     def _shared(self, step: Poly) -> Shared:
@@ -167,13 +174,14 @@ class Steps:
             tile: Storage(row.memory, (ZERO,) * len(tile.shape), row.origin + slot * tile.elem.size)
             for tile, row in self._held.items()
         }
-        tests, quotients = {}, {}
+        values, quotients = {}, {}
         if is_interior:
             shared = self._shared(step)
-            tests = shared.tests | {op.result: TRUE for op in self._expected}
+            values = shared.tests | {op.result: TRUE for op in self._expected}
+            values.update(layout.sliding.values if layout.sliding else ())
             quotients = {(start + lane) // n: start // n for start, n in shared.divisions}
         known = StepFacts(
-            tests=tests,
+            values=values,
             quotients=quotients,
             registers=registers,
             anchor=anchor,

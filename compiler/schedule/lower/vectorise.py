@@ -63,8 +63,8 @@ class GroupScope:
 class StepFacts:
     """What a lane loop knows of one vector's worth of iterations."""
 
-    tests: dict[Value, Value] = field(default_factory=dict)
-    """Comparisons on which all lanes agree, each with its outcome."""
+    values: dict[Value, Value] = field(default_factory=dict)
+    """What some operations give in every lane, as a comparison does on which all agree."""
     quotients: dict[Poly, Poly] = field(default_factory=dict)
     """The same for quotients, as they are written for this vector."""
     registers: dict[Buffer, Storage] = field(default_factory=dict)
@@ -90,8 +90,8 @@ class Vectoriser(MaskedLowering):
 
     def visit(self, op: Op) -> None:
         match op:
-            case Compute() if op.result in self._step.tests:
-                self.replacements[op.result] = self._step.tests[op.result]
+            case Compute() if op.result in self._step.values:
+                self.replacements[op.result] = self.mapped(self._step.values[op.result])
             case Compute(opcode=Opcode.SELECT) if shifted := self._choose_a_shift(op):
                 self.replacements[op.result] = shifted
             case Compute(opcode=Opcode.IN_RANGE) if test := self._in_range(op):
