@@ -26,19 +26,17 @@ def store_always(loop: Forall, context: Scheduling) -> Forall:
     places = {(op.buffer, op.index): op for op in find(branches, Store)}
     always = {(type(op), op.buffer, op.index) for op in loop.body if isinstance(op, Load | Store)}
 
-    # Such a branch becomes a select, which a CPU does not write back if no lane changes.
-    is_blend = (
-        not context.target.is_gpu
-        and [op.otherwise for op in branches] == [()]
-        and cost(branches) <= context.policy.cheap_step
-    )
+    policy, target = context.policy, context.target
+    is_quick = not target.is_gpu and cost(branches) <= policy.quick_body
+    # Such a branch becomes a select, which is not written back if no lane changes.
+    is_select = [op.otherwise for op in branches] == [()] and cost(branches) <= policy.cheap_step
 
     def is_chosen(store: Store) -> bool:
-        is_narrow = store.buffer.elem.size <= context.policy.narrow_store
+        is_narrow = store.buffer.elem.size <= policy.narrow_store
         is_field = not context.geometry.is_adjacent(store, loop.indices[-1])
         is_read = (Load, store.buffer, store.index) in always
-        pays = is_narrow or (is_read if is_field else is_blend)
-        pays = pays and not context.target.has_mask_registers
+        is_cheap = is_read if is_field else is_quick and (is_read or is_select)
+        pays = (is_narrow or is_cheap) and not target.has_mask_registers
         return context.choose("store_always", store.access.span, SWITCH, pays, regroups=False)
 
     builder = Builder()
