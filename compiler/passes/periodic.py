@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from klc.lang.ir.ops import Forall, KernelIR, Load, Op, Opcode
+from klc.lang.ir.ops import For, Forall, KernelIR, Load, Op, Opcode
 from klc.lang.ir.poly import Poly, Quotient
 from klc.lang.ir.rewriter import Rewriter
 from klc.lang.ir.traverse import find
@@ -26,10 +26,13 @@ class _PeriodOpener(Rewriter):
         super().__init__()
         self._periods: dict[Value, Poly] = {}
         """The extent of each parallel loop's last axis."""
+        self._taps: set[Value] = set()
+        """The indices of the serial loops inside them."""
 
     def visit(self, op: Op) -> None:
         if isinstance(op, Forall):
             self._periods[op.indices[-1]] = op.extents[-1]
+            self._taps |= {each.index for each in find(op.body, For)}
         elif isinstance(op, Load):
             op = replace(op, index=tuple(map(self._opened, op.index)))
         self.copy(op)
@@ -54,13 +57,16 @@ class _PeriodOpener(Rewriter):
         return builder.select(builder.relate(Opcode.LT, near, 0), *sides)
 
     def _is_a_remainder(self, quotient: Quotient, subscript: Poly) -> bool:
-        """Of an index that goes once around the period, and of no more than a constant shift."""
+        """Of an index that goes once around the period, shifted by a constant or by a tap."""
         dividend, period = quotient.numerator, quotient.denominator
         near = dividend.divide(period)[1]
-        index = (near - near.offset).atom
         return (
-            isinstance(index, Value)
-            and self._periods.get(index) == period
+            any(self._is_near(near, index) for index, n in self._periods.items() if n == period)
             and subscript.split(quotient)[0] == -period
             and self.builder.facts.cannot_wrap(self.mapped(dividend))
         )
+
+    def _is_near(self, subscript: Poly, index: Value) -> bool:
+        shift = subscript - Poly.of(index)
+        is_small = shift.constant is not None or not self._taps.isdisjoint(shift.values())
+        return is_small and not shift.mentions(index)

@@ -14,7 +14,7 @@ from klc.compiler.schedule.loops import accesses_in, gentle_slope
 from klc.compiler.schedule.runs import quotients_in
 from klc.lang.elements import Elem
 from klc.lang.ir.facts import conjuncts
-from klc.lang.ir.ops import Compute, Forall, If, Load, Opcode
+from klc.lang.ir.ops import Compute, Forall, If, Load, Opcode, Store
 from klc.lang.ir.poly import Poly
 from klc.lang.ir.traverse import contains, defined_in, find
 from klc.lang.ir.values import Value
@@ -54,7 +54,7 @@ def seams_in(loop: Forall, width: int, context: Scheduling) -> Seams | None:
         is_aligned = multiple(start) % width == multiple(divisor) % width == 0
         return not (is_aligned or assumptions.at_most(divisor, context.policy.seam_spacing * width))
 
-    tests = [*_steering_branches(loop), *_steering_subscripts(loop, context)]
+    tests = _steering_tests(loop, context)
     divisions = [(each.numerator, each.denominator) for each in quotients_in(loop)]
     divisions += [
         (Poly.of(op.args[0]), Poly.of(op.args[1]))
@@ -68,43 +68,38 @@ def seams_in(loop: Forall, width: int, context: Scheduling) -> Seams | None:
     return seams if seams.tests or seams.divisions else None
 
 
-def _steering_branches(loop: Forall) -> Iterator[Value]:
-    """The comparisons that guard a load. A range test is expected to hold, so it is left out."""
-    for branch in find(loop.body, If):
-        if contains((branch,), Load):
-            parts = (part for part, _ in conjuncts(branch.condition, True))
-            yield from (part for part in parts if not _is_made_by(part, Opcode.IN_RANGE))
+def _steering_tests(loop: Forall, context: Scheduling) -> Iterator[Value]:
+    """Those that guard a load or choose a subscript, unless they fail only at a row's edges."""
+    index, subscripts = loop.indices[-1], [at for op in accesses_in(loop.body) for at in op.index]
+    stored = (at for op in find(loop.body, Store) for at in op.index)
+    positions = {*loop.indices, *(value for at in stored for value in at.values())}
 
-
-def _steering_subscripts(loop: Forall, context: Scheduling) -> Iterator[Value]:
-    """The tests that choose a subscript, but for those that fail only at the edge of a row."""
-    subscripts = [at for op in accesses_in(loop.body) for at in op.index]
-    plain, index = {at - at.offset for at in subscripts}, loop.indices[-1]
-
-    def is_edge(test: Value, outside: Value) -> bool:
+    def is_edge(test: Value, has_run_outside: bool) -> bool:
         if not (test.definition and test.definition.opcode is Opcode.IN_RANGE):
             return False
         at = Poly.of(test.definition.args[0])
-        is_near = abs(at.offset) <= context.policy.widest_edge and at - at.offset in plain
-        return is_near or not goes_on(outside, _DEEPEST_CHOICE)
+        is_near = abs(at.offset) <= context.policy.widest_edge and positions.issuperset(at.values())
+        return is_near or not has_run_outside
 
     def goes_on(value: Value, depth: int) -> bool:
         """As a wrapped subscript does, where a clamped one stands still."""
         match value.definition:
             case Compute(opcode=Opcode.SELECT, args=(_, *sides)) if depth:
                 return all(goes_on(side, depth - 1) for side in sides)
-        return _is_made_by(value, Opcode.MOD) or Poly.of(value).slope(index) == 1
+            case Compute(opcode=Opcode.MOD):
+                return True
+        return Poly.of(value).slope(index) == 1
 
     def choices(value: Value, depth: int) -> Iterator[Value]:
         match value.definition:
             case Compute(opcode=Opcode.SELECT, args=(test, *sides)) if depth:
-                if not is_edge(test, sides[1]):
+                if not is_edge(test, goes_on(sides[1], depth)):
                     yield from (part for part, _ in conjuncts(test, True))
                     yield from (each for side in sides for each in choices(side, depth - 1))
 
-    values = dict.fromkeys(value for at in subscripts for value in at.values())
-    return (test for value in values for test in choices(value, _DEEPEST_CHOICE))
-
-
-def _is_made_by(value: Value, opcode: Opcode) -> bool:
-    return value.definition is not None and value.definition.opcode is opcode
+    for branch in (op for op in find(loop.body, If) if contains((op,), Load)):
+        yield from (
+            part for part, _ in conjuncts(branch.condition, True) if not is_edge(part, True)
+        )
+    for value in dict.fromkeys(value for at in subscripts for value in at.values()):
+        yield from choices(value, _DEEPEST_CHOICE)

@@ -59,18 +59,28 @@ def sliding_windows(loop: Forall) -> Sliding | None:
 def slides(extent: Poly, loop: Forall) -> bool:
     """Whether it is the length of a clipped window, which is the same for most of `loop`."""
     index, local = loop.indices[-1], defined_in(loop.body)
-    clips = {v: arms[0] for v in extent.values() if (arms := _clip_arms(v, index, local))}
-    unclipped = extent.at({value: Poly.of(arm) for value, arm in clips.items()})
+    clips = _clips_in(extent, index, local)
+    unclipped = extent.at({value: Poly.of(moving) for value, (moving, _) in clips.items()})
     return bool(clips) and _is_fixed(unclipped, index, local)
 
 
 def _clips(inner: list[For], index: Value, unknown: set[Value]) -> Iterator[_Shortcut]:
-    for value in dict.fromkeys(v for each in inner for v in Poly.of(each.count).values()):
-        if value.definition and value in unknown and (arms := _clip_arms(value, index, unknown)):
-            moving, bound = map(Poly.of, arms)
-            sides = (bound, moving) if value.definition.opcode is Opcode.MAX else (moving, bound)
-            conditions = [(Opcode.LE, *sides), (Opcode.IN_RANGE, moving, Poly.of(_FURTHEST))]
-            yield _Shortcut(value, arms[0], conditions)
+    """Of the arms that would give all lanes the same count."""
+    for count in dict.fromkeys(Poly.of(each.count) for each in inner):
+        clips = _clips_in(count, index, unknown)
+        for taken in 0, 1:
+            arms = {value: Poly.of(each[taken]) for value, each in clips.items()}
+            if _is_fixed(count.at(arms), index, unknown):
+                yield from (_taking(value, each[taken], each[0]) for value, each in clips.items())
+                break
+
+
+def _taking(clip: Value, arm: Value, moving: Value) -> _Shortcut:
+    assert clip.definition is not None
+    [other] = (each for each in clip.definition.args if each is not arm)
+    less, more = (other, arm) if clip.definition.opcode is Opcode.MAX else (arm, other)
+    is_small = Opcode.IN_RANGE, Poly.of(moving) + _FURTHEST // 2, Poly.of(_FURTHEST)
+    return _Shortcut(clip, arm, [(Opcode.LE, Poly.of(less), Poly.of(more)), is_small])
 
 
 def _tap_tests(inner: list[For], index: Value, unknown: set[Value]) -> Iterator[_Shortcut]:
@@ -100,6 +110,11 @@ def _shared_values(loop: Forall) -> dict[Value, Compute]:
 
 def _is_fixed(poly: Poly, index: Value, unknown: set[Value]) -> bool:
     return not poly.mentions(index) and unknown.isdisjoint(poly.values())
+
+
+def _clips_in(count: Poly, index: Value, unknown: set[Value]) -> dict[Value, tuple[Value, Value]]:
+    values = (value for value in count.values() if value in unknown)
+    return {value: arms for value in values if (arms := _clip_arms(value, index, unknown))}
 
 
 def _clip_arms(value: Value, index: Value, unknown: set[Value]) -> tuple[Value, Value] | None:

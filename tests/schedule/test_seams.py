@@ -34,6 +34,7 @@ TERMS = {
     "x[i] if i < s else x[N - 1 - i]": lambda x, i, s, n: x[i] if i < s else x[-1 - i],
     "roll(x, s)[i]": lambda x, i, s, n: x[(i - s) % len(x)],
     "wrapped(x)[i + s]": lambda x, i, s, n: x[(i + s) % len(x)],
+    "padded(x)[i + s]": lambda x, i, s, n: x[i + s] if 0 <= i + s < len(x) else 0,
     "x[(i + s) % N]": lambda x, i, s, n: x[(i + s) % len(x)],
     "x[i // n] - x[i % n]": lambda x, i, s, n: x[i // n] - x[i % n],
 }
@@ -67,6 +68,6 @@ def test_a_quotient_that_wraps_or_has_a_negative_divisor(device):
     assert_terms("x[abs((i + s) % n)]", reference, scalars, device)
 
 
-@pytest.mark.parametrize("term", ["roll(x, 1)[i]", "clamped(x)[i + s]", "padded(x)[i + s]"])
+@pytest.mark.parametrize("term", ["roll(x, 1)[i]", "clamped(x)[i + s]", "padded(x)[2 * i - 3]"])
 def test_the_edge_of_a_row_is_no_seam(term):
     assert chosen(scheduled(kernel(term), AVX2, N=10_000), "seams") == []

@@ -31,6 +31,10 @@ WINDOWS = {
     "for a in -r..r + 1 { if 0 <= i + 3 * a < N { y[i] += x[i + 3 * a] } }": lambda x, i, r, s: sum(
         padded(x, i + 3 * a) for a in range(-r, r + 1)
     ),
+    "for a in min(r, i + 1) { y[i] += x[i - a] }": lambda x, i, r, s: sum(x[i::-1][:r]),
+    "for a in min(r, N) { y[i] += x[(i - a) % N] }": lambda x, i, r, s: sum(
+        np.roll(x, ~i)[::-1][:r]
+    ),
     CLIPPED: lambda x, i, r, s: sum(x[max(i - r, 0) : i + r + 1]),
 }
 
