@@ -10,7 +10,7 @@ from klc.compiler.schedule.context import Scheduling
 from klc.compiler.schedule.extents import count_of, greater, lesser, powers_of_two
 from klc.compiler.schedule.layout.layouts import GridLayout, LoopLayout, Panels, Peel, Tasks
 from klc.compiler.schedule.layout.linear import blocked
-from klc.compiler.schedule.layout.loop_bodies import fitted, legal_unrolls
+from klc.compiler.schedule.layout.loop_bodies import fitted, legal_unrolls, with_shortcuts
 from klc.compiler.schedule.layout.prefetches import (
     next_row_prefetches,
     strip_lookaheads,
@@ -143,7 +143,7 @@ def _loop_layout(
         default = legal[-1] if is_tiny and not is_short else 1
         unroll = context.choose("unroll", loop.span, legal, default)
         layout = replace(layout, unroll=unroll)
-    return fitted(layout, loop, context)
+    return with_shortcuts(fitted(layout, loop, context), loop, context)
 
 
 def _straight_steps(loop: LaneLoop, width: int, context: Scheduling) -> int | None:

@@ -14,7 +14,7 @@ from klc.compiler.schedule.extents import powers_of_two
 from klc.compiler.schedule.layout.barriers import insert_barriers
 from klc.compiler.schedule.layout.families import Family, families_of
 from klc.compiler.schedule.layout.layouts import Blocks, GridLayout, LoopLayout
-from klc.compiler.schedule.layout.loop_bodies import fitted
+from klc.compiler.schedule.layout.loop_bodies import fitted, with_shortcuts
 from klc.compiler.schedule.layout.occupancy import choose_resident
 from klc.compiler.schedule.layout.reuse import keep_rows
 from klc.compiler.schedule.layout.tiles import place_tiles, shared_size
@@ -55,7 +55,7 @@ def lay_out_for_gpu(grid: Grid, context: Scheduling) -> tuple[Grid, GridLayout]:
     layouts = {family: family.layout(threads) for family in families}
     blocks = _blocks(grid, layouts, threads, may_cluster, context)
     loops = {
-        loop: fitted(layout, loop, context)
+        loop: with_shortcuts(fitted(layout, loop, context), loop, context)
         for family, layout in layouts.items()
         for loop in family.loops
     }

@@ -39,14 +39,29 @@ def fitted(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> LoopLayou
     terms = loop.body[: loop.body.index(scan)] if isinstance(scan, Prefix) else None
     if edge_width := _edge_width(layout, loop, context):
         return replace(layout, edge_width=edge_width)
-    layout = replace(
+    return replace(
         layout,
         is_compensated=is_long and not context.assumptions.bound(product(loop.extents), [short]),
         always_masks=_always_masks(loop.body, loop, layout, context),
         always_masks_terms=terms is not None and _always_masks(terms, loop, layout, context),
         overreads=_only_fills_registers(loop, layout, context),
     )
-    return _with_interior(layout, loop, context)
+
+
+def with_shortcuts(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> LoopLayout:
+    """A fitted layout, whose interior version does without what holds for most of a row."""
+    if layout.always_masks or layout.windowed:
+        return layout
+    # Unrolled steps are tested only at their ends, and a seam may lie between two of them.
+    is_one_run = layout.width > 1 and layout.lane_stride == layout.unroll == 1
+    seams = seams_in(loop, layout.width, context) if is_one_run else None
+    if seams and context.choose("seams", loop.span, SWITCH, True, regroups=False):
+        layout = replace(layout, seams=seams)
+    # Each thread picks its own version, but a plane's must all take the same.
+    sliding = None if uses_planes(loop) else sliding_windows(loop)
+    if sliding and context.choose("sliding", loop.span, SWITCH, True, regroups=False):
+        layout = replace(layout, sliding=sliding)
+    return layout
 
 
 def legal_unrolls(loop: LaneLoop, context: Scheduling) -> list[int]:
@@ -72,21 +87,6 @@ def _always_masks(part: Block, loop: LaneLoop, layout: LoopLayout, context: Sche
     )
     pays = in_registers or is_all_edge or is_bulky(loop, context)
     return layout.width > 1 and context.choose("always_mask", loop.span, SWITCH, pays, False)
-
-
-def _with_interior(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> LoopLayout:
-    """With what else a vector must meet to take the version without masks."""
-    if layout.width == 1 or layout.lane_stride > 1 or layout.always_masks or layout.windowed:
-        return layout
-    pays = not context.target.is_gpu
-    # Unrolled steps are tested only at their ends, and a seam may lie between two of them.
-    seams = seams_in(loop, layout.width, context) if layout.unroll == 1 else None
-    if seams and context.choose("seams", loop.span, SWITCH, pays, False):
-        layout = replace(layout, seams=seams)
-    sliding = sliding_windows(loop)
-    if sliding and context.choose("sliding", loop.span, SWITCH, pays, False):
-        layout = replace(layout, sliding=sliding)
-    return layout
 
 
 def _only_fills_registers(loop: LaneLoop, layout: LoopLayout, context: Scheduling) -> bool:
