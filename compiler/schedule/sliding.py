@@ -40,12 +40,14 @@ class _Shortcut(NamedTuple):
     conditions: list[Condition]
 
 
-def sliding_windows(loop: Forall) -> Sliding | None:
+def sliding_windows(loop: Forall, width: int) -> Sliding | None:
     if not (inner := find(loop.body, For)):
         return None
     index, shared = loop.indices[-1], _shared_values(loop)
     unknown = defined_in(loop.body) - shared.keys()
-    found = [*_clips(inner, index, unknown), *_tap_tests(inner, index, unknown)]
+    # A lone lane has no others to agree with on a length.
+    found = [*_clips(inner, index, unknown)] if width > 1 else []
+    found += _tap_tests(inner, index, unknown)
     if not found:
         return None
     conditions = _outermost([condition for each in found for condition in each.conditions])

@@ -58,7 +58,7 @@ def with_shortcuts(layout: LoopLayout, loop: LaneLoop, context: Scheduling) -> L
     if seams and context.choose("seams", loop.span, SWITCH, True, regroups=False):
         layout = replace(layout, seams=seams)
     # Each thread picks its own version, but a plane's must all take the same.
-    sliding = None if uses_planes(loop) else sliding_windows(loop)
+    sliding = None if uses_planes(loop) else sliding_windows(loop, layout.width)
     if sliding and context.choose("sliding", loop.span, SWITCH, True, regroups=False):
         layout = replace(layout, sliding=sliding)
     return layout
