@@ -16,7 +16,7 @@ _Ends = tuple[Poly, Poly]
 """A polynomial in a vector's first lane, and in its last."""
 
 
-class Shared(NamedTuple):
+class Agreement(NamedTuple):
     holds: Value
     """The vector straddles no seam."""
     tests: dict[Value, Value]
@@ -24,7 +24,7 @@ class Shared(NamedTuple):
     """The first lane's dividends, with their divisors."""
 
 
-def shared_between(ends: _Ends, index: Value, seams: Seams, scalar: Rewriter) -> Shared:
+def shared_between(ends: _Ends, index: Value, seams: Seams, scalar: Rewriter) -> Agreement:
     """For the vector in which `index` goes from one of `ends` to the other."""
     builder, conditions, tests, divisions = scalar.builder, [], {}, []
 
@@ -52,7 +52,7 @@ def shared_between(ends: _Ends, index: Value, seams: Seams, scalar: Rewriter) ->
             builder.relate(Opcode.LT, last - first, room),
         )
         divisions.append((first, divisor))
-    return Shared(builder.all_of(*conditions), tests, divisions)
+    return Agreement(builder.all_of(*conditions), tests, divisions)
 
 
 def _agreements(builder: Builder, opcode: Opcode, left: _Ends, right: _Ends) -> Iterator[Value]:

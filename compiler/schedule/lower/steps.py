@@ -16,7 +16,7 @@ from klc.compiler.schedule.layout.linear import COLUMN
 from klc.compiler.schedule.loops import range_tests, uses_planes
 from klc.compiler.schedule.lower.planes import Planes, VectorPlanes, WarpPlanes
 from klc.compiler.schedule.lower.positions import thread_position, vector_position
-from klc.compiler.schedule.lower.seams import Shared, shared_between
+from klc.compiler.schedule.lower.seams import Agreement, shared_between
 from klc.compiler.schedule.lower.storage import Anchor, Storage
 from klc.compiler.schedule.lower.vectorise import GroupScope, StepFacts, Vectoriser
 from klc.compiler.schedule.lower.vectors import lane_numbers
@@ -134,9 +134,9 @@ class Steps:
                 conditions.append(self._builder.relate(opcode, *map(self._scalar.mapped, sides)))
         return self._builder.all_of(*conditions, self._shared(step).holds)
 
-    def _shared(self, step: Poly) -> Shared:
+    def _shared(self, step: Poly) -> Agreement:
         if not self._layout.seams:
-            return Shared(TRUE, {}, [])
+            return Agreement(TRUE, {}, [])
         index = self._loop.indices[-1]
         return shared_between(self._ends(step), index, self._layout.seams, self._scalar)
 
