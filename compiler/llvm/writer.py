@@ -15,6 +15,7 @@ from typing import NamedTuple
 from klc.compiler.abi.targets import Target
 
 _FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
+_SUFFIXES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64", "ptr": "p0"}
 
 SHARED_SPACE = 3
 """The address space of a GPU block's shared memory."""
@@ -46,7 +47,7 @@ class Type(NamedTuple):
     @property
     def suffix(self) -> str:
         """How the name of an overloaded intrinsic spells it."""
-        scalar = "p0" if self.scalar == "ptr" else f"{'f' if self.is_float else 'i'}{self.bits}"
+        scalar = _SUFFIXES.get(self.scalar, self.scalar)
         return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 
     @property

@@ -109,3 +109,14 @@ def test_a_product_of_small_integers_that_runs_as_a_loop(device):
     }"""
     a, b = np.arange(33 * 40).reshape(33, 40).astype("u1"), np.arange(40) % 3 == 0
     np.testing.assert_array_equal(klc.compile(source).k(a, b, device=device), a.astype("i8") @ b)
+
+
+BOTH_HALVES = """kernel k(a: bf16[M, N], b: f16[M, N]) -> (y: f32[M]) {
+    parallel i in M { y[i] = max(a[i]) + max(b[i]) }
+}"""
+
+
+def test_one_intrinsic_on_both_kinds_of_half():
+    ptx = pipeline.emit(*example(BOTH_HALVES, GPU, M=1000, N=4096), "ptx")
+    assert "max.NaN.bf16" in ptx
+    assert "max.NaN.f16" in ptx
