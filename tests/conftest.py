@@ -42,7 +42,7 @@ def is_huge(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test with `devices_in_turn`, each case is `huge` on all devices but one."""
+    """Shares the cases of a test with `devices_in_turn` among its devices. The rest are `huge`."""
     tests = defaultdict(lambda: defaultdict(list))
     for item in items:
         params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
@@ -51,11 +51,10 @@ def pytest_collection_modifyitems(items):
             tests[item.function][repr(params)].append(item)
     for cases in tests.values():
         for turn, devices in enumerate(cases.values()):
-            # With fewer cases than devices, some device would get none.
-            if len(cases) >= len(devices):
-                del devices[turn % len(devices)]
-                for item in devices:
-                    item.add_marker("huge")
+            # Even a lone case runs on the first two: the CPU and a simulator.
+            used = devices[: max(len(cases), 2)]
+            for item in set(devices) - set(used[turn % len(used) :: len(cases)]):
+                item.add_marker("huge")
 
 
 def pytest_collection_finish():

@@ -9,6 +9,8 @@ from schedule.examples import example
 import klc
 from klc.compiler import pipeline
 
+pytestmark = pytest.mark.devices_in_turn
+
 TYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16}
 SOURCE = """kernel k(a: {0}[8 * N], b: {0}[8 * N], q: u8[8 * N], w: u32[N]) -> (y: {0}[8 * N]) {{
     elementwise i in 8 * N {{ y[i] = {1} }}

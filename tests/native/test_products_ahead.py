@@ -62,7 +62,8 @@ def test_an_export_on_the_cpu(cc, tmp_path):
     assert_layer(call)
 
 
-@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.huge), "sm_90a"])
+@pytest.mark.huge
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_the_variants_of_an_export_for_a_gpu_in_the_simulator(arch):
     program = program_of(SOURCE)
     function = CFunction("layer", program.signatures["layer"], {})

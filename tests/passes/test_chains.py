@@ -12,6 +12,8 @@ import klc
 from klc.compiler.passes.sequence import PASSES
 from klc.lang.ir.traverse import walk
 
+pytestmark = pytest.mark.devices_in_turn
+
 
 def shifted(a, down, right, mode):
     """`a[i + down, j + right]`, with the edge that `np.pad` calls `mode`."""

@@ -10,6 +10,8 @@ import klc
 from klc.lang.ir.ops import Accumulate
 from klc.lang.ir.traverse import find
 
+pytestmark = pytest.mark.devices_in_turn
+
 TALLIES = """kernel k(x: f32[N]) -> (peak: f32, count: i64, bits: i32, any_nan: bool) {
     var (m, n, b, found) = (f32(-inf), 0, i32(0), false)
     for j in N {

@@ -7,6 +7,8 @@ import pytest
 import klc
 from klc.stdlib import stats
 
+pytestmark = pytest.mark.devices_in_turn
+
 
 @pytest.mark.parametrize("ddof", [0, 1])
 def test_variance_survives_a_large_mean(ddof, device):
