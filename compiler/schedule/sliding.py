@@ -125,10 +125,9 @@ def _clip_arms(value: Value, index: Value, unknown: set[Value]) -> tuple[Value, 
     if op is None or op.opcode not in (Opcode.MIN, Opcode.MAX) or value.elem is not Elem.I64:
         return None
     for moving, bound in op.args, op.args[::-1]:
-        start = Poly.of(moving) - Poly.of(index) * (gentle_slope(Poly.of(moving), index) or 0)
-        if start != Poly.of(moving) and all(
-            _is_fixed(each, index, unknown) for each in (start, Poly.of(bound))
-        ):
+        at = Poly.of(moving)
+        moves = gentle_slope(at, index) and unknown.isdisjoint(at.values())
+        if moves and _is_fixed(Poly.of(bound), index, unknown):
             return moving, bound
     return None
 

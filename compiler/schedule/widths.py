@@ -113,8 +113,10 @@ def typical_length(loop: Forall, grid: Forall, context: Scheduling) -> int | Non
 
 def gathers_short_rows(loop: Forall, grid: Forall, context: Scheduling) -> bool:
     """Whether it does little but gather, in rows that are mostly tails, with no mask registers."""
+    if context.target.has_mask_registers:
+        return False
     policy, gathers = context.policy, _scattered_accesses(loop, context)
-    if context.target.has_mask_registers or cost(loop.body) > len(gathers) * policy.work_per_gather:
+    if cost(loop.body) > len(gathers) * policy.work_per_gather:
         return False
     typical = typical_length(loop, grid, context)
     return typical is not None and typical <= policy.short_gathered_row

@@ -24,7 +24,7 @@ class Agreement(NamedTuple):
     """The first lane's dividends, with their divisors."""
 
 
-def shared_between(ends: _Ends, index: Value, seams: Seams, scalar: Rewriter) -> Agreement:
+def agreement_between(ends: _Ends, index: Value, seams: Seams, scalar: Rewriter) -> Agreement:
     """For the vector in which `index` goes from one of `ends` to the other."""
     builder, conditions, tests, divisions = scalar.builder, [], {}, []
 
@@ -46,7 +46,7 @@ def shared_between(ends: _Ends, index: Value, seams: Seams, scalar: Rewriter) ->
         tests[test] = builder.relate(opcode, lefts[0], rights[0])
     for dividend, divisor in seams.divisions:
         (first, last), divisor = at_ends(dividend), scalar.mapped(divisor)
-        room = divisor - (first - first // divisor * divisor)
+        room = divisor - first % divisor
         conditions += (
             builder.relate(Opcode.LT, 0, divisor),
             builder.relate(Opcode.LT, last - first, room),

@@ -16,7 +16,7 @@ from klc.compiler.schedule.layout.linear import COLUMN
 from klc.compiler.schedule.loops import range_tests, uses_planes
 from klc.compiler.schedule.lower.planes import Planes, VectorPlanes, WarpPlanes
 from klc.compiler.schedule.lower.positions import thread_position, vector_position
-from klc.compiler.schedule.lower.seams import Agreement, shared_between
+from klc.compiler.schedule.lower.seams import Agreement, agreement_between
 from klc.compiler.schedule.lower.storage import Anchor, Storage
 from klc.compiler.schedule.lower.vectorise import GroupScope, StepFacts, Vectoriser
 from klc.compiler.schedule.lower.vectors import lane_numbers
@@ -132,13 +132,13 @@ class Steps:
             self._scalar.bind(self._loop.indices[-1:], [end])
             for opcode, *sides in self._conditions:
                 conditions.append(self._builder.relate(opcode, *map(self._scalar.mapped, sides)))
-        return self._builder.all_of(*conditions, self._shared(step).holds)
+        return self._builder.all_of(*conditions, self._agreement(step).holds)
 
-    def _shared(self, step: Poly) -> Agreement:
+    def _agreement(self, step: Poly) -> Agreement:
         if not self._layout.seams:
             return Agreement(TRUE, {}, [])
         index = self._loop.indices[-1]
-        return shared_between(self._ends(step), index, self._layout.seams, self._scalar)
+        return agreement_between(self._ends(step), index, self._layout.seams, self._scalar)
 
     def _stays_in_tensor(self, step: Poly) -> Value:
         """Whether the loop's one load does, though it may leave its row."""
@@ -176,10 +176,10 @@ class Steps:
         }
         values, quotients = {}, {}
         if is_interior:
-            shared = self._shared(step)
-            values = shared.tests | {op.result: TRUE for op in self._expected}
+            agreed = self._agreement(step)
+            values = agreed.tests | {op.result: TRUE for op in self._expected}
             values.update(layout.sliding.values if layout.sliding else ())
-            quotients = {(start + lane) // n: start // n for start, n in shared.divisions}
+            quotients = {(start + lane) // n: start // n for start, n in agreed.divisions}
         known = StepFacts(
             values=values,
             quotients=quotients,
