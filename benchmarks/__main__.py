@@ -36,7 +36,13 @@ def parse_options() -> argparse.Namespace:
     add("--seconds", type=float, default=0.1, help="how long to time each side of a row")
     add("--timeout", type=float, default=120, help="seconds after which a side counts as hung")
     add("--out", type=Path, default=Path("build/benchmarks"), help="the folder for the results")
-    add("--redraw", type=Path, metavar="JSON", help="only remake the table and charts beside it")
+    add(
+        "--redraw",
+        type=Path,
+        nargs="+",
+        metavar="JSON",
+        help="only remake the table and charts beside each, and print the tables as one page",
+    )
     options = parser.parse_args()
 
     sections = [name for name in SECTIONS if ONLY_ON.get(name, options.device) == options.device]
@@ -88,11 +94,16 @@ def run(session: Session, sections: list[str], path: Path) -> Results:
     return results
 
 
-def publish(results: Results, path: Path) -> None:
-    """Prints the table, and writes it and the charts beside the JSON."""
-    table = report.markdown(results)
-    print(table, flush=True)
-    path.with_suffix(".md").write_text(table)
+def publish(paths: list[Path]) -> None:
+    runs = [Results.from_json(path.read_text()) for path in paths]
+    print(report.markdown(*runs), end="", flush=True)
+    for results, path in zip(runs, paths, strict=True):
+        write_beside(results, path)
+
+
+def write_beside(results: Results, path: Path) -> None:
+    """The table and the charts of a run, beside its JSON."""
+    path.with_suffix(".md").write_text(report.markdown(results))
     for section, lines in results.sections.items():
         if charted := [line for line in lines if line.moved and not line.is_ranked]:
             from benchmarks.chart import draw
@@ -103,7 +114,7 @@ def publish(results: Results, path: Path) -> None:
 def main() -> None:
     options = parse_options()
     if options.redraw:
-        publish(Results.from_json(options.redraw.read_text()), options.redraw)
+        publish(options.redraw)
         return
     level_the_field(options.threads)
     options.out.mkdir(parents=True, exist_ok=True)
@@ -127,7 +138,7 @@ def main() -> None:
         session.worker.stop()
     if not results.sections:
         sys.exit("no row has such a name")
-    publish(results, path)
+    publish([path])
     if any(line.sides[KL].failure for lines in results.sections.values() for line in lines):
         sys.exit("KL failed in some rows")
 

@@ -13,14 +13,15 @@ GPU_SHARE_OF_COPY = 0.90
 CPU_LEAD = 1.5
 
 
-def markdown(results: Results) -> str:
-    machine = ", ".join(f"{name}: {value}" for name, value in results.machine.items())
-    parts = [f"# Benchmarks on {results.device}", f"`{results.command}`", machine]
-    if results.copy:
-        parts.append(f"A large copy moves {results.copy:.0f} GB/s.")
-    for name, lines in results.sections.items():
-        parts += [f"## {name}", _table(results, lines)]
-        parts.append("\n".join(f"- {finding}" for finding in _findings(results, name, lines)))
+def markdown(first: Results, *others: Results) -> str:
+    """One page, for runs on the same machine."""
+    machine = ", ".join(f"{name}: {value}" for name, value in first.machine.items())
+    parts = [f"# Benchmarks on {first.device}", machine]
+    for results in (first, *others):
+        copy = f". A large copy moves {results.copy:.0f} GB/s." if results.copy else ""
+        for name, lines in results.sections.items():
+            parts += [f"## {name}", f"`{results.command}`{copy}", _table(results, lines)]
+            parts.append("\n".join(f"- {finding}" for finding in _findings(results, name, lines)))
     return "\n\n".join(parts) + "\n"
 
 

@@ -77,6 +77,19 @@ def test_the_report_counts_only_sides_that_were_right(load):
     assert "0.95 MISSED" in text and "WRONG (80.0 GB/s)" in text and "c, kl: crashed" in text
 
 
+def test_several_runs_make_one_page(load, folder):
+    results = load("results")
+    sides = {"kl": results.Measurement(1), "eager": results.Measurement(2)}
+    for name in ("calls", "sorting"):
+        sections = {name: [results.ResultLine("row", sides, 1)]}
+        run = results.Results(f"run {name}", "cpu", {"CPU": "some"}, None, sections)
+        Path(f"{name}.json").write_text(run.to_json())
+    page = benchmarks("--redraw", folder / "calls.json", folder / "sorting.json")
+    assert page.count("CPU: some") == 1
+    assert "## calls\n\n`run calls`" in page and "## sorting\n\n`run sorting`" in page
+    assert "calls" not in Path("sorting.md").read_text()
+
+
 def test_one_wrong_element_is_noticed(load):
     pytest.importorskip("torch")
     work = load("probes.workload").Workload(
