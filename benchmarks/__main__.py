@@ -94,10 +94,9 @@ def run(session: Session, sections: list[str], path: Path) -> Results:
     return results
 
 
-def publish(paths: list[Path]) -> None:
-    runs = [Results.from_json(path.read_text()) for path in paths]
-    print(report.markdown(*runs), end="", flush=True)
-    for results, path in zip(runs, paths, strict=True):
+def publish(runs: dict[Path, Results]) -> None:
+    print(report.markdown(*runs.values()), end="", flush=True)
+    for path, results in runs.items():
         write_beside(results, path)
 
 
@@ -114,7 +113,7 @@ def write_beside(results: Results, path: Path) -> None:
 def main() -> None:
     options = parse_options()
     if options.redraw:
-        publish(options.redraw)
+        publish({path: Results.from_json(path.read_text()) for path in options.redraw})
         return
     level_the_field(options.threads)
     options.out.mkdir(parents=True, exist_ok=True)
@@ -138,7 +137,7 @@ def main() -> None:
         session.worker.stop()
     if not results.sections:
         sys.exit("no row has such a name")
-    publish([path])
+    publish({path: results})
     if any(line.sides[KL].failure for lines in results.sections.values() for line in lines):
         sys.exit("KL failed in some rows")
 
